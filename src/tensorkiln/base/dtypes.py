@@ -1,0 +1,82 @@
+"""Element types. Types narrower than a byte take a whole byte each, as in NumPy."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+Array: TypeAlias = NDArray[Any]
+Scalar: TypeAlias = bool | int | float
+
+
+@dataclass(frozen=True, eq=False)
+class DType:
+    """An element type. There is one instance of each, so `is` and `==` agree."""
+
+    name: str
+    kind: Literal["bool", "int", "uint", "float"]
+    bits: int
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if hasattr(np, self.name):
+            return np.dtype(self.name)
+        import ml_dtypes
+
+        return np.dtype(getattr(ml_dtypes, self.name))
+
+    @property
+    def size(self) -> int:
+        """Bytes per element."""
+        return max(1, self.bits // 8)
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "float"
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind in ("int", "uint")
+
+    @property
+    def lowest(self) -> Scalar:
+        """The identity of `max`."""
+        if self.is_float:
+            return float("-inf")
+        return -(1 << (self.bits - 1)) if self.kind == "int" else 0
+
+    @property
+    def highest(self) -> Scalar:
+        """The identity of `min`."""
+        if self.is_float:
+            return float("inf")
+        return (1 << (self.bits - (self.kind == "int"))) - 1
+
+
+BOOL = DType("bool", "bool", 1)
+INT8 = DType("int8", "int", 8)
+INT16 = DType("int16", "int", 16)
+INT32 = DType("int32", "int", 32)
+INT64 = DType("int64", "int", 64)
+UINT8 = DType("uint8", "uint", 8)
+UINT16 = DType("uint16", "uint", 16)
+UINT32 = DType("uint32", "uint", 32)
+UINT64 = DType("uint64", "uint", 64)
+FLOAT32 = DType("float32", "float", 32)
+FLOAT64 = DType("float64", "float", 64)
+
+DTYPES: dict[str, DType] = {
+    dtype.name: dtype for dtype in list(globals().values()) if isinstance(dtype, DType)
+}
+
+
+def dtype_of(numpy_type: DTypeLike) -> DType:
+    """The element type for a NumPy one. Raises `KeyError` if there is none."""
+    return DTYPES[np.dtype(numpy_type).name]

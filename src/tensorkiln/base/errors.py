@@ -1,0 +1,33 @@
+"""The errors that a user can cause, and the one that only a compiler fault can."""
+
+
+class TensorkilnError(Exception):
+    """The base of every error that a user can cause."""
+
+
+class ModelError(TensorkilnError):
+    """The model cannot be read, or breaks the ONNX specification."""
+
+
+class UnsupportedError(ModelError):
+    """The model is valid, but uses something that Tensorkiln does not offer."""
+
+
+class InputError(TensorkilnError):
+    """The inputs, or the shapes given for them, do not fit the model."""
+
+
+class TargetError(TensorkilnError):
+    """The target is malformed, unknown or unavailable."""
+
+
+class PackageError(TensorkilnError):
+    """The package is damaged, or cannot run on this machine."""
+
+
+class ScheduleError(TensorkilnError):
+    """A schedule step is illegal."""
+
+
+class InternalError(Exception):
+    """The compiler broke one of its own invariants."""

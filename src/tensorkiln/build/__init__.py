@@ -1,0 +1,1 @@
+"""Turns workloads into object code: the kernel cache and the worker processes."""

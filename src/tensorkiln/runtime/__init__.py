@@ -1,0 +1,1 @@
+"""Loads packages and runs them. Imports neither the compiler nor `onnx`."""

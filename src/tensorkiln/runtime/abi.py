@@ -1,0 +1,51 @@
+"""The contract between generated code and the runtime. It is part of the package format.
+
+A package's code exports three C functions::
+
+    void   *tk_pool_create(int64_t threads);    /* starts no thread yet; NULL if out of memory */
+    void    tk_pool_destroy(void *pool);        /* joins the workers; safe after fork */
+    int64_t tk_run(int64_t *context, int64_t *frame);
+
+`tk_run` returns 0, or the number (from 1) of an entry in the manifest's `failures`.
+
+A *context* holds the state of one call at a time: the words of `Context`, then a (pointer,
+capacity) pair for each of the manifest's `slots`. It starts zeroed but for `POOL` and `WEIGHTS`.
+Generated code fills a slot with memory from the C allocator, and keeps it for the next call; the
+runtime `free`s it with the context. Any number of contexts may share a pool and run at once: a
+call that finds the pool busy runs on its own thread.
+
+A *frame* describes the tensors of one call. For each input and then each output it has a data
+pointer followed by one word per dimension. Data is dense, row-major and aligned to its element.
+The caller fills in the inputs, and the pointer of each output that has no `slot`. For an output
+with a slot, `tk_run` fills in the pointer and dimensions, and the caller may take the memory over
+by zeroing that slot's two words.
+"""
+
+from enum import IntEnum
+
+RUN = "tk_run"
+POOL_CREATE = "tk_pool_create"
+POOL_DESTROY = "tk_pool_destroy"
+
+ALIGNMENT = 64
+"""The weights, and every buffer that generated code allocates, start on such a boundary."""
+
+DETAIL_WORDS = 4
+
+
+class Context(IntEnum):
+    """Positions of the 64-bit words of a context."""
+
+    POOL = 0
+    WEIGHTS = 1
+    THREADS = 2
+    """How many threads the current call may use. Set by `tk_run`."""
+    LAUNCHES = 3
+    """Kernels run through this context so far."""
+    CLOCK = 4
+    """Null, or where to add up nanoseconds: one word for each of the manifest's `calls`."""
+    FAILED_CHECK = 5
+    """Set by a kernel that met bad data, to the number (from 1) of its check."""
+    DETAILS = 8
+    """`DETAIL_WORDS` numbers that a failure's message quotes."""
+    SLOTS = 16

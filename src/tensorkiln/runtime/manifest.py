@@ -1,0 +1,77 @@
+"""What a package says about itself, and the package as it is held in memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from tensorkiln.base.dtypes import Array
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An input or output."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+    """Text stands for a size known only at run time. Among inputs, equal text is an equal size."""
+    index_limit: int | None = None
+    """For an input whose values index a table: how many rows the smallest such table has."""
+    slot: int | None = None
+    """For an output that generated code allocates: the context slot that holds it."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A way in which a run can fail."""
+
+    message: tuple[str | int, ...]
+    """Pieces to join: text as it is, and for a number, that word of the context's details."""
+
+
+@dataclass(frozen=True)
+class KernelCall:
+    """One kernel launch of the host program, for reports."""
+
+    kernel: str
+    """Its symbol. Calls with the same workload share one."""
+    device: str
+    """The kind of target that it runs on."""
+    algorithm: str
+    operators: tuple[str, ...]
+    """The graph operators that were fused into it."""
+    nodes: tuple[str, ...]
+    """The ONNX nodes that it came from."""
+    results: tuple[str, ...]
+    """The type and layout of each result."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    target: dict[str, Any]
+    """`Target.to_json()` of the target that it was built for."""
+    architecture: str
+    """`x86_64` or `aarch64`."""
+    cpu_features: tuple[str, ...]
+    """Every optional CPU feature that the code may use, by LLVM's names."""
+    threads: int | None
+    """The target's `-num-cores`. None means every usable core of the machine that loads it."""
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    calls: tuple[KernelCall, ...]
+    failures: tuple[Failure, ...]
+    slots: int
+    arena_bytes: int
+    """The planned memory for intermediate tensors of fixed size."""
+    unplanned_bytes: int
+    """What those tensors would take if none shared memory."""
+
+
+@dataclass(frozen=True)
+class Package:
+    manifest: Manifest
+    objects: tuple[bytes, ...]
+    """Relocatable ELF objects that link with each other, libc and libm."""
+    weights: Array
+    """Bytes, aligned to `abi.ALIGNMENT`."""
