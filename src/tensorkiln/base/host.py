@@ -1,0 +1,118 @@
+"""What this machine has: its processor, its caches, and the cores that this process may use."""
+
+import ctypes
+import math
+import os
+import platform
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path, PurePosixPath
+
+_AT_HWCAP, _AT_HWCAP2 = 16, 26
+_AARCH64_CAPABILITY_BITS = {
+    "neon": (_AT_HWCAP, 1),
+    "lse": (_AT_HWCAP, 8),
+    "fullfp16": (_AT_HWCAP, 10),
+    "dotprod": (_AT_HWCAP, 20),
+    "i8mm": (_AT_HWCAP2, 13),
+    "bf16": (_AT_HWCAP2, 14),
+}
+
+
+def architecture() -> str:
+    machine = platform.machine().lower()
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+
+
+@cache
+def cpu_name() -> str:
+    """LLVM's name for this processor."""
+    import llvmlite.binding as llvm
+
+    return str(llvm.get_host_cpu_name())
+
+
+@cache
+def cpu_features() -> frozenset[str]:
+    """What this processor and its operating system can execute, by LLVM's names."""
+    if architecture() == "aarch64":
+        return _aarch64_features()
+    import llvmlite.binding as llvm
+
+    return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+
+
+def _aarch64_features() -> frozenset[str]:
+    # The kernel's capability words are the authority on AArch64, and emulators fill them in too.
+    getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
+    return frozenset(
+        name for name, (word, bit) in _AARCH64_CAPABILITY_BITS.items() if getauxval(word) >> bit & 1
+    )
+
+
+@cache
+def data_cache_bytes(level: int) -> int | None:
+    """The size of a core's data cache at `level`, if the kernel tells it."""
+    for folder in Path(f"/sys/devices/system/cpu/cpu{min(_affinity())}/cache").glob("index*"):
+        if _read(folder / "level") == str(level) and _read(folder / "type") != "Instruction":
+            kibibytes = _read(folder / "size").removesuffix("K")
+            if kibibytes.isdecimal() and int(kibibytes):
+                return int(kibibytes) * 1024
+    return None
+
+
+def usable_cores() -> int:
+    """How many threads this process can keep busy, given its CPU affinity and its CPU quota."""
+    cores, quota = len(_affinity()), cgroup_quota()
+    return cores if quota is None else max(1, min(cores, math.ceil(quota)))
+
+
+def cgroup_quota(root: Path = Path("/")) -> float | None:
+    """The tightest CPU quota, in cores, of this process's control group and those above it."""
+    quotas = (_quota_of(folder) for folder in _cgroup_folders(root))
+    return min((quota for quota in quotas if quota is not None), default=None)
+
+
+def _cgroup_folders(root: Path) -> Iterator[Path]:
+    groups: dict[str, PurePosixPath] = {}
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            groups["cgroup2"] = PurePosixPath(path)
+        elif "cpu" in controllers.split(","):
+            groups["cgroup"] = PurePosixPath(path)
+
+    for line in _read(root / "proc/self/mountinfo").splitlines():
+        mount, _, filesystem = line.partition(" - ")
+        group = groups.get(filesystem.partition(" ")[0])
+        if group is None:
+            continue
+        # A container sees only its own subtree, mounted as though it were the whole hierarchy.
+        subtree, mount_point = mount.split(" ")[3:5]
+        below = group.relative_to(subtree) if group.is_relative_to(subtree) else PurePosixPath()
+        for level in (below, *below.parents):
+            yield root / mount_point.lstrip("/") / level
+
+
+def _quota_of(folder: Path) -> float | None:
+    words = _read(folder / "cpu.max").split() or [
+        _read(folder / "cpu.cfs_quota_us"),
+        _read(folder / "cpu.cfs_period_us"),
+    ]
+    # No limit is spelled "max" in version 2 and "-1" in version 1.
+    if len(words) == 2 and all(word.isdecimal() and int(word) for word in words):
+        return int(words[0]) / int(words[1])
+    return None
+
+
+def _affinity() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""

@@ -1,0 +1,80 @@
+"""The machine that a model is compiled for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tensorkiln.base import host
+from tensorkiln.base.cpu import Cpu, resolve_cpu
+from tensorkiln.base.errors import TargetError
+from tensorkiln.base.target_syntax import OptionValue, format_target, parse_target
+
+__all__ = ["Cpu", "Target"]
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Target:
+    """A parsed, immutable target. `Target()` is this CPU with all its usable cores.
+
+    The description is a string such as `llvm -mcpu=skylake-avx512 -num-cores=4`, the same as JSON
+    text or as a dict, or another target. One that cannot be met raises `TargetError`.
+    """
+
+    kind: str
+    cpu: Cpu
+    cores: int
+    """How many cores to schedule for: `-num-cores`, else those that this process may use."""
+    _options: tuple[tuple[str, OptionValue], ...]
+
+    def __init__(self, description: str | Mapping[str, Any] | Target = "llvm") -> None:
+        if isinstance(description, Target):
+            vars(self).update(vars(description))
+            return
+        if not isinstance(description, str | Mapping):
+            raise TargetError(
+                f"A target is a string, a dict or a Target, not {type(description).__name__}."
+            )
+        options: dict[str, Any]
+        kind, options = parse_target(description)
+        if libraries := options.get("libs"):
+            raise TargetError(
+                f"The library {libraries[0]!r} is not offered. Leave out -libs, and Tensorkiln "
+                "generates every kernel itself."
+            )
+        cpu = resolve_cpu(options.get("mtriple"), options.get("mcpu"), options.get("mattr", ()))
+        self._initialise(kind, options, cpu, options.get("num-cores") or host.usable_cores())
+
+    def _initialise(self, kind: str, options: dict[str, OptionValue], cpu: Cpu, cores: int) -> None:
+        vars(self).update(kind=kind, cpu=cpu, cores=cores, _options=tuple(options.items()))
+
+    @property
+    def num_cores(self) -> int | None:
+        """`-num-cores` as it was given."""
+        return self.cores if "num-cores" in dict(self._options) else None
+
+    def __str__(self) -> str:
+        return format_target(self.to_json())
+
+    def __repr__(self) -> str:
+        return f"Target({str(self)!r})"
+
+    def to_json(self) -> dict[str, Any]:
+        """The kind and options as one flat object, which `Target` accepts again."""
+        fields: dict[str, Any] = {"kind": self.kind}
+        for option, value in self._options:
+            fields[option] = list(value) if isinstance(value, tuple) else value
+        return fields
+
+    def to_resolved_json(self) -> dict[str, Any]:
+        """Internal: the target with all that was found out about it, for keys and for workers."""
+        return {"target": self.to_json(), "cpu": self.cpu.to_json(), "cores": self.cores}
+
+    @classmethod
+    def from_resolved_json(cls, data: Mapping[str, Any]) -> Target:
+        """Internal: undoes `to_resolved_json` without asking LLVM or this machine anything."""
+        target = cls.__new__(cls)
+        kind, options = parse_target(data["target"])
+        target._initialise(kind, options, Cpu.from_json(data["cpu"]), data["cores"])
+        return target

@@ -1,0 +1,135 @@
+"""The spellings of a target: TVM's string form and JSON, and the options that each kind takes."""
+
+import json
+import re
+import shlex
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+from tensorkiln.base.errors import TargetError
+from tensorkiln.base.text import did_you_mean
+
+OptionValue: TypeAlias = str | int | tuple[str, ...]
+
+MAX_CORES = 1024
+
+
+def _text(option: str, value: object) -> str:
+    if not isinstance(value, str) or not value:
+        raise TargetError(f"The target option -{option} takes a name, not {value!r}.")
+    return value
+
+
+def _core_count(option: str, value: object) -> int:
+    count = int(value) if isinstance(value, str) and re.fullmatch("[0-9]{1,9}", value) else value
+    if type(count) is not int or not 1 <= count <= MAX_CORES:
+        raise TargetError(
+            f"The target option -{option} takes a whole number from 1 to {MAX_CORES}, "
+            f"not {value!r}."
+        )
+    return count
+
+
+def _names(option: str, value: object) -> tuple[str, ...]:
+    entries = [entry.strip() for entry in value.split(",")] if isinstance(value, str) else value
+    if not isinstance(entries, list | tuple) or not all(
+        isinstance(entry, str) and entry for entry in entries
+    ):
+        raise TargetError(f"The target option -{option} takes a list of names, not {value!r}.")
+    return tuple(entries)
+
+
+KINDS: dict[str, dict[str, Callable[[str, object], OptionValue]]] = {
+    "llvm": {
+        "device": _text,
+        "libs": _names,
+        "mattr": _names,
+        "mcpu": _text,
+        "mtriple": _text,
+        "num-cores": _core_count,
+    },
+}
+"""For each kind of target, its options and how to read each one's value."""
+
+
+def parse_target(description: str | Mapping[str, Any]) -> tuple[str, dict[str, OptionValue]]:
+    """The kind of a target, and its options sorted by name."""
+    if isinstance(description, str) and not description.lstrip().startswith("{"):
+        kind, *words = _split_words(description)
+        return kind, _read_options(kind, _pair_words(words))
+
+    fields = dict(_load_json(description) if isinstance(description, str) else description)
+    if not isinstance(fields.get("kind"), str):
+        raise TargetError('A target in JSON needs a kind, as in {"kind": "llvm"}.')
+    kind = fields.pop("kind")
+    return kind, _read_options(kind, fields.items())
+
+
+def format_target(fields: Mapping[str, Any]) -> str:
+    """The canonical string for a target's JSON form."""
+    words = [fields["kind"]]
+    for option, value in sorted(fields.items()):
+        if option != "kind":
+            text = ",".join(value) if isinstance(value, list | tuple) else str(value)
+            words.append(f"-{option}={shlex.quote(text)}")
+    return " ".join(words)
+
+
+def _load_json(text: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(text, object_pairs_hook=_without_repeats))
+    except (ValueError, RecursionError) as error:
+        raise TargetError(f"The target is not valid JSON: {error}.") from None
+
+
+def _without_repeats(pairs: Iterable[tuple[str, object]]) -> dict[str, object]:
+    fields: dict[str, object] = {}
+    for option, value in pairs:
+        if option in fields:
+            raise TargetError(f"The target gives the option {option!r} twice.")
+        fields[option] = value
+    return fields
+
+
+def _split_words(text: str) -> list[str]:
+    try:
+        pieces = shlex.split(text)
+    except ValueError as error:
+        raise TargetError(f"Cannot read the target {text!r}: {str(error).lower()}.") from None
+    if not pieces:
+        raise TargetError("The target is empty. For this CPU, use 'llvm'.")
+    words = pieces[:1]
+    for piece in pieces[1:]:
+        # A list goes on after a comma and a space, unless what follows is plainly an option.
+        if words[-1].endswith(",") and "=" not in piece:
+            words[-1] += piece
+        else:
+            words.append(piece)
+    return words
+
+
+def _pair_words(words: list[str]) -> Iterable[tuple[str, object]]:
+    """Reads `-option=value` and `-option value`."""
+    remaining = iter(words)
+    for word in remaining:
+        if not word.startswith("-"):
+            raise TargetError(f"Expected a target option such as -mcpu=haswell, not {word!r}.")
+        option, equals, value = word.lstrip("-").partition("=")
+        yield option, value if equals else next(remaining, "")
+
+
+def _read_options(kind: str, pairs: Iterable[tuple[str, object]]) -> dict[str, OptionValue]:
+    if kind not in KINDS:
+        raise TargetError(
+            f"The target kind {kind!r} is not offered. The kinds are: {', '.join(KINDS)}."
+        )
+    readers = KINDS[kind]
+    options = {}
+    for option, value in _without_repeats(pairs).items():
+        if option not in readers:
+            raise TargetError(
+                f"The target {kind} has no option {option!r}.{did_you_mean(str(option), readers)} "
+                f"Its options are: {', '.join(f'-{known}' for known in readers)}."
+            )
+        options[option] = readers[option](option, value)
+    return {option: value for option, value in sorted(options.items()) if value != ()}

@@ -1,0 +1,18 @@
+"""Pieces of the messages that users read."""
+
+import difflib
+from collections.abc import Iterable
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence to append that suggests the closest choices, or nothing if none is close."""
+    close = difflib.get_close_matches(word, list(choices), n=3)
+    return f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
+
+
+def format_shape(shape: Iterable[int | str]) -> str:
+    return f"[{', '.join(map(str, shape))}]"
+
+
+def quote_all(names: Iterable[object]) -> str:
+    return ", ".join(map(repr, names))
