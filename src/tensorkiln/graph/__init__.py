@@ -1,0 +1,1 @@
+"""The graph IR, how it is built, matched, printed and checked."""

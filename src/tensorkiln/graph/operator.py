@@ -1,0 +1,93 @@
+"""What the graph knows about an operator. The operators themselves are in `tensorkiln.ops`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import TypeAlias
+
+from tensorkiln.base.dtypes import Array
+from tensorkiln.ir.index import Index
+from tensorkiln.ir.tensor import Tensor
+
+
+class Kind(Enum):
+    """How an operator may fuse with its neighbours."""
+
+    ELEMENTWISE = auto()
+    """Reads each operand at the result's own position, with broadcasting."""
+    VIEW = auto()
+    """Only addressing, or no operand at all: free to repeat in every kernel that reads it."""
+    INJECTIVE = auto()
+    """Any other operator without a reduction."""
+    REDUCTION = auto()
+    """Has reductions that read each element about once. Several can share a kernel."""
+    HEAVY = auto()
+    """Reuses its operands enough to need a schedule of its own. One to a kernel."""
+    OPAQUE = auto()
+    """Has a `Routine` among its stages. It is never fused or folded."""
+    HOST = auto()
+    """Part of the host program, and no kernel."""
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """Something about sizes that must hold: checked now if possible, and otherwise at run time."""
+
+    margins: tuple[Index, ...]
+    """It holds if none of these is negative."""
+    message: tuple[str | Index, ...]
+    """What is wrong otherwise: text, and the sizes to quote."""
+
+
+def equal(a: Index, b: Index, *message: str | Index) -> Requirement:
+    return Requirement((a - b, b - a), message)
+
+
+def at_least(a: Index, b: Index, *message: str | Index) -> Requirement:
+    return Requirement((a - b,), message)
+
+
+Compute: TypeAlias = Callable[..., Tensor | Sequence[Tensor]]
+Requirements: TypeAlias = Callable[..., Iterable[Requirement]]
+
+
+@dataclass(eq=False)
+class Operator:
+    name: str
+    kind: Kind
+    compute: Compute
+    """Operands as positional tensors and attributes as keywords, to the tensor expressions of the
+    results. The results' types follow from it. Attributes are numbers, text, None, element types,
+    indices, and tuples of those."""
+    requirements: Requirements | None = None
+    """From the same arguments, what `compute` takes for granted about their sizes."""
+    view: Callable[..., Array] | None = None
+    """From arrays and the attributes, the result without a copy. Folding prefers it."""
+    commutative: bool = False
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def operator(
+    kind: Kind,
+    *,
+    name: str | None = None,
+    requirements: Requirements | None = None,
+    view: Callable[..., Array] | None = None,
+    commutative: bool = False,
+) -> Callable[[Compute], Operator]:
+    """Registers a function as an operator, under its own name unless given another."""
+
+    def register(compute: Compute) -> Operator:
+        defined = Operator(name or compute.__name__, kind, compute, requirements, view, commutative)
+        if OPERATORS.setdefault(defined.name, defined) is not defined:
+            raise ValueError(f"there is already an operator named {defined.name}")
+        return defined
+
+    return register

@@ -1,0 +1,147 @@
+"""What can be proven about symbolic integers. Every answer is safe; none need be the tightest."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import TypeAlias
+
+from tensorkiln.ir.index import (
+    Extremum,
+    FloorDiv,
+    Index,
+    Mod,
+    Product,
+    Sum,
+    SymInt,
+    Var,
+    extremum,
+    high,
+    linear,
+    low,
+    product,
+    terms_of,
+)
+
+Facts: TypeAlias = tuple[SymInt, ...]
+"""Indices that are known not to be negative."""
+
+_PROOF_STEPS = 6
+_NO_GOAL = -(1 << 200)
+
+
+def is_nonnegative(index: Index, facts: Facts = ()) -> bool:
+    """True only if that is proven."""
+    if isinstance(index, int):
+        return index >= 0
+    if index.low >= 0 or index.high < 0:
+        return index.low >= 0
+    return _ceiling(-index, 0, facts, _PROOF_STEPS) <= 0
+
+
+def ceiling(index: Index) -> int:
+    """A constant that `index` never exceeds."""
+    return _ceiling(index, _NO_GOAL, (), _PROOF_STEPS)
+
+
+@lru_cache(maxsize=1 << 16)
+def _ceiling(index: Index, goal: int, facts: Facts, steps: int) -> int:
+    """Searches for a low ceiling, and stops at the first that is at most `goal`."""
+    best = high(index)
+    if isinstance(index, int) or best <= goal or steps == 0 or index.low > goal > _NO_GOAL:
+        return best
+    terms, _ = terms_of(index)
+    for atom, factor in terms.items():
+        if isinstance(atom, Extremum):
+            rest = index - atom * factor
+            cases = (_ceiling(rest + x * factor, goal, facts, steps - 1) for x in atom.operands)
+            best = min(best, max(cases) if factor * atom.sign > 0 else min(cases))
+            break
+    if best <= goal:
+        return best
+    for larger, scale, remaining in _relaxations(index, facts):
+        scaled_goal = goal if goal == _NO_GOAL else goal * scale + scale - 1
+        best = min(best, _ceiling(larger, scaled_goal, remaining, steps - 1) // scale)
+        if best <= goal:
+            break
+    return best
+
+
+def _relaxations(index: SymInt, facts: Facts) -> Iterator[tuple[Index, int, Facts]]:
+    """Simpler indices that are each at least `scale * index`, with the facts still unused."""
+    terms, _ = terms_of(index)
+    for fact in facts:
+        for atom, factor in terms_of(fact)[0].items():
+            if terms.get(atom, 0) * factor < 0:
+                larger = index * abs(factor) + fact * abs(terms[atom])
+                yield larger, abs(factor), tuple(other for other in facts if other is not fact)
+                break
+    loops = [v for v in index.variables if isinstance(v, Var) and isinstance(v.extent, SymInt)]
+    if loops:
+        innermost = max(loops, key=lambda var: (var.depth, var.order))
+        yield extreme(index, innermost, innermost.extent, 1), 1, facts
+    for atom, factor in terms.items():
+        if isinstance(atom, FloorDiv) and isinstance(atom.operands[1], int) and len(terms) > 1:
+            dividend, divisor = atom.operands
+            scale = divisor // math.gcd(factor, divisor)
+            exact = dividend - (divisor - 1 if factor < 0 else 0)
+            yield (
+                (index - atom * factor) * scale + exact * (factor * scale // divisor),
+                scale,
+                facts,
+            )
+            return
+        if isinstance(atom, Mod) and factor > 0 and len(terms) > 1:
+            dividend, divisor = atom.operands
+            if isinstance(divisor, SymInt):
+                yield index + (divisor - 1 - atom) * factor, 1, facts
+            if low(dividend) >= 0:
+                yield index + (dividend - atom) * factor, 1, facts
+            return
+
+
+@lru_cache(maxsize=1 << 16)
+def extreme(index: Index, var: Var, extent: Index, sign: int) -> Index:
+    """A bound of `index` as `var` runs over `range(extent)`: upper if `sign` is 1, else lower."""
+    if isinstance(index, int) or var not in index.variables:
+        return index
+    if index is var:
+        return extent - 1 if sign > 0 else 0
+    if isinstance(index, Sum):
+        terms, constant = terms_of(index)
+        moving = [atom for atom in terms if var in atom.variables]
+        if len(moving) > 1 and any(isinstance(atom, Extremum) for atom in moving):
+            # Bounded apart, 6*i + min(6, n - 6*i) would lose that it never passes n.
+            return extreme(distribute(index, var), var, extent, sign)
+        return linear(
+            ((extreme(a, var, extent, sign if f > 0 else -sign), f) for a, f in terms.items()),
+            constant,
+        )
+    if isinstance(index, Extremum):
+        return extremum(tuple(extreme(x, var, extent, sign) for x in index.operands), index.sign)
+    if isinstance(index, Product) and all(factor.low >= 0 for factor in index.operands):
+        bounds = [extreme(factor, var, extent, sign) for factor in index.operands]
+        return product(extremum((bound, 0), 1) if sign < 0 else bound for bound in bounds)
+    if isinstance(index, FloorDiv | Mod):
+        dividend, divisor = index.operands
+        if isinstance(divisor, int) or var not in divisor.variables:
+            if isinstance(index, FloorDiv):
+                return extreme(dividend, var, extent, sign) // divisor
+            if sign > 0 and isinstance(divisor, SymInt):
+                return divisor - 1
+    return index.high if sign > 0 else index.low
+
+
+def distribute(index: Index, var: SymInt | None = None) -> Index:
+    """Moves a sum inside its minima and maxima (those over `var`, if given).
+
+    That lets terms cancel: `min(i + 5, n) - i` becomes `min(5, n - i)`.
+    """
+    if isinstance(index, Sum):
+        for atom, factor in terms_of(index)[0].items():
+            if isinstance(atom, Extremum) and (var is None or var in atom.variables):
+                rest = index - atom * factor
+                options = tuple(distribute(rest + x * factor, var) for x in atom.operands)
+                return extremum(options, atom.sign if factor > 0 else -atom.sign)
+    return index

@@ -1,0 +1,106 @@
+"""Where the elements of a tensor lie in memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln.base.dtypes import Array
+from tensorkiln.ir.index import Index, Shape, ceil_div
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The dimensions in memory, outermost first, as (axis, block) pairs.
+
+    Each axis has one pair with block 0, followed by any number of blocks cut from it. As text,
+    channels-last is `0,2,3,1` and NCHW16c is `0,1,2,3,1:16`. A blocked axis is padded to whole
+    blocks, and indices stay logical everywhere: a layout changes only their addresses.
+    """
+
+    parts: tuple[tuple[int, int], ...]
+
+    def __post_init__(self) -> None:
+        seen: set[int] = set()
+        for axis, block in self.parts:
+            if block < 0 or (block > 0) != (axis in seen):
+                raise ValueError(f"layout {self} must name each axis once, before its blocks")
+            seen.add(axis)
+        if seen != set(range(len(seen))):
+            raise ValueError(f"layout {self} leaves out an axis")
+
+    @classmethod
+    def plain(cls, rank: int) -> Layout:
+        return cls.permuted(range(rank))
+
+    @classmethod
+    def permuted(cls, order: Iterable[int]) -> Layout:
+        return cls(tuple((axis, 0) for axis in order))
+
+    @classmethod
+    def channels_last(cls, rank: int) -> Layout:
+        return cls.permuted((0, *range(2, rank), 1))
+
+    @classmethod
+    def parse(cls, text: str) -> Layout:
+        parts = [part.partition(":") for part in text.split(",") if part]
+        return cls(tuple((int(axis), int(block or 0)) for axis, _, block in parts))
+
+    def __str__(self) -> str:
+        return ",".join(f"{axis}:{block}" if block else str(axis) for axis, block in self.parts)
+
+    def blocked(self, axis: int, block: int) -> Layout:
+        """This layout, with a block of `axis` as a new innermost dimension."""
+        return Layout((*self.parts, (axis, block)))
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The axes, outermost first."""
+        return tuple(axis for axis, block in self.parts if not block)
+
+    @property
+    def rank(self) -> int:
+        return len(self.order)
+
+    @property
+    def is_blocked(self) -> bool:
+        return len(self.parts) > self.rank
+
+    def is_row_major(self, shape: Sequence[Index]) -> bool:
+        """Whether a tensor of this shape lies exactly as it would in the plain layout."""
+        order = [axis for axis in self.order if shape[axis] != 1]
+        return not self.is_blocked and order == sorted(order)
+
+    def _step(self, position: int) -> int:
+        """How far along its axis one step of the dimension at `position` moves."""
+        axis = self.parts[position][0]
+        return math.prod(block for other, block in self.parts[position + 1 :] if other == axis)
+
+    def shape(self, logical: Sequence[Index]) -> Shape:
+        return tuple(
+            block or ceil_div(logical[axis], self._step(position))
+            for position, (axis, block) in enumerate(self.parts)
+        )
+
+    def indices(self, logical: Sequence[Index]) -> tuple[Index, ...]:
+        digits = []
+        for position, (axis, block) in enumerate(self.parts):
+            digit = logical[axis] // self._step(position)
+            digits.append(digit % block if block else digit)
+        return tuple(digits)
+
+    def pack(self, array: Array) -> Array:
+        """A view or copy of `array` whose row-major order is this layout, padded with zeros."""
+        physical = [extent for extent in self.shape(array.shape) if isinstance(extent, int)]
+        by_axis = sorted(range(len(self.parts)), key=lambda position: self.parts[position][0])
+        padded = [1] * self.rank
+        for (axis, _), extent in zip(self.parts, physical, strict=True):
+            padded[axis] *= extent
+        if tuple(padded) != array.shape:
+            whole = np.zeros(padded, array.dtype)
+            whole[tuple(map(slice, array.shape))] = array
+            array = whole
+        return array.reshape([physical[p] for p in by_axis]).transpose(np.argsort(by_axis))

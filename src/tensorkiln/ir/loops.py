@@ -1,0 +1,274 @@
+"""The loop IR: what kernels and the host program are lowered to, and what back ends emit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from tensorkiln.base.dtypes import INT64
+from tensorkiln.ir.expr import FALSE, TRUE, Expr, Local
+from tensorkiln.ir.index import Index, Shape, Symbol, Var, total
+from tensorkiln.ir.layout import Layout
+from tensorkiln.ir.node import Node
+from tensorkiln.ir.tensor import Indices, Tensor
+
+
+@dataclass(frozen=True)
+class LoopKind:
+    """How a loop's iterations run. A back end may add kinds, by putting them in `LOOP_KINDS`."""
+
+    name: str
+    concurrent: bool = False
+    """Iterations may overlap, so they must write different elements."""
+    bounded: bool = False
+    """The extent needs a small constant bound."""
+    innermost: bool = False
+    """Nothing may be nested inside it."""
+
+
+SERIAL = LoopKind("serial")
+PARALLEL = LoopKind("parallel", concurrent=True)
+UNROLLED = LoopKind("unrolled", bounded=True)
+VECTORISED = LoopKind("vectorised", bounded=True, innermost=True)
+LOOP_KINDS = {kind.name: kind for kind in (SERIAL, PARALLEL, UNROLLED, VECTORISED)}
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A kind of memory. A back end may add scopes, by putting them in `SCOPES`."""
+
+    name: str
+    max_bytes: int | None = None
+    """If set, a buffer needs a constant size within it."""
+
+
+SCRATCH = Scope("scratch")
+"""The kernel's workspace. Inside a parallel loop, each thread has its own."""
+LOCAL = Scope("local", max_bytes=16384)
+"""Registers, where every access is unrolled or vectorised, and otherwise the stack."""
+SCOPES = {scope.name: scope for scope in (SCRATCH, LOCAL)}
+
+
+@dataclass(frozen=True)
+class Storage:
+    """The box of a tensor that a buffer holds, and how it is laid out there."""
+
+    origin: Indices
+    shape: Shape
+    layout: Layout
+    padding: tuple[tuple[int, int], ...] = ()
+    """Pairs of a dimension in memory, and the elements to add to its stride."""
+
+    @classmethod
+    def whole(cls, tensor: Tensor, layout: Layout | None = None) -> Storage:
+        return cls((0,) * tensor.rank, tensor.shape, layout or Layout.plain(tensor.rank))
+
+    @cached_property
+    def _strides(self) -> Shape:
+        """The size in elements, and then the stride of each dimension in memory."""
+        extents, padding = self.layout.shape(self.shape), dict(self.padding)
+        strides: list[Index] = [1]
+        for position in reversed(range(len(extents))):
+            strides[-1] += padding.get(position, 0)
+            strides.append(strides[-1] * extents[position])
+        return tuple(reversed(strides))
+
+    @property
+    def size(self) -> Index:
+        return self._strides[0]
+
+    def offset(self, indices: Sequence[Index]) -> Index:
+        digits = self.layout.indices([i - o for i, o in zip(indices, self.origin, strict=True)])
+        return total(d * stride for d, stride in zip(digits, self._strides[1:], strict=True))
+
+
+@dataclass(frozen=True)
+class Block:
+    body: tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class For:
+    var: Var
+    extent: Index
+    body: Statement
+    kind: LoopKind = SERIAL
+
+
+@dataclass(frozen=True)
+class While:
+    condition: Expr
+    body: Statement
+
+
+@dataclass(frozen=True)
+class If:
+    condition: Expr
+    body: Statement
+    otherwise: Statement = Block(())
+
+
+@dataclass(frozen=True)
+class Let:
+    """Evaluates `value` once, for the rest of the enclosing block."""
+
+    name: Local | Symbol
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Store:
+    tensor: Tensor
+    indices: Indices
+    value: Expr
+    combine: str | None = None
+    """A scalar operation that merges the value into the element, in any order."""
+    overruns: bool = False
+    """Whether the lanes past the end of a vectorised loop fall on padding, and may be written."""
+
+
+@dataclass(frozen=True)
+class Allocate:
+    tensor: Tensor
+    storage: Storage
+    scope: Scope
+    body: Statement
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """Hints that memory `distance` bytes past an element, valid or not, will soon be read."""
+
+    tensor: Tensor
+    indices: Indices
+    distance: Index
+
+
+@dataclass(frozen=True)
+class Map:
+    """Treats the memory at an int64 address as `tensor`, for the rest of the enclosing block."""
+
+    tensor: Tensor
+    address: Expr
+
+
+@dataclass(frozen=True)
+class Invoke:
+    """Calls a C function whose arguments and result are each a pointer or an int64."""
+
+    function: str
+    arguments: tuple[Expr, ...]
+    result: Local | None = None
+
+
+@dataclass(frozen=True)
+class Return:
+    status: Expr
+
+
+Statement: TypeAlias = (
+    Block | For | While | If | Let | Store | Allocate | Prefetch | Map | Invoke | Return
+)
+
+
+class Address(Expr):
+    """Where a tensor's buffer starts, as an int64."""
+
+    __slots__ = ("tensor",)
+    tensor: Tensor
+
+    def _setup(self, *fields: Any) -> None:
+        (self.tensor,) = fields
+        self.dtype = INT64
+
+    def __repr__(self) -> str:
+        return f"&{self.tensor.name}"
+
+
+def address_of(tensor: Tensor) -> Expr:
+    return Address.intern((), tensor)
+
+
+@dataclass(frozen=True)
+class Function:
+    """A C function of one pointer for each buffer, and then one int64 for each symbol."""
+
+    name: str
+    buffers: tuple[tuple[Tensor, Storage], ...]
+    symbols: tuple[Symbol, ...]
+    body: Statement
+
+
+def block(statements: Iterable[Statement]) -> Statement:
+    body = tuple(s for s in statements if not (isinstance(s, Block) and not s.body))
+    return body[0] if len(body) == 1 and not isinstance(body[0], Let | Map) else Block(body)
+
+
+def branch(condition: Expr, body: Statement, otherwise: Statement | None = None) -> Statement:
+    otherwise = otherwise or Block(())
+    if condition is TRUE or condition is FALSE:
+        return body if condition is TRUE else otherwise
+    return If(condition, body, otherwise)
+
+
+def children(statement: Statement) -> tuple[Statement, ...]:
+    match statement:
+        case Block():
+            return statement.body
+        case If():
+            return statement.body, statement.otherwise
+        case For() | While() | Allocate():
+            return (statement.body,)
+    return ()
+
+
+def statements_in(statement: Statement) -> Iterator[Statement]:
+    """The statement and everything nested in it, in program order."""
+    yield statement
+    for child in children(statement):
+        yield from statements_in(child)
+
+
+def terms_in(statement: Statement) -> tuple[Any, ...]:
+    """The expressions and indices that the statement itself evaluates."""
+    match statement:
+        case Store():
+            return (*statement.indices, statement.value)
+        case For():
+            return (statement.extent,)
+        case If() | While():
+            return (statement.condition,)
+        case Let():
+            return (statement.value,)
+        case Allocate():
+            return (*statement.storage.origin, *statement.storage.shape)
+        case Prefetch():
+            return (*statement.indices, statement.distance)
+        case Map():
+            return (statement.address,)
+        case Invoke():
+            return statement.arguments
+        case Return():
+            return (statement.status,)
+    return ()
+
+
+def map_terms(statement: Statement, change: Callable[[Any], Any]) -> Statement:
+    """Applies `change` to every expression and index that is evaluated, and drops dead branches."""
+
+    def visit(part: Any) -> Any:
+        if isinstance(part, Node):
+            return change(part)
+        if isinstance(part, tuple):
+            return tuple(map(visit, part))
+        if isinstance(part, If):
+            return branch(change(part.condition), visit(part.body), visit(part.otherwise))
+        if isinstance(part, Statement | Storage):
+            names = [f.name for f in fields(part) if f.name not in ("var", "name", "result")]
+            return replace(part, **{name: visit(getattr(part, name)) for name in names})
+        return part
+
+    changed: Statement = visit(statement)
+    return changed

@@ -1,0 +1,127 @@
+"""The interned, immutable nodes that indices and scalar expressions are both made of.
+
+Equal nodes are one object, so comparing and hashing cost nothing and results can be memoised.
+Nodes are only made by functions that simplify first, and `rebuild` goes through those again.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Self, TypeVar
+
+T = TypeVar("T")
+
+_interned: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
+_creating = threading.RLock()
+os.register_at_fork(
+    before=_creating.acquire, after_in_parent=_creating.release, after_in_child=_creating.release
+)
+
+NO_VARIABLES: frozenset[Any] = frozenset()
+
+
+class Node:
+    __slots__ = ("__weakref__", "operands", "order", "reads", "variables")
+
+    operands: tuple[Any, ...]
+    """The nodes and plain integers beneath this one."""
+    variables: frozenset[Any]
+    """The free loop variables and symbols."""
+    reads: bool
+    """Whether the value depends on memory or has an effect, so that it may not be moved."""
+    order: int
+    """A structural hash that is the same in every process. It orders the terms of a sum."""
+
+    @classmethod
+    def intern(cls, operands: tuple[Any, ...], *fields: Any) -> Self:
+        """The one node of this class with these operands and fields, unsimplified."""
+        key = (cls, operands, fields)
+        node: Self | None = _interned.get(key)
+        if node is not None:
+            return node
+        node = object.__new__(cls)
+        node.operands = operands
+        variables, reads = NO_VARIABLES, False
+        orders = [zlib.crc32(cls.__name__.encode()), *map(_order_of, fields)]
+        for operand in operands:
+            if isinstance(operand, Node):
+                if not operand.variables <= variables:
+                    variables = variables | operand.variables if variables else operand.variables
+                reads = reads or operand.reads
+                orders.append(operand.order)
+            else:
+                orders.append(_order_of(operand))
+        node.variables, node.reads, node.order = variables, reads, hash(tuple(orders))
+        node._setup(*fields)
+        with _creating:
+            winner: Self = _interned.setdefault(key, node)
+        return winner
+
+    def _setup(self, *fields: Any) -> None:
+        """Stores the fields, and whatever follows from them and the operands."""
+
+    def rebuild(self, operands: tuple[Any, ...]) -> Any:
+        """The simplified node of the same kind over other operands."""
+        raise NotImplementedError
+
+
+def _order_of(field: Any) -> int:
+    return field.order if isinstance(field, Node) else zlib.crc32(repr(field).encode())
+
+
+def variables_of(term: Any) -> frozenset[Any]:
+    return term.variables if isinstance(term, Node) else NO_VARIABLES
+
+
+class Substitution:
+    """Replaces variables, all at once. Keep one to share work between related terms."""
+
+    def __init__(self, replacements: Mapping[Any, Any]) -> None:
+        self._replaced = frozenset(replacements)
+        self._results: dict[Any, Any] = dict(replacements)
+
+    def __call__(self, term: T) -> T:
+        if not isinstance(term, Node) or term.variables.isdisjoint(self._replaced):
+            return term
+        result: T | None = self._results.get(term)
+        if result is None:
+            result = self._results[term] = term.rebuild(tuple(map(self, term.operands)))
+        return result
+
+
+def substitute(term: T, replacements: Mapping[Any, Any]) -> T:
+    return Substitution(replacements)(term)
+
+
+class Rewriter:
+    """Applies `rule` to every node, operands first. The rule returns its argument to keep it."""
+
+    def __init__(self, rule: Callable[[Any], Any]) -> None:
+        self._rule = rule
+        self._results: dict[Node, Any] = {}
+
+    def __call__(self, term: T) -> T:
+        if not isinstance(term, Node):
+            return term
+        result: T | None = self._results.get(term)
+        if result is None:
+            operands = tuple(map(self, term.operands))
+            rebuilt = term if operands == term.operands else term.rebuild(operands)
+            result = self._results[term] = self._rule(rebuilt)
+        return result
+
+
+def walk(roots: Iterable[Any]) -> Iterator[Node]:
+    """Every distinct node at or beneath the roots, parents first and left to right."""
+    seen: set[Node] = set()
+    stack = list(roots)[::-1]
+    while stack:
+        node = stack.pop()
+        if isinstance(node, Node) and node not in seen:
+            seen.add(node)
+            yield node
+            stack.extend(reversed(node.operands))

@@ -1,0 +1,159 @@
+"""Tensor expressions: what is computed, with nothing about how."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, TypeAlias
+
+from tensorkiln.base.dtypes import DType
+from tensorkiln.base.errors import InternalError
+from tensorkiln.ir.expr import Expr, Load, call, const, loads_in
+from tensorkiln.ir.index import Index, Shape, Var, variable
+
+if TYPE_CHECKING:
+    from tensorkiln.ir.loops import Statement
+
+Indices: TypeAlias = tuple[Index, ...]
+
+
+@dataclass(eq=False)
+class Tensor:
+    name: str
+    shape: Shape
+    dtype: DType
+    stage: Stage | Routine | None = None
+    """What computes it. None for an input."""
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    def __getitem__(self, indices: Index | Sequence[Index]) -> Expr:
+        position = tuple(indices) if isinstance(indices, Sequence) else (indices,)
+        if len(position) != self.rank:
+            raise InternalError(f"{self} is read with {len(position)} indices")
+        return Load.intern(position, self)
+
+    def __repr__(self) -> str:
+        return f"{self.name}: {self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True)
+class Reducer:
+    """An associative and commutative way to combine tuples of values."""
+
+    name: str
+    identity: Callable[[Sequence[DType]], Sequence[Expr]]
+    combine: Callable[[Sequence[Expr], Sequence[Expr]], Sequence[Expr]]
+    op: str | None = None
+    """The scalar operation, if that is all that it is."""
+
+
+def _reducer(op: str, identity: Callable[[DType], float]) -> Reducer:
+    return Reducer(
+        op, lambda types: [const(identity(types[0]), types[0])], lambda a, b: [call(op, *a, *b)], op
+    )
+
+
+SUM = _reducer("add", lambda dtype: 0)
+PRODUCT = _reducer("mul", lambda dtype: 1)
+MAX = _reducer("max", lambda dtype: dtype.lowest)
+MIN = _reducer("min", lambda dtype: dtype.highest)
+
+
+@dataclass(eq=False)
+class Stage:
+    """Defines `outputs[j][axes]` as `values[j]`, combined over `reduce_axes` by the reducer."""
+
+    name: str
+    axes: tuple[Var, ...]
+    values: tuple[Expr, ...]
+    reduce_axes: tuple[Var, ...] = ()
+    reducer: Reducer | None = None
+    outputs: tuple[Tensor, ...] = field(init=False)
+
+    def __post_init__(self) -> None:
+        shape = tuple(axis.extent for axis in self.axes)
+        self.outputs = tuple(
+            Tensor(f"{self.name}{j or ''}", shape, value.dtype, self)
+            for j, value in enumerate(self.values)
+        )
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return list(dict.fromkeys(load.tensor for load in loads_in(self.values)))
+
+
+@dataclass(eq=False)
+class Routine:
+    """A computation that no tensor expression describes (a sort, a scan), written as loops."""
+
+    name: str
+    inputs: list[Tensor]
+    outputs: tuple[Tensor, ...]
+    body: Statement
+
+    def __post_init__(self) -> None:
+        for output in self.outputs:
+            output.stage = self
+
+
+def _axes(names: str | None, prefix: str, extents: Sequence[Index]) -> tuple[Var, ...]:
+    labels = names.split() if names else [f"{prefix}{j}" for j in range(len(extents))]
+    return tuple(variable(label, extent) for label, extent in zip(labels, extents, strict=True))
+
+
+def compute(
+    name: str, shape: Sequence[Index], element: Callable[[Indices], Expr], axes: str | None = None
+) -> Tensor:
+    """The tensor whose element `i` is `element(i)`. `axes` names its loops: `"n c h w"`."""
+    variables = _axes(axes, "i", shape)
+    return Stage(name, variables, (element(tuple(v.value for v in variables)),)).outputs[0]
+
+
+def reduce_tuple(
+    name: str,
+    shape: Sequence[Index],
+    extents: Sequence[Index],
+    terms: Callable[[Indices, Indices], Sequence[Expr]],
+    reducer: Reducer,
+    axes: str | None = None,
+    reduce_axes: str | None = None,
+) -> tuple[Tensor, ...]:
+    """The tensors whose elements `i` combine `terms(i, k)` for every `k` in `extents`."""
+    spatial, reduced = _axes(axes, "i", shape), _axes(reduce_axes, "k", extents)
+    values = terms(tuple(v.value for v in spatial), tuple(v.value for v in reduced))
+    return Stage(name, spatial, tuple(values), reduced, reducer if reduced else None).outputs
+
+
+def reduce(
+    name: str,
+    shape: Sequence[Index],
+    extents: Sequence[Index],
+    term: Callable[[Indices, Indices], Expr],
+    reducer: Reducer = SUM,
+    axes: str | None = None,
+    reduce_axes: str | None = None,
+) -> Tensor:
+    """`reduce_tuple` for one value."""
+    return reduce_tuple(
+        name, shape, extents, lambda i, k: [term(i, k)], reducer, axes, reduce_axes
+    )[0]
+
+
+def stages_of(outputs: Iterable[Tensor], known: Iterable[Tensor] = ()) -> list[Stage | Routine]:
+    """The stages that compute `outputs` from inputs and `known` tensors, producers first."""
+    ordered: list[Stage | Routine] = []
+    seen = {tensor.stage for tensor in known}
+
+    def visit(stage: Stage | Routine | None) -> None:
+        if stage is not None and stage not in seen:
+            seen.add(stage)
+            for tensor in stage.inputs:
+                visit(tensor.stage)
+            ordered.append(stage)
+
+    for output in outputs:
+        visit(output.stage)
+    return ordered

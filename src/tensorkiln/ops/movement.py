@@ -1,0 +1,140 @@
+"""Operators that only move elements. Axes are never negative here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tensorkiln.base.errors import ModelError
+from tensorkiln.graph.operator import Kind, Requirement, at_least, equal, operator
+from tensorkiln.ir.expr import Expr, Operand, all_of, guard, in_range, nonnegative
+from tensorkiln.ir.index import Index, Shape, maximum, minimum, product, ravel, total, unravel
+from tensorkiln.ir.tensor import Indices, Tensor, compute
+
+
+def _same_count(x: Tensor, *, shape: Shape) -> Iterator[Requirement]:
+    for extent in shape:
+        yield at_least(extent, 0, "a dimension cannot be ", extent)
+    have, want = product(x.shape), product(shape)
+    yield equal(have, want, "cannot reshape ", have, " elements into a shape that holds ", want)
+
+
+def _matching_runs(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
+    """The shortest runs of axes that hold the same elements in both shapes."""
+    i = j = 0
+    while i < len(old) or j < len(new):
+        ends = (
+            (a, b)
+            for a in range(i + 1, len(old) + 1)
+            for b in range(j + 1, len(new) + 1)
+            if product(old[i:a]) == product(new[j:b])
+        )
+        a, b = next(ends, (len(old), len(new)))
+        yield slice(i, a), slice(j, b)
+        i, j = a, b
+
+
+@operator(Kind.VIEW, requirements=_same_count, view=lambda x, shape: x.reshape(shape))
+def reshape(x: Tensor, *, shape: Shape) -> Tensor:
+    runs = list(_matching_runs(x.shape, shape))
+
+    def element(i: Indices) -> Expr:
+        return x[[k for old, new in runs for k in unravel(ravel(i[new], shape[new]), x.shape[old])]]
+
+    return compute("reshape", shape, element)
+
+
+def _is_permutation(x: Tensor, *, order: tuple[int, ...]) -> tuple[()]:
+    if sorted(order) != list(range(x.rank)):
+        raise ModelError(f"{list(order)} is not an order of the {x.rank} axes of the input")
+    return ()
+
+
+@operator(Kind.VIEW, requirements=_is_permutation, view=lambda x, order: np.transpose(x, order))
+def transpose(x: Tensor, *, order: tuple[int, ...]) -> Tensor:
+    shape = [x.shape[axis] for axis in order]
+    return compute("transpose", shape, lambda i: x[[i[order.index(a)] for a in range(x.rank)]])
+
+
+def _broadcastable(x: Tensor, *, shape: Shape) -> Iterator[Requirement]:
+    if x.rank > len(shape):
+        raise ModelError(f"cannot broadcast {list(x.shape)} to {list(shape)}")
+    for extent in shape:
+        yield at_least(extent, 0, "a dimension cannot be ", extent)
+    for own, wanted in zip(x.shape, shape[len(shape) - x.rank :], strict=True):
+        distance = minimum(maximum(own - wanted, wanted - own), maximum(own - 1, 1 - own))
+        yield at_least(0, distance, "a dimension of ", own, " cannot be broadcast to ", wanted)
+
+
+@operator(Kind.VIEW, requirements=_broadcastable)
+def broadcast(x: Tensor, *, shape: Shape) -> Tensor:
+    """A size that may be either 1 or the wanted one gets a stride of 0 or 1 at run time."""
+    skipped = len(shape) - x.rank
+    strides = [
+        1 if own == wanted else minimum(maximum(own - 1, 0), 1)
+        for own, wanted in zip(x.shape, shape[skipped:], strict=True)
+    ]
+    return compute(
+        "broadcast", shape, lambda i: x[[k * s for k, s in zip(i[skipped:], strides, strict=True)]]
+    )
+
+
+@operator(Kind.VIEW, name="slice")
+def strided_slice(x: Tensor, *, starts: Shape, steps: Shape, shape: Shape) -> Tensor:
+    """The caller has clamped the range, so that every element that it names exists."""
+    return compute(
+        "slice", shape, lambda i: x[[a + k * s for a, k, s in zip(starts, i, steps, strict=True)]]
+    )
+
+
+def _joinable(*parts: Tensor, axis: int) -> Iterator[Requirement]:
+    for part in parts[1:]:
+        if (part.rank, part.dtype) != (parts[0].rank, parts[0].dtype):
+            raise ModelError("the inputs differ in rank or element type")
+        for other, (a, b) in enumerate(zip(parts[0].shape, part.shape, strict=True)):
+            if other != axis:
+                yield equal(a, b, f"the inputs differ along axis {other}: ", a, " and ", b)
+
+
+@operator(Kind.INJECTIVE, requirements=_joinable)
+def concat(*parts: Tensor, axis: int) -> Tensor:
+    def element(i: Indices, among: Sequence[Tensor]) -> Expr:
+        if len(among) == 1:
+            return among[0][i]
+        half = len(among) // 2
+        rest = i[axis] - total(part.shape[axis] for part in among[:half])
+        later = element(replaced(i, axis, rest), among[half:])
+        return guard(nonnegative(-1 - rest), element(i, among[:half]), later)
+
+    shape = replaced(parts[0].shape, axis, total(part.shape[axis] for part in parts))
+    return compute("concat", shape, lambda i: element(i, parts))
+
+
+def replaced(indices: Sequence[Index], axis: int, index: Index) -> Indices:
+    return (*indices[:axis], index, *indices[axis + 1 :])
+
+
+def padded(x: Tensor, before: Sequence[Index], after: Sequence[Index], fill: Operand) -> Tensor:
+    """`x` inside a border of `fill`. A negative width cuts elements off."""
+    if all(width == 0 for width in (*before, *after)):
+        return x
+
+    def element(i: Indices) -> Expr:
+        inner = [index - width for index, width in zip(i, before, strict=True)]
+        return guard(all_of(map(in_range, inner, x.shape)), x[inner], fill)
+
+    return compute("padded", list(map(total, zip(before, x.shape, after, strict=True))), element)
+
+
+def _leaves_something(
+    x: Tensor, fill: Tensor, *, before: Shape, after: Shape
+) -> Iterator[Requirement]:
+    for extent in map(total, zip(before, x.shape, after, strict=True)):
+        yield at_least(extent, 0, "the pads leave a dimension of ", extent)
+
+
+@operator(Kind.INJECTIVE, requirements=_leaves_something)
+def pad(x: Tensor, fill: Tensor, *, before: Shape, after: Shape) -> Tensor:
+    result = padded(x, before, after, fill[()])
+    return compute("pad", result.shape, lambda i: result[i])

@@ -1,0 +1,45 @@
+import os
+
+import pytest
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--target",
+        action="append",
+        help="a target for the operator and model suites; may be repeated (default: llvm)",
+    )
+    parser.addoption("--full", action="store_true", help="also run the tests marked `full`")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "full: slow, and run only with --full")
+
+
+def pytest_generate_tests(metafunc):
+    if "target" in metafunc.fixturenames:
+        metafunc.parametrize(
+            "target", metafunc.config.getoption("target") or ["llvm"], indirect=True
+        )
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("full"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("full")])
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
+@pytest.fixture
+def target(request):
+    from tensorkiln import Target
+
+    return Target(request.param)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_kernel_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TENSORKILN_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        yield
