@@ -9,7 +9,7 @@ from typing import Any
 from tensorkiln.base import host
 from tensorkiln.base.cpu import Cpu, resolve_cpu
 from tensorkiln.base.errors import TargetError
-from tensorkiln.base.target_syntax import OptionValue, format_target, parse_target
+from tensorkiln.base.target_syntax import format_target, parse_target
 
 __all__ = ["Cpu", "Target"]
 
@@ -26,7 +26,7 @@ class Target:
     cpu: Cpu
     cores: int
     """How many cores to schedule for: `-num-cores`, else those that this process may use."""
-    _options: tuple[tuple[str, OptionValue], ...]
+    _options: tuple[tuple[str, Any], ...]
 
     def __init__(self, description: str | Mapping[str, Any] | Target = "llvm") -> None:
         if isinstance(description, Target):
@@ -36,7 +36,6 @@ class Target:
             raise TargetError(
                 f"A target is a string, a dict or a Target, not {type(description).__name__}."
             )
-        options: dict[str, Any]
         kind, options = parse_target(description)
         if libraries := options.get("libs"):
             raise TargetError(
@@ -46,7 +45,7 @@ class Target:
         cpu = resolve_cpu(options.get("mtriple"), options.get("mcpu"), options.get("mattr", ()))
         self._initialise(kind, options, cpu, options.get("num-cores") or host.usable_cores())
 
-    def _initialise(self, kind: str, options: dict[str, OptionValue], cpu: Cpu, cores: int) -> None:
+    def _initialise(self, kind: str, options: dict[str, Any], cpu: Cpu, cores: int) -> None:
         vars(self).update(kind=kind, cpu=cpu, cores=cores, _options=tuple(options.items()))
 
     @property

@@ -52,7 +52,7 @@ KINDS: dict[str, dict[str, Callable[[str, object], OptionValue]]] = {
 """For each kind of target, its options and how to read each one's value."""
 
 
-def parse_target(description: str | Mapping[str, Any]) -> tuple[str, dict[str, OptionValue]]:
+def parse_target(description: str | Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     """The kind of a target, and its options sorted by name."""
     if isinstance(description, str) and not description.lstrip().startswith("{"):
         kind, *words = _split_words(description)

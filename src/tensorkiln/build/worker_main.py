@@ -1,0 +1,58 @@
+"""The program that a worker process runs, and what it says to its parent.
+
+A request is two messages: the name of a function, and its argument. A reply is two as well: its
+kind and its content. The kind is `RESULT`, `CRASH`, or the name of a `TensorkilnError` class.
+"""
+
+import os
+import pkgutil
+import select
+import sys
+import threading
+import traceback
+from multiprocessing.connection import Connection
+from typing import Any
+
+from tensorkiln.base.errors import TensorkilnError
+
+RESULT = b"result"
+CRASH = b"crash"
+
+
+def name_of(definition: Any) -> bytes:
+    return f"{definition.__module__}:{definition.__qualname__}".encode()
+
+
+def find(name: bytes) -> Any:
+    """The function or class that `name_of` gave this name."""
+    return pkgutil.resolve_name(name.decode())
+
+
+def _serve(descriptor: int) -> None:
+    threading.Thread(target=_exit_with_parent, args=(descriptor,), daemon=True).start()
+    parent = Connection(descriptor)
+    while True:
+        function, job = parent.recv_bytes(), parent.recv_bytes()
+        for message in _reply(function, job):
+            parent.send_bytes(message)
+
+
+def _reply(function: bytes, job: bytes) -> tuple[bytes, bytes]:
+    try:
+        return RESULT, find(function)(job)
+    except TensorkilnError as error:
+        return name_of(type(error)), str(error).encode(errors="backslashreplace")
+    except Exception:
+        return CRASH, traceback.format_exc().encode(errors="backslashreplace")
+
+
+def _exit_with_parent(descriptor: int) -> None:
+    """However the parent ends, its socket closes. That is seen here even in the middle of a job."""
+    hang_up = select.poll()
+    hang_up.register(descriptor, select.POLLHUP)
+    hang_up.poll()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _serve(int(sys.argv[1]))

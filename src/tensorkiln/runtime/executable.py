@@ -1,0 +1,167 @@
+"""A package that is linked and ready to run: the caller's side of `abi.py`."""
+
+import ctypes
+import struct
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.base.dtypes import DTYPES, Array
+from tensorkiln.base.errors import InputError, InternalError, PackageError
+from tensorkiln.runtime import abi
+from tensorkiln.runtime.library import Library, host_mismatch
+from tensorkiln.runtime.manifest import Package, TensorSpec
+from tensorkiln.runtime.memory import address_of, adopt, free
+from tensorkiln.runtime.signature import Signature
+
+
+class _Context:
+    """The native state of one call at a time, with the frame for that call."""
+
+    def __init__(self, slots: int, frame_words: int, pool: int, weights: int) -> None:
+        self.words = (ctypes.c_int64 * (abi.Context.SLOTS + 2 * slots))()
+        self.words[abi.Context.POOL] = pool
+        self.words[abi.Context.WEIGHTS] = weights
+        self.frame = (ctypes.c_int64 * frame_words)()
+
+    def take_slot(self, slot: int) -> int:
+        """Empties a slot. The caller must free the memory that it held."""
+        position = abi.Context.SLOTS + 2 * slot
+        allocation: int = self.words[position]
+        self.words[position] = self.words[position + 1] = 0
+        return allocation
+
+    def free_slots(self) -> None:
+        for allocation in self.words[abi.Context.SLOTS :: 2]:
+            free(allocation)
+
+
+class _Output:
+    def __init__(self, spec: TensorSpec, frame_position: int) -> None:
+        self.dtype = DTYPES[spec.dtype].numpy
+        self.slot = spec.slot
+        self.shape: tuple[Any, ...] = spec.shape
+        self.is_symbolic = any(isinstance(size, str) for size in spec.shape)
+        self.words = slice(frame_position, frame_position + 1 + len(spec.shape))
+        self.blank_words = (0,) * (1 + len(spec.shape))
+
+
+class Executable:
+    """Safe to call from several threads and after `fork`: it takes no lock.
+
+    Each call pops a context off a list and puts it back, and both steps are atomic.
+    """
+
+    def __init__(self, package: Package, threads: int) -> None:
+        manifest = package.manifest
+        if mismatch := host_mismatch(manifest):
+            raise PackageError(mismatch)
+        self.manifest = manifest
+        self.threads = threads
+        self._weights = package.weights
+        self._signature = Signature(manifest.inputs)
+
+        self._frame_words = sum(1 + len(spec.shape) for spec in manifest.inputs)
+        self._outputs: list[_Output] = []
+        for spec in manifest.outputs:
+            self._outputs.append(_Output(spec, self._frame_words))
+            self._frame_words += 1 + len(spec.shape)
+        self._fill_frame = struct.Struct(f"{self._frame_words}q").pack_into
+        self._slot_outputs = [
+            (index, output.slot, output)
+            for index, output in enumerate(self._outputs)
+            if output.slot is not None
+        ]
+
+        library = Library(package.objects)
+        self._native_run = library.run
+        self._pool: int = library.pool_create(threads)
+        if not self._pool:
+            library.close()
+            raise MemoryError("There is no memory for the model's thread pool.")
+        self._contexts: list[_Context] = []
+        self._idle_contexts: list[_Context] = []
+        release = weakref.finalize(self, _release, library, self._pool, self._contexts)
+        release.atexit = False  # A daemon thread may still be inside the code at exit.
+
+    @property
+    def launches(self) -> int:
+        """How many kernels have run so far, over all calls and threads."""
+        return sum(context.words[abi.Context.LAUNCHES] for context in self._contexts)
+
+    def time_calls(self, feeds: Mapping[str, Any]) -> Array:
+        """Runs once, and returns the nanoseconds spent in each of the manifest's `calls`."""
+        clock = np.zeros(len(self.manifest.calls), np.int64)
+        self.run(feeds, address_of(clock))
+        return clock
+
+    def run(self, feeds: Mapping[str, Any], clock: int = 0) -> list[Array]:
+        # `inputs` holds any copies that were made, and must outlive the native call.
+        inputs, sizes = self._signature.bind(feeds)
+        words: list[int] = []
+        for array in inputs:
+            words.append(address_of(array))
+            words += array.shape
+
+        results: list[Any] = []
+        for output in self._outputs:
+            if output.slot is None:
+                shape = output.shape
+                if output.is_symbolic:
+                    shape = tuple(sizes.get(size, size) for size in shape)
+                result = np.empty(shape, output.dtype)
+                words.append(address_of(result))
+                words += shape
+                results.append(result)
+            else:
+                words += output.blank_words
+                results.append(None)
+
+        try:
+            context = self._idle_contexts.pop()
+        except IndexError:
+            context = self._new_context()
+        try:
+            context.words[abi.Context.CLOCK] = clock
+            self._fill_frame(context.frame, 0, *words)
+            if status := self._native_run(context.words, context.frame):
+                raise self._failure(context, status)
+            for index, slot, output in self._slot_outputs:
+                results[index] = _take_output(context, slot, output)
+        finally:
+            self._idle_contexts.append(context)
+        return results
+
+    def _new_context(self) -> _Context:
+        weights = address_of(self._weights)
+        context = _Context(self.manifest.slots, self._frame_words, self._pool, weights)
+        self._contexts.append(context)
+        return context
+
+    def _failure(self, context: _Context, status: int) -> Exception:
+        context.words[abi.Context.FAILED_CHECK] = 0
+        if not 1 <= status <= len(self.manifest.failures):
+            return InternalError(f"Generated code returned the unknown status {status}.")
+        return InputError(
+            "".join(
+                piece if isinstance(piece, str) else str(context.words[abi.Context.DETAILS + piece])
+                for piece in self.manifest.failures[status - 1].message
+            )
+        )
+
+
+def _take_output(context: _Context, slot: int, output: _Output) -> Array:
+    data, *shape = context.frame[output.words]
+    if 0 in shape:
+        return np.empty(shape, output.dtype)
+    return adopt(context.take_slot(slot), data, tuple(shape), output.dtype)
+
+
+def _release(library: Library, pool: int, contexts: list[_Context]) -> None:
+    # The pool's threads run the library's code, so they must be gone before it is.
+    library.pool_destroy(pool)
+    for context in contexts:
+        context.free_slots()
+    library.close()

@@ -1,0 +1,54 @@
+"""Links a package's objects into this process."""
+
+import ctypes
+from collections.abc import Sequence
+
+import llvmlite.binding as llvm
+
+from tensorkiln.base import host
+from tensorkiln.base.errors import PackageError
+from tensorkiln.runtime import abi
+from tensorkiln.runtime.manifest import Manifest
+
+_Run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
+_PoolCreate = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64)
+_PoolDestroy = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+
+def host_mismatch(manifest: Manifest) -> str | None:
+    """Why this machine cannot execute the package's code, or None if it can."""
+    if manifest.architecture != host.architecture():
+        problem = f"is built for {manifest.architecture}, and this machine is {host.architecture()}"
+    elif missing := sorted(set(manifest.cpu_features) - host.cpu_features()):
+        problem = f"needs CPU features that this machine lacks: {', '.join(missing)}"
+    else:
+        return None
+    return f"The package {problem}. Compile the model for this machine, with the target 'llvm'."
+
+
+class Library:
+    """The three functions of `abi.py`, callable until `close`. Calls release the GIL."""
+
+    def __init__(self, objects: Sequence[bytes]) -> None:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for image in objects:
+            builder.add_object_img(image)
+        for symbol in (abi.RUN, abi.POOL_CREATE, abi.POOL_DESTROY):
+            builder.export_symbol(symbol)
+
+        # A JIT never forgets a library's name, so a shared one would grow with every model loaded.
+        self._jit = llvm.create_lljit_compiler(use_jit_link=True)
+        try:
+            self._symbols = builder.link(self._jit, "model")
+        except RuntimeError as error:
+            self._jit.close()
+            raise PackageError(f"The package's code cannot be linked: {error}") from None
+        self.run = _Run(self._symbols[abi.RUN])
+        self.pool_create = _PoolCreate(self._symbols[abi.POOL_CREATE])
+        self.pool_destroy = _PoolDestroy(self._symbols[abi.POOL_DESTROY])
+
+    def close(self) -> None:
+        self._symbols.close()
+        self._jit.close()

@@ -1,0 +1,77 @@
+"""A manifest as JSON. The dataclasses in `manifest.py` are the schema."""
+
+import dataclasses
+import json
+import types
+import typing
+from functools import cache
+from typing import Any
+
+from tensorkiln.base.dtypes import DTYPES
+from tensorkiln.runtime.abi import DETAIL_WORDS
+from tensorkiln.runtime.manifest import Manifest
+
+_field_types = cache(typing.get_type_hints)
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    return json.dumps(manifest, default=vars, separators=(",", ":")).encode()
+
+
+def decode_manifest(data: bytes) -> Manifest:
+    """Raises `ValueError` unless the manifest is well formed and consistent."""
+    manifest: Manifest = _decode(Manifest, json.loads(data), "manifest")
+    check_manifest(manifest)
+    return manifest
+
+
+def check_manifest(manifest: Manifest) -> None:
+    """Raises `ValueError` if the manifest breaks something that the runtime relies on."""
+    for spec in (*manifest.inputs, *manifest.outputs):
+        if spec.dtype not in DTYPES:
+            raise ValueError(f"{spec.name!r} has the unknown element type {spec.dtype!r}")
+    if len({spec.name for spec in manifest.inputs}) != len(manifest.inputs):
+        raise ValueError("two inputs share a name")
+
+    slots = [spec.slot for spec in manifest.outputs if spec.slot is not None]
+    if len(set(slots)) != len(slots) or any(slot >= manifest.slots for slot in slots):
+        raise ValueError("the outputs do not each have a slot of their own")
+    input_sizes = {size for spec in manifest.inputs for size in spec.shape}
+    for spec in manifest.outputs:
+        is_known = all(isinstance(size, int) or size in input_sizes for size in spec.shape)
+        if spec.slot is None and not is_known:
+            raise ValueError(f"the output {spec.name!r} has neither a slot nor a known shape")
+
+    for failure in manifest.failures:
+        if any(isinstance(piece, int) and piece >= DETAIL_WORDS for piece in failure.message):
+            raise ValueError("a failure quotes a detail that does not exist")
+
+
+def _decode(expected: Any, value: Any, where: str) -> Any:
+    origin, arguments = typing.get_origin(expected), typing.get_args(expected)
+    if isinstance(value, dict) and dataclasses.is_dataclass(expected):
+        return _decode_record(expected, value, where)
+    if isinstance(value, dict) and origin is dict:
+        return value
+    if isinstance(value, list) and origin is tuple:
+        return tuple(_decode(arguments[0], entry, where) for entry in value)
+    if type(value) in (arguments if origin is types.UnionType else (expected,)):
+        if type(value) is int and not 0 <= value < 1 << 63:
+            raise ValueError(f"{where} is out of range")
+        return value
+    raise ValueError(f"{where} has the wrong type")
+
+
+def _decode_record(record: Any, fields: dict[str, Any], where: str) -> Any:
+    field_types = _field_types(record)
+    if unknown := fields.keys() - field_types.keys():
+        raise ValueError(f"{where} has the unknown field {min(unknown)!r}")
+    for field in dataclasses.fields(record):
+        if field.name not in fields and field.default is dataclasses.MISSING:
+            raise ValueError(f"{where} lacks the field {field.name!r}")
+    return record(
+        **{
+            name: _decode(field_types[name], value, f"{where}.{name}")
+            for name, value in fields.items()
+        }
+    )

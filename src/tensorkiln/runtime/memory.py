@@ -1,0 +1,44 @@
+"""Moves between NumPy arrays and the addresses that generated code uses."""
+
+import ctypes
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.base.dtypes import Array
+
+free = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(("free", ctypes.CDLL(None)))
+
+_first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
+
+
+def address_of(array: Array) -> int:
+    try:
+        # Four times as fast as `array.ctypes`, which counts in a call to a small model.
+        return ctypes.addressof(_first_byte(array))
+    except (TypeError, ValueError):  # It is read-only or empty, or its type is from ml_dtypes.
+        return array.ctypes.data
+
+
+def adopt(allocation: int, data: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """An array over `data`, which lies in memory from the C allocator that the array will free."""
+    owner = _Allocation(allocation, data, math.prod(shape) * dtype.itemsize)
+    return np.ndarray(shape, dtype, np.asarray(owner))
+
+
+class _Allocation:
+    _free = free  # Module globals may be gone when the last array dies at exit.
+
+    def __init__(self, allocation: int, data: int, size: int) -> None:
+        self._allocation = allocation
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (data, False),
+            "shape": (size,),
+            "typestr": "|u1",
+        }
+
+    def __del__(self) -> None:
+        self._free(self._allocation)

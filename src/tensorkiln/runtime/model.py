@@ -1,0 +1,78 @@
+"""The compiled model that users hold."""
+
+import os
+from collections.abc import Mapping
+from numbers import Integral
+from pathlib import Path
+
+from numpy.typing import ArrayLike
+
+from tensorkiln.base import host
+from tensorkiln.base.dtypes import Array
+from tensorkiln.base.errors import InternalError, PackageError, TensorkilnError
+from tensorkiln.base.target_syntax import MAX_CORES
+from tensorkiln.runtime.executable import Executable
+from tensorkiln.runtime.library import host_mismatch
+from tensorkiln.runtime.manifest import Package, TensorSpec
+from tensorkiln.runtime.manifest_json import check_manifest
+from tensorkiln.runtime.package_file import write_package
+
+
+class Model:
+    """A compiled model, from `tensorkiln.compile` or `tensorkiln.load`.
+
+    It may be run from several threads at once, and after `fork`. One that was compiled for another
+    machine can be saved but not run.
+    """
+
+    def __init__(self, package: Package, threads: int | None = None) -> None:
+        try:
+            check_manifest(package.manifest)
+        except ValueError as error:
+            raise InternalError(f"The manifest is inconsistent: {error}.") from None
+        if threads is None:
+            threads = package.manifest.threads or host.usable_cores()
+        elif not isinstance(threads, Integral) or not 1 <= threads <= MAX_CORES:
+            raise TensorkilnError(
+                f"threads must be a whole number from 1 to {MAX_CORES}, not {threads!r}."
+            )
+        self._package = package
+        is_foreign = host_mismatch(package.manifest) is not None
+        self._executable = None if is_foreign else Executable(package, int(threads))
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        """The `name`, `dtype` and `shape` of each input. Text in a shape is an open dimension."""
+        return self._package.manifest.inputs
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        """The same for each output, in the order that `run` returns them."""
+        return self._package.manifest.outputs
+
+    def run(self, inputs: Mapping[str, ArrayLike]) -> list[Array]:
+        """Computes the outputs, as new arrays, from a dict of the inputs by name."""
+        return executable_of(self).run(inputs)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a self-contained package for `tensorkiln.load`, all at once or not at all."""
+        write_package(self._package, Path(path))
+
+    def __repr__(self) -> str:
+        inputs, outputs = ([spec.name for spec in specs] for specs in (self.inputs, self.outputs))
+        return f"<tensorkiln.Model from {inputs} to {outputs}>"
+
+
+def package_of(model: Model) -> Package:
+    """Internal: the model's manifest, code and weights."""
+    return model._package
+
+
+def executable_of(model: Model) -> Executable:
+    """Internal: the model's running half, which counts launches and times calls.
+
+    Raises `PackageError` if this machine cannot run the model.
+    """
+    if model._executable is None:
+        raise PackageError(host_mismatch(model._package.manifest))
+    return model._executable

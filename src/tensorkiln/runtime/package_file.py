@@ -1,0 +1,120 @@
+"""Reads and writes `.tkm` files. docs/package-format.md describes the layout."""
+
+import mmap
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from tensorkiln.base.errors import PackageError
+from tensorkiln.base.files import atomic_write
+from tensorkiln.runtime.manifest import Package
+from tensorkiln.runtime.manifest_json import decode_manifest, encode_manifest
+
+MAGIC = b"\x89TKM\r\n\x1a\n"
+FORMAT_VERSION = 1
+
+_PAGE_BYTES = 4096
+_PREAMBLE = struct.Struct("<8sII")
+"""The magic, the format version, and the checksum of all that lies between it and the weights."""
+_LAYOUT = struct.Struct("<QQIIQ")
+"""The weights' offset, size and checksum, the number of objects, and the manifest's size."""
+_HEADER_BYTES = _PREAMBLE.size + _LAYOUT.size
+
+
+def write_package(package: Package, path: Path) -> None:
+    manifest = encode_manifest(package.manifest)
+    weights = np.ascontiguousarray(package.weights).data
+    sizes = struct.pack(f"<{len(package.objects)}Q", *map(len, package.objects))
+    body = b"".join([sizes, manifest, *package.objects])
+    body += bytes(-(_HEADER_BYTES + len(body)) % _PAGE_BYTES)
+    layout = _LAYOUT.pack(
+        _HEADER_BYTES + len(body),
+        weights.nbytes,
+        zlib.crc32(weights),
+        len(package.objects),
+        len(manifest),
+    )
+    preamble = _PREAMBLE.pack(MAGIC, FORMAT_VERSION, zlib.crc32(layout + body))
+    try:
+        with atomic_write(path, durable=True) as file:
+            file.writelines([preamble, layout, body, weights])
+    except OSError as error:
+        raise PackageError(f"Cannot write the package {path}: {error.strerror}.") from None
+
+
+def read_package(path: Path) -> Package:
+    """Verifies the whole file. The weights stay in it, mapped read-only."""
+    try:
+        with path.open("rb") as file:
+            _check_preamble(path, file.read(_PREAMBLE.size))
+            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return _parse(memoryview(content))
+    except OSError as error:
+        raise PackageError(f"Cannot read the package {path}: {error.strerror}.") from None
+    except (ValueError, struct.error) as error:
+        raise PackageError(
+            f"The package {path} is damaged: {error}. Copy it again, or compile the model again."
+        ) from None
+
+
+def is_package(path: Path) -> bool:
+    """Whether the file is meant as a package, by its name or its first bytes. It may be damaged."""
+    if path.suffix == ".tkm":
+        return True
+    try:
+        if not path.is_file():  # Peeking into a pipe would take the bytes from its real reader.
+            return False
+        with path.open("rb") as file:
+            return file.read(len(MAGIC)) == MAGIC
+    except OSError:
+        return False
+
+
+def _check_preamble(path: Path, preamble: bytes) -> None:
+    if not preamble:
+        raise PackageError(f"The package {path} is empty.")
+    if preamble.startswith(b"version https://"):
+        raise PackageError(f"{path} is a Git LFS pointer. Fetch the package with `git lfs pull`.")
+    if not MAGIC.startswith(preamble[: len(MAGIC)]):
+        advice = " Compile an ONNX model before loading it." if path.suffix == ".onnx" else ""
+        raise PackageError(f"{path} is not a Tensorkiln package.{advice}")
+    if len(preamble) < _PREAMBLE.size:
+        raise ValueError("it ends inside its header")
+    _, version, _ = _PREAMBLE.unpack(preamble)
+    if version > FORMAT_VERSION:
+        raise PackageError(
+            f"The package {path} has format version {version}, and this release of Tensorkiln "
+            f"reads up to version {FORMAT_VERSION}. Upgrade Tensorkiln, or compile the model again."
+        )
+    if version == 0:
+        raise ValueError("its format version is 0")
+
+
+def _parse(content: memoryview) -> Package:
+    if len(content) < _HEADER_BYTES:
+        raise ValueError("it ends inside its header")
+    _, _, checksum = _PREAMBLE.unpack_from(content)
+    weights_offset, weights_bytes, weights_checksum, object_count, manifest_bytes = (
+        _LAYOUT.unpack_from(content, _PREAMBLE.size)
+    )
+    if len(content) != weights_offset + weights_bytes:
+        raise ValueError(
+            f"it has {len(content):,} bytes, and its header says {weights_offset + weights_bytes:,}"
+        )
+    if zlib.crc32(content[_PREAMBLE.size : weights_offset]) != checksum:
+        raise ValueError("its manifest and code do not match their checksum")
+    if zlib.crc32(content[weights_offset:]) != weights_checksum:
+        raise ValueError("its weights do not match their checksum")
+
+    sizes = struct.Struct(f"<{object_count}Q")
+    position = _HEADER_BYTES + sizes.size
+    sections = []
+    for size in (manifest_bytes, *sizes.unpack_from(content, _HEADER_BYTES)):
+        sections.append(bytes(content[position : position + size]))
+        position += size
+    if position > weights_offset or weights_offset % _PAGE_BYTES:
+        raise ValueError("its weights are misplaced")
+    weights = np.frombuffer(content[weights_offset:], np.uint8)
+    return Package(decode_manifest(sections[0]), tuple(sections[1:]), weights)

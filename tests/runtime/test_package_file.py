@@ -1,0 +1,105 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tensorkiln.base.errors import PackageError
+from tensorkiln.runtime.abi import ALIGNMENT
+from tensorkiln.runtime.manifest_json import decode_manifest, encode_manifest
+from tensorkiln.runtime.model import Model
+from tensorkiln.runtime.package_file import is_package, read_package, write_package
+from tests.runtime.handwritten import MANIFEST, TABLE, feeds, handwritten_package
+
+
+@pytest.fixture
+def path(tmp_path):
+    write_package(handwritten_package(), tmp_path / "model.tkm")
+    return tmp_path / "model.tkm"
+
+
+@pytest.mark.parametrize("table", [TABLE, TABLE[:0]], ids=["weights", "no weights"])
+def test_a_package_comes_back_whole(path, table):
+    odd_name = replace(MANIFEST.inputs[0], name='/层 "0":0\n')
+    package = handwritten_package(table, inputs=(odd_name, *MANIFEST.inputs[1:]))
+    write_package(package, path)
+    loaded = read_package(path)
+    assert (loaded.manifest, loaded.objects) == (package.manifest, package.objects)
+    assert loaded.weights.tobytes() == table.tobytes()
+
+
+def test_weights_are_mapped_and_aligned(path):
+    weights = read_package(path).weights
+    assert not weights.flags.owndata and not weights.flags.writeable
+    assert weights.ctypes.data % ALIGNMENT == 0
+
+
+def test_saving_over_a_mapped_file_is_safe(path):
+    model = Model(read_package(path))
+    model.save(path)
+    Model(handwritten_package(-TABLE)).save(path)
+    assert model.run(feeds())[1] == 30
+    assert Model(read_package(path)).run(feeds())[1] == -30
+
+
+def test_a_change_or_a_cut_anywhere_is_noticed(path):
+    content = path.read_bytes()
+    for position in [*range(64), *range(64, len(content), 61), len(content) - 1]:
+        changed = np.frombuffer(content, np.uint8).copy()
+        changed[position] ^= 1
+        for damaged in (changed.tobytes(), content[:position]):
+            path.write_bytes(damaged)
+            with pytest.raises(PackageError):
+                read_package(path)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda content: b"", "is empty"),
+        (lambda content: content[:20], "ends inside its header"),
+        (lambda content: content + b"\0", "its header says"),
+        (lambda content: content[:-1] + b"\xff", "weights do not match"),
+        (lambda content: content[:8] + b"\2" + content[9:], "format version 2.*Upgrade"),
+        (lambda content: b"PK\3\4" + content, "not a Tensorkiln package"),
+        (lambda content: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+    ],
+)
+def test_damage_is_named(path, damage, message):
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(PackageError, match=message):
+        read_package(path)
+
+
+def test_missing_files_and_folders_are_package_errors(tmp_path):
+    with pytest.raises(PackageError, match=r"Cannot read.*No such file"):
+        read_package(tmp_path / "absent.tkm")
+    with pytest.raises(PackageError, match=r"Cannot write.*No such file"):
+        write_package(handwritten_package(), tmp_path / "absent" / "model.tkm")
+
+
+def test_a_package_is_recognised_under_any_name(path):
+    assert is_package(path.rename(path.with_suffix(".bin")))
+    path.with_suffix(".onnx").write_bytes(b"\x08\x09")
+    assert not is_package(path.with_suffix(".onnx"))
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda fields: fields.pop("slots"), "lacks the field 'slots'"),
+        (lambda fields: fields.update(colour=1), "unknown field 'colour'"),
+        (lambda fields: fields.update(slots=True), "slots has the wrong type"),
+        (lambda fields: fields.update(slots=0), "slot of their own"),
+        (lambda fields: fields["inputs"][0].update(shape=[-1]), "shape is out of range"),
+        (lambda fields: fields["inputs"][0].update(dtype="float7"), "unknown element type"),
+        (lambda fields: fields["inputs"][0].update(name="b"), "share a name"),
+        (lambda fields: fields["outputs"][1].update(shape=["m"]), "neither a slot"),
+        (lambda fields: fields["failures"][0].update(message=[4]), "detail that does not exist"),
+    ],
+)
+def test_a_manifest_is_read_strictly(edit, message):
+    fields = json.loads(encode_manifest(MANIFEST))
+    edit(fields)
+    with pytest.raises(ValueError, match=message):
+        decode_manifest(json.dumps(fields).encode())
