@@ -1,0 +1,42 @@
+"""Tensorkiln compiles ONNX models to fast native code.
+
+    import tensorkiln as tk
+
+    model = tk.compile("model.onnx")
+    outputs = model.run({"x": array})
+
+Names are imported when first used, so that a process pays only for the parts that it needs.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tensorkiln.api import compile, load
+    from tensorkiln.base.errors import TensorkilnError
+    from tensorkiln.base.target import Target
+    from tensorkiln.runtime.model import Model
+
+    __version__: str
+
+__all__ = ["Model", "Target", "TensorkilnError", "__version__", "compile", "load"]
+
+_HOMES = {
+    "Model": "tensorkiln.runtime.model",
+    "Target": "tensorkiln.base.target",
+    "TensorkilnError": "tensorkiln.base.errors",
+    "compile": "tensorkiln.api",
+    "load": "tensorkiln.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("tensorkiln")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tensorkiln' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

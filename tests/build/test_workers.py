@@ -1,3 +1,4 @@
+import gc
 import os
 import select
 import signal
@@ -28,6 +29,7 @@ host.usable_cores = lambda: 2
 
 @pytest.fixture(autouse=True)
 def two_cores(monkeypatch):
+    gc.collect()  # An iterator that an earlier test abandoned may still hold a worker.
     monkeypatch.setattr(host, "usable_cores", lambda: 2)
 
 

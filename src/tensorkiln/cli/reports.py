@@ -1,0 +1,109 @@
+"""What each command reports: plain data for `--json`, and the same data as text."""
+
+from dataclasses import asdict
+from typing import Any, TypeAlias
+
+from tensorkiln.base.target_syntax import format_target
+from tensorkiln.base.text import format_shape
+from tensorkiln.cli.terminal import say, say_table
+from tensorkiln.runtime.manifest import Package, TensorSpec
+
+Report: TypeAlias = dict[str, Any]
+
+
+def describe_package(package: Package) -> Report:
+    manifest = package.manifest
+    return {
+        "target": format_target(manifest.target),
+        "architecture": manifest.architecture,
+        "cpu_features": manifest.cpu_features,
+        "inputs": [_describe_tensor(spec) for spec in manifest.inputs],
+        "outputs": [_describe_tensor(spec) for spec in manifest.outputs],
+        "kernels": len({call.kernel for call in manifest.calls}),
+        "calls": [asdict(call) for call in manifest.calls],
+        "memory": {
+            "code_bytes": sum(map(len, package.objects)),
+            "weight_bytes": package.weights.nbytes,
+            "arena_bytes": manifest.arena_bytes,
+            "unplanned_bytes": manifest.unplanned_bytes,
+        },
+    }
+
+
+def _describe_tensor(spec: TensorSpec) -> Report:
+    return {"name": spec.name, "dtype": spec.dtype, "shape": spec.shape}
+
+
+def show_compile(report: Report) -> None:
+    say(
+        f"Wrote {report['package']} for {report['target']} in {report['seconds']:.1f} s: "
+        f"{_count(report['kernels'], 'kernel')}, {_size(report['weight_bytes'])} of weights."
+    )
+    for path in report["dumps"].values():
+        say(f"Wrote {path}.")
+
+
+def show_run(report: Report) -> None:
+    headings = ["Output", "Type", "Shape"]
+    rows = [_tensor_row(output) for output in report["outputs"]]
+    if check := report.get("check"):
+        headings += ["Error", "Check"]
+        for row, output in zip(rows, report["outputs"], strict=True):
+            row.append("-" if output["error"] is None else f"{output['error']:.1e}")
+            row.append(f"MISMATCH: {output['mismatch']}" if output["mismatch"] else "ok")
+    say_table(headings, rows)
+    say(f"\nLatency: {_duration(report['latency_ms'])} (median of {_conditions(report)})")
+    if check:
+        verdict = "match" if check["passed"] else "DO NOT match"
+        say(f"The outputs {verdict} {check['reference']} (tolerance {check['tolerance']:g}).")
+
+
+def show_bench(report: Report) -> None:
+    latency = report["latency_ms"]
+    say_table([name.capitalize() for name in latency], [list(map(_duration, latency.values()))])
+    say(f"\n{_conditions(report)}")
+
+
+def show_inspect(report: Report) -> None:
+    say(f"Target: {report['target']}")
+    say(f"CPU: {' '.join([report['architecture'], *report['cpu_features']])}\n")
+    for heading, tensors in (("Input", report["inputs"]), ("Output", report["outputs"])):
+        say_table([heading, "Type", "Shape"], map(_tensor_row, tensors))
+        say()
+    say_table(
+        ["Kernel", "Device", "Algorithm", "Fused operators", "Results", "ONNX nodes"],
+        (
+            [call["kernel"], call["device"], call["algorithm"]]
+            + [", ".join(call[column]) for column in ("operators", "results", "nodes")]
+            for call in report["calls"]
+        ),
+    )
+    memory = {name: _size(size) for name, size in report["memory"].items()}
+    say(f"\n{_count(len(report['calls']), 'call')} of {_count(report['kernels'], 'kernel')}")
+    say(f"Code: {memory['code_bytes']}\nWeights: {memory['weight_bytes']}")
+    say(f"Intermediate tensors: {memory['arena_bytes']} ({memory['unplanned_bytes']} unshared)")
+    for form, code in report.get("code", {}).items():
+        say(f"\n==== {form} ====\n{code}")
+
+
+def _tensor_row(tensor: Report) -> list[str]:
+    return [tensor["name"], tensor["dtype"], format_shape(tensor["shape"])]
+
+
+def _conditions(report: Report) -> str:
+    return f"{_count(report['runs'], 'run')} on {_count(report['threads'], 'thread')}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _duration(milliseconds: float) -> str:
+    return f"{milliseconds:.{4 if milliseconds < 1 else 2}f} ms"
+
+
+def _size(size: int) -> str:
+    for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size} B"

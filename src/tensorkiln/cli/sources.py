@@ -1,0 +1,71 @@
+"""From a command's model argument, ONNX or compiled, to a package."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from tensorkiln.base.dtypes import Array
+from tensorkiln.base.errors import PackageError, TargetError, TensorkilnError
+from tensorkiln.base.target import Target
+from tensorkiln.cli.feeds import checked_feeds, seeded_feeds
+from tensorkiln.cli.npz import read_npz
+from tensorkiln.cli.shapes import Shapes
+from tensorkiln.cli.terminal import progress_bar
+from tensorkiln.runtime.library import host_mismatch
+from tensorkiln.runtime.manifest import Package
+from tensorkiln.runtime.model import Model
+from tensorkiln.runtime.package_file import is_package, read_package
+
+
+@dataclass(frozen=True)
+class Session:
+    """A model that is ready to run, and what to run it on."""
+
+    model: Model
+    feeds: dict[str, Array]
+
+
+def make_target(description: str | None, threads: int | None = None) -> Target:
+    """`--threads` is another way to say `-num-cores`, so that the schedules know of it too."""
+    target = Target() if description is None else Target(description)
+    if threads is None:
+        return target
+    if target.num_cores not in (None, threads):
+        raise TargetError(f"--threads {threads} disagrees with -num-cores={target.num_cores}.")
+    return Target({**target.to_json(), "num-cores": threads})
+
+
+def compile_file(
+    path: Path, target: Target, shapes: Shapes, dump: Collection[str] = ()
+) -> tuple[Package, dict[str, str]]:
+    with progress_bar() as progress:
+        from tensorkiln.pipeline import compile_model
+
+        compiled = compile_model(path, target, shapes or None, progress=progress, dump=dump)
+    return compiled.package, compiled.dumps
+
+
+def refuse_for_package(path: Path, flags: Mapping[str, object]) -> None:
+    for flag, value in flags.items():
+        if value is not None and value is not False:
+            raise TensorkilnError(
+                f"{flag} needs the ONNX model, and {path} is a package that is already compiled."
+            )
+
+
+def open_session(
+    path: Path, target: str | None, threads: int | None, shapes: Shapes, inputs: Path | None
+) -> Session:
+    arrays = None if inputs is None else read_npz(inputs)
+    if is_package(path):
+        refuse_for_package(path, {"--target": target})
+        package = read_package(path)
+    else:
+        given_shapes = {name: array.shape for name, array in (arrays or {}).items()}
+        package, _ = compile_file(path, make_target(target, threads), given_shapes | shapes)
+    if mismatch := host_mismatch(package.manifest):
+        raise PackageError(mismatch)
+
+    specs = package.manifest.inputs
+    feeds = seeded_feeds(specs, shapes) if arrays is None else checked_feeds(specs, arrays, shapes)
+    return Session(Model(package, threads), feeds)
