@@ -35,6 +35,7 @@ class Builder:
         self._nodes: list[Node] = []
         self._seen: dict[Hashable, tuple[Value, ...]] = {}
         self._bound: dict[Value, tuple[Symbol, ...]] = {}
+        self._defined: dict[Index, Symbol] = dict(parent._defined if parent else {})
         self._symbol_names: set[str] = parent._symbol_names if parent else set()
         self._broadcasts: dict[frozenset[Index], Symbol] = dict(
             parent._broadcasts if parent else {}
@@ -139,6 +140,15 @@ class Builder:
         self._symbol_names.add(name)
         return symbol(name, least)
 
+    def define(self, value: Index, least: int = 0) -> Index:
+        """A symbol for `value`, which must be known not to be below `least`."""
+        if isinstance(value, int | Symbol):
+            return value
+        if value not in self._defined:
+            named = self._defined[value] = self.new_symbol("d", least)
+            self.add(OPERATORS["define"], (), {"defines": (named,), "value": value}, ())
+        return self._defined[value]
+
     def indices(self, value: Value, least: int = -LIMIT) -> tuple[Index, ...]:
         """The elements of a small integer value. Those unknown until run time become symbols.
 
@@ -170,6 +180,11 @@ class Builder:
         return tuple(result)
 
     def _broadcast_extent(self, extents: Sequence[Index]) -> Index:
+        # Sizes that are 1 only together, such as S and min(S, 512), can only broadcast if equal.
+        alike: dict[Index, list[Index]] = {}
+        for extent in extents:
+            alike.setdefault(minimum(extent, 2), []).append(extent)
+        extents = [maximum(*group) for group in alike.values()]
         if len(extents) < 2:
             return extents[0] if extents else 1
         # A symbol for each set of sizes keeps shapes short, however often they are broadcast.

@@ -15,15 +15,19 @@ from tensorkiln.graph.operator import Kind, Operator
 from tensorkiln.ir.evaluate import evaluate
 from tensorkiln.ir.expr import Const, Expr, Load, const, from_index, known_index
 from tensorkiln.ir.index import Index, ravel
-from tensorkiln.ir.node import Rewriter, Substitution
+from tensorkiln.ir.node import Rewriter, Substitution, walk
 from tensorkiln.ir.tensor import Stage, Tensor, stages_of
 
 _FREE_ELEMENTS = 1 << 12
 _MOST_GROWTH = 2
 """Past `_FREE_ELEMENTS`, a result with this many times its operands' elements stays unfolded."""
+_MOST_GROWN_ELEMENTS = 1 << 27
+"""Nor does folding grow a tensor past this, or a chain of doublings would exhaust memory."""
 _MOST_TERMS = 1 << 26
 """Generated code computes a larger stage sooner than NumPy would."""
 _MOST_SIZES = 64
+_MOST_OPERANDS = 64
+"""A larger symbolic size is left to run time, so that sizes do not grow with the graph."""
 
 
 def fold_constants(
@@ -37,6 +41,7 @@ def fold_constants(
     if op.view:
         return [op.view(*arrays, **attributes)]
     allowed = max(_FREE_ELEMENTS, _MOST_GROWTH * sum(array.size for array in arrays))
+    allowed = min(allowed, max([_MOST_GROWN_ELEMENTS, *(array.size for array in arrays)]))
     if any(math.prod(_fixed(result)) > allowed for result in inferred.results):
         return None
     for stage in stages_of(inferred.results):
@@ -87,7 +92,11 @@ def fold_sizes(inputs: Sequence[Value], inferred: Inference) -> list[Index] | No
         return None
     known = [index for index in map(known_index, elements) if index is not None]
     unread = all(isinstance(index, int) or not index.reads for index in known)
-    return known if len(known) == len(elements) and unread else None
+    return known if len(known) == len(elements) and unread and all(map(is_short, known)) else None
+
+
+def is_short(index: Index) -> bool:
+    return sum(len(node.operands) for node in walk([index])) <= _MOST_OPERANDS
 
 
 def _bounds(load: Load) -> list[tuple[int, Index]]:

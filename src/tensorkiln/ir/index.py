@@ -459,6 +459,8 @@ def ravel(indices: Sequence[Index], shape: Sequence[Index]) -> Index:
 
 def unravel(position: Index, shape: Sequence[Index]) -> tuple[Index, ...]:
     """The element at a row-major position, which must be inside the shape."""
+    if 0 in shape:
+        return (0,) * len(shape)  # Into an empty tensor, which nothing reads.
     indices = []
     for extent in reversed(shape[1:]):
         indices.append(position % extent)

@@ -47,7 +47,12 @@ def _cast(x: Expr, *, to: DType) -> Expr:
     return expr.cast(x, to)
 
 
+def _bitcast(x: Expr, *, to: DType) -> Expr:
+    return expr.bitcast(x, to)
+
+
 for _name in SCALAR_OPS:
     elementwise(_name, partial(expr.call, _name), _name in _COMMUTATIVE)
 elementwise("select", expr.select)
 elementwise("cast", _cast)
+elementwise("bitcast", _bitcast)

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from tensorkiln.base.dtypes import INT64, DType
 from tensorkiln.base.errors import ModelError
-from tensorkiln.graph.operator import Kind, operator
+from tensorkiln.graph.operator import Kind, Requirement, at_least, equal, operator
 from tensorkiln.ir.expr import Expr, cast, fail, guard, in_range, select, to_index
 from tensorkiln.ir.index import Index
 from tensorkiln.ir.tensor import Indices, Tensor, compute
+from tensorkiln.ops.movement import replaced
 
 
 def at_checked(position: Expr, extent: Index, dtype: DType, read: Callable[[Index], Expr]) -> Expr:
-    """`read(position)`, where negative positions count from the end and any outside fail the run."""
+    """`read(position)`, where negative ones count from the end, and any outside fail the run."""
     if not position.dtype.is_integer:
         raise ModelError(f"indices must be integers, but are {position.dtype}")
     wide = cast(position, INT64)
@@ -32,3 +33,41 @@ def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
         )
 
     return compute("gather", x.shape[:axis] + indices.shape + x.shape[axis + 1 :], element)
+
+
+def _within(x: Tensor, indices: Tensor, *, axis: int) -> Iterator[Requirement]:
+    for other, (have, want) in enumerate(zip(x.shape, indices.shape, strict=True)):
+        if other != axis:
+            yield at_least(have, want, f"on axis {other} there are ", want, " indices for ", have)
+
+
+@operator(Kind.INJECTIVE, requirements=_within)
+def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    """Each index replaces its own position along `axis`."""
+
+    def element(i: Indices) -> Expr:
+        return at_checked(indices[i], x.shape[axis], x.dtype, lambda k: x[replaced(i, axis, k)])
+
+    return compute("gather_elements", indices.shape, element)
+
+
+def _same_batch(x: Tensor, indices: Tensor, *, batch_axes: int) -> Iterator[Requirement]:
+    for a, b in zip(x.shape[:batch_axes], indices.shape, strict=False):
+        yield equal(a, b, "the data has a batch dimension of ", a, " but the indices have ", b)
+
+
+@operator(Kind.INJECTIVE, requirements=_same_batch)
+def gather_nd(x: Tensor, indices: Tensor, *, batch_axes: int) -> Tensor:
+    """The last axis of `indices`, of fixed size, holds positions on the axes after the batch's."""
+    lead, depth = indices.rank - 1, indices.shape[-1]
+    assert isinstance(depth, int)
+    end = batch_axes + depth
+
+    def element(i: Indices, found: Indices) -> Expr:
+        if len(found) == end:
+            return x[(*found, *i[lead:])]
+        position = indices[(*i[:lead], len(found) - batch_axes)]
+        return at_checked(position, x.shape[len(found)], x.dtype, lambda k: element(i, (*found, k)))
+
+    shape = indices.shape[:-1] + x.shape[end:]
+    return compute("gather_nd", shape, lambda i: element(i, i[:batch_axes]))

@@ -57,14 +57,17 @@ def transpose(x: Tensor, *, order: tuple[int, ...]) -> Tensor:
     return compute("transpose", shape, lambda i: x[[i[order.index(a)] for a in range(x.rank)]])
 
 
+def broadcasts_to(own: Index, wanted: Index) -> Requirement:
+    distance = minimum(maximum(own - wanted, wanted - own), maximum(own - 1, 1 - own))
+    return at_least(0, distance, "a dimension of ", own, " cannot be broadcast to ", wanted)
+
+
 def _broadcastable(x: Tensor, *, shape: Shape) -> Iterator[Requirement]:
     if x.rank > len(shape):
         raise ModelError(f"cannot broadcast {list(x.shape)} to {list(shape)}")
     for extent in shape:
         yield at_least(extent, 0, "a dimension cannot be ", extent)
-    for own, wanted in zip(x.shape, shape[len(shape) - x.rank :], strict=True):
-        distance = minimum(maximum(own - wanted, wanted - own), maximum(own - 1, 1 - own))
-        yield at_least(0, distance, "a dimension of ", own, " cannot be broadcast to ", wanted)
+    yield from map(broadcasts_to, x.shape, shape[len(shape) - x.rank :])
 
 
 @operator(Kind.VIEW, requirements=_broadcastable)
@@ -72,7 +75,7 @@ def broadcast(x: Tensor, *, shape: Shape) -> Tensor:
     """A size that may be either 1 or the wanted one gets a stride of 0 or 1 at run time."""
     skipped = len(shape) - x.rank
     strides = [
-        1 if own == wanted else minimum(maximum(own - 1, 0), 1)
+        1 if minimum(own, 2) == minimum(wanted, 2) else minimum(maximum(own - 1, 0), 1)
         for own, wanted in zip(x.shape, shape[skipped:], strict=True)
     ]
     return compute(
@@ -138,3 +141,27 @@ def _leaves_something(
 def pad(x: Tensor, fill: Tensor, *, before: Shape, after: Shape) -> Tensor:
     result = padded(x, before, after, fill[()])
     return compute("pad", result.shape, lambda i: result[i])
+
+
+def _has_edges(x: Tensor, *, before: Shape, after: Shape, mode: str) -> Iterator[Requirement]:
+    for extent, a, b in zip(x.shape, before, after, strict=True):
+        yield at_least(extent, minimum(a + b, 1), f"an empty axis cannot be padded in mode {mode}")
+
+
+@operator(Kind.INJECTIVE, requirements=_has_edges)
+def extend(x: Tensor, *, before: Shape, after: Shape, mode: str) -> Tensor:
+    """`x` inside a border of its own elements. `mode` is `edge`, `wrap` or `reflect`."""
+
+    def source(index: Index, extent: Index, a: Index, b: Index) -> Index:
+        if a == 0 and b == 0:
+            return index
+        if mode == "edge":
+            return maximum(minimum(index - a, extent - 1), 0)
+        if mode == "wrap":
+            return (index - a) % maximum(extent, 1)
+        period = 2 * extent - 2
+        phase = (index - a) % maximum(period, 1)
+        return minimum(phase, period - phase)
+
+    shape = list(map(total, zip(before, x.shape, after, strict=True)))
+    return compute("extend", shape, lambda i: x[list(map(source, i, x.shape, before, after))])

@@ -25,10 +25,15 @@ class Window:
     before: Shape
     after: Shape
 
+    @property
+    def spans(self) -> Shape:
+        """How many elements the window reaches across."""
+        return tuple((n - 1) * step + 1 for n, step in zip(self.size, self.dilations, strict=True))
+
     def slack(self, x: Tensor) -> list[Index]:
         """How far the window can move along each axis of the padded input."""
-        axes = zip(x.shape[2:], self.size, self.dilations, self.before, self.after, strict=True)
-        return [n + a + b - (size - 1) * dilation - 1 for n, size, dilation, a, b in axes]
+        axes = zip(x.shape[2:], self.spans, self.before, self.after, strict=True)
+        return [n + a + b - span for n, span, a, b in axes]
 
     def output_shape(self, x: Tensor) -> Shape:
         return tuple(n // stride + 1 for n, stride in zip(self.slack(x), self.strides, strict=True))
@@ -70,7 +75,7 @@ def conv(x: Tensor, w: Tensor, *, groups: int, **attributes: Any) -> Tensor:
     source = window.padded(x, 0)
 
     def term(i: Indices, k: Indices) -> Expr:
-        group = i[1] // (w.shape[0] // groups)
+        group = 0 if w.shape[0] == 0 else i[1] // (w.shape[0] // groups)
         channel = group * w.shape[1] + k[0]
         return source[(i[0], channel, *window.tap(i[2:], k[1:]))] * w[(i[1], *k)]
 

@@ -1,0 +1,205 @@
+"""The builder that converters are given: it enforces the limits, and has the steps they share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.base.dtypes import FLOAT64, INT32, INT64, Array, DType, Scalar
+from tensorkiln.base.errors import ModelError, UnsupportedError
+from tensorkiln.frontend.dependence import not_known
+from tensorkiln.frontend.limits import MAX_RANK, check_rank, check_size
+from tensorkiln.graph.builder import Builder
+from tensorkiln.graph.folding import is_short, known_elements
+from tensorkiln.graph.inference import infer
+from tensorkiln.graph.ir import Value, indices_in
+from tensorkiln.graph.operator import Operator, at_least
+from tensorkiln.ir.bounds import is_nonnegative
+from tensorkiln.ir.index import LIMIT, Index, Shape, SymInt, maximum, product
+
+
+class OnnxBuilder(Builder):
+    """Each step returns its operand, and adds no node, where it would change nothing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.wanted_results: tuple[bool, ...] = ()
+        """For each output of the node being converted, whether it has a name."""
+        self._extents: set[Index] = set()
+        self._from_data: set[SymInt] = set()
+
+    def _add_folded(
+        self, op: Operator, inputs: tuple[Value, ...], attributes: Mapping[str, Any]
+    ) -> tuple[Value, ...]:
+        for type in infer(op, [value.type for value in inputs], attributes).types:
+            check_size(type.shape, type.dtype)
+            self._extents.update(indices_in(type.shape))
+            if self._from_data and any(map(self.depends_on_data, type.shape)):
+                self._require_addressable(type.shape)
+        return super()._add_folded(op, inputs, attributes)
+
+    def _require_addressable(self, shape: Shape) -> None:
+        """Sizes from data can be anything. Checked one by one, their product cannot overflow."""
+        count = product(max(extent, 1) for extent in shape if isinstance(extent, int))
+        for extent in indices_in(shape):
+            self.require(
+                at_least(LIMIT // count, extent, "a dimension of ", extent, " is too large")
+            )
+            count *= maximum(extent, 1)
+
+    # What is known about sizes and small operands.
+
+    def is_nonnegative(self, index: Index) -> bool:
+        """Whether that is proven, or has been checked because it is some tensor's dimension."""
+        return index in self._extents or is_nonnegative(index)
+
+    def at_least_zero(self, index: Index) -> Index:
+        return index if self.is_nonnegative(index) else maximum(index, 0)
+
+    def shortened(self, extent: Index) -> Index:
+        """A symbol in place of a size that has grown long, so that the next does not grow on it."""
+        return extent if is_short(extent) else self.define(extent)
+
+    def depends_on_data(self, index: Index) -> bool:
+        return isinstance(index, SymInt) and not self._from_data.isdisjoint(index.variables)
+
+    def define(self, value: Index, least: int = 0) -> Index:
+        named = super().define(value, least)
+        if isinstance(named, SymInt) and named is not value and self.depends_on_data(value):
+            self._from_data.add(named)
+        return named
+
+    def integers(
+        self, operand: Value, what: str, least: int = -LIMIT, most_elements: int = 2 * MAX_RANK
+    ) -> tuple[Index, ...]:
+        """The elements of an operand that holds sizes or positions, which may depend on data."""
+        (count,) = self.fixed_shape((operand.size,), f"the length of {what}")
+        if operand.rank > 1 or count > most_elements:
+            raise ModelError(f"{what} cannot have shape {list(operand.shape)}")
+        elements: list[Index] = []
+        # The known parts of a vector stay known, though others beside them come from data.
+        parts = [operand]
+        while parts:
+            part = parts.pop()
+            if part.size == 0:
+                continue
+            if part.node and _only_regroups(part):
+                parts += reversed(part.node.inputs)
+                continue
+            elements += self.indices(part, least)
+            self._from_data.update(self._bound.get(part, ()))
+        for element in elements if least > -LIMIT else ():
+            self.require(at_least(element, least, f"{what} cannot hold ", element))
+        return tuple(elements)
+
+    def fixed_array(self, operand: Value, what: str) -> Array:
+        """The elements of an operand that decides a rank, an axis or a mode."""
+        if operand.data is not None:
+            return operand.data
+        if operand.size == 0:
+            return np.empty(0, operand.dtype.numpy)
+        raise self._not_known(what, known_elements(operand) or [operand])
+
+    def fixed_integers(self, operand: Value | Sequence[int], what: str) -> tuple[int, ...]:
+        """The same for a list, which is an attribute in some opsets and an operand in others."""
+        if not isinstance(operand, Value):
+            return tuple(operand)
+        if operand.rank > 1:
+            raise ModelError(f"{what} cannot have shape {list(operand.shape)}")
+        return tuple(self.fixed_array(operand, what).ravel().tolist())
+
+    def fixed_shape(self, shape: Shape, what: str) -> tuple[int, ...]:
+        fixed = tuple(extent for extent in shape if isinstance(extent, int))
+        if len(fixed) < len(shape):
+            raise self._not_known(what, shape)
+        return fixed
+
+    def _not_known(self, what: str, roots: Iterable[Value | Index]) -> UnsupportedError:
+        return not_known(what, roots, self._inputs, self._nodes)
+
+    # Making and moving elements.
+
+    def full(self, value: Scalar, shape: Sequence[Index], dtype: DType) -> Value:
+        check_rank(len(shape))
+        return self.apply("full", value=value, shape=tuple(shape), dtype=dtype)
+
+    def positions(self, length: Index, trailing: int = 0) -> Value:
+        """0, 1, 2 and so on as int64, followed by `trailing` axes of size 1."""
+        counted = self.apply("iota", length=length, dtype=INT64)
+        return self.reshape(counted, (length, *[1] * trailing))
+
+    def cast(self, x: Value, dtype: DType) -> Value:
+        return x if x.dtype is dtype else self.apply("cast", x, to=dtype)
+
+    def as_float(self, x: Value) -> Value:
+        """`x` for a function that is only defined on real numbers."""
+        return x if x.dtype.is_float else self.cast(x, FLOAT64)
+
+    def reshape(self, x: Value, shape: Sequence[Index]) -> Value:
+        check_rank(len(shape))
+        return x if tuple(shape) == x.shape else self.apply("reshape", x, shape=tuple(shape))
+
+    def scalar(self, x: Value, what: str) -> Value:
+        """An operand of one element, with rank 0."""
+        if isinstance(x.size, int) and x.size != 1:
+            raise ModelError(f"{what} must be one number, but has shape {list(x.shape)}")
+        return self.reshape(x, ())
+
+    def without_axes(self, x: Value, axes: Sequence[int]) -> Value:
+        return self.reshape(x, [extent for axis, extent in enumerate(x.shape) if axis not in axes])
+
+    def transpose(self, x: Value, order: Sequence[int]) -> Value:
+        same = list(order) == list(range(x.rank))
+        return x if same else self.apply("transpose", x, order=tuple(order))
+
+    def broadcast(self, x: Value, shape: Sequence[Index]) -> Value:
+        check_rank(len(shape))
+        return x if tuple(shape) == x.shape else self.apply("broadcast", x, shape=tuple(shape))
+
+    def fitted(self, x: Value, shape: Shape, what: str) -> Value:
+        """`x` for use beside a tensor of this shape, which broadcasting must not enlarge."""
+        pairs = list(zip(reversed(x.shape), reversed(shape), strict=False))
+        clash = any(
+            isinstance(own, int) and isinstance(other, int) and own not in (1, other)
+            for own, other in pairs
+        )
+        if clash or x.rank > len(shape):
+            raise ModelError(f"{what} {list(x.shape)} cannot be broadcast to {list(shape)}")
+        return self.broadcast(x, [1 if own == 1 else other for own, other in reversed(pairs)])
+
+    def slice(self, x: Value, ranges: Mapping[int, tuple[Index, Index, Index]]) -> Value:
+        """`ranges` gives some axes a start, a step and a count, which must stay inside `x`."""
+        whole = [(0, 1, extent) for extent in x.shape]
+        chosen = [ranges.get(axis, everything) for axis, everything in enumerate(whole)]
+        if chosen == whole:
+            return x
+        starts, steps, shape = zip(*chosen, strict=True)
+        return self.apply("slice", x, starts=starts, steps=steps, shape=shape)
+
+    # Arithmetic.
+
+    def scaled(self, x: Value, factor: float) -> Value:
+        return x if factor == 1 else self.apply("mul", x, factor)
+
+    def divided(self, x: Value, count: Index) -> Value:
+        return (
+            x if count == 1 else self.apply("div", x, self.cast(self.sizes([count], ()), x.dtype))
+        )
+
+    def reduce(self, op: str, x: Value, axes: Iterable[int]) -> Value:
+        """The axes stay, with size 1."""
+        long = tuple(sorted(axis for axis in axes if x.shape[axis] != 1))
+        return self.apply("reduce", x, axes=long, op=op) if long else x
+
+    def mean(self, x: Value, axes: Sequence[int]) -> Value:
+        return self.divided(self.reduce("add", x, axes), product(x.shape[axis] for axis in axes))
+
+
+def _only_regroups(value: Value) -> bool:
+    """Whether its elements are those of its node's operands, one after another."""
+    node = value.producer("reshape", "concat", "cast")
+    if node is None or not all(isinstance(x.size, int) for x in node.inputs):
+        return False
+    return node.attributes.get("axis", 0) == 0 and node.inputs[0].dtype in (value.dtype, INT32)

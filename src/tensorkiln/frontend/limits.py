@@ -1,0 +1,32 @@
+"""What a model may ask for: well above what real ones need, and refused at once past that."""
+
+from __future__ import annotations
+
+import math
+
+from tensorkiln.base.dtypes import DType
+from tensorkiln.base.errors import UnsupportedError
+from tensorkiln.ir.index import Shape
+
+OLDEST_OPSET = 7
+"""In an older model, only the operators that were still the same in this opset are accepted."""
+MAX_NESTING = 64
+"""Function calls within function calls."""
+MAX_EXPANDED_NODES = 1_000_000
+"""Nodes that come from calls to the model's own functions."""
+MAX_RANK = 24
+MAX_TENSOR_BYTES = 1 << 40
+
+
+def check_rank(rank: int) -> None:
+    if rank > MAX_RANK:
+        raise UnsupportedError(f"a tensor of rank {rank} is past the limit of {MAX_RANK}")
+
+
+def check_size(shape: Shape, dtype: DType) -> None:
+    """Zeros count as ones: an empty tensor's strides have to be addressable too."""
+    check_rank(len(shape))
+    if math.prod(max(n, 1) for n in shape if isinstance(n, int)) * dtype.size > MAX_TENSOR_BYTES:
+        raise UnsupportedError(
+            f"a tensor of type {dtype}{list(shape)} is past the limit of {MAX_TENSOR_BYTES} bytes"
+        )

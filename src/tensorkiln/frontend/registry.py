@@ -1,0 +1,50 @@
+"""The converters: for each ONNX operator, the function that builds it from graph operators."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
+
+from tensorkiln.graph.ir import Value
+
+Convert = TypeVar("Convert", bound=Callable[..., Value | Sequence[Value]])
+
+
+@dataclass(frozen=True)
+class Converter:
+    convert: Callable[..., Value | Sequence[Value]]
+
+    @cached_property
+    def attributes(self) -> frozenset[str]:
+        parameters = inspect.signature(self.convert).parameters.values()
+        return frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+
+
+CONVERTERS: dict[tuple[str, str], dict[int, Converter]] = {}
+"""By domain and operator, then by the first opset that each serves."""
+
+
+def converter(op_type: str, *, since: int = 1, domain: str = "") -> Callable[[Convert], Convert]:
+    """Registers a function for an operator, from opset `since` until a later one takes over.
+
+    It gets an `OnnxBuilder`, the operands (None for one that is left out), and the attributes as
+    keywords, with the defaults of the model's opset filled in. Counts and element types have been
+    checked against the schema. Ranks, sizes and the attributes' values are for it to check.
+    """
+
+    def register(convert: Convert) -> Convert:
+        variants = CONVERTERS.setdefault((domain, op_type), {})
+        if since in variants:
+            raise ValueError(f"{op_type} already has a converter since opset {since}")
+        variants[since] = Converter(convert)
+        return convert
+
+    return register
+
+
+def find_converter(domain: str, op_type: str, opset: int) -> Converter | None:
+    variants = CONVERTERS.get((domain, op_type), {})
+    return variants.get(max((since for since in variants if since <= opset), default=0))

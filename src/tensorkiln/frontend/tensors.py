@@ -1,0 +1,93 @@
+"""ONNX element types and tensors, as ours."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from onnx import SparseTensorProto, TensorProto, helper
+
+from tensorkiln.base.dtypes import DTYPES, INT64, Array, DType
+from tensorkiln.base.errors import ModelError, UnsupportedError
+from tensorkiln.frontend.external_data import ExternalData
+from tensorkiln.frontend.limits import check_size
+from tensorkiln.frontend.loading import text
+
+ONNX_CODES: dict[DType, int] = {
+    dtype: helper.np_dtype_to_tensor_dtype(dtype.numpy) for dtype in DTYPES.values()
+}
+_BY_CODE = {code: dtype for dtype, code in ONNX_CODES.items()}
+
+
+def onnx_type_name(code: int) -> str:
+    return str(TensorProto.DataType.Name(code)).lower()
+
+
+def element_type(code: int) -> DType:
+    if code in _BY_CODE:
+        return _BY_CODE[code]
+    if code == TensorProto.UNDEFINED or code not in TensorProto.DataType.values():
+        raise ModelError(f"{code} is not an ONNX element type")
+    raise UnsupportedError(f"the element type {onnx_type_name(code)} is not supported")
+
+
+def read_tensor(tensor: TensorProto | SparseTensorProto, files: ExternalData) -> Array:
+    """The tensor's elements. They may be read-only, and mapped from a file."""
+    if isinstance(tensor, SparseTensorProto):
+        return _read_sparse(tensor, files)
+    dtype = element_type(tensor.data_type)
+    shape = _checked_shape(tensor.dims, dtype)
+    count = math.prod(shape)
+
+    def check_amount(found: int, needed: int, unit: str) -> None:
+        if found != needed:
+            raise ModelError(f"it has {found} {unit}, but {dtype}{list(shape)} needs {needed}")
+
+    raw: bytes | memoryview
+    if tensor.data_location == TensorProto.EXTERNAL:
+        fields = {text(entry.key): text(entry.value) for entry in tensor.external_data}
+        raw = files.read(fields, count * dtype.size)
+    elif tensor.HasField("raw_data"):
+        raw = tensor.raw_data
+        check_amount(len(raw), count * dtype.size, "bytes")
+    else:
+        elements = getattr(tensor, helper.tensor_dtype_to_field(tensor.data_type))
+        check_amount(len(elements), count, "elements")
+        storage = element_type(helper.tensor_dtype_to_storage_tensor_dtype(tensor.data_type))
+        stored: Array = np.array(elements, storage.numpy)
+        return stored.astype(dtype.numpy, copy=False).reshape(shape)
+    if dtype.kind == "bool":
+        return (np.frombuffer(raw, np.uint8) != 0).reshape(shape)  # Kernels rely on 0 and 1.
+    return np.frombuffer(raw, dtype.numpy).reshape(shape)
+
+
+def _checked_shape(dims: Sequence[int], dtype: DType) -> tuple[int, ...]:
+    shape = tuple(dims)
+    if min(shape, default=0) < 0:
+        raise ModelError(f"its shape {list(shape)} has a negative dimension")
+    check_size(shape, dtype)
+    return shape
+
+
+def _read_sparse(tensor: SparseTensorProto, files: ExternalData) -> Array:
+    values, indices = read_tensor(tensor.values, files), read_tensor(tensor.indices, files)
+    shape = _checked_shape(tensor.dims, element_type(tensor.values.data_type))
+    forms = (values.shape, (values.size, len(shape)))
+    if values.ndim != 1 or indices.dtype != INT64.numpy or indices.shape not in forms:
+        raise ModelError(
+            f"its indices {indices.dtype}{list(indices.shape)} do not place values "
+            f"{list(values.shape)} in the shape {list(shape)}"
+        )
+    extents = (math.prod(shape),) if indices.ndim == 1 else shape
+    coordinates = indices.reshape(values.size, len(extents))
+    if ((coordinates < 0) | (coordinates >= np.array(extents))).any():
+        raise ModelError(f"it has an index outside its shape {list(shape)}")
+    try:
+        dense = np.zeros(extents, values.dtype)
+    except MemoryError:
+        raise UnsupportedError(
+            f"there is no memory to make its shape {list(shape)} dense"
+        ) from None
+    dense[tuple(coordinates.T)] = values
+    return dense.reshape(shape)
