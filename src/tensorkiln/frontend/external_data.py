@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import mmap
 import os
 from collections.abc import Mapping
 from pathlib import Path
 
 from tensorkiln.base.errors import ModelError
-from tensorkiln.frontend.loading import LFS_ADVICE, LFS_SIGNATURE, reason_for
-
-_LEAST_MAPPED_BYTES = 1 << 20
-"""A mapping holds a file descriptor, and a model may have thousands of small files."""
+from tensorkiln.frontend.loading import file_contents, refuse_lfs_pointer
 
 
 class ExternalData:
@@ -23,7 +19,8 @@ class ExternalData:
         """The `length` bytes that a tensor's `external_data` fields point to, without a copy."""
         location = fields.get("location", "")
         if location not in self._files:
-            self._files[location] = self._open(location)
+            self._files[location] = file_contents(self._resolve(location))
+            refuse_lfs_pointer(self._files[location], repr(location))
         contents, offset = self._files[location], _count(fields, "offset", 0)
         if (stated := _count(fields, "length", length)) != length:
             raise ModelError(f"its external data has {stated} bytes, but its shape needs {length}")
@@ -34,20 +31,6 @@ class ExternalData:
             )
         return contents[offset : offset + length]
 
-    def _open(self, location: str) -> memoryview:
-        try:
-            with self._resolve(location).open("rb") as file:
-                if os.fstat(file.fileno()).st_size >= _LEAST_MAPPED_BYTES:
-                    return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-                contents = file.read()
-        except (OSError, ValueError, RuntimeError) as error:  # The last is a loop of links.
-            raise ModelError(
-                f"cannot read its external data {location!r}: {reason_for(error)}"
-            ) from None
-        if contents.startswith(LFS_SIGNATURE):
-            raise ModelError(f"{location!r} {LFS_ADVICE}")
-        return memoryview(contents)
-
     def _resolve(self, location: str) -> Path:
         if self._model_path is None:
             raise ModelError(
@@ -57,14 +40,18 @@ class ExternalData:
         folder, relative = self._model_path.parent, Path(os.path.normpath(location))
         # In the Hugging Face cache, the model and its data are both links into one other folder.
         homes = (folder.resolve(), self._model_path.resolve().parent)
-        path = (folder / relative).resolve()
+        try:
+            path = (folder / relative).resolve()
+            is_special = path.exists() and not path.is_file()
+        except (OSError, ValueError, RuntimeError) as error:  # The last is a loop of links.
+            raise ModelError(f"cannot find its external data {location!r}: {error}") from None
         if (
             relative.is_absolute()
             or ".." in relative.parts
             or not any(map(path.is_relative_to, homes))
         ):
             raise ModelError(f"its external data {location!r} is outside the model's folder")
-        if path.exists() and not path.is_file():
+        if is_special:
             raise ModelError(f"its external data {location!r} is not a regular file")
         return path
 

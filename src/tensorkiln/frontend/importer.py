@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 
-from onnx import SparseTensorProto, TensorProto
-
 import tensorkiln.frontend.converters  # noqa: F401
 from tensorkiln.base.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.attributes import (
@@ -32,33 +30,33 @@ def import_model(source: Source, input_shapes: Mapping[str, Sequence[int]] | Non
     Types are inferred from the inputs alone: what the model declares about other values is ignored.
     Raises `ModelError` for a bad model, and `InputError` for shapes that do not fit it.
     """
-    model, path = load_model(source)
-    graph = model.graph
+    model = load_model(source)
+    graph = model.proto.graph
     if not graph.output or not all(info.name for info in graph.output):
         raise ModelError("the model has no outputs, or one without a name")
-    stored: list[tuple[str, TensorProto | SparseTensorProto]] = [
-        *((tensor.name, tensor) for tensor in graph.initializer),
-        *((tensor.values.name, tensor) for tensor in graph.sparse_initializer),
+    stored = [
+        *((t.name, t, raw) for t, raw in zip(graph.initializer, model.raw_data, strict=True)),
+        *((t.values.name, t, None) for t in graph.sparse_initializer),
     ]
-    constants = {name for name, _ in stored}
+    constants = {name for name, _, _ in stored}
     fed = [info for info in graph.input if info.name not in constants]
     body = read_body(
-        [*(info.name for info in fed), *(name for name, _ in stored)],
+        [*(info.name for info in fed), *(name for name, _, _ in stored)],
         graph.node,
         [info.name for info in graph.output],
-        read_opsets(model.opset_import),
+        read_opsets(model.proto.opset_import),
     )
-    definitions = Definitions(model)
+    definitions = Definitions(model.proto)
     definitions.survey(body)
 
-    b, files = OnnxBuilder(), ExternalData(path)
+    b, files = OnnxBuilder(), ExternalData(model.path)
     types = input_types(fed, {} if input_shapes is None else input_shapes)
     scope: dict[str, Value | None] = {name: b.input(name, type) for name, type in types.items()}
     used = {name for node in body.nodes for name in node.inputs}.union(body.outputs)
-    for name, tensor in stored:
+    for name, tensor, raw in stored:
         if name in used:
             with blaming(f"initialiser {name!r}"):
-                scope[name] = b.constant(read_tensor(tensor, files))
+                scope[name] = b.constant(read_tensor(tensor, files, raw))
     outputs = _Importer(b, definitions, files).run(body, scope, None)
     return b.finish(list(filter(None, outputs)), body.outputs)
 

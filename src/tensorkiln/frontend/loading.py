@@ -2,68 +2,76 @@
 
 from __future__ import annotations
 
+import mmap
 import os
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
-import onnx
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from onnx import ModelProto
 
 from tensorkiln.base.errors import ModelError
+from tensorkiln.frontend.wire import parse_model
 
-Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
+Source: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
 
-LFS_SIGNATURE = b"version https://git-lfs."
-LFS_ADVICE = "is a Git LFS pointer and not the file itself: fetch that with `git lfs pull`"
-_PROTOBUF_BYTES = (1 << 31) - 1
+_LFS_SIGNATURE = b"version https://git-lfs."
+_LEAST_MAPPED_BYTES = 1 << 20
+"""A mapping holds a file descriptor, and a model may have thousands of small files."""
 
 
-def load_model(source: Source) -> tuple[onnx.ModelProto, Path | None]:
-    """The model without its external data, and its path if it has one."""
-    if isinstance(source, onnx.ModelProto):
+@dataclass(frozen=True)
+class LoadedModel:
+    proto: ModelProto
+    raw_data: Sequence[memoryview | None]
+    """For each of the graph's initialisers, its `raw_data` if that is kept out of `proto`."""
+    path: Path | None
+
+
+def load_model(source: Source) -> LoadedModel:
+    if isinstance(source, ModelProto):
         if not source.HasField("graph"):
             raise ModelError("the model has no graph")
-        return source, None
+        return LoadedModel(source, [None] * len(source.graph.initializer), None)
     if isinstance(source, bytes):
-        return _parse(source, "the model's data"), None
-    if not isinstance(source, str | os.PathLike):
-        raise ModelError(
-            f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}"
-        )
+        return _parse(memoryview(source), "the model's data", None)
     path = Path(source)
-    return _parse(_read(path), repr(str(path))), path
+    return _parse(file_contents(path), repr(str(path)), path)
 
 
-def _read(path: Path) -> bytes:
+def file_contents(path: Path) -> memoryview:
+    """The file's bytes, mapped if there are many."""
     try:
-        if path.stat().st_size > _PROTOBUF_BYTES:
-            raise ModelError(
-                f"{str(path)!r} is not an ONNX model: those hold at most 2 GB, and keep larger "
-                "weights in external data"
-            )
-        return path.read_bytes()
+        with path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size >= _LEAST_MAPPED_BYTES:
+                return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            return memoryview(file.read())
     except (OSError, ValueError) as error:
-        raise ModelError(f"cannot read {str(path)!r}: {reason_for(error)}") from None
+        reason = getattr(error, "strerror", None) or error
+        raise ModelError(f"cannot read {str(path)!r}: {reason}") from None
 
 
-def reason_for(error: Exception) -> str:
-    return getattr(error, "strerror", None) or str(error)
+def refuse_lfs_pointer(data: memoryview, subject: str) -> None:
+    if data[: len(_LFS_SIGNATURE)] == _LFS_SIGNATURE:
+        raise ModelError(
+            f"{subject} is a Git LFS pointer: fetch the file itself with `git lfs pull`"
+        )
 
 
-def _parse(data: bytes, subject: str) -> onnx.ModelProto:
+def _parse(data: memoryview, subject: str, path: Path | None) -> LoadedModel:
     if not data:
         raise ModelError(f"{subject} is empty")
-    if data.startswith(LFS_SIGNATURE):
-        raise ModelError(f"{subject} {LFS_ADVICE}")
+    refuse_lfs_pointer(data, subject)
     try:
-        model: onnx.ModelProto = onnx.ModelProto.FromString(data)
-    except (DecodeError, UnicodeDecodeError):
+        model, raw_data = parse_model(data)
+    except ValueError:
         raise ModelError(f"{subject} is not an ONNX model, or is truncated or damaged") from None
     if not model.HasField("graph"):
         raise ModelError(f"{subject} is not an ONNX model, or is truncated: it has no graph")
     if not model.opset_import:
         raise ModelError(f"{subject} is truncated or incomplete: it imports no opset")
-    return model
+    return LoadedModel(model, raw_data, path)
 
 
 def text(field: str | bytes) -> str:

@@ -1,5 +1,8 @@
 """What the standard says about an operator: its operands, its attributes and its function body."""
 
+# The `onnx` package's stubs leave out much of `OpSchema`.
+# mypy: disable-error-code="attr-defined"
+
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
@@ -35,12 +38,14 @@ class Schema:
         self._schema = schema
         self.since: int = schema.since_version
         self.title = f"{schema.name}-{self.since}"
-        self.has_body: bool = schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
+        self.has_body: bool = schema.has_function or schema.has_context_dependent_function
         self._parameters = list(map(_Parameter, schema.inputs))
         self._operand_counts = range(schema.min_input, schema.max_input + 1)
         self._result_counts = range(schema.min_output, schema.max_output + 1)
         attributes = schema.attributes
-        self.attribute_types = {name: int(a.type) for name, a in attributes.items()}
+        self.attribute_types: dict[str, int] = {
+            name: a.type.value for name, a in attributes.items()
+        }
         self._required = [name for name, a in attributes.items() if a.required]
         defaults = {name: a.default_value for name, a in attributes.items()}
         self.defaults: Attributes = {name: a for name, a in defaults.items() if a.type}
@@ -87,17 +92,17 @@ class Schema:
     ) -> Body:
         """The standard's definition of this node in terms of other operators."""
         schema, opset = self._schema, opsets[node.domain]
-        fixed: list[int] = schema.function_opset_versions  # type: ignore[attr-defined]
-        tailored: list[int] = schema.context_dependent_function_opset_versions  # type: ignore[attr-defined]
+        fixed: list[int] = schema.function_opset_versions
+        tailored: list[int] = schema.context_dependent_function_opset_versions
         # A body may be written in a later opset than its operator. It brings its own imports.
         version = max((v for v in fixed + tailored if v <= opset), default=min(fixed + tailored))
         if version in fixed:
-            data = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
+            data = schema.get_function_with_opset_version(version)
         else:
             call = _call_proto(node, operands, attributes).SerializeToString()
             types = [_type_proto(operand).SerializeToString() for operand in operands]
             try:
-                data = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+                data = schema.get_context_dependent_function_with_opset_version(
                     version, call, types
                 )
             except Exception as error:  # C++ exceptions arrive as classes with no common base.

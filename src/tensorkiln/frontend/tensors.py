@@ -32,8 +32,10 @@ def element_type(code: int) -> DType:
     raise UnsupportedError(f"the element type {onnx_type_name(code)} is not supported")
 
 
-def read_tensor(tensor: TensorProto | SparseTensorProto, files: ExternalData) -> Array:
-    """The tensor's elements. They may be read-only, and mapped from a file."""
+def read_tensor(
+    tensor: TensorProto | SparseTensorProto, files: ExternalData, raw: memoryview | None = None
+) -> Array:
+    """The tensor's elements, perhaps read-only or mapped. `raw` stands in for its `raw_data`."""
     if isinstance(tensor, SparseTensorProto):
         return _read_sparse(tensor, files)
     dtype = element_type(tensor.data_type)
@@ -44,21 +46,20 @@ def read_tensor(tensor: TensorProto | SparseTensorProto, files: ExternalData) ->
         if found != needed:
             raise ModelError(f"it has {found} {unit}, but {dtype}{list(shape)} needs {needed}")
 
-    raw: bytes | memoryview
     if tensor.data_location == TensorProto.EXTERNAL:
         fields = {text(entry.key): text(entry.value) for entry in tensor.external_data}
         raw = files.read(fields, count * dtype.size)
-    elif tensor.HasField("raw_data"):
-        raw = tensor.raw_data
+    elif raw is not None or tensor.HasField("raw_data"):
+        raw = memoryview(tensor.raw_data) if raw is None else raw
         check_amount(len(raw), count * dtype.size, "bytes")
     else:
         elements = getattr(tensor, helper.tensor_dtype_to_field(tensor.data_type))
         check_amount(len(elements), count, "elements")
         storage = element_type(helper.tensor_dtype_to_storage_tensor_dtype(tensor.data_type))
         stored: Array = np.array(elements, storage.numpy)
-        return stored.astype(dtype.numpy, copy=False).reshape(shape)
+        return np.asarray(stored.reshape(shape), dtype.numpy)
     if dtype.kind == "bool":
-        return (np.frombuffer(raw, np.uint8) != 0).reshape(shape)  # Kernels rely on 0 and 1.
+        return np.frombuffer(raw, np.uint8).reshape(shape).astype(bool)  # Kernels need 0 or 1.
     return np.frombuffer(raw, dtype.numpy).reshape(shape)
 
 

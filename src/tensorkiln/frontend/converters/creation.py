@@ -13,6 +13,7 @@ from tensorkiln.frontend.registry import converter
 from tensorkiln.frontend.tensors import element_type
 from tensorkiln.graph.folding import known_elements
 from tensorkiln.graph.ir import Value
+from tensorkiln.graph.operator import equal
 from tensorkiln.graph.pattern import scalar_of
 from tensorkiln.ir.index import Index, ceil_div
 
@@ -112,8 +113,8 @@ def trilu(b: OnnxBuilder, x: Value, k: Value | None = None, *, upper: int) -> Va
 @converter("OneHot")
 def one_hot_9(b: OnnxBuilder, indices: Value, depth: Value, values: Value, *, axis: int) -> Value:
     axis = axis_of(axis, indices.rank + 1)
-    if values.shape != (2,):
-        raise ModelError(f"values must have shape [2], but has shape {list(values.shape)}")
+    expect_rank(values, "values", 1)
+    b.require(equal(values.size, 2, "values must hold 2 elements, not ", values.size))
     off, on = (b.reshape(b.slice(values, {0: (at, 1, 1)}), ()) for at in range(2))
     (classes,) = b.integers(b.cast(b.scalar(depth, "depth"), INT64), "depth", least=0)
     chosen = b.reshape(b.cast(indices, INT64), (*indices.shape[:axis], 1, *indices.shape[axis:]))
