@@ -93,6 +93,8 @@ def test_older_opsets(op, operands, attributes):
         ("Conv", [IMAGE, None, CHANNELS], {}, "input W is missing"),
         ("MaxPool", [IMAGE], {}, "attribute 'kernel_shape' is missing"),
         ("MaxPool", [IMAGE], {"kernel_shape": [9, 9]}, "the window is larger"),
+        ("MaxPool", [IMAGE], {"kernel_shape": [1, 1], "strides": [1, 1 << 62]}, ".* the limit"),
+        ("SoftmaxCrossEntropyLoss", [MATRIX, ints(0, 0, 0, 0)], {"reduction": "max"}, "reduction"),
         ("Relu", [MATRIX], {"results": 2}, "it has 2 outputs, but must have 1"),
         ("Sqrt", [Fed(ints(1))], {}, "input X is int64, but Sqrt-13 takes float32"),
         ("Add", [MATRIX, ints(1)], {}, "input B is int64, but must have the type"),

@@ -9,6 +9,7 @@ from onnx import TensorProto
 
 from tensorkiln.base.errors import InputError
 from tensorkiln.frontend import NeedsSpecialisingError, import_model
+from tensorkiln.graph import folding
 from tensorkiln.graph.verifier import verify
 from tests.support.interpreter import interpret
 from tests.support.models import Fed, ints, make_model, node, random, single_node
@@ -96,6 +97,13 @@ def test_slices_do_not_grow_along_a_chain():
     nodes += [node("Slice", f"v{j} one open", f"v{j + 1}") for j in range(300)]
     x = random(603)
     np.testing.assert_array_equal(interpret(imported(nodes, ("s",)), [x])[0], x[300:303])
+
+
+def test_folding_stops_growing_a_constant(monkeypatch):
+    monkeypatch.setattr(folding, "_MOST_GROWN_ELEMENTS", 1 << 13)
+    nodes = [node("Concat", f"v{j} v{j}", f"v{j + 1}", axis=0) for j in range(20)]
+    graph = imported([*nodes, node("Identity", "v20", "y")], constants={"v0": random(1)})
+    assert operators(graph) == ["concat"] * 7
 
 
 def test_empty_tensors_reshape():

@@ -30,6 +30,8 @@ def interpret(graph, arrays):
         elif node.op.name == "bind":
             sizes = np.clip(operands[0], -LIMIT, LIMIT).ravel().tolist()
             symbols.update(zip(attributes["defines"], sizes, strict=True))
+            if any(symbols[bound] < bound.low for bound in attributes["defines"]):
+                raise InputError(f"sizes cannot be {sizes}")
         else:
             inferred = infer(node.op, [value.type for value in node.inputs], attributes)
             known = dict(zip(inferred.operands, operands, strict=True))

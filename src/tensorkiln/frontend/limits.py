@@ -16,6 +16,8 @@ MAX_EXPANDED_NODES = 1_000_000
 """Nodes that come from calls to the model's own functions."""
 MAX_RANK = 24
 MAX_TENSOR_BYTES = 1 << 40
+MAX_WINDOW = (1 << 31) - 1
+"""A window's size, stride, dilation or padding along one axis."""
 
 
 def check_rank(rank: int) -> None:

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from tensorkiln.base.errors import ModelError
+from tensorkiln.base.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.builder import OnnxBuilder
 from tensorkiln.frontend.checks import expect_at_least, expect_length, expect_one_of, expect_rank
 from tensorkiln.frontend.converters.power import power
-from tensorkiln.frontend.limits import check_size
+from tensorkiln.frontend.limits import MAX_WINDOW, check_size
 from tensorkiln.frontend.registry import converter
 from tensorkiln.graph.ir import Value
 from tensorkiln.graph.operator import equal
@@ -36,6 +36,8 @@ def window_of(
     pads = tuple(pads or [0] * 2 * rank)
     expect_length(pads, "pads", 2 * rank)
     expect_at_least(0, "pads", *pads)
+    if any(isinstance(n, int) and n > MAX_WINDOW for n in (*size, *strides, *dilations, *pads)):
+        raise UnsupportedError(f"the window is past the limit of {MAX_WINDOW}")
     expect_one_of(auto_pad, "auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
     if auto_pad != "NOTSET" and any(pads):
         raise ModelError(f"pads cannot be given with auto_pad {auto_pad}")
