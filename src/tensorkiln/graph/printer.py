@@ -37,7 +37,8 @@ def _lines(graph: Graph, title: str, indent: str) -> Iterator[str]:
         arguments = [*map(used, node.inputs), *(f"{k}={v!r}" for k, v in node.attributes.items())]
         results = ", ".join(map(declared, node.outputs))
         comment = f"  # {node.sources[0]}" if node.sources and not node.subgraphs else ""
-        yield f"{indent}  {results}{' = ' * bool(results)}{node.op}({', '.join(arguments)}){comment}"
+        assigned = f"{results} = " if results else ""
+        yield f"{indent}  {assigned}{node.op}({', '.join(arguments)}){comment}"
         for subgraph in node.subgraphs:
             yield from _lines(subgraph, "body", indent + "    ")
     yield f"{indent}  return {', '.join(map(used, graph.outputs))}"

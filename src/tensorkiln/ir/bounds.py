@@ -124,7 +124,8 @@ def extreme(index: Index, var: Var, extent: Index, sign: int) -> Index:
         bounds = [extreme(factor, var, extent, sign) for factor in index.operands]
         return product(extremum((bound, 0), 1) if sign < 0 else bound for bound in bounds)
     if isinstance(index, FloorDiv | Mod):
-        dividend, divisor = index.operands
+        dividend: Index = index.operands[0]
+        divisor: Index = index.operands[1]
         if isinstance(divisor, int) or var not in divisor.variables:
             if isinstance(index, FloorDiv):
                 return extreme(dividend, var, extent, sign) // divisor

@@ -182,7 +182,7 @@ class _Evaluator:
     def _strided_view(self, array: Array, indices: Sequence[Index]) -> Array | None:
         """An affine access that stays in range needs no copy."""
         strides = dict.fromkeys(self._ranges, 0)
-        corner = []
+        corner: list[Any] = []
         for index, extent, stride in zip(indices, array.shape, array.strides, strict=True):
             terms, first = terms_of(index)
             below = above = 0
@@ -197,7 +197,7 @@ class _Evaluator:
                 return None
             corner.append(slice(first, first + 1))
         shape = [len(self._ranges[var]) if stride else 1 for var, stride in strides.items()]
-        start = array[(*corner, ...)].view(f"V{array.itemsize}")
+        start = array[tuple(corner) or ...].view(f"V{array.itemsize}")
         return np.lib.stride_tricks.as_strided(start, shape, list(strides.values())).view(
             array.dtype
         )

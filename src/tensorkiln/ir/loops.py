@@ -125,8 +125,6 @@ class Store:
     value: Expr
     combine: str | None = None
     """A scalar operation that merges the value into the element, in any order."""
-    overruns: bool = False
-    """Whether the lanes past the end of a vectorised loop fall on padding, and may be written."""
 
 
 @dataclass(frozen=True)
@@ -144,6 +142,8 @@ class Prefetch:
     tensor: Tensor
     indices: Indices
     distance: Index
+    level: int
+    """The cache to bring it to: 1 or 2."""
 
 
 @dataclass(frozen=True)

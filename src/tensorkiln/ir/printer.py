@@ -71,8 +71,8 @@ def _lines(statement: Statement, indent: str) -> Iterator[str]:
         case Allocate(tensor, storage, scope, body):
             yield f"{indent}{scope.name} {_buffer(tensor, storage)}"
             yield from _lines(body, indent)
-        case Prefetch(tensor, indices, distance):
-            yield f"{indent}prefetch(&{tensor[indices]} + {distance})"
+        case Prefetch(tensor, indices, distance, level):
+            yield f"{indent}prefetch(&{tensor[indices]} + {distance}, L{level})"
         case Map(tensor, address):
             yield f"{indent}{tensor} at {address}"
         case Invoke(function, arguments, result):

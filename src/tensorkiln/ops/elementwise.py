@@ -56,3 +56,4 @@ for _name in SCALAR_OPS:
 elementwise("select", expr.select)
 elementwise("cast", _cast)
 elementwise("bitcast", _bitcast)
+elementwise("copy", lambda x: x)

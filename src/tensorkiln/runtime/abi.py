@@ -46,6 +46,8 @@ class Context(IntEnum):
     """Null, or where to add up nanoseconds: one word for each of the manifest's `calls`."""
     FAILED_CHECK = 5
     """Set by a kernel that met bad data, to the number (from 1) of its check."""
+    LAP_START = 6
+    """When the kernel being timed began."""
     DETAILS = 8
     """`DETAIL_WORDS` numbers that a failure's message quotes."""
     SLOTS = 16

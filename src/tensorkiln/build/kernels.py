@@ -1,0 +1,134 @@
+"""Compiles kernels: each distinct one once, from the cache where possible, and else in workers."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from functools import cache, cached_property
+from typing import Any
+
+from tensorkiln.base.cpu import Cpu
+from tensorkiln.build.cache import KernelCache, compiler_fingerprint
+from tensorkiln.build.workers import run_jobs
+from tensorkiln.codegen.llvm.statements import emit_kernel
+from tensorkiln.codegen.llvm.support import support_ir
+from tensorkiln.codegen.llvm.toolchain import compile_ir
+from tensorkiln.ir.index_json import index_to_json
+from tensorkiln.ir.printer import format_function
+from tensorkiln.schedule import lower
+from tensorkiln.strategy import ALGORITHMS, Problem
+
+_RECURSION_LIMIT = 8000
+"""Expressions are walked recursively. Fusion caps their depth, but above Python's default."""
+_recursing = threading.RLock()
+
+
+@dataclass(frozen=True)
+class KernelRequest:
+    problem: Problem
+    algorithm: str
+    decisions: Mapping[str, int] = field(default_factory=dict, hash=False)
+    """Those that replace the algorithm's defaults."""
+
+    @cached_property
+    def text(self) -> str:
+        data = [self.problem.to_json(), self.algorithm, dict(self.decisions)]
+        return json.dumps(data, sort_keys=True)
+
+    @property
+    def symbol(self) -> str:
+        return f"{self.algorithm}_{hashlib.sha256(self.text.encode()).hexdigest()[:12]}"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Object code, and what the host program needs in order to call it."""
+
+    operands: list[list[str]]
+    """The name, in the algorithm's expression, and the layout of each buffer that it reads."""
+    shared_bytes: Any
+    thread_bytes: Any
+    """Its workspace, as indices in JSON."""
+    checks: list[list[Any]]
+    """The step to blame, and the message, for each check that can fail."""
+    listings: dict[str, str]
+    code: bytes
+
+    def to_bytes(self) -> bytes:
+        return json.dumps({**asdict(self), "code": None}).encode() + b"\n" + self.code
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Kernel:
+        header, _, code = data.partition(b"\n")
+        return cls(**{**json.loads(header), "code": code})
+
+
+@contextmanager
+def deep_recursion() -> Iterator[None]:
+    with _recursing:
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
+        try:
+            yield
+        finally:
+            sys.setrecursionlimit(limit)
+
+
+def build_kernel(request: KernelRequest, listings: bool = False) -> Kernel:
+    problem, cpu = request.problem, request.problem.target.cpu
+    with deep_recursion():
+        schedule = ALGORITHMS[request.algorithm].scheduled(problem, request.decisions)
+        function = lower(schedule, request.symbol, problem.workload.symbols)
+        emitted = emit_kernel(function, cpu)
+        loops = {"loops": format_function(function)} if listings else {}
+    code = compile_ir(emitted.text, cpu, listings=listings)
+    read = function.buffers[: -len(schedule.outputs)]
+    return Kernel(
+        operands=[[tensor.name, str(storage.layout)] for tensor, storage in read],
+        shared_bytes=index_to_json(emitted.workspace.shared),
+        thread_bytes=index_to_json(emitted.workspace.per_thread),
+        checks=[[check.origin, list(check.message)] for check in emitted.checks],
+        listings={**loops, **code.listings},
+        code=code.data,
+    )
+
+
+def run_job(job: bytes) -> bytes:
+    """What a worker process runs."""
+    text, listings = json.loads(job)
+    problem, algorithm, decisions = json.loads(text)
+    request = KernelRequest(Problem.from_json(problem), algorithm, decisions)
+    return build_kernel(request, listings).to_bytes()
+
+
+def build_kernels(
+    requests: Sequence[KernelRequest],
+    listings: bool = False,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> dict[KernelRequest, Kernel]:
+    distinct, store = list(dict.fromkeys(requests)), KernelCache()
+    jobs = {request: json.dumps([request.text, listings]) for request in distinct}
+    keys = {request: compiler_fingerprint() + job for request, job in jobs.items()}
+    built = {request: data for request in distinct if (data := store.get(keys[request]))}
+    missing = [request for request in distinct if request not in built]
+    progress(len(built), len(distinct))
+    for position, data in run_jobs(run_job, [jobs[request].encode() for request in missing]):
+        built[missing[position]] = data
+        store.put(keys[missing[position]], data)
+        progress(len(built), len(distinct))
+    return {request: Kernel.from_bytes(built[request]) for request in distinct}
+
+
+@cache
+def support_code(cpu: Cpu) -> bytes:
+    store, key = KernelCache(), f"{compiler_fingerprint()} support {cpu}"
+    code = store.get(key)
+    if code is None:
+        code = compile_ir(support_ir(cpu), cpu).data
+        store.put(key, code)
+    return code

@@ -1,0 +1,74 @@
+"""Lays the constants out as kernels read them, in one block of memory."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln.base.dtypes import Array
+from tensorkiln.build.kernels import KernelRequest
+from tensorkiln.graph.ir import TensorType, Value
+from tensorkiln.ir.evaluate import evaluate
+from tensorkiln.ir.layout import Layout
+from tensorkiln.ir.tensor import Tensor
+from tensorkiln.runtime.abi import ALIGNMENT
+from tensorkiln.strategy import ALGORITHMS
+
+
+@dataclass(frozen=True)
+class _Entry:
+    offset: int
+    size: int
+    layout: Layout
+    array: Callable[[], Array]
+
+
+class Weights:
+    """Offsets are given out first and data is written last, so that nothing is held twice."""
+
+    def __init__(self) -> None:
+        self._entries: dict[Hashable, _Entry] = {}
+        self._size = 0
+        self._tensors: dict[KernelRequest, tuple[list[Tensor], dict[str, Tensor]]] = {}
+
+    def place(self, constant: Value, layout: Layout) -> int:
+        data = constant.data
+        assert data is not None
+        return self._place((constant, layout), constant.type, layout, lambda: data)
+
+    def place_computed(
+        self, request: KernelRequest, operands: Sequence[Value], name: str, layout: Layout
+    ) -> int:
+        """Places a tensor that a kernel's schedule has computed from its constant operands."""
+        if request not in self._tensors:
+            schedule, _ = ALGORITHMS[request.algorithm].unscheduled(request.problem)
+            self._tensors[request] = schedule.inputs, {t.name: t for t in schedule.defined}
+        inputs, tensors = self._tensors[request]
+        tensor = tensors[name]
+        known = {t: x.data for t, x in zip(inputs, operands, strict=True) if x.data is not None}
+        key = (request, name, *(value for value in operands if value.data is not None))
+        type = TensorType(tensor.dtype, tensor.shape)
+        return self._place(key, type, layout, lambda: evaluate([tensor], known)[0])
+
+    def _place(
+        self, key: Hashable, type: TensorType, layout: Layout, array: Callable[[], Array]
+    ) -> int:
+        if key not in self._entries:
+            size = type.with_layout(layout).bytes
+            assert isinstance(size, int)
+            self._entries[key] = _Entry(self._size, size, layout, array)
+            self._size += -(-size // ALIGNMENT) * ALIGNMENT
+        return self._entries[key].offset
+
+    def pack(self, progress: Callable[[int, int], None]) -> Array:
+        memory = mmap.mmap(-1, max(self._size, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        block = np.frombuffer(memory, np.uint8, self._size)
+        for done, entry in enumerate(self._entries.values(), 1):
+            packed = entry.layout.pack(entry.array())
+            place = block[entry.offset : entry.offset + entry.size]
+            place.view(packed.dtype).reshape(packed.shape)[...] = packed
+            progress(done, len(self._entries))
+        return block

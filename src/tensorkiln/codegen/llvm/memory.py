@@ -1,0 +1,63 @@
+"""Loads and stores: scalar, contiguous, masked, and scattered."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tensorkiln.base.dtypes import BOOL, DType
+from tensorkiln.codegen.llvm.writer import (
+    Value,
+    Writer,
+    literal,
+    mangled,
+    memory_type,
+    vector_of,
+)
+
+
+@dataclass(frozen=True)
+class Access:
+    """The element or elements that one load or store touches."""
+
+    dtype: DType
+    pointer: Value
+    """A vector of pointers, if the lanes are not adjacent."""
+    lanes: int = 0
+    mask: Value | None = None
+    spare_lanes: Literal["forbidden", "readable", "private"] = "forbidden"
+    """What may be done to the memory under lanes that the mask turns off. Private memory can be
+    written back as it was, which leaves a register tile free of masked instructions."""
+
+    def load(self, w: Writer) -> Value:
+        value = self._load_bits(w)
+        if self.dtype is BOOL:
+            return w.compare("icmp ne", value, literal("i8", 0, value.lanes))
+        return value
+
+    def _load_bits(self, w: Writer) -> Value:
+        element, lanes = memory_type(self.dtype), self.lanes
+        if not self.pointer.lanes and (self.mask is None or self.spare_lanes != "forbidden"):
+            type = vector_of(element, lanes)
+            return w.value(element, lanes, f"load {type}, {self.pointer}, align {self.dtype.size}")
+        zeros = literal(element, 0, lanes)
+        return self._masked(w, "gather" if self.pointer.lanes else "load", zeros)
+
+    def store(self, w: Writer, value: Value) -> None:
+        if self.dtype is BOOL:
+            value = w.convert("zext", value, "i8")
+        value = w.splat(value, self.lanes)
+        if self.pointer.lanes or (self.mask and self.spare_lanes != "private"):
+            self._masked(w, "scatter" if self.pointer.lanes else "store", value)
+            return
+        if self.mask:
+            value = w.select(self.mask, value, self._load_bits(w))
+        w.do(f"store {value}, {self.pointer}, align {self.dtype.size}")
+
+    def _masked(self, w: Writer, kind: str, data: Value) -> Value:
+        name = f"llvm.masked.{kind}.{mangled(data)}.{mangled(self.pointer)}"
+        mask = self.mask or literal("i1", 1, self.lanes)
+        pointer = self.pointer._replace(name=f"align {self.dtype.size} {self.pointer.name}")
+        if kind in ("load", "gather"):
+            return w.call(data.element, name, pointer, mask, data, lanes=self.lanes)
+        return w.call("void", name, data, pointer, mask)

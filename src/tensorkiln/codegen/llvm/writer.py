@@ -1,0 +1,181 @@
+"""Writes LLVM IR as text, which is many times quicker than building `llvmlite.ir` objects.
+
+No text from a model ever reaches it: every name is made here.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tensorkiln.base.cpu import Cpu
+from tensorkiln.base.dtypes import BOOL, DType, Scalar
+
+_FLOAT_TYPES = {"float32": "float", "float64": "double"}
+
+
+class Value(NamedTuple):
+    element: str
+    name: str
+    lanes: int = 0
+    """Zero for a scalar."""
+
+    @property
+    def type(self) -> str:
+        return vector_of(self.element, self.lanes)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+
+def vector_of(element: str, lanes: int) -> str:
+    return f"<{lanes} x {element}>" if lanes else element
+
+
+def register_type(dtype: DType) -> str:
+    return "i1" if dtype is BOOL else memory_type(dtype)
+
+
+def memory_type(dtype: DType) -> str:
+    return _FLOAT_TYPES.get(dtype.name) or f"i{8 * dtype.size}"
+
+
+def literal(element: str, number: Scalar, lanes: int = 0) -> Value:
+    if element in _FLOAT_TYPES.values():
+        text = "0x" + struct.pack(">d", number).hex()
+    else:
+        text = str(int(number))
+    return Value(element, f"splat ({element} {text})" if lanes else text, lanes)
+
+
+def literals(element: str, numbers: Sequence[int]) -> Value:
+    return Value(element, f"<{', '.join(f'{element} {n}' for n in numbers)}>", len(numbers))
+
+
+def mangled(value: Value) -> str:
+    """How a type is spelled in the name of an intrinsic."""
+    element = {"float": "f32", "double": "f64", "ptr": "p0"}.get(value.element, value.element)
+    return f"v{value.lanes}{element}" if value.lanes else element
+
+
+class Module:
+    def __init__(self, cpu: Cpu) -> None:
+        self.cpu = cpu
+        self.declarations: dict[str, str] = {}
+        self.definitions: list[str] = []
+
+    def text(self) -> str:
+        features = ",".join(f"+{feature}" for feature in self.cpu.features)
+        attributes = (
+            f'nounwind "target-cpu"="{self.cpu.baseline}" "tune-cpu"="{self.cpu.name}" '
+            f'"target-features"="{features}" "prefer-vector-width"="{8 * self.cpu.vector_bytes}"'
+        )
+        return "\n".join(
+            [
+                f'target triple = "{self.cpu.triple}"',
+                *self.definitions,
+                *self.declarations.values(),
+                f"attributes #0 = {{ {attributes} }}\n",
+            ]
+        )
+
+
+class Writer:
+    """The body of one function."""
+
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self.block = "entry"
+        self._entry: list[str] = []
+        self._lines: list[str] = []
+        self._count = 0
+
+    def fresh(self, prefix: str) -> str:
+        self._count += 1
+        return f"{prefix}{self._count}"
+
+    def do(self, instruction: str) -> None:
+        self._lines.append(f"  {instruction}")
+
+    def value(self, element: str, lanes: int, instruction: str) -> Value:
+        self._count += 1
+        self._lines.append(f"  %v{self._count} = {instruction}")
+        return Value(element, f"%v{self._count}", lanes)
+
+    def binary(self, instruction: str, a: Value, b: Value) -> Value:
+        return self.value(a.element, a.lanes, f"{instruction} {a}, {b.name}")
+
+    def compare(self, instruction: str, a: Value, b: Value) -> Value:
+        return self.value("i1", a.lanes, f"{instruction} {a}, {b.name}")
+
+    def select(self, condition: Value, a: Value, b: Value) -> Value:
+        return self.value(a.element, a.lanes, f"select {condition}, {a}, {b}")
+
+    def convert(self, instruction: str, a: Value, element: str) -> Value:
+        return self.value(element, a.lanes, f"{instruction} {a} to {vector_of(element, a.lanes)}")
+
+    def splat(self, a: Value, lanes: int) -> Value:
+        if a.lanes == lanes:
+            return a
+        if not a.name.startswith("%"):
+            return Value(a.element, f"splat ({a})", lanes)
+        first = self.value(a.element, 1, f"insertelement <1 x {a.element}> poison, {a}, i32 0")
+        mask = f"<{lanes} x i32> zeroinitializer"
+        return self.value(a.element, lanes, f"shufflevector {first}, {first.type} poison, {mask}")
+
+    def shuffle(self, a: Value, positions: Sequence[int], b: Value | None = None) -> Value:
+        other, mask = b or f"{a.type} poison", literals("i32", positions)
+        return self.value(a.element, len(positions), f"shufflevector {a}, {other}, {mask}")
+
+    def lane(self, a: Value, position: Value) -> Value:
+        return self.value(a.element, 0, f"extractelement {a}, {position}") if a.lanes else a
+
+    def offset(self, pointer: Value, element: str, index: Value) -> Value:
+        lanes = pointer.lanes or index.lanes
+        return self.value("ptr", lanes, f"getelementptr {element}, {pointer}, {index}")
+
+    def stack(self, type: str, alignment: int) -> Value:
+        name = self.fresh("%s")
+        self._entry.append(f"  {name} = alloca {type}, align {alignment}")
+        return Value("ptr", name)
+
+    def call(self, result: str, function: str, *arguments: Value, lanes: int = 0) -> Value:
+        """Declares the function too."""
+        types = ", ".join(argument.type for argument in arguments)
+        returned = vector_of(result, lanes)
+        self.module.declarations[function] = f"declare {returned} @{function}({types})"
+        instruction = f"call {returned} @{function}({', '.join(map(str, arguments))})"
+        if result != "void":
+            return self.value(result, lanes, instruction)
+        self.do(instruction)
+        return Value("void", "")
+
+    def intrinsic(self, name: str, *arguments: Value) -> Value:
+        """One that is overloaded on, and returns, the type of its first argument."""
+        first = arguments[0]
+        return self.call(
+            first.element, f"llvm.{name}.{mangled(first)}", *arguments, lanes=first.lanes
+        )
+
+    def start(self, block: str) -> None:
+        self.block = block
+        self._lines.append(f"{block}:")
+
+    def jump(self, block: str) -> None:
+        self.do(f"br label %{block}")
+
+    def fork(self, condition: Value, if_true: str, if_false: str) -> None:
+        self.do(f"br {condition}, label %{if_true}, label %{if_false}")
+
+    def placeholder(self) -> int:
+        """Keeps a line for `fill`: a loop's phi names a block that is not yet written."""
+        self._lines.append("")
+        return len(self._lines) - 1
+
+    def fill(self, line: int, instruction: str) -> None:
+        self._lines[line] = f"  {instruction}"
+
+    def define(self, header: str) -> None:
+        body = "\n".join(["entry:", *self._entry, *self._lines])
+        self.module.definitions.append(f"define {header} #0 {{\n{body}\n}}\n")

@@ -1,0 +1,1 @@
+"""Graph to graph: simplifying, folding scales into weights, and fusing."""

@@ -1,0 +1,51 @@
+"""How a tensor expression is computed: checked primitives, their trace, and lowering to loops."""
+
+from tensorkiln.schedule.loop_steps import (
+    annotate,
+    fuse,
+    parallel,
+    partition,
+    prefetch,
+    reorder,
+    separate_init,
+    split,
+    unroll,
+    vectorise,
+)
+from tensorkiln.schedule.lower import lower
+from tensorkiln.schedule.placement_steps import compute_at, consume_at, store_at, transform_layout
+from tensorkiln.schedule.stage_steps import (
+    cache_read,
+    cache_write,
+    inline,
+    precompute,
+    split_reduction,
+)
+from tensorkiln.schedule.state import Nest, Schedule
+from tensorkiln.schedule.trace import replay
+
+__all__ = [
+    "Nest",
+    "Schedule",
+    "annotate",
+    "cache_read",
+    "cache_write",
+    "compute_at",
+    "consume_at",
+    "fuse",
+    "inline",
+    "lower",
+    "parallel",
+    "partition",
+    "precompute",
+    "prefetch",
+    "reorder",
+    "replay",
+    "separate_init",
+    "split",
+    "split_reduction",
+    "store_at",
+    "transform_layout",
+    "unroll",
+    "vectorise",
+]

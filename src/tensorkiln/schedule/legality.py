@@ -1,0 +1,134 @@
+"""The rules that tie stages together. They are checked after every step, by structure alone."""
+
+from __future__ import annotations
+
+from tensorkiln.base.errors import ScheduleError
+from tensorkiln.ir.loops import PARALLEL
+from tensorkiln.schedule.state import Fuse, Nest, Schedule
+
+
+def check_placement(s: Schedule) -> None:
+    readers: dict[str, list[Nest]] = {name: [] for name in s.nests}
+    producers = {tensor: nest for nest in s.nests.values() for tensor in nest.outputs}
+    for nest in s.nests.values():
+        for tensor in nest.inputs:
+            if tensor in producers:
+                readers[producers[tensor].name].append(nest)
+    for nest in s.nests.values():
+        _check_loops(s, nest)
+        _check_readers(s, nest, readers[nest.name])
+        if nest.stored_at:
+            _check_storage(s, nest, nest.stored_at, readers[nest.name])
+        if nest.follows:
+            _check_follower(s, nest)
+    if any(nest.follows for nest in s.nests.values()):
+        top_level_order(s)
+
+
+def _check_loops(s: Schedule, nest: Nest) -> None:
+    around = s.enclosing(nest)
+    for loop, kind in nest.kinds.items():
+        if kind.innermost and loop != nest.loops[-1]:
+            raise ScheduleError(f"{loop} is {kind.name}, so it must be the innermost loop")
+    if around and (kind := s.owner(around[-1]).kind(around[-1])).innermost:
+        raise ScheduleError(f"{around[-1]} is {kind.name}, so it cannot hold {nest.name}")
+    if PARALLEL in nest.kinds.values():
+        threaded = [loop for loop in around + nest.loops if s.owner(loop).kind(loop) is PARALLEL]
+        if len(threaded) > 1:
+            raise ScheduleError(f"{' and '.join(threaded)} are both parallel: fuse them instead")
+    if nest.init_loop and not nest.reduce_loops.isdisjoint(nest.loops[: nest.init_position]):
+        raise ScheduleError(f"{nest.name} would be initialised again inside its own reduction")
+    for ahead in nest.lookaheads:
+        if ahead.over not in s.down_to(ahead.at):
+            raise ScheduleError(f"the prefetch in {ahead.at} is not inside {ahead.over}")
+
+
+def _is_inside(s: Schedule, nest: Nest, loop: str) -> bool:
+    return loop in nest.loops or loop in s.enclosing(nest)
+
+
+def top_level(s: Schedule, nest: Nest) -> Nest:
+    """The stage at the top level that `nest` runs inside, or is."""
+    return top_level(s, s.owner(nest.computed_at)) if nest.computed_at else nest
+
+
+def _check_readers(s: Schedule, nest: Nest, readers: list[Nest]) -> None:
+    for reader in readers:
+        if nest.computed_at and not nest.follows:
+            if not _is_inside(s, reader, nest.computed_at):
+                raise ScheduleError(
+                    f"{reader.name} reads {nest.name} but runs outside {nest.computed_at}"
+                )
+        elif top_level(s, reader) is top_level(s, nest) and (nest.follows or not reader.follows):
+            raise ScheduleError(f"{reader.name} would read {nest.name} before it is complete")
+
+
+def _check_storage(s: Schedule, nest: Nest, loop: str, readers: list[Nest]) -> None:
+    for user in (nest, *readers):
+        if not _is_inside(s, user, loop):
+            raise ScheduleError(f"{user.name} uses the buffer of {nest.name} outside {loop}")
+    if loop in nest.loops and not all(reader.follows for reader in readers):
+        raise ScheduleError(f"only stages that follow {nest.name} can read it inside {loop}")
+    around = s.enclosing(nest)
+    for inner in around[around.index(loop) + 1 :] if loop in around else ():
+        if s.owner(inner).kind(inner).concurrent:
+            raise ScheduleError(f"the iterations of {inner} would share one buffer of {nest.name}")
+
+
+def _check_follower(s: Schedule, nest: Nest) -> None:
+    assert nest.computed_at
+    loop, host = nest.computed_at, s.owner(nest.computed_at)
+    position = host.loops.index(loop)
+    if host.computed_at:
+        raise ScheduleError(f"{host.name} must be at the top level for {nest.name} to follow it")
+    if position >= host.init_position:
+        raise ScheduleError(f"{host.name} is still being reduced after an iteration of {loop}")
+    followed_axes(nest, host)
+    # For each loop, past or present: does one iteration of `loop` fix it, and does it cover it?
+    fixed = {name: p <= position for p, name in enumerate(host.loops)}
+    covered = {name: not is_fixed for name, is_fixed in fixed.items()}
+    for relation in reversed(host.relations):
+        if isinstance(relation, Fuse):
+            is_box = fixed[relation.fused] or relation.fused in host.reduce_loops
+            for part in relation.parts:
+                fixed[part], covered[part] = fixed[relation.fused], covered[relation.fused]
+        else:
+            is_box = fixed[relation.outer] or covered[relation.inner]
+            fixed[relation.parent] = fixed[relation.outer] and fixed[relation.inner]
+            covered[relation.parent] = covered[relation.outer] and covered[relation.inner]
+        if not is_box:
+            raise ScheduleError(f"an iteration of {loop} does not complete a box of {host.name}")
+
+
+def followed_axes(nest: Nest, host: Nest) -> list[int]:
+    """For each axis of a follower, the axis of its host that it runs along."""
+    reads = {load.operands for load in nest.loads if load.tensor in host.outputs}
+    unused = list(range(len(host.axes)))
+    axes = []
+    for indices in reads if len(reads) == 1 and len(nest.axes) == len(host.axes) else ():
+        for axis in nest.axes:
+            same = (
+                p for p in unused if (indices[p], host.axes[p].extent) == (axis.value, axis.extent)
+            )
+            if (position := next(same, None)) is not None:
+                unused.remove(position)
+                axes.append(position)
+    if not reads or len(axes) != len(nest.axes) or unused:
+        raise ScheduleError(f"{nest.name} must read each element of {host.name} at its own axes")
+    return axes
+
+
+def top_level_order(s: Schedule) -> list[Nest]:
+    """The top-level stages, each after those that it, or anything inside it, reads."""
+    needs: dict[str, set[str]] = {n.name: set() for n in s.nests.values() if not n.computed_at}
+    for nest in s.nests.values():
+        for producer in filter(None, map(s.producer, nest.inputs)):
+            needs[top_level(s, nest).name].add(top_level(s, producer).name)
+    order: list[str] = []
+    while len(order) < len(needs):
+        ready = [n for n, needed in needs.items() if n not in order and needed <= {n, *order}]
+        if not ready:
+            waiting = " and ".join(name for name in needs if name not in order)
+            raise ScheduleError(f"{waiting} would wait for each other")
+        order.append(ready[0])
+    return [s.nests[name] for name in order]

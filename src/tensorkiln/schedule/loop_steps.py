@@ -1,0 +1,152 @@
+"""Primitives that reshape the loops of one stage."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tensorkiln.base.errors import ScheduleError
+from tensorkiln.ir.loops import LOOP_KINDS, PARALLEL, UNROLLED, VECTORISED
+from tensorkiln.schedule.state import Fuse, Lookahead, Nest, Schedule, Split
+from tensorkiln.schedule.trace import primitive
+
+TAILS = ("guard", "peel")
+
+
+def check_positive(what: str, value: int) -> None:
+    if not isinstance(value, int) or value < 1:
+        raise ScheduleError(f"the {what} must be a positive integer")
+
+
+def check_unclaimed(s: Schedule, nest: Nest, loop: str) -> None:
+    """A loop that is about to be replaced must have nothing that names it."""
+    named = loop in nest.kinds or loop in nest.partitioned or loop == nest.init_loop
+    for other in s.nests.values():
+        named = named or loop in (other.computed_at, other.stored_at)
+        named = named or any(loop in (ahead.over, ahead.at) for ahead in other.lookaheads)
+    if named:
+        raise ScheduleError(f"{loop} is annotated or holds a stage: reshape loops before that")
+
+
+def _replace_loops(
+    s: Schedule, nest: Nest, old: Sequence[str], new: Sequence[str], relation: Split | Fuse
+) -> None:
+    for loop in old:
+        check_unclaimed(s, nest, loop)
+    start = nest.loops.index(old[0])
+    s.update(
+        nest,
+        loops=(*nest.loops[:start], *new, *nest.loops[start + len(old) :]),
+        relations=(*nest.relations, relation),
+        reduce_loops=nest.reduce_loops.union(new if old[0] in nest.reduce_loops else ()),
+    )
+
+
+@primitive
+def split(s: Schedule, loop: str, factor: int, tail: str = "guard") -> tuple[str, str]:
+    """`for i in n` becomes `for i.o in ceil(n / factor): for i.i in factor`.
+
+    No iteration past `n` ever runs. Where `factor` may not divide `n`, `tail` says how:
+
+    - `guard` gives `i.i` an extent that is computed at run time, or a mask if it is vectorised.
+    - `peel` makes a copy of the body of `i.o` for each size that the last tile can have, so that
+      every tile has constant extents, and a narrower tile stays in registers too.
+    """
+    nest = s.owner(loop)
+    check_positive("factor", factor)
+    if tail not in TAILS:
+        raise ScheduleError(f"the tail policy must be one of {', '.join(TAILS)}")
+    halves = f"{loop}.o", f"{loop}.i"
+    _replace_loops(s, nest, [loop], halves, Split(loop, *halves, factor, tail))
+    return halves
+
+
+@primitive
+def fuse(s: Schedule, loops: Sequence[str]) -> str:
+    """`for i in m: for j in n` becomes `for i+j in m * n`."""
+    if not loops:
+        raise ScheduleError("there are no loops to fuse")
+    nest = s.owner(loops[0])
+    start = nest.loops.index(loops[0])
+    if nest.loops[start : start + len(loops)] != tuple(loops):
+        raise ScheduleError(f"they must be adjacent and in order among {', '.join(nest.loops)}")
+    if len({loop in nest.reduce_loops for loop in loops}) > 1:
+        raise ScheduleError("a reduction loop cannot be fused with a spatial one")
+    if len(loops) == 1:
+        return loops[0]
+    fused = f"{nest.name}/({'+'.join(loop.partition('/')[2] for loop in loops)})"
+    _replace_loops(s, nest, loops, [fused], Fuse(tuple(loops), fused))
+    return fused
+
+
+@primitive
+def reorder(s: Schedule, loops: Sequence[str]) -> None:
+    """Puts these loops of one stage in this order, in the positions that they hold together."""
+    if len({s.owner(loop).name for loop in loops}) != 1 or len(set(loops)) != len(loops):
+        raise ScheduleError("they must be distinct loops of one stage")
+    nest, wanted = s.owner(loops[0]), iter(loops)
+    s.update(nest, loops=tuple(next(wanted) if loop in loops else loop for loop in nest.loops))
+
+
+@primitive
+def annotate(s: Schedule, loop: str, kind: str) -> None:
+    """Gives a loop one of `LOOP_KINDS`. The back end acts on it when it emits code."""
+    nest = s.owner(loop)
+    if kind not in LOOP_KINDS:
+        raise ScheduleError(f"the kind must be one of {', '.join(LOOP_KINDS)}")
+    if loop in nest.kinds:
+        raise ScheduleError(f"{loop} is already {nest.kinds[loop].name}")
+    chosen = LOOP_KINDS[kind]
+    if loop in nest.reduce_loops and chosen.concurrent:
+        raise ScheduleError(f"the iterations of {loop} update the same element: split_reduction")
+    if (
+        loop in nest.reduce_loops
+        and chosen is VECTORISED
+        and not (nest.reducer and nest.reducer.op)
+    ):
+        raise ScheduleError("lanes can only be combined by a single operation: split_reduction")
+    s.update(nest, kinds={**nest.kinds, loop: chosen})
+
+
+def vectorise(s: Schedule, loop: str) -> None:
+    annotate(s, loop, VECTORISED.name)
+
+
+def unroll(s: Schedule, loop: str) -> None:
+    annotate(s, loop, UNROLLED.name)
+
+
+def parallel(s: Schedule, loop: str) -> None:
+    annotate(s, loop, PARALLEL.name)
+
+
+@primitive
+def partition(s: Schedule, loop: str) -> None:
+    """Cuts a loop into up to three, so that the middle one has no border tests and no tails."""
+    nest = s.owner(loop)
+    s.update(nest, partitioned=nest.partitioned | {loop})
+
+
+@primitive
+def separate_init(s: Schedule, loop: str) -> None:
+    """Initialises a reduction in front of `loop`, and not in front of its first reduction loop."""
+    nest = s.owner(loop)
+    if not nest.reducer:
+        raise ScheduleError(f"{nest.name} is not a reduction")
+    s.update(nest, init_loop=loop)
+
+
+@primitive
+def prefetch(s: Schedule, tensor: str, over: str, at: str, distance: int = 1) -> None:
+    """Fetches the memory that lies `distance` stretches past the stretch being read.
+
+    A stretch is what one iteration of `over` reads of an input. The requests are spread evenly
+    over the iterations of `at`, which is `over` or a loop inside it.
+    """
+    source, nest = s.tensor(tensor), s.owner(at)
+    s.owner(over)
+    check_positive("distance", distance)
+    if source not in s.inputs:
+        raise ScheduleError(f"{tensor} is computed by this kernel, so it is already in a cache")
+    if nest.kind(at).innermost:
+        raise ScheduleError(f"{at} is {nest.kind(at).name}, so it cannot hold a prefetch")
+    s.update(nest, lookaheads=(*nest.lookaheads, Lookahead(source, over, at, distance)))

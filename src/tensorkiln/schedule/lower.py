@@ -1,0 +1,186 @@
+"""Turns a schedule into the loop IR.
+
+A loop's body is lowered before the producers that it holds, and each producer is then computed
+over whatever box that finished body reads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tensorkiln.base.errors import ScheduleError
+from tensorkiln.ir.bounds import Facts, ceiling
+from tensorkiln.ir.expr import local
+from tensorkiln.ir.index import Symbol, Var
+from tensorkiln.ir.loops import (
+    Allocate,
+    For,
+    Function,
+    Let,
+    Statement,
+    Storage,
+    Store,
+    block,
+    branch,
+)
+from tensorkiln.ir.node import Substitution
+from tensorkiln.schedule.domain import Domain
+from tensorkiln.schedule.legality import followed_axes, top_level_order
+from tensorkiln.schedule.lookahead import with_lookahead
+from tensorkiln.schedule.partitioning import partition_loop
+from tensorkiln.schedule.regions import Region, region_of
+from tensorkiln.schedule.state import Nest, Schedule, Split
+
+_MOST_COPIES = 256
+"""The largest extent of a loop that is unrolled or vectorised."""
+
+
+def lower(s: Schedule, name: str, symbols: Sequence[Symbol] = ()) -> Function:
+    """The function's buffers are the inputs that it reads, and then the outputs.
+
+    What depends on extents is refused here, as they are not known when a step is taken.
+    """
+    lowering = _Lowering(s)
+    body = block(
+        lowering.stage(nest, Region.whole(nest.outputs[0].shape), ()) for nest in top_level_order(s)
+    )
+    for nest in reversed(s.nests.values()):
+        if not nest.stored_at and (nest.follows or not nest.computed_at):
+            body = lowering.allocate(nest, Region.whole(nest.outputs[0].shape), body)
+    arguments = [tensor for tensor in s.inputs if s.readers(tensor)] + s.outputs
+    buffers = tuple((tensor, Storage.whole(tensor, s.layout(tensor))) for tensor in arguments)
+    return Function(name, buffers, tuple(symbols), body)
+
+
+class _Lowering:
+    def __init__(self, schedule: Schedule) -> None:
+        self._s = schedule
+        self._open: list[Var] = []
+        """The variables of the loops being lowered."""
+
+    def stage(self, nest: Nest, region: Region, facts: Facts) -> Statement:
+        if nest.routine:
+            return nest.routine.body
+        return self._loops(nest, Domain.of(nest, region, facts), initialising=False)
+
+    def allocate(self, nest: Nest, region: Region, body: Statement) -> Statement:
+        for tensor in nest.outputs:
+            if tensor not in self._s.outputs:
+                held = region.capacity(tensor.shape)
+                storage = Storage(held.origin, held.extents, self._s.layout(tensor), nest.padding)
+                size, most = storage.size * tensor.dtype.size, nest.scope.max_bytes
+                if most is not None and not (isinstance(size, int) and size <= most):
+                    raise ScheduleError(
+                        f"{tensor.name} needs {size} bytes, but a {nest.scope.name} buffer holds "
+                        f"at most {most}: compute it at an inner loop"
+                    )
+                body = Allocate(tensor, storage, nest.scope, body)
+        return body
+
+    def _loops(self, nest: Nest, domain: Domain, initialising: bool) -> Statement:
+        """The loops that are pending, with the reduction's initialisation if it is due."""
+        depth = len(nest.loops) - len(domain.pending)
+        if nest.reducer and not initialising and depth == nest.init_position:
+            start = domain.without(nest.reduce_loops)
+            return block([self._loop(nest, start, True), self._loop(nest, domain, False)])
+        return self._loop(nest, domain, initialising)
+
+    def _loop(self, nest: Nest, domain: Domain, initialising: bool) -> Statement:
+        if not domain.pending:
+            return _element(nest, domain, initialising)
+        name = next(iter(domain.pending))
+        kind = nest.kind(name)
+        var, condition, inside = domain.enter(name)
+        if kind.bounded and ceiling(var.extent) > _MOST_COPIES:
+            raise ScheduleError(
+                f"{name} is {kind.name}, but its extent {var.extent} may exceed {_MOST_COPIES}: "
+                "split it first"
+            )
+        self._open.append(var)
+        body = self._tiles(nest, name, inside, _peeled_at(nest, name, inside), initialising)
+        self._open.pop()
+        loop = For(var, var.extent, branch(condition, body), kind)
+        return partition_loop(loop, self._open) if name in nest.partitioned else loop
+
+    def _tiles(
+        self, nest: Nest, loop: str, domain: Domain, peeled: list[set[str]], initialising: bool
+    ) -> Statement:
+        """A copy of the loop's body for each size of each tile that is peeled here."""
+        if not peeled:
+            body = self._loops(nest, domain, initialising)
+            return body if initialising else self._with_guests(nest, loop, body, domain.facts)
+        *cases, (_, last) = domain.tiles(peeled[0])
+        chain = self._tiles(nest, loop, last, peeled[1:], initialising)
+        for condition, case in reversed(cases):
+            chain = branch(
+                condition, self._tiles(nest, loop, case, peeled[1:], initialising), chain
+            )
+        return chain
+
+    def _with_guests(self, host: Nest, loop: str, body: Statement, facts: Facts) -> Statement:
+        """Adds the stages, buffers and prefetches that belong in an iteration of `loop`."""
+        nests = list(self._s.nests.values())
+        followers = [nest for nest in nests if nest.computed_at == loop and nest.follows]
+        if followers and (done := region_of(body, host.outputs, facts, written=True)):
+            body = block([body, *(self._follower(nest, host, done, facts) for nest in followers)])
+        for nest in reversed(nests):
+            if nest.computed_at == loop and not nest.follows:
+                region = region_of(body, nest.outputs, facts)
+                if region is not None:
+                    body = block([self.stage(nest, region, facts), body])
+                    body = body if nest.stored_at else self.allocate(nest, region, body)
+        for nest in nests:
+            if nest.stored_at == loop and (region := region_of(body, nest.outputs, facts, True)):
+                body = self.allocate(nest, region, body)
+            for ahead in nest.lookaheads:
+                if ahead.over == loop:
+                    storage = Storage.whole(ahead.tensor, self._s.layout(ahead.tensor))
+                    body = with_lookahead(body, ahead, storage)
+        return body
+
+    def _follower(self, nest: Nest, host: Nest, done: Region, facts: Facts) -> Statement:
+        axes = followed_axes(nest, host)
+        region = replace(
+            done,
+            origin=tuple(done.origin[axis] for axis in axes),
+            extents=tuple(done.extents[axis] for axis in axes),
+        )
+        return self.stage(nest, region, facts)
+
+
+def _peeled_at(nest: Nest, loop: str, inside: Domain) -> list[set[str]]:
+    """The loops of each tile whose position is settled by entering `loop`."""
+    tiles = []
+    for relation in nest.relations:
+        if isinstance(relation, Split) and relation.tail == "peel":
+            outer, inner = nest.leaves(relation.outer), nest.leaves(relation.inner)
+            if (
+                loop in outer
+                and outer.isdisjoint(inside.pending)
+                and inner <= inside.pending.keys()
+            ):
+                tiles.append(inner)
+    return tiles
+
+
+def _element(nest: Nest, domain: Domain, initialising: bool) -> Statement:
+    at = domain.position[: len(nest.axes)]
+    reducer, dtypes = nest.reducer, [tensor.dtype for tensor in nest.outputs]
+    if reducer and initialising:
+        values = reducer.identity(dtypes)
+        return block(Store(t, at, value) for t, value in zip(nest.outputs, values, strict=True))
+    place = Substitution(dict(zip(nest.axes + nest.reduce_axes, domain.position, strict=True)))
+    values = [place(value) for value in nest.values]
+    if not reducer or reducer.op:
+        combine = reducer.op if reducer else None
+        return block(Store(t, at, v, combine) for t, v in zip(nest.outputs, values, strict=True))
+    # Every part of a tuple is worked out from the old parts, before any is stored.
+    merged = reducer.combine([tensor[at] for tensor in nest.outputs], values)
+    names = [local(f"{tensor.name}'", tensor.dtype) for tensor in nest.outputs]
+    return block(
+        [
+            *(Let(name, value) for name, value in zip(names, merged, strict=True)),
+            *(Store(tensor, at, name) for tensor, name in zip(nest.outputs, names, strict=True)),
+        ]
+    )

@@ -1,0 +1,99 @@
+"""Cuts a lowered loop so that its middle part runs with no border tests and no tails."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import Any
+
+from tensorkiln.ir.bounds import extreme, is_nonnegative
+from tensorkiln.ir.expr import FALSE, TRUE, NonNegative, all_of, nonnegative
+from tensorkiln.ir.index import (
+    Extremum,
+    Index,
+    Var,
+    ceil_div,
+    maximum,
+    minimum,
+    stride_of,
+    variable,
+)
+from tensorkiln.ir.loops import For, Statement, block, branch, map_terms, statements_in, terms_in
+from tensorkiln.ir.node import Node, Rewriter, Substitution, variables_of, walk
+
+
+def partition_loop(loop: For, outer: Collection[Var]) -> Statement:
+    """`outer` are the variables of the loops around it.
+
+    Border tests that this loop has no say in are made once, in front of it.
+    """
+    margins = {
+        term: _least(term.operands[0], {*outer, loop.var})
+        for term, _, _ in _likely(loop.body)
+        if isinstance(term, NonNegative)
+    }
+    settled = {
+        term: nonnegative(margin)
+        for term, margin in margins.items()
+        if loop.var not in variables_of(margin) and nonnegative(margin) is not FALSE
+    }
+    body = map_terms(loop.body, Rewriter(lambda term: TRUE if term in settled else term))
+    inland = _cut(replace(loop, body=body), outer)
+    return branch(all_of(dict.fromkeys(settled.values())), inland, loop)
+
+
+def _cut(loop: For, outer: Collection[Var]) -> Statement:
+    starts: list[Index] = [0]
+    stops: list[Index] = [loop.extent]
+    simpler: dict[Node, Any] = {}
+    for term, margins, replacement in _likely(loop.body):
+        worst = [_least(margin, {*outer, loop.var}) for margin in margins]
+        steps = [stride_of(margin, loop.var) for margin in worst]
+        if all(isinstance(step, int) and step for step in steps):
+            simpler[term] = replacement
+            for margin, step in zip(worst, steps, strict=True):
+                assert isinstance(step, int)
+                rest = margin - loop.var * step
+                if step > 0:
+                    starts.append(ceil_div(-rest, step))
+                else:
+                    stops.append(rest // -step + 1)
+    if not simpler:
+        return loop
+    start = minimum(maximum(*starts), maximum(loop.extent, 0))
+    stop = maximum(minimum(*stops), start)
+    steady = map_terms(loop.body, Rewriter(lambda term: simpler.get(term, term)))
+    parts = [
+        ("<", 0, start, loop.body),
+        ("=", start, stop, steady),
+        (">", stop, loop.extent, loop.body),
+    ]
+    return block(
+        _part(loop, mark, first, last - first, body)
+        for mark, first, last, body in parts
+        if not is_nonnegative(first - last)
+    )
+
+
+def _part(loop: For, mark: str, first: Index, extent: Index, body: Statement) -> For:
+    var = variable(loop.var.name + mark, extent)
+    return For(var, extent, map_terms(body, Substitution({loop.var: first + var.value})), loop.kind)
+
+
+def _likely(body: Statement) -> Iterator[tuple[Node, list[Index], Any]]:
+    """Terms that are simpler away from the borders: where no margin is negative, and as what."""
+    for term in walk(term for statement in statements_in(body) for term in terms_in(statement)):
+        if term.reads:
+            continue
+        if isinstance(term, NonNegative):
+            yield term, [term.operands[0]], TRUE
+        elif isinstance(term, Extremum) and term.sign < 0 and isinstance(term.operands[0], int):
+            full = term.operands[0]
+            yield term, [other - full for other in term.operands[1:]], full
+
+
+def _least(margin: Index, fixed: Collection[Var]) -> Index:
+    while inner := [v for v in variables_of(margin) if isinstance(v, Var) and v not in fixed]:
+        var = max(inner, key=lambda var: (var.depth, var.order))
+        margin = extreme(margin, var, var.extent, -1)
+    return margin

@@ -1,0 +1,104 @@
+"""Finds the box of a tensor that a piece of program touches.
+
+It reads the lowered loops themselves, so it holds for whatever steps made them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+from tensorkiln.ir.bounds import Facts, ceiling, distribute, extreme, is_nonnegative
+from tensorkiln.ir.expr import Load, loads_in
+from tensorkiln.ir.index import Index, Shape, SymInt, maximum, minimum
+from tensorkiln.ir.loops import For, Let, Statement, Store, children
+from tensorkiln.ir.tensor import Indices, Tensor
+
+_LARGEST_TILE = 1 << 24
+
+Corners: TypeAlias = tuple[Indices, Indices]
+"""The first and the last index along each axis."""
+
+
+@dataclass(frozen=True)
+class Region:
+    origin: Indices
+    extents: Shape
+
+    @classmethod
+    def whole(cls, shape: Shape) -> Region:
+        return cls((0,) * len(shape), shape)
+
+    def capacity(self, shape: Shape) -> Region:
+        """A box around this one whose extents depend on no loop: what a buffer must hold."""
+        origin, extents = [], []
+        for start, extent, whole in zip(self.origin, self.extents, shape, strict=True):
+            most = max(ceiling(extent), 0)
+            is_tile = most < (whole if isinstance(whole, int) else _LARGEST_TILE)
+            origin.append(start if is_tile else 0)
+            extents.append(most if is_tile else whole)
+        return Region(tuple(origin), tuple(extents))
+
+
+def region_of(
+    statement: Statement, tensors: Collection[Tensor], facts: Facts, written: bool = False
+) -> Region | None:
+    """What the statement reads (or writes) of tensors of one shape, within that shape."""
+    corners = corners_of(statement, tensors, written)
+    if corners is None:
+        return None
+    origin, extents = [], []
+    for first, last, whole in zip(*corners, next(iter(tensors)).shape, strict=True):
+        if not is_nonnegative(first, facts):
+            first = maximum(first, 0)
+        if not is_nonnegative(whole - 1 - last, facts):
+            last = minimum(last, whole - 1)
+        origin.append(first)
+        extents.append(distribute(last - first + 1))
+    return Region(tuple(origin), tuple(extents))
+
+
+@lru_cache(maxsize=4096)
+def _loads(value: Any) -> list[Load]:
+    return loads_in([value])
+
+
+def corners_of(
+    statement: Statement, tensors: Collection[Tensor], written: bool = False
+) -> Corners | None:
+    if isinstance(statement, Store | Let):
+        accesses = _loads(statement.value)
+        if written:
+            accesses = (
+                _loads(statement.tensor[statement.indices]) if isinstance(statement, Store) else []
+            )
+        return _hull([_point(x.tensor, x.operands) for x in accesses if x.tensor in tensors])
+    inner = (corners_of(child, tensors, written) for child in children(statement))
+    corners = _hull([found for found in inner if found is not None])
+    if corners is not None and isinstance(statement, For):
+        var, extent = statement.var, statement.extent
+        return (
+            tuple(extreme(first, var, extent, -1) for first in corners[0]),
+            tuple(extreme(last, var, extent, 1) for last in corners[1]),
+        )
+    return corners
+
+
+def _point(tensor: Tensor, indices: Indices) -> Corners:
+    """An index that is read from data could be anywhere."""
+    unknown = [isinstance(index, SymInt) and index.reads for index in indices]
+    axes = list(zip(indices, unknown, tensor.shape, strict=True))
+    return (
+        tuple(0 if anywhere else index for index, anywhere, _ in axes),
+        tuple(extent - 1 if anywhere else index for index, anywhere, extent in axes),
+    )
+
+
+def _hull(boxes: list[Corners]) -> Corners | None:
+    if len(boxes) < 2:
+        return boxes[0] if boxes else None
+    firsts: list[tuple[Index, ...]] = list(zip(*(box[0] for box in boxes), strict=True))
+    lasts: list[tuple[Index, ...]] = list(zip(*(box[1] for box in boxes), strict=True))
+    return tuple(minimum(*axis) for axis in firsts), tuple(maximum(*axis) for axis in lasts)

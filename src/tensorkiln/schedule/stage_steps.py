@@ -1,0 +1,146 @@
+"""Primitives that add and remove stages."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tensorkiln.base.errors import ScheduleError
+from tensorkiln.ir.bounds import is_nonnegative
+from tensorkiln.ir.expr import Expr, Load
+from tensorkiln.ir.index import ceil_div, minimum, variable
+from tensorkiln.ir.node import Rewriter, Substitution, substitute
+from tensorkiln.ir.tensor import Stage, Tensor, compute
+from tensorkiln.schedule.loop_steps import check_positive, check_unclaimed
+from tensorkiln.schedule.placement_steps import parse_layout
+from tensorkiln.schedule.state import Nest, Schedule
+from tensorkiln.schedule.trace import primitive
+
+
+def _check_untouched(s: Schedule, nest: Nest) -> None:
+    if nest.routine:
+        raise ScheduleError(f"{nest.name} is written as loops, and cannot be rewritten")
+    if nest.relations or nest.computed_at or nest.stored_at:
+        raise ScheduleError(f"{nest.name} is already scheduled: do this first")
+    for loop in nest.loops:
+        check_unclaimed(s, nest, loop)
+
+
+def _redirect(
+    s: Schedule, readers: Sequence[Nest], tensors: Sequence[Tensor], read: Callable[[Load], Expr]
+) -> None:
+    def rule(term: Any) -> Any:
+        return read(term) if isinstance(term, Load) and term.tensor in tensors else term
+
+    rewriter = Rewriter(rule)
+    for reader in readers:
+        if reader.routine:
+            raise ScheduleError(f"{reader.name} is written as loops, and needs its whole operand")
+        s.update(reader, values=tuple(map(rewriter, reader.values)))
+
+
+def _drop_unread(s: Schedule) -> None:
+    for nest in reversed(list(s.nests.values())):
+        if not s.is_output(nest) and not s.readers(*nest.outputs):
+            for loop in nest.loops:
+                check_unclaimed(s, nest, loop)
+            del s.nests[nest.name]
+
+
+@primitive
+def inline(s: Schedule, stage: str) -> None:
+    """Replaces each read of a stage with its expression."""
+    nest = s.nest(stage)
+    _check_untouched(s, nest)
+    if nest.reducer or s.is_output(nest):
+        raise ScheduleError(f"{stage} is a {'reduction' if nest.reducer else 'result'}")
+
+    def expression(load: Load) -> Expr:
+        value = nest.values[nest.outputs.index(load.tensor)]
+        return substitute(value, dict(zip(nest.axes, load.operands, strict=True)))
+
+    _redirect(s, s.readers(*nest.outputs), nest.outputs, expression)
+    _drop_unread(s)
+
+
+@primitive
+def cache_read(s: Schedule, tensor: str, readers: Sequence[str]) -> str:
+    """Adds a stage that copies a tensor, and has `readers` read the copy. Returns its name."""
+    source, nests = s.tensor(tensor), [s.nest(name) for name in readers]
+    if not nests or any(source not in nest.inputs for nest in nests):
+        raise ScheduleError(f"each reader must read {tensor}")
+    copy = compute(s.unused_name(f"{tensor}_copy"), source.shape, lambda i: source[i])
+    assert copy.stage
+    _redirect(s, nests, [source], lambda load: copy[load.operands])
+    s.insert(Nest.of(copy.stage), next(n for n in s.nests.values() if n.name in readers))
+    return copy.name
+
+
+@primitive
+def cache_write(s: Schedule, stage: str) -> str:
+    """Moves a stage's work to a new stage, which it then only copies. Returns the new name."""
+    nest = s.nest(stage)
+    _check_untouched(s, nest)
+    work = Stage(
+        s.unused_name(f"{stage}_work"), nest.axes, nest.values, nest.reduce_axes, nest.reducer
+    )
+    s.insert(replace(Nest.of(work), limits=nest.limits), nest)
+    here = [axis.value for axis in nest.axes]
+    copied = tuple(tensor[here] for tensor in work.outputs)
+    copier = replace(nest, values=copied, reduce_axes=(), reducer=None, limits=())
+    s.nests[stage] = copier.with_root_loops()
+    return work.name
+
+
+@primitive
+def split_reduction(s: Schedule, loop: str, factor: int, keep: str) -> str:
+    """Cuts a reduction axis into `k * factor + j`, and reduces in two stages.
+
+    The new stage, whose name is returned, has one more axis, `part`, and the old stage reduces
+    over only that. With `keep="inner"` it is `j`: independent lanes. With `keep="outer"` it is
+    `k`: blocks, for threads or for the cache.
+    """
+    nest = s.owner(loop)
+    _check_untouched(s, nest)
+    check_positive("factor", factor)
+    if loop not in nest.reduce_roots or keep not in ("inner", "outer"):
+        raise ScheduleError("it takes a reduction loop, and keeps its `inner` or `outer` half")
+    if nest.limits or any(axis.name == "part" for axis in nest.axes):
+        raise ScheduleError(f"{nest.name} is already part of a split reduction")
+    axis = nest.reduce_axes[nest.reduce_roots.index(loop)]
+    blocks = ceil_div(axis.extent, factor)
+    part = variable("part", minimum(factor, axis.extent) if keep == "inner" else blocks)
+    rest = variable(axis.name, blocks if keep == "inner" else factor)
+    outer, inner = (rest, part) if keep == "inner" else (part, rest)
+    position = outer.value * factor + inner.value
+    partial = Stage(
+        s.unused_name(f"{nest.name}_partial"),
+        (*nest.axes, part),
+        tuple(map(Substitution({axis: position}), nest.values)),
+        tuple(rest if other is axis else other for other in nest.reduce_axes),
+        nest.reducer,
+    )
+    margin = axis.extent - 1 - position
+    s.insert(replace(Nest.of(partial), limits=() if is_nonnegative(margin) else (margin,)), nest)
+    total = variable(axis.name, part.extent)
+    here = [other.value for other in (*nest.axes, total)]
+    values = tuple(tensor[here] for tensor in partial.outputs)
+    s.nests[nest.name] = replace(nest, values=values, reduce_axes=(total,)).with_root_loops()
+    return partial.name
+
+
+@primitive
+def precompute(s: Schedule, tensor: str, layout: str) -> None:
+    """Computes a tensor that depends only on constants at compile time, packed as `layout`."""
+    known = s.tensor(tensor)
+    if not s.is_constant(known) or known in s.outputs:
+        raise ScheduleError(f"{tensor} is a result, or depends on something that is not constant")
+    if known.stage and len(known.stage.outputs) > 1:
+        raise ScheduleError(f"{tensor} is one of several results of its stage")
+    s.layouts[known] = parse_layout(layout, known)
+    if known not in s.inputs:
+        _check_untouched(s, s.nests.pop(tensor))
+        s.inputs.append(known)
+        s.constants.add(known)
+        _drop_unread(s)

@@ -1,0 +1,123 @@
+"""A product, a softmax over its rows and a second product, for a few queries at a time.
+
+The scores of those queries against every key stay in the first-level cache, so memory is linear in
+the sequence length.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+
+from tensorkiln import schedule as step
+from tensorkiln.graph.operator import Compute
+from tensorkiln.graph.workload import Expression
+from tensorkiln.ir.index import Index, product
+from tensorkiln.ir.tensor import Tensor, stages_of
+from tensorkiln.schedule import Schedule
+from tensorkiln.strategy.algorithm import Algorithm, Decisions
+from tensorkiln.strategy.cpu.access import contiguous_axis, is_plain_read
+from tensorkiln.strategy.cpu.elements import (
+    arrange,
+    inline_all_but,
+    map_elements,
+    map_inner,
+    prepare_reduction,
+)
+from tensorkiln.strategy.cpu.gemm import has_work, matmul_as_product, matrix_panels
+from tensorkiln.strategy.cpu.machine import Machine, Tile, even_size, parts, typical
+from tensorkiln.strategy.cpu.tiles import Product, accumulate_tile, reduction_unroll, store_tile
+from tensorkiln.strategy.problem import Problem
+
+
+class Attention(Algorithm):
+    name = "attention"
+
+    def applies(self, problem: Problem) -> bool:
+        return problem.has_heavy("matmul", "matmul") and has_work(problem)
+
+    def alternatives(self, problem: Problem) -> Mapping[str, Compute]:
+        return {"matmul": partial(matmul_as_product, flatten=False)}
+
+    def estimate(self, problem: Problem) -> float:
+        terms = sum(
+            typical(product(each.results[0].shape) * each.operands[0].shape[-1])
+            for each in problem.heavy
+        )
+        return terms / Machine.of(problem.target).lanes(problem.heavy[0].results[0].dtype)
+
+    def default_decisions(self, problem: Problem) -> Decisions:
+        machine, (scoring, mixing) = Machine.of(problem.target), problem.heavy
+        *batch, queries, keys = scoring.results[0].shape
+        lanes, is_fixed = machine.lanes(scoring.results[0].dtype), isinstance(queries, int)
+
+        def tile_for(columns: Index, rows: int) -> Tile:
+            return machine.best_tile(rows, parts(typical(columns), lanes), rows if is_fixed else 6)
+
+        group = min(12, typical(queries))
+        first, second = tile_for(keys, group), tile_for(mixing.results[0].shape[-1], group)
+        # The keys are packed again for each task, so a head is divided only if cores would idle.
+        heads = typical(product(batch)) if isinstance(product(batch), int) else 1
+        pieces = 1 if heads >= 2 * machine.cores else parts(2 * machine.cores, heads)
+        task = (
+            even_size(typical(queries), parts(typical(queries), pieces), group) if is_fixed else 192
+        )
+        return {
+            "group_rows": group,
+            "task_groups": max(task // group, 1),
+            "score_rows": first.rows,
+            "score_vectors": first.vectors,
+            "score_unroll": reduction_unroll(scoring.operands[0].shape[-1], first),
+            "mix_rows": second.rows,
+            "mix_vectors": second.vectors,
+            "mix_unroll": reduction_unroll(keys, second),
+        }
+
+    def schedule(
+        self, s: Schedule, expression: Expression, problem: Problem, decisions: Decisions
+    ) -> None:
+        machine = Machine.of(problem.target)
+        scoring, mixing = (Product.behind(each.results[0]) for each in expression.heavy)
+        softmax = next(each for each in expression.steps if each.op.name == "softmax")
+        (logits,), lanes = softmax.operands, machine.lanes(scoring.sums.dtype)
+        row_stages = [stage.name for stage in stages_of(softmax.results, [logits])[:-1]]
+        row_stages.append(mixing.rows.name)
+        operands = [scoring.rows, scoring.columns, mixing.columns]
+        inline_all_but(s, [logits.name, *row_stages, *(tensor.name for tensor in operands)])
+
+        def multiply(result: str, rows: str, columns: str, sums: Tensor, which: str) -> None:
+            tiles, row = step.split(s, rows, decisions[f"{which}_rows"], "peel")
+            panel, column = step.split(s, columns, decisions[f"{which}_vectors"] * lanes, "peel")
+            arrange(s, result, [panel, tiles, row, column])
+            store_tile(s, row, column, lanes)
+            accumulate_tile(s, sums.name, tiles, lanes, decisions[f"{which}_unroll"])
+
+        result = expression.outputs[0].name
+        *batch, queries, columns = s.nest(result).loops
+        group, rows = step.split(s, queries, decisions["group_rows"])
+        block, group = step.split(s, group, decisions["task_groups"])
+        task = step.fuse(s, [*batch, block])
+        if machine.is_threaded:
+            step.parallel(s, task)
+        multiply(result, rows, columns, mixing.sums, "mix")
+        for name in reversed(row_stages):
+            lanes_stage = prepare_reduction(s, machine, name)
+            step.compute_at(s, name, group)
+            map_inner(s, machine, name, lanes_stage)
+        step.compute_at(s, logits.name, group)
+        multiply(logits.name, *s.nest(logits.name).loops[-2:], scoring.sums, "score")
+
+        is_reused = decisions["task_groups"] > 1
+        for tensor, which in zip(operands, (None, "score", "mix"), strict=True):
+            nest = s.nest(tensor.name)
+            is_ready = (
+                is_plain_read(s, nest, nest.axes[-2:]) and contiguous_axis(s, nest) is nest.axes[-1]
+            )
+            if is_ready and not (which and is_reused):
+                step.inline(s, tensor.name)
+                continue
+            step.compute_at(s, tensor.name, task if which else group)
+            if which:
+                layout = matrix_panels(tensor, decisions[f"{which}_vectors"] * lanes)
+                step.transform_layout(s, tensor.name, str(layout))
+            map_elements(s, machine, tensor.name, threaded=False)

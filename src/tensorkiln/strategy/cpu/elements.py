@@ -1,0 +1,169 @@
+"""Loops for one stage with no reuse to exploit: vectors along memory, and threads outside."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from tensorkiln import schedule as step
+from tensorkiln.ir.expr import Guard
+from tensorkiln.ir.index import product
+from tensorkiln.ir.layout import Layout
+from tensorkiln.ir.node import walk
+from tensorkiln.schedule import Nest, Schedule
+from tensorkiln.strategy.cpu.access import contiguous_axis, continues, innermost_axis
+from tensorkiln.strategy.cpu.machine import TASK_CYCLES, Machine, parts, typical
+
+_REDUCTION_VECTORS = 2
+"""Independent chains that a long reduction is cut into, to hide the latency of each step."""
+
+
+def inline_all_but(s: Schedule, kept: Collection[str]) -> None:
+    for nest in reversed(list(s.nests.values())):
+        if (
+            nest.name in s.nests
+            and nest.name not in kept
+            and not (nest.reducer or s.is_output(nest))
+        ):
+            step.inline(s, nest.name)
+
+
+def lanes_of(machine: Machine, nest: Nest) -> int:
+    return min(machine.lanes(tensor.dtype) for tensor in nest.outputs)
+
+
+def element_cycles(machine: Machine, nest: Nest) -> float:
+    """Roughly, for each element of the stage's result."""
+    terms = typical(product(axis.extent for axis in nest.reduce_axes))
+    return terms * (2 + sum(1 for _ in walk(nest.values)) / 2) / lanes_of(machine, nest)
+
+
+def memory_order(s: Schedule, nest: Nest) -> list[int]:
+    """The axes that have more than one element, outermost in memory first."""
+    layout, shape = s.layout(nest.outputs[0]), nest.outputs[0].shape
+    innermost = innermost_axis(layout, shape)
+    outer = [axis for axis in layout.order if shape[axis] != 1 and axis != innermost]
+    return outer if innermost is None else [*outer, innermost]
+
+
+def lay_out_like_operands(s: Schedule, name: str) -> None:
+    """Has an inner stage write along the axis that it reads along."""
+    nest = s.nest(name)
+    axis = contiguous_axis(s, nest)
+    if axis in nest.axes and nest.axes.index(axis) != memory_order(s, nest)[-1]:
+        last = nest.axes.index(axis)
+        order = [other for other in range(len(nest.axes)) if other != last]
+        step.transform_layout(s, name, str(Layout.permuted([*order, last])))
+
+
+def arrange(s: Schedule, name: str, loops: Sequence[str]) -> None:
+    """Makes these the innermost loops of a stage, in this order."""
+    current = s.nest(name).loops
+    wanted = (*(loop for loop in current if loop not in loops), *loops)
+    if wanted != current:
+        step.reorder(s, wanted)
+
+
+def share_out(
+    s: Schedule, machine: Machine, loops: Sequence[str], count: int, cycles: float
+) -> None:
+    """Runs `count` iterations of these adjacent loops on threads, if that is worth it."""
+    if not loops or not machine.is_threaded or count * cycles < 2 * TASK_CYCLES:
+        return
+    loop, batch = step.fuse(s, loops), int(TASK_CYCLES / 4 / cycles)
+    step.parallel(s, step.split(s, loop, batch)[0] if batch > 1 else loop)
+
+
+def map_elements(s: Schedule, machine: Machine, name: str, threaded: bool) -> None:
+    """For a stage without a reduction. Axes are merged only where it is computed whole."""
+    nest = s.nest(name)
+    order, lanes = memory_order(s, nest), lanes_of(machine, nest)
+    if not order:
+        return
+    axes = [nest.axes[axis] for axis in order]
+    loops = [nest.spatial_roots[axis] for axis in order]
+    arrange(s, name, loops)
+    run = 1
+    while (
+        not nest.computed_at and run < len(axes) and continues(s, nest, axes[-run - 1], axes[-run])
+    ):
+        run += 1
+    loops[-run:] = [step.fuse(s, loops[-run:])]
+    counts = [typical(axis.extent) for axis in axes[:-run]]
+    length = typical(product(axis.extent for axis in axes[-run:]))
+    cycles = element_cycles(machine, nest)
+    row, lane = step.split(s, loops.pop(), lanes)
+    inner = [row, lane]
+
+    # A transpose reads across its rows, so it goes down a few of them while their lines are hot.
+    across = contiguous_axis(s, nest)
+    if across in axes[:-run] and length > lanes:
+        position = axes.index(across)
+        loops[position], tile = step.split(s, loops[position], lanes)
+        inner.insert(1, tile)
+        counts[position], cycles = parts(counts[position], lanes), cycles * lanes * 4
+    elif threaded and length * cycles > TASK_CYCLES:
+        chunk = max(int(TASK_CYCLES / 4 / cycles) // lanes, 1)
+        piece, inner[0] = step.split(s, row, chunk)
+        loops, counts, length = (
+            [*loops, piece],
+            [*counts, parts(length, chunk * lanes)],
+            chunk * lanes,
+        )
+    arrange(s, name, [*loops, *inner])
+    if threaded:
+        is_fixed = all(isinstance(axis.extent, int) for axis in axes)
+        count = typical(product(counts)) if is_fixed else 1 << 20
+        share_out(s, machine, loops, count, length * cycles)
+    if _has_edges(nest, product(axis.extent for axis in axes[-run:]), lanes):
+        step.partition(s, inner[0])
+    step.vectorise(s, lane)
+
+
+def _has_edges(nest: Nest, length: object, lanes: int) -> bool:
+    is_ragged = not isinstance(length, int) or (length > lanes and length % lanes != 0)
+    return is_ragged or any(isinstance(term, Guard) for term in walk(nest.values))
+
+
+def reduces_along_memory(s: Schedule, nest: Nest) -> bool:
+    """Whether its vectors should run along a reduction axis, and not along its result."""
+    axis = contiguous_axis(s, nest)
+    return axis is not None and axis in nest.reduce_axes and typical(axis.extent) >= 4
+
+
+def prepare_reduction(s: Schedule, machine: Machine, name: str) -> str | None:
+    """Splits off the lanes of a reduction that runs along memory. It must come before placing it."""
+    nest = s.nest(name)
+    if not nest.reducer or not reduces_along_memory(s, nest):
+        return None
+    axis, lanes = contiguous_axis(s, nest), lanes_of(machine, nest)
+    assert axis is not None
+    is_long = isinstance(axis.extent, int) and axis.extent >= 4 * _REDUCTION_VECTORS * lanes
+    width = lanes * (_REDUCTION_VECTORS if is_long else 1)
+    return step.split_reduction(s, f"{name}/{axis.name}", width, keep="inner")
+
+
+def map_inner(s: Schedule, machine: Machine, name: str, partial: str | None) -> None:
+    """For any stage inside another's loop. `partial` is what `prepare_reduction` returned."""
+    nest = s.nest(name)
+    if not nest.reducer:
+        map_elements(s, machine, name, threaded=False)
+        return
+    loops = [nest.spatial_roots[axis] for axis in memory_order(s, nest)]
+    if partial is None:
+        if loops:
+            row, lane = step.split(s, loops.pop(), lanes_of(machine, nest))
+            arrange(s, name, [*loops, row, *nest.reduce_roots, lane])
+            step.vectorise(s, lane)
+        return
+    if home := (nest.spatial_roots[-1] if nest.axes else nest.computed_at):
+        step.compute_at(s, partial, home)
+        step.store_at(s, partial, scope="local")
+    lanes_nest = s.nest(partial)
+    lane = lanes_nest.spatial_roots[-1]
+    arrange(s, partial, [*lanes_nest.reduce_roots, lane])
+    if lanes_nest.limits:
+        steps = next(k for k in lanes_nest.reduce_axes if k.name == nest.reduce_axes[0].name)
+        step.partition(s, f"{partial}/{steps.name}")
+    step.vectorise(s, lane)
+    if nest.reducer.op:
+        step.vectorise(s, nest.reduce_roots[0])

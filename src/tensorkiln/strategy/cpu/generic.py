@@ -1,0 +1,206 @@
+"""The schedule for any kernel at all: elementwise work, and reductions with what surrounds them.
+
+Cheap stages are inlined. The rest are computed a row (or a vector of columns) at a time inside the
+stage that reads them, which makes one pass over memory of a softmax or a normalisation.
+"""
+
+from __future__ import annotations
+
+from tensorkiln import schedule as step
+from tensorkiln.graph.workload import Expression
+from tensorkiln.ir.expr import Call, Load
+from tensorkiln.ir.index import Index, product
+from tensorkiln.ir.layout import Layout
+from tensorkiln.ir.node import walk
+from tensorkiln.ir.scalar_ops import SCALAR_OPS
+from tensorkiln.schedule import Nest, Schedule
+from tensorkiln.strategy.algorithm import Algorithm, Decisions
+from tensorkiln.strategy.cpu.elements import (
+    arrange,
+    element_cycles,
+    lanes_of,
+    lay_out_like_operands,
+    map_elements,
+    map_inner,
+    memory_order,
+    prepare_reduction,
+    reduces_along_memory,
+    share_out,
+)
+from tensorkiln.strategy.cpu.machine import STRIDED_CYCLES, TASK_CYCLES, Machine, parts, typical
+from tensorkiln.strategy.problem import Problem
+
+_UNTILED_SLOWDOWN = 100
+"""Makes it the last resort for a heavy operator."""
+
+
+class Generic(Algorithm):
+    name = "generic"
+
+    def applies(self, problem: Problem) -> bool:
+        return True
+
+    def natural_layout(self, problem: Problem) -> Layout | None:
+        """The layout of the largest operand, carried through each step that keeps its axes."""
+        expression = problem.workload.reference
+        orders = {
+            tensor: layout.order
+            for tensor, layout in zip(expression.inputs, problem.input_layouts, strict=True)
+            if not layout.is_row_major(tensor.shape)
+        }
+        for each in expression.steps:
+            for result in each.results:
+                ordered = [x for x in each.operands if x in orders and x.rank == result.rank]
+                if ordered and each.op.name != "reshape":
+                    order = orders[max(ordered, key=lambda x: typical(product(x.shape)))]
+                    moved = each.attributes["order"] if each.op.name == "transpose" else None
+                    orders[result] = tuple(map(moved.index, order)) if moved else order
+        output = expression.outputs[0]
+        alike = (
+            orders[x]
+            for x in (output, *expression.inputs)
+            if x in orders and x.shape == output.shape
+        )
+        layout = Layout.permuted(next(alike, range(output.rank)))
+        return None if layout.is_row_major(output.shape) else layout
+
+    def estimate(self, problem: Problem) -> float:
+        output = problem.workload.reference.outputs[0]
+        size = typical(product(output.shape))
+        natural = self.natural_layout(problem) or Layout.plain(output.rank)
+        cycles = size * (1 + STRIDED_CYCLES * (natural != problem.output_layouts[0]))
+        for heavy in problem.heavy:
+            reduced = getattr(heavy.results[0].stage, "reduce_axes", ())
+            terms = product((*heavy.results[0].shape, *(axis.extent for axis in reduced)))
+            cycles += _UNTILED_SLOWDOWN * (typical(terms) + (1 << 20))
+        return cycles
+
+    def schedule(
+        self, s: Schedule, expression: Expression, problem: Problem, decisions: Decisions
+    ) -> None:
+        machine = Machine.of(problem.target)
+        for nest in reversed(list(s.nests.values())):
+            if nest.name in s.nests and _is_worth_inlining(s, s.nest(nest.name)):
+                step.inline(s, nest.name)
+        for nest in list(s.nests.values()):
+            if not nest.routine and not s.is_output(nest):
+                lay_out_like_operands(s, nest.name)
+        waiting = [nest.name for nest in s.nests.values() if not nest.routine]
+        while waiting:
+            done = _schedule_family(s, machine, waiting.pop(), waiting)
+            waiting = [name for name in waiting if name not in done]
+
+
+def _is_worth_inlining(s: Schedule, nest: Nest) -> bool:
+    readers = s.readers(*nest.outputs)
+    if nest.reducer or s.is_output(nest) or any(n.routine for n in (nest, *readers)):
+        return False
+    calls = [term for term in walk(nest.values) if isinstance(term, Call)]
+    if not calls and len(nest.loads) < 2:
+        return True
+    reads = [(n, load) for n in readers for load in n.loads if load.tensor in nest.outputs]
+    is_costly = any(call.op in SCALAR_OPS and SCALAR_OPS[call.op].costly for call in calls)
+    if is_costly:
+        return len(reads) == 1 and not _is_repeated(*reads[0])
+    return len(reads) <= (2 if _full_loads(nest) < 2 else 1)
+
+
+def _full_loads(nest: Nest) -> int:
+    return sum(not _is_repeated(nest, load) for load in nest.loads)
+
+
+def _is_repeated(reader: Nest, load: Load) -> bool:
+    """Whether the reader comes back to the same element, as a broadcast does."""
+    return any(a.high and a not in load.variables for a in reader.axes + reader.reduce_axes)
+
+
+def _schedule_family(s: Schedule, machine: Machine, name: str, earlier: list[str]) -> list[str]:
+    """Schedules a top-level stage, and returns the earlier stages that it took inside."""
+    head = s.nest(name)
+    if head.reducer and not memory_order(s, head):
+        map_inner(s, machine, name, prepare_reduction(s, machine, name))
+        return []
+    if head.reducer:
+        earlier = [*earlier, _work_stage(s, name)]
+    head = s.nest(name)
+    members, shared = _family(s, machine, head, earlier)
+    if not members:
+        map_elements(s, machine, name, threaded=True)
+        return []
+
+    order, lanes = memory_order(s, head), lanes_of(machine, head)
+    outer = [head.spatial_roots[axis] for axis in order if axis in shared]
+    inner = [head.spatial_roots[axis] for axis in order if axis not in shared]
+    count = product(head.axes[axis].extent for axis in shared)
+    cycles = sum(_total_cycles(machine, s.nest(n)) for n in (name, *members)) / typical(count)
+    by_rows = any(reduces_along_memory(s, s.nest(member)) for member in members)
+    if order[-1] in shared and (not by_rows or not inner):
+        outer[-1], lane = step.split(s, outer[-1], lanes)
+        inner.append(lane)
+        count, cycles = (
+            parts(typical(count), lanes) if isinstance(count, int) else count,
+            cycles * lanes,
+        )
+    else:
+        inner[-1:] = step.split(s, inner[-1], lanes)
+        length = next(head.axes[a].extent for a in reversed(order) if a not in shared)
+        if not isinstance(length, int) or length % lanes:
+            step.partition(s, inner[-2])
+    arrange(s, name, outer + inner)
+    share_out(s, machine, outer, count if isinstance(count, int) else 1 << 20, cycles)
+    step.vectorise(s, inner[-1])
+
+    home = s.nest(name).loops[-len(inner) - 1]
+    for member in members:
+        partial = prepare_reduction(s, machine, member)
+        step.compute_at(s, member, home)
+        if product(s.nest(member).outputs[0].shape) == product(head.axes[a].extent for a in shared):
+            step.store_at(s, member, scope="local")
+        map_inner(s, machine, member, partial)
+    return members
+
+
+def _work_stage(s: Schedule, name: str) -> str:
+    work = step.cache_write(s, name)
+    step.transform_layout(s, work, str(s.layout(s.nest(name).outputs[0])))
+    return work
+
+
+def _total_cycles(machine: Machine, nest: Nest) -> float:
+    return element_cycles(machine, nest) * typical(product(nest.outputs[0].shape))
+
+
+def _family(
+    s: Schedule, machine: Machine, head: Nest, earlier: list[str]
+) -> tuple[list[str], set[int]]:
+    """The stages to compute inside `head`, readers first, and the axes of `head` to do it along.
+
+    Along those axes every member is read only at the reader's own position, so none of its
+    elements is computed twice.
+    """
+    shared = set(memory_order(s, head))
+    follows: dict[str, dict[int, Index]] = {head.name: {a: head.axes[a] for a in shared}}
+    for name in reversed(earlier):
+        nest = s.nest(name)
+        readers = s.readers(*nest.outputs)
+        if s.is_output(nest) or any(reader.name not in follows for reader in readers):
+            continue
+        own = {}
+        for axis in shared:
+            positions = {
+                _position_of(follows[reader.name][axis], load)
+                for reader in readers
+                for load in reader.loads
+                if load.tensor in nest.outputs
+            }
+            if len(positions) == 1 and (position := positions.pop()) is not None:
+                own[axis] = nest.axes[position]
+        tasks = typical(product(head.axes[axis].extent for axis in own))
+        is_starved = tasks < machine.cores and _total_cycles(machine, nest) > 4 * TASK_CYCLES
+        if own and (len(own) == len(memory_order(s, head)) or not is_starved):
+            follows[name], shared = dict(own), set(own)
+    return list(follows)[1:], shared
+
+
+def _position_of(axis: Index, load: Load) -> int | None:
+    return load.operands.index(axis) if load.operands.count(axis) == 1 else None

@@ -1,0 +1,115 @@
+"""Pooling and depthwise convolution: vectors along channels, and a tile of pixels along a row."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from tensorkiln import schedule as step
+from tensorkiln.graph.operator import Compute
+from tensorkiln.graph.workload import Expression
+from tensorkiln.ir.index import Shape, product
+from tensorkiln.ir.layout import Layout
+from tensorkiln.ir.tensor import Tensor, compute
+from tensorkiln.ops import window
+from tensorkiln.schedule import Schedule
+from tensorkiln.strategy.algorithm import Algorithm, Decisions
+from tensorkiln.strategy.cpu.access import contiguous_axis, is_plain_read
+from tensorkiln.strategy.cpu.elements import arrange, inline_all_but, map_elements, share_out
+from tensorkiln.strategy.cpu.gemm import has_work, scatter_cycles
+from tensorkiln.strategy.cpu.machine import Machine, even_size, parts, typical
+from tensorkiln.strategy.problem import Problem
+
+_LONGEST_UNROLLED_ROW = 7
+
+
+def _staged(compute_sums: Compute) -> Compute:
+    """The operator's own expression, between stages that copy its operands and its result."""
+
+    def define(x: Tensor, *weights: Tensor, **attributes: Any) -> Tensor:
+        image = compute("image", x.shape, lambda i: x[i])
+        taps = [compute("taps", w.shape, w.__getitem__) for w in weights]
+        sums = compute_sums(image, *taps, **attributes)
+        assert isinstance(sums, Tensor)
+        return compute("stencil", sums.shape, lambda i: sums[i])
+
+    return define
+
+
+class Stencil(Algorithm):
+    name = "stencil"
+
+    def applies(self, problem: Problem) -> bool:
+        if problem.has_heavy("conv"):
+            (_, w), groups = problem.heavy[0].operands, problem.heavy[0].attributes["groups"]
+            return w.shape[:2] == (groups, 1) and has_work(problem)
+        return problem.has_heavy("pool") and has_work(problem)
+
+    def natural_layout(self, problem: Problem) -> Layout:
+        return Layout.channels_last(problem.heavy[0].results[0].rank)
+
+    def alternatives(self, problem: Problem) -> Mapping[str, Compute]:
+        return {op.name: _staged(op.compute) for op in (window.conv, window.pool)}
+
+    def _window(self, problem: Problem) -> Shape:
+        heavy = problem.heavy[0]
+        size: Shape = heavy.attributes.get("size") or heavy.operands[1].shape[2:]
+        return size
+
+    def estimate(self, problem: Problem) -> float:
+        result = problem.heavy[0].results[0]
+        vectors = parts(typical(result.shape[1]), Machine.of(problem.target).lanes(result.dtype))
+        terms = product((result.shape[0], *result.shape[2:], *self._window(problem)))
+        return vectors * typical(terms) / 2 + scatter_cycles(problem, 1)
+
+    def default_decisions(self, problem: Problem) -> Decisions:
+        width = problem.heavy[0].results[0].shape[-1]
+        return {"tile_pixels": even_size(width, 8) if isinstance(width, int) else 4}
+
+    def schedule(
+        self, s: Schedule, expression: Expression, problem: Problem, decisions: Decisions
+    ) -> None:
+        machine, (heavy,) = Machine.of(problem.target), expression.heavy
+        shape, size = heavy.results[0].shape, self._window(problem)
+        lanes = machine.lanes(heavy.results[0].dtype)
+        sums = s.nest(heavy.results[0].name).inputs[0]
+        image = s.readers(heavy.operands[0])[0].name
+        staged = {image: Layout.channels_last(len(shape))}
+        for taps in s.nest(sums.name).inputs[1:]:
+            staged[taps.name] = Layout.plain(taps.rank).blocked(0, lanes)
+            if s.is_constant(taps):
+                step.precompute(s, taps.name, str(staged.pop(taps.name)))
+        inline_all_but(s, staged)
+        nest = s.nest(image)
+        if is_plain_read(s, nest, nest.axes) and contiguous_axis(s, nest) is nest.axes[1]:
+            step.inline(s, image)
+            del staged[image]
+        for name, layout in staged.items():
+            step.transform_layout(s, name, str(layout))
+            map_elements(s, machine, name, threaded=True)
+
+        result = expression.outputs[0].name
+        batch, channels, *rows, row = s.nest(result).loops
+        vectors, lane = step.split(s, channels, lanes)
+        tiles, pixel = step.split(s, row, decisions["tile_pixels"], "peel")
+        outer, inner = ([batch, *rows], [tiles, vectors]) if rows else ([batch, tiles], [vectors])
+        arrange(s, result, [*outer, *inner, pixel, lane])
+        cycles = self.estimate(problem) * 2
+        count = typical(product((shape[0], *shape[2:-1]))) * (
+            1 if rows else parts(typical(shape[-1]), 8)
+        )
+        is_fixed = all(isinstance(extent, int) for extent in shape)
+        share_out(s, machine, outer, count if is_fixed else 1 << 20, cycles / count)
+        step.partition(s, inner[0])
+        step.unroll(s, pixel)
+        step.vectorise(s, lane)
+
+        nest = s.nest(sums.name)
+        step.compute_at(s, sums.name, vectors)
+        step.transform_layout(s, sums.name, str(Layout.plain(sums.rank).blocked(1, lanes)))
+        step.store_at(s, sums.name, scope="local")
+        arrange(s, sums.name, [*nest.reduce_roots, nest.spatial_roots[-1], nest.spatial_roots[1]])
+        if isinstance(size[-1], int) and size[-1] <= _LONGEST_UNROLLED_ROW:
+            step.unroll(s, nest.reduce_roots[-1])
+        step.unroll(s, nest.spatial_roots[-1])
+        step.vectorise(s, nest.spatial_roots[1])

@@ -1,0 +1,172 @@
+"""Winograd convolution, fused: a block of tiles is transformed, multiplied and finished in cache."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from tensorkiln import schedule as step
+from tensorkiln.base.dtypes import FLOAT32
+from tensorkiln.graph.operator import Compute
+from tensorkiln.graph.workload import Expression
+from tensorkiln.ir.index import Index, ceil_div, product
+from tensorkiln.ir.layout import Layout
+from tensorkiln.ir.tensor import Tensor, compute
+from tensorkiln.schedule import Schedule
+from tensorkiln.strategy.algorithm import Algorithm, Decisions
+from tensorkiln.strategy.cpu.access import contiguous_axis, is_plain_read
+from tensorkiln.strategy.cpu.elements import arrange, inline_all_but, map_elements
+from tensorkiln.strategy.cpu.gemm import has_work, scatter_cycles
+from tensorkiln.strategy.cpu.machine import (
+    MEMORY_BYTES_PER_CYCLE,
+    Machine,
+    Tile,
+    even_size,
+    parts,
+    typical,
+)
+from tensorkiln.strategy.cpu.tiles import accumulate_tile, reduction_unroll, store_tile
+from tensorkiln.strategy.cpu.winograd_transforms import winograd_conv
+from tensorkiln.strategy.problem import Problem
+
+_TRANSFORM_CYCLES = 4
+"""For each vector that is transformed, with its trip through the second-level cache."""
+
+
+class Winograd(Algorithm):
+    def __init__(self, tile: int) -> None:
+        self.name, self._tile, self._points = f"winograd{tile}", tile, (tile + 2) ** 2
+
+    def applies(self, problem: Problem) -> bool:
+        if not problem.has_heavy("conv") or not has_work(problem):
+            return False
+        (conv,) = problem.heavy
+        w, attributes = conv.operands[1], conv.attributes
+        return (
+            w in problem.workload.reference.constants
+            and w.dtype is FLOAT32
+            and w.shape[2:] == (3, 3)
+            and (attributes["groups"], *attributes["strides"], *attributes["dilations"]) == (1,) * 5
+        )
+
+    def natural_layout(self, problem: Problem) -> Layout:
+        return Layout.channels_last(4)
+
+    def alternatives(self, problem: Problem) -> Mapping[str, Compute]:
+        def conv(x: Tensor, w: Tensor, **attributes: Any) -> Tensor:
+            image = compute("image", x.shape, lambda i: x[i])
+            return winograd_conv(image, w, tile=self._tile, **attributes)
+
+        return {"conv": conv}
+
+    def _sizes(self, problem: Problem) -> tuple[int, Index, int, int]:
+        """Images, tiles in each, input channels and output channels."""
+        (conv,) = problem.heavy
+        images, filters, *pixels = conv.results[0].shape
+        tiles = product(ceil_div(extent, self._tile) for extent in pixels)
+        return typical(images), tiles, typical(conv.operands[1].shape[1]), typical(filters)
+
+    def estimate(self, problem: Problem) -> float:
+        machine, d = Machine.of(problem.target), self.default_decisions(problem)
+        images, tiles, channels, filters = self._sizes(problem)
+        inward, outward = (parts(n, machine.lanes(FLOAT32)) for n in (channels, filters))
+        tile = Tile(d["tile_rows"], d["tile_vectors"])
+        multiplying = images * machine.sweep_cycles(tile, typical(tiles), outward) * (channels + 4)
+        streaming = channels * filters * FLOAT32.size / MEMORY_BYTES_PER_CYCLE
+        transforming = images * typical(tiles) * (inward + outward) * _TRANSFORM_CYCLES
+        point = max(multiplying, streaming) + 0.2 * min(multiplying, streaming) + transforming
+        return self._points * point + scatter_cycles(problem, 1)
+
+    def default_decisions(self, problem: Problem) -> Decisions:
+        machine = Machine.of(problem.target)
+        images, tiles, channels, filters = self._sizes(problem)
+        count, lanes = typical(tiles), machine.lanes(FLOAT32)
+        is_fixed = isinstance(tiles, int)
+        tile = machine.best_tile(
+            count if is_fixed else 60, parts(filters, lanes), 14 if is_fixed else 6
+        )
+        tile_bytes = self._points * (channels + tile.vectors * lanes) * FLOAT32.size
+        block = max(machine.l2_bytes * 2 // 5 // tile_bytes, 2 * tile.rows)
+        # With few tiles and many weights, threads share the tiles and divide the weights.
+        is_shared = is_fixed and images * count < 2 * machine.cores * block and count <= 2 * block
+        block = even_size(count, count if is_shared else block, tile.rows) if is_fixed else block
+        while (
+            not is_shared
+            and block > 2 * tile.rows
+            and not machine.is_balanced(images * parts(count, block))
+        ):
+            block -= tile.rows
+        return {
+            "tile_rows": tile.rows,
+            "tile_vectors": tile.vectors,
+            "block_tiles": max(block // tile.rows, 1),
+            "share_input": int(is_shared),
+            "unroll": reduction_unroll(channels, tile),
+        }
+
+    def schedule(
+        self, s: Schedule, expression: Expression, problem: Problem, decisions: Decisions
+    ) -> None:
+        machine = Machine.of(problem.target)
+        lanes = machine.lanes(FLOAT32)
+        width = decisions["tile_vectors"] * lanes
+        step.precompute(s, "filters", str(Layout.permuted((2, 0, 1, 3)).blocked(2, width)))
+        inline_all_but(s, ["image", "half_spread", "spread", "products", "half_tiles"])
+        image = s.nest("image")
+        if is_plain_read(s, image, image.axes) and contiguous_axis(s, image) is image.axes[1]:
+            step.inline(s, "image")
+        else:
+            step.transform_layout(s, "image", str(Layout.channels_last(4)))
+            map_elements(s, machine, "image", threaded=True)
+
+        result = expression.outputs[0].name
+        batch, channels, height, breadth = s.nest(result).loops
+        (down, y), (across, x) = (step.split(s, loop, self._tile) for loop in (height, breadth))
+        panel, column = step.split(s, channels, width, "peel")
+        vector, lane = step.split(s, column, lanes)
+        arrange(s, result, [down, across, panel, vector, y, x, lane])
+        block_size = decisions["block_tiles"] * decisions["tile_rows"]
+        block, tile = step.split(s, step.fuse(s, [down, across]), block_size)
+        arrange(s, result, [batch, block, panel, tile, vector, y, x, lane])
+        if decisions["share_input"]:
+            task = panel = step.fuse(s, [batch, block, panel])
+        else:
+            task = step.fuse(s, [batch, block])
+        if machine.is_threaded:
+            step.parallel(s, task)
+        _finish_in_registers(s, [y, x, lane], "half_tiles", vector, lanes)
+
+        step.compute_at(s, "products", panel)
+        step.transform_layout(
+            s, "products", str(Layout.permuted((0, 3, 1, 2, 4)).blocked(4, width))
+        )
+        step.store_at(s, "products", padding=[[1, lanes]])
+        _, _, point, tiles, columns = s.nest("products").loops
+        tiles, row = step.split(s, tiles, decisions["tile_rows"], "peel")
+        store_tile(s, row, columns, lanes)
+        depth = accumulate_tile(s, "sums", tiles, lanes, decisions["unroll"])
+        step.prefetch(s, "filters", over=point, at=depth, distance=2)
+
+        if not decisions["share_input"]:
+            step.compute_at(s, "spread", task)
+        step.store_at(s, "spread", padding=[[2, lanes], [3, lanes]])
+        batch, y, x, tiles, channels = s.nest("spread").loops
+        vector, lane = step.split(s, channels, lanes)
+        arrange(s, "spread", [batch, tiles, vector, y, x, lane])
+        if decisions["share_input"] and machine.is_threaded:
+            step.parallel(s, step.fuse(s, [batch, tiles]))
+        step.partition(s, vector)
+        _finish_in_registers(s, [y, x, lane], "half_spread", vector, lanes)
+
+
+def _finish_in_registers(s: Schedule, loops: list[str], half: str, at: str, lanes: int) -> None:
+    """Unrolls both halves of a transform, for one vector of channels of one tile."""
+    step.compute_at(s, half, at)
+    step.transform_layout(s, half, str(Layout.plain(5).blocked(4, lanes)))
+    step.store_at(s, half, scope="local")
+    _, y, x, _, channels = s.nest(half).loops
+    arrange(s, half, [x, y, channels])
+    for *unrolled, lane in (loops, [x, y, channels]):
+        for loop in unrolled:
+            step.unroll(s, loop)
+        step.vectorise(s, lane)

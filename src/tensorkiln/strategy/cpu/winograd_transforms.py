@@ -1,0 +1,107 @@
+"""A 3x3 convolution of stride 1 by Winograd's method, as a tensor expression.
+
+F(m, 3) computes an m by m tile from (m + 2)**2 products for each pair of channels. It interpolates
+at zero, at pairs of opposite points, and at infinity. Each transform is written out as sums that
+share their even and odd halves.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tensorkiln.ir.expr import Expr, call, choose
+from tensorkiln.ir.index import Index, ceil_div
+from tensorkiln.ir.tensor import Indices, Tensor, compute, reduce
+from tensorkiln.ops.movement import padded, replaced
+from tensorkiln.ops.window import Window
+
+_PAIRS = {2: (1.0,), 4: (0.625, 1.5)}
+"""Points near 1 and its reciprocal lose a few times less precision than the usual 1 and 2."""
+
+Transform = Callable[[Sequence[Expr]], Sequence[Expr]]
+
+
+def _fma(factor: float, x: Expr, y: Expr) -> Expr:
+    return y + x if factor == 1 else y - x if factor == -1 else call("fma", x, factor, y)
+
+
+def _input_transform(d: Sequence[Expr]) -> list[Expr]:
+    if len(d) == 4:
+        return [d[2] - d[0], d[2] + d[1], d[2] - d[1], d[3] - d[1]]
+    a, b = _PAIRS[4]
+    ends = [_fma(a * a * b * b, d[j], _fma(-a * a - b * b, d[j + 2], d[j + 4])) for j in (0, 1)]
+    middle = []
+    for point, other in ((a, b), (b, a)):
+        even, odd = _fma(-other * other, d[2], d[4]), _fma(-other * other, d[1], d[3])
+        middle += [_fma(point, odd, even), _fma(-point, odd, even)]
+    return [ends[0], *middle, ends[1]]
+
+
+def _filter_transform(tile: int, g: Sequence[Expr]) -> list[Expr]:
+    points = [0.0, *(sign * point for point in _PAIRS[tile] for sign in (1, -1))]
+    scales = [1 / math.prod(p - q for q in points if q != p) for p in points]
+    finite = [(g[0] + g[1] * p + g[2] * (p * p)) * k for p, k in zip(points, scales, strict=True)]
+    return [*finite, g[2]]
+
+
+def _output_transform(m: Sequence[Expr]) -> list[Expr]:
+    tile = len(m) - 2
+    results = []
+    for power in range(tile):
+        total = m[0] if power == 0 else m[-1] if power == tile - 1 else None
+        for pair, point in enumerate(_PAIRS[tile]):
+            plus, minus = m[1 + 2 * pair], m[2 + 2 * pair]
+            half = plus - minus if power % 2 else plus + minus
+            total = half * point**power if total is None else _fma(point**power, half, total)
+        assert total is not None
+        results.append(total)
+    return results
+
+
+def _along(name: str, x: Tensor, axis: int, count: int, transform: Transform) -> Tensor:
+    """Applies a transform with `count` results to each line of `x` along an axis."""
+    length = x.shape[axis]
+    assert isinstance(length, int)
+
+    def element(i: Indices) -> Expr:
+        return choose(i[axis], transform([x[replaced(i, axis, j)] for j in range(length)]))
+
+    return compute(name, replaced(x.shape, axis, count), element)
+
+
+def winograd_conv(x: Tensor, w: Tensor, *, tile: int, groups: int, **attributes: Any) -> Tensor:
+    """Every stage between the operands and the result has the axes (image, y, x, tile, channel)."""
+    window, span = Window(w.shape[2:], **attributes), tile + 2
+    height, width = window.output_shape(x)
+    down, across = ceil_div(height, tile), ceil_div(width, tile)
+    spare: tuple[Index, ...] = (down * tile - height, across * tile - width)
+    after = [a + b for a, b in zip(window.after, spare, strict=True)]
+    source = padded(x, (0, 0, *window.before), (0, 0, *after), 0)
+
+    def patch(i: Indices) -> Expr:
+        return source[i[0], i[4], i[3] // across * tile + i[1], i[3] % across * tile + i[2]]
+
+    patches = compute("patches", (x.shape[0], span, span, down * across, x.shape[1]), patch)
+    half_spread = _along("half_spread", patches, 1, span, _input_transform)
+    spread = _along("spread", half_spread, 2, span, _input_transform)
+
+    taps = compute("taps", (3, 3, w.shape[0], w.shape[1]), lambda i: w[i[2], i[3], i[0], i[1]])
+    half_filters = _along("half_filters", taps, 0, span, lambda g: _filter_transform(tile, g))
+    filters = _along("filters", half_filters, 1, span, lambda g: _filter_transform(tile, g))
+
+    sums = reduce(
+        "sums",
+        (x.shape[0], span, span, down * across, w.shape[0]),
+        (x.shape[1],),
+        lambda i, k: spread[(*i[:4], *k)] * filters[i[1], i[2], i[4], k[0]],
+    )
+    products = compute("products", sums.shape, lambda i: sums[i])
+    half_tiles = _along("half_tiles", products, 1, tile, _output_transform)
+    tiles = _along("tiles", half_tiles, 2, tile, _output_transform)
+    return compute(
+        "conv",
+        (x.shape[0], w.shape[0], height, width),
+        lambda i: tiles[i[0], i[2] % tile, i[3] % tile, i[2] // tile * across + i[3] // tile, i[1]],
+    )
