@@ -32,7 +32,7 @@ Progress = Callable[[str, int, int], None]
 
 PASSES = (
     simplify,
-    fold_scales,  # After simplify, which clears reshapes and pads from between a layer and its scale.
+    fold_scales,  # After simplify, which clears the way between a layer and its scale.
     fuse,
 )
 

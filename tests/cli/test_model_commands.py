@@ -72,7 +72,9 @@ def test_inspect_shows_what_was_fused_and_the_code(cli):
         "inspect", "dense.onnx", *SHAPES, "--dump-code", ",".join(forms), "--json"
     ).report()
     assert report["outputs"] == [{"name": OUTPUT, "dtype": "float32", "shape": [3, 8]}]
-    assert any({"/dense/MatMul", "/dense/Relu"} <= set(call["nodes"]) for call in report["calls"])
+    assert [call["nodes"] for call in report["calls"]] == [
+        ["MatMul '/dense/MatMul'", "Relu '/dense/Relu'"]
+    ]
     assert [form for form, code in report["code"].items() if code] == forms
 
 

@@ -30,7 +30,8 @@ class DType:
             return np.dtype(self.name)
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, self.name))
+        extended: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self.name))
+        return extended
 
     @property
     def size(self) -> int:

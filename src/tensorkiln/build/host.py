@@ -177,7 +177,7 @@ class HostProgram:
             offset = self.memory.arena.take(size)
             return Buffer(_ARENA + offset, offset=offset)
         if high(size) >> 63:  # The true size could wrap, so it is first worked out roughly.
-            rough = const(1, FLOAT64)
+            rough: Expr = const(1, FLOAT64)
             for extent in value.shape:
                 rough = rough * extent
             self._fail_unless(rough <= LIMIT, sources, "the result is too large to fit in memory")

@@ -459,15 +459,13 @@ def ravel(indices: Sequence[Index], shape: Sequence[Index]) -> Index:
 
 def unravel(position: Index, shape: Sequence[Index]) -> tuple[Index, ...]:
     """The element at a row-major position, which must be inside the shape."""
-    if 0 in shape:
-        return (0,) * len(shape)  # Into an empty tensor, which nothing reads.
-    indices = []
-    for extent in reversed(shape[1:]):
-        indices.append(position % extent)
-        position = position // extent
-    if shape:
-        indices.append(0 if shape[0] == 1 else position)
-    return tuple(reversed(indices))
+    indices: list[Index] = [0] * len(shape)
+    axes = [] if 0 in shape else [axis for axis, extent in enumerate(shape) if extent != 1]
+    for axis in reversed(axes[1:]):
+        indices[axis], position = position % shape[axis], position // shape[axis]
+    if axes:
+        indices[axes[0]] = position
+    return tuple(indices)
 
 
 def stride_of(index: Index, var: SymInt) -> Index | None:

@@ -29,7 +29,9 @@ def _is_per_channel(factor: Value, layer: Value) -> bool:
         return False
     others_are_one = all(extent == 1 for other, extent in enumerate(shape) if other != axis)
     return (
-        others_are_one and shape[axis] in (1, layer.shape[axis]) and np.isfinite(factor.data).all()
+        others_are_one
+        and shape[axis] in (1, layer.shape[axis])
+        and bool(np.isfinite(factor.data).all())
     )
 
 

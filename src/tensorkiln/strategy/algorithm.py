@@ -36,7 +36,7 @@ class Algorithm(ABC):
         """Takes the steps that these decisions stand for."""
 
     def natural_layout(self, problem: Problem) -> Layout | None:
-        """The layout that it writes its one output in most cheaply, if that is not the plain one."""
+        """The layout that it writes its one output in most cheaply. None means the plain one."""
         return None
 
     def alternatives(self, problem: Problem) -> Mapping[str, Compute]:

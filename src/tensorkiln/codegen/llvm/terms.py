@@ -97,7 +97,7 @@ class Terms:
     @contextmanager
     def scope(self, mask: Value | None = None) -> Iterator[None]:
         """Code that may not run, or may run for only the lanes in `mask`."""
-        tables = self._known, self._read, self._variables
+        tables: tuple[dict[Any, Any], ...] = self._known, self._read, self._variables
         sizes, lanes, varying = [len(table) for table in tables], self.lanes, set(self._varying)
         if mask is not None and lanes is not None:
             self.lanes = replace(lanes, mask=mask)

@@ -34,7 +34,7 @@ def contiguous_axis(s: Schedule, nest: Nest) -> Var | None:
 
 
 def continues(s: Schedule, nest: Nest, outer: Var, inner: Var) -> bool:
-    """Whether the stage could run over two axes as over one, with no division to tell them apart."""
+    """Whether the stage could run over two axes as one, with no division to tell them apart."""
     here = nest.outputs[0][[axis.value for axis in nest.axes]]
     assert isinstance(here, Load)
     indices = [offset_of(s, load) for load in (here, *nest.loads)]

@@ -105,7 +105,8 @@ class Attention(Algorithm):
             step.compute_at(s, name, group)
             map_inner(s, machine, name, lanes_stage)
         step.compute_at(s, logits.name, group)
-        multiply(logits.name, *s.nest(logits.name).loops[-2:], scoring.sums, "score")
+        *_, rows, columns = s.nest(logits.name).loops
+        multiply(logits.name, rows, columns, scoring.sums, "score")
 
         is_reused = decisions["task_groups"] > 1
         for tensor, which in zip(operands, (None, "score", "mix"), strict=True):

@@ -131,7 +131,7 @@ def reduces_along_memory(s: Schedule, nest: Nest) -> bool:
 
 
 def prepare_reduction(s: Schedule, machine: Machine, name: str) -> str | None:
-    """Splits off the lanes of a reduction that runs along memory. It must come before placing it."""
+    """Splits off the lanes of a reduction that runs along memory. Call it before placing it."""
     nest = s.nest(name)
     if not nest.reducer or not reduces_along_memory(s, nest):
         return None

@@ -1,4 +1,4 @@
-"""Winograd convolution, fused: a block of tiles is transformed, multiplied and finished in cache."""
+"""Fused Winograd convolution: a block of tiles is transformed, multiplied and finished in cache."""
 
 from __future__ import annotations
 
