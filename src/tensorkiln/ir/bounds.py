@@ -28,6 +28,7 @@ Facts: TypeAlias = tuple[SymInt, ...]
 """Indices that are known not to be negative."""
 
 _PROOF_STEPS = 6
+_MOST_CHOICES = 4
 _NO_GOAL = -(1 << 200)
 
 
@@ -52,14 +53,14 @@ def _ceiling(index: Index, goal: int, facts: Facts, steps: int) -> int:
     if isinstance(index, int) or best <= goal or steps == 0 or index.low > goal > _NO_GOAL:
         return best
     terms, _ = terms_of(index)
-    for atom, factor in terms.items():
-        if isinstance(atom, Extremum):
-            rest = index - atom * factor
-            cases = (_ceiling(rest + x * factor, goal, facts, steps - 1) for x in atom.operands)
-            best = min(best, max(cases) if factor * atom.sign > 0 else min(cases))
-            break
-    if best <= goal:
-        return best
+    choices = [atom for atom in terms if isinstance(atom, Extremum)]
+    if choices and len(choices) <= _MOST_CHOICES:
+        atom, factor = choices[0], terms[choices[0]]
+        rest = index - atom * factor
+        cases = (_ceiling(rest + x * factor, goal, facts, steps) for x in atom.operands)
+        best = min(best, max(cases) if factor * atom.sign > 0 else min(cases))
+    if choices:
+        return best  # Relaxing would build minima and maxima, which calls for proofs without end.
     for larger, scale, remaining in _relaxations(index, facts):
         scaled_goal = goal if goal == _NO_GOAL else goal * scale + scale - 1
         best = min(best, _ceiling(larger, scaled_goal, remaining, steps - 1) // scale)

@@ -277,9 +277,11 @@ def _from_terms(terms: Terms, constant: int) -> Index:
     if not atoms:
         return constant
     if len(atoms) > 1:
-        for atom in atoms:
-            if isinstance(atom, Mod | Product):
-                joined = _join_digits(terms, constant, atom)
+        digits = [atom for atom in atoms if isinstance(atom, Mod | Product)]
+        # From the top digit down: `x % (a*b)`, joined first, would not find `x // a // b`.
+        for among_digits in (False, True):
+            for atom in digits:
+                joined = _join_digits(terms, constant, atom, among_digits)
                 if joined is not None:
                     return joined
     elif constant == 0 and terms[atoms[0]] == 1:
@@ -287,29 +289,30 @@ def _from_terms(terms: Terms, constant: int) -> Index:
     return Sum.intern(tuple(atoms), tuple(terms[atom] for atom in atoms), constant)
 
 
-def _join_digits(terms: Terms, constant: int, atom: SymInt) -> Index | None:
+def _join_digits(terms: Terms, constant: int, atom: SymInt, among_digits: bool) -> Index | None:
     """Rewrites `d*(x // d) + x % d` as `x`, which undoes a split of an index into digits."""
     factors = factors_of(atom)
     for position, remainder in enumerate(factors):
         if not isinstance(remainder, Mod):
             continue
         dividend, divisor = remainder.operands
-        scale = product(factors[:position] + factors[position + 1 :]) * terms[atom]
+        others = factors[:position] + factors[position + 1 :]
         quotient = dividend // divisor
         # The quotient may itself have been cut down to a digit: (x // d) % m.
-        pairs = [(quotient, dividend)]
-        for other in terms:
+        pairs: list[tuple[Any, Index | None]] = [] if among_digits else [(quotient, dividend)]
+        for other in terms if among_digits else ():
             for digit in factors_of(other):
                 if isinstance(digit, Mod) and digit.operands[0] == quotient:
                     pairs.append((digit, None))
         for upper, whole in pairs:
-            wanted, offset = terms_of(upper * divisor * scale)
+            wanted, offset = _expanded(upper, divisor, *others, terms[atom])
             if not wanted or any(terms.get(a) != f for a, f in wanted.items()) or atom in wanted:
                 continue
             if whole is None:
                 whole = dividend % (upper.operands[1] * divisor)
             rest = {a: f for a, f in terms.items() if a is not atom and a not in wanted}
-            return _from_terms(rest, constant - offset + _accumulate(rest, whole * scale, 1))
+            joined = product((whole, *others))
+            return _from_terms(rest, constant - offset + _accumulate(rest, joined, terms[atom]))
     return None
 
 
@@ -319,16 +322,22 @@ def _monomial(factors: Sequence[SymInt]) -> Index:
     return Product.intern(tuple(sorted(factors, key=_order)))
 
 
+def _expanded(*indices: Index) -> tuple[Terms, int]:
+    """A product of sums, multiplied out and not simplified further."""
+    monomials: list[tuple[tuple[SymInt, ...], int]] = [((), 1)]
+    for index in indices:
+        terms, constant = terms_of(index)
+        parts = [*((factors_of(atom), factor) for atom, factor in terms.items()), ((), constant)]
+        monomials = [(a + b, f * g) for a, f in monomials for b, g in parts if g]
+    expanded: Terms = {}
+    constant = sum(_accumulate(expanded, _monomial(atoms), factor) for atoms, factor in monomials)
+    return {atom: factor for atom, factor in expanded.items() if factor}, constant
+
+
 def _multiply(left: SymInt, right: Index) -> Index:
     if isinstance(right, int):
         return linear(((left, right),))
-    (left_terms, left_constant), (right_terms, right_constant) = terms_of(left), terms_of(right)
-    parts: list[tuple[Index, int]] = [(left, right_constant)]
-    for b, b_factor in right_terms.items():
-        parts.append((b, b_factor * left_constant))
-        for a, a_factor in left_terms.items():
-            parts.append((_monomial(factors_of(a) + factors_of(b)), a_factor * b_factor))
-    return linear(parts)
+    return _from_terms(*_expanded(left, right))
 
 
 def product(indices: Iterable[Index]) -> Index:
@@ -392,7 +401,8 @@ def _divide_atom(dividend: Index, divisor: Index) -> tuple[Index, Index]:
             times, left_over = _divide(first, divisor)
             if left_over == 0:
                 return inner // divisor % times, inner % divisor
-    return _settled(FloorDiv.intern((dividend, divisor))), remainder
+    quotient = _settled(FloorDiv.intern((dividend, divisor)))
+    return quotient, dividend - quotient * divisor if isinstance(quotient, int) else remainder
 
 
 def _divide_by_symbolic(dividend: Index, divisor: SymInt) -> tuple[Index, Index]:

@@ -11,9 +11,10 @@ from functools import lru_cache
 from typing import Any, TypeAlias
 
 from tensorkiln.ir.bounds import Facts, ceiling, distribute, extreme, is_nonnegative
-from tensorkiln.ir.expr import Load, loads_in
+from tensorkiln.ir.expr import Load, NonNegative, loads_in
 from tensorkiln.ir.index import Index, Shape, SymInt, maximum, minimum
-from tensorkiln.ir.loops import For, Let, Statement, Store, children
+from tensorkiln.ir.loops import For, If, Let, Statement, Store, children
+from tensorkiln.ir.node import variables_of
 from tensorkiln.ir.tensor import Indices, Tensor
 
 _LARGEST_TILE = 1 << 24
@@ -75,7 +76,11 @@ def corners_of(
                 _loads(statement.tensor[statement.indices]) if isinstance(statement, Store) else []
             )
         return _hull([_point(x.tensor, x.operands) for x in accesses if x.tensor in tensors])
-    inner = (corners_of(child, tensors, written) for child in children(statement))
+    inner = [corners_of(child, tensors, written) for child in children(statement)]
+    test = statement.condition if isinstance(statement, If) else None
+    if isinstance(test, NonNegative) and not test.reads and inner[0]:
+        (margin,) = test.operands
+        inner[0] = inner[0][0], tuple(_capped(last, margin) for last in inner[0][1])
     corners = _hull([found for found in inner if found is not None])
     if corners is not None and isinstance(statement, For):
         var, extent = statement.var, statement.extent
@@ -84,6 +89,12 @@ def corners_of(
             tuple(extreme(last, var, extent, 1) for last in corners[1]),
         )
     return corners
+
+
+def _capped(last: Index, margin: Index) -> Index:
+    """A peeled tile runs only if it fits, and that test says where the whole loop ends."""
+    end = distribute(last + margin)
+    return last if variables_of(last) <= variables_of(end) else minimum(last, end)
 
 
 def _point(tensor: Tensor, indices: Indices) -> Corners:

@@ -1,0 +1,109 @@
+"""An illegal step is refused with its reason, and leaves the schedule as it was."""
+
+import pytest
+
+from tensorkiln import schedule as step
+from tensorkiln.base.errors import ScheduleError
+from tensorkiln.codegen.llvm.statements import emit_kernel
+from tensorkiln.ir import loops
+from tensorkiln.ir.index import symbol
+from tensorkiln.ir.printer import format_function
+from tensorkiln.schedule import Schedule, lower, replay
+from tests.schedule import programs
+
+AT_ROW = ["compute_at", {"stage": "sums", "loop": "out/m"}]
+
+
+def kind(loop, name):
+    return ["annotate", {"loop": loop, "kind": name}]
+
+
+@pytest.mark.parametrize(
+    ("trace", "reason"),
+    [
+        ([["split", {"loop": "out/q", "factor": 2}]], "no loop 'out/q'; there are out/m, out/n"),
+        ([["split", {"loop": "out/m", "factor": 0}]], "positive integer"),
+        ([["split", {"loop": "out/m", "factor": 2, "tail": "skip"}]], "tail policy"),
+        ([AT_ROW, ["split", {"loop": "out/m", "factor": 2}]], "holds a stage"),
+        ([["fuse", {"loops": ["sums/m", "sums/k"]}]], "adjacent"),
+        ([["fuse", {"loops": ["sums/n", "sums/k"]}]], "reduction loop cannot be fused"),
+        ([["reorder", {"loops": ["out/m", "sums/m"]}]], "one stage"),
+        ([kind("sums/k", "parallel")], "update the same element"),
+        ([kind("out/m", "vectorised")], "must be the innermost"),
+        ([kind("out/n", "vectorised"), ["reorder", {"loops": ["out/n", "out/m"]}]], "innermost"),
+        ([kind("out/m", "parallel"), kind("sums/n", "parallel"), AT_ROW], "both parallel"),
+        ([["inline", {"stage": "sums"}]], "is a reduction"),
+        ([["inline", {"stage": "out"}]], "is a result"),
+        ([["compute_at", {"stage": "out", "loop": "sums/m"}]], "result of the kernel"),
+        ([["consume_at", {"stage": "out", "loop": "sums/k"}]], "still being reduced"),
+        ([["store_at", {"stage": "sums", "loop": "out/m"}]], "outside out/m"),
+        ([["precompute", {"tensor": "a", "layout": "0,1"}]], "not constant"),
+        ([["transform_layout", {"stage": "sums", "layout": "0"}]], "has 2 axes"),
+        (
+            [
+                ["reorder", {"loops": ["sums/k", "sums/m"]}],
+                ["separate_init", {"loop": "sums/n"}],
+            ],
+            "initialised again",
+        ),
+        (
+            [
+                kind("out/n", "parallel"),
+                ["compute_at", {"stage": "sums", "loop": "out/n"}],
+                ["store_at", {"stage": "sums", "loop": "out/m"}],
+            ],
+            "would share one buffer",
+        ),
+        (
+            [
+                ["split", {"loop": "sums/m", "factor": 4}],
+                ["reorder", {"loops": ["sums/m.i", "sums/m.o"]}],
+                ["consume_at", {"stage": "out", "loop": "sums/m.i"}],
+            ],
+            "does not complete a box",
+        ),
+        ([["split", {"loop": "out/m"}]], "malformed"),
+        ([["explode", {}]], "not a known primitive"),
+    ],
+)
+def test_an_illegal_step_is_refused(trace, reason):
+    s = Schedule(*programs.dense())
+    replay(s, trace[:-1])
+    before = format_function(lower(s, "f"))
+    with pytest.raises(ScheduleError, match=reason):
+        replay(s, trace[-1:])
+    assert (s.trace, format_function(lower(s, "f"))) == (trace[:-1], before)
+
+
+def test_a_stage_cannot_move_away_from_one_of_its_readers():
+    s = Schedule(*programs.normalised())
+    with pytest.raises(ScheduleError, match="mass reads weights but runs outside softmax/i0"):
+        step.compute_at(s, "weights", "softmax/i0")
+
+
+@pytest.mark.parametrize(
+    ("trace", "reason"),
+    [
+        ([kind("out/m", "unrolled")], "split it first"),
+        ([["store_at", {"stage": "sums", "scope": "local"}]], "holds at most"),
+    ],
+)
+def test_what_depends_on_extents_is_refused_when_lowering(trace, reason):
+    rows = symbol("rows")
+    s = Schedule(*programs.dense(rows))
+    replay(s, trace)
+    with pytest.raises(ScheduleError, match=reason):
+        lower(s, "f", [rows])
+
+
+def test_a_back_end_can_add_loop_kinds_and_scopes(monkeypatch, target):
+    monkeypatch.setitem(loops.LOOP_KINDS, "block", loops.LoopKind("block", concurrent=True))
+    monkeypatch.setitem(loops.SCOPES, "shared", loops.Scope("shared", max_bytes=1024))
+    s = Schedule(*programs.dense())
+    replay(s, [kind("out/m", "block"), AT_ROW, ["store_at", {"stage": "sums", "scope": "shared"}]])
+    text = format_function(function := lower(s, "f"))
+    assert "for out/m in block(13):\n    shared sums: float32[1, 21]" in text
+    with pytest.raises(ScheduleError, match="update the same element"):
+        step.annotate(s, "sums/k", "block")
+    with pytest.raises(ScheduleError, match="a CPU has no block loops"):
+        emit_kernel(function, target.cpu)
