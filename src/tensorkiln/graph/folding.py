@@ -34,7 +34,7 @@ def fold_constants(
     op: Operator, inputs: Sequence[Value], attributes: Mapping[str, Any], inferred: Inference
 ) -> list[Array] | None:
     arrays = [value.data for value in inputs if value.data is not None]
-    if len(arrays) < len(inputs) or op.kind in (Kind.OPAQUE, Kind.HOST):
+    if len(arrays) < len(inputs) or op.kind in (Kind.OPAQUE, Kind.HOST) or not op.folds:
         return None
     if any(True for _ in indices_in(tuple(attributes.values()))):
         return None

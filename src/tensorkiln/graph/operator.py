@@ -66,6 +66,8 @@ class Operator:
     view: Callable[..., Array] | None = None
     """From arrays and the attributes, the result without a copy. Folding prefers it."""
     commutative: bool = False
+    folds: bool = True
+    """Whether a node of it becomes a constant when its operands are."""
 
     def __repr__(self) -> str:
         return self.name

@@ -9,15 +9,22 @@ from tensorkiln.frontend.registry import converter
 from tensorkiln.graph.ir import Value
 
 
-@converter("MatMul")
-def matmul(b: OnnxBuilder, x: Value, y: Value) -> Value:
+def as_matrices(b: OnnxBuilder, x: Value, y: Value) -> tuple[Value, ...]:
     expect_rank(x, "A", 1, or_more=True)
     expect_rank(y, "B", 1, or_more=True)
     left = b.reshape(x, (1, *x.shape)) if x.rank == 1 else x
     right = b.reshape(y, (*y.shape, 1)) if y.rank == 1 else y
-    result = b.apply("matmul", *b.broadcast_together([left, right], spared=2))
-    added = [result.rank - 2] * (x.rank == 1) + [result.rank - 1] * (y.rank == 1)
-    return b.without_axes(result, added)
+    return b.broadcast_together([left, right], spared=2)
+
+
+def without_added_axes(b: OnnxBuilder, product: Value, x: Value, y: Value) -> Value:
+    added = [product.rank - 2] * (x.rank == 1) + [product.rank - 1] * (y.rank == 1)
+    return b.without_axes(product, added)
+
+
+@converter("MatMul")
+def matmul(b: OnnxBuilder, x: Value, y: Value) -> Value:
+    return without_added_axes(b, b.apply("matmul", *as_matrices(b, x, y)), x, y)
 
 
 @converter("Gemm")

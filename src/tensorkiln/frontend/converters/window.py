@@ -81,6 +81,21 @@ def conv(
     strides: Sequence[int] = (),
     dilations: Sequence[int] = (),
 ) -> Value:
+    w, placement = convolution_of(b, x, w, auto_pad, kernel_shape, pads, strides, dilations)
+    return with_channel_bias(b, b.apply("conv", x, w, groups=group, **placement), bias)
+
+
+def convolution_of(
+    b: OnnxBuilder,
+    x: Value,
+    w: Value,
+    auto_pad: str,
+    kernel_shape: Sequence[int],
+    pads: Sequence[int],
+    strides: Sequence[int],
+    dilations: Sequence[int],
+) -> tuple[Value, dict[str, Shape]]:
+    """The weight in its stated shape, and the attributes that place its window."""
     expect_rank(w, "the weight", x.rank)
     if kernel_shape:
         expect_length(kernel_shape, "kernel_shape", len(w.shape[2:]))
@@ -89,14 +104,16 @@ def conv(
             b.require(equal(stated, actual, mismatch))
         w = b.reshape(w, (*w.shape[:2], *kernel_shape))
     window = window_of(x, w.shape[2:], auto_pad, pads, strides, dilations)
-    placement = {name: field for name, field in vars(window).items() if name != "size"}
-    result = b.apply("conv", x, w, groups=group, **placement)
+    return w, {name: field for name, field in vars(window).items() if name != "size"}
+
+
+def with_channel_bias(b: OnnxBuilder, result: Value, bias: Value | None) -> Value:
     if bias is None:
         return result
     expect_rank(bias, "the bias", 1)
-    have, want = bias.shape[0], w.shape[0]
+    have, want = bias.shape[0], result.shape[1]
     b.require(equal(have, want, "the bias has ", have, " elements for ", want, " filters"))
-    return b.apply("add", result, b.reshape(bias, (want, *[1] * (x.rank - 2))))
+    return b.apply("add", result, b.reshape(bias, (want, *[1] * (result.rank - 2))))
 
 
 def pooled(b: OnnxBuilder, op: str, x: Value, window: Window) -> Value:

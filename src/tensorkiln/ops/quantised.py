@@ -1,0 +1,68 @@
+"""Operators on quantised tensors, where a code `q` stands for `(q - zero) * scale`.
+
+Scales and zero points broadcast against the tensor that they describe.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from tensorkiln.base.dtypes import FLOAT32, INT32
+from tensorkiln.graph.operator import Kind, Requirement, operator
+from tensorkiln.ir.expr import Expr, call, cast
+from tensorkiln.ir.tensor import Tensor, compute
+from tensorkiln.ops.elementwise import broadcast_indices, elementwise
+from tensorkiln.ops.matmul import matmul
+from tensorkiln.ops.window import conv
+
+
+def _quantise(x: Expr, scale: Expr, zero: Expr) -> Expr:
+    """To the integer type of `zero`. Every sum that is not saturated is exact in float32."""
+    code = call("round", cast(x / scale, FLOAT32)) + cast(zero, FLOAT32)
+    if zero.dtype.bits < 8:  # A cast to a wider type saturates by itself.
+        code = call("min", call("max", code, zero.dtype.lowest), zero.dtype.highest)
+    return cast(code, zero.dtype)
+
+
+def _centred(q: Expr, zero: Expr) -> Expr:
+    wide = FLOAT32 if q.dtype.is_float else INT32
+    return cast(q, wide) - cast(zero, wide)
+
+
+def _dequantise(q: Expr, scale: Expr, zero: Expr) -> Expr:
+    return cast(_centred(q, zero), scale.dtype) * scale
+
+
+quantise = elementwise("quantise", _quantise)
+dequantise = elementwise("dequantise", _dequantise)
+# Folded, it would hide from the passes that a layer's weights are integers.
+dequantise.folds = False
+
+
+def centred(name: str, q: Tensor, zero: Tensor) -> Tensor:
+    """`q` less its zero point, as int32."""
+    return compute(name, q.shape, lambda i: _centred(q[i], zero[broadcast_indices(zero.shape, i)]))
+
+
+def _conformable(a: Tensor, b: Tensor, *zeros: Tensor) -> Iterable[Requirement]:
+    assert matmul.requirements
+    return matmul.requirements(a, b)
+
+
+@operator(Kind.HEAVY, requirements=_conformable)
+def integer_matmul(a: Tensor, b: Tensor, a_zero: Tensor, b_zero: Tensor) -> Any:
+    """`matmul` of 8-bit operands less their zero points, in int32."""
+    return matmul.compute(centred("left", a, a_zero), centred("right", b, b_zero))
+
+
+def _convolvable(x: Tensor, w: Tensor, *zeros: Tensor, **attributes: Any) -> Iterable[Requirement]:
+    assert conv.requirements
+    return conv.requirements(x, w, **attributes)
+
+
+@operator(Kind.HEAVY, requirements=_convolvable)
+def integer_conv(x: Tensor, w: Tensor, x_zero: Tensor, w_zero: Tensor, **attributes: Any) -> Any:
+    """The same for `conv`, whose attributes it has. Padding counts as the zero point."""
+    image, filters = centred("image", x, x_zero), centred("filters", w, w_zero)
+    return conv.compute(image, filters, **attributes)
