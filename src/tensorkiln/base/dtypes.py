@@ -47,6 +47,11 @@ class DType:
         return self.kind in ("int", "uint")
 
     @property
+    def is_narrow(self) -> bool:
+        """Whether it is only stored, and widened to float32 or int32 for any arithmetic."""
+        return self.bits < 32 if self.is_float else self.is_integer and self.bits < 8
+
+    @property
     def lowest(self) -> Scalar:
         """The identity of `max`."""
         if self.is_float:
@@ -72,6 +77,21 @@ UINT32 = DType("uint32", "uint", 32)
 UINT64 = DType("uint64", "uint", 64)
 FLOAT32 = DType("float32", "float", 32)
 FLOAT64 = DType("float64", "float", 64)
+
+INT2 = DType("int2", "int", 2)
+INT4 = DType("int4", "int", 4)
+UINT2 = DType("uint2", "uint", 2)
+UINT4 = DType("uint4", "uint", 4)
+FLOAT16 = DType("float16", "float", 16)
+BFLOAT16 = DType("bfloat16", "float", 16)
+FLOAT8_E4M3FN = DType("float8_e4m3fn", "float", 8)
+FLOAT8_E4M3FNUZ = DType("float8_e4m3fnuz", "float", 8)
+FLOAT8_E5M2 = DType("float8_e5m2", "float", 8)
+FLOAT8_E5M2FNUZ = DType("float8_e5m2fnuz", "float", 8)
+FLOAT8_E8M0 = DType("float8_e8m0fnu", "float", 8)
+FLOAT6_E2M3 = DType("float6_e2m3fn", "float", 6)
+FLOAT6_E3M2 = DType("float6_e3m2fn", "float", 6)
+FLOAT4_E2M1 = DType("float4_e2m1fn", "float", 4)
 
 DTYPES: dict[str, DType] = {
     dtype.name: dtype for dtype in list(globals().values()) if isinstance(dtype, DType)

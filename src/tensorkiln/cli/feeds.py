@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorkiln.base.dtypes import DTYPES, Array
+from tensorkiln.base.dtypes import DTYPES, Array, DType
 from tensorkiln.base.errors import InputError
 from tensorkiln.base.text import format_shape, quote_all
 from tensorkiln.cli.shapes import Shapes
@@ -20,7 +20,8 @@ def checked_feeds(
     """The user's arrays in the form that the model takes, so that no timed call converts them."""
     signature = Signature(inputs)
     signature.check_known(shapes)
-    conformed, _ = signature.bind(arrays)
+    types = {spec.name: DTYPES[spec.dtype] for spec in inputs}
+    conformed, _ = signature.bind({name: _typed(x, types.get(name)) for name, x in arrays.items()})
     for name, shape in shapes.items():
         if arrays[name].shape != shape:
             raise InputError(
@@ -28,6 +29,12 @@ def checked_feeds(
                 f"but {format_shape(shape)} in --input-shapes."
             )
     return {spec.name: array for spec, array in zip(inputs, conformed, strict=True)}
+
+
+def _typed(array: Array, dtype: DType | None) -> Array:
+    """An .npz file holds the types that NumPy lacks as raw bytes."""
+    is_raw = dtype and dtype.is_narrow and array.dtype == f"V{dtype.size}"
+    return array.view(dtype.numpy) if dtype and is_raw else array
 
 
 def seeded_feeds(inputs: Sequence[TensorSpec], shapes: Shapes) -> dict[str, Array]:

@@ -29,6 +29,11 @@ def read_npz(path: Path) -> dict[str, Array]:
     return arrays
 
 
+def _storable(array: Array) -> Array:
+    """The format has no names for the types of `ml_dtypes`, so they are stored as raw bytes."""
+    return array.view(f"V{array.itemsize}") if array.dtype.type.__module__ == "ml_dtypes" else array
+
+
 def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:
     for name in arrays:
         if "\0" in name:
@@ -37,6 +42,6 @@ def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:
         with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
             for name, array in arrays.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    npy.write_array(member, array, allow_pickle=False)
+                    npy.write_array(member, _storable(array), allow_pickle=False)
     except OSError as error:
         raise TensorkilnError(f"Cannot write {path}: {error.strerror}.") from None

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from tensorkiln.base.dtypes import FLOAT32
+from tensorkiln.base.dtypes import FLOAT32, DType
+from tensorkiln.codegen.narrow_types import narrow_cast, narrow_constant
 from tensorkiln.codegen.vector_math import FLOAT32_FUNCTIONS
-from tensorkiln.ir.expr import Call, Load, call
+from tensorkiln.ir.expr import Call, Const, Load, call
 from tensorkiln.ir.loops import (
     Address,
     Allocate,
@@ -28,9 +30,13 @@ from tensorkiln.ir.node import Rewriter
 from tensorkiln.ir.tensor import Indices, Tensor
 
 
-def legalise(function: Function) -> Function:
-    """Afterwards every tensor has one axis and is stored whole."""
-    scope = _Scope({})
+def legalise(function: Function, native: Collection[DType] = ()) -> Function:
+    """Afterwards every tensor has one axis and is stored whole.
+
+    Narrow types are then only loaded, stored, selected and bitcast, but for those in `native`, which
+    the back end can also cast to and from float32.
+    """
+    scope = _Scope({}, native)
     buffers = []
     for tensor, storage in function.buffers:
         scope = scope.holding(tensor, storage)
@@ -38,7 +44,9 @@ def legalise(function: Function) -> Function:
     return replace(function, buffers=tuple(buffers), body=scope.statement(function.body))
 
 
-def _expand(term: Call) -> Any:
+def _expand(term: Call, native: Collection[DType]) -> Any:
+    if term.op == "cast" and (term.dtype.is_narrow or term.operands[0].dtype.is_narrow):
+        return narrow_cast(term.operands[0], term.dtype, native)
     if term.dtype is FLOAT32 and term.op in FLOAT32_FUNCTIONS:
         return FLOAT32_FUNCTIONS[term.op](*term.operands)
     if term.op == "sigmoid":
@@ -49,13 +57,15 @@ def _expand(term: Call) -> Any:
 class _Scope:
     """The buffers that are in scope. One tensor may be stored differently in different branches."""
 
-    def __init__(self, buffers: dict[Tensor, tuple[Tensor, Storage]]) -> None:
-        self._buffers = buffers
+    def __init__(
+        self, buffers: dict[Tensor, tuple[Tensor, Storage]], native: Collection[DType]
+    ) -> None:
+        self._buffers, self._native = buffers, native
         self._rewrite = Rewriter(self._rule)
 
     def holding(self, tensor: Tensor, storage: Storage) -> _Scope:
         flat = Tensor(tensor.name, (storage.size,), tensor.dtype)
-        return _Scope({**self._buffers, tensor: (flat, storage)})
+        return _Scope({**self._buffers, tensor: (flat, storage)}, self._native)
 
     def flat(self, tensor: Tensor) -> tuple[Tensor, Storage]:
         flat = self._buffers[tensor][0]
@@ -71,7 +81,9 @@ class _Scope:
             return flat[offset]
         if isinstance(term, Address):
             return address_of(self._buffers[term.tensor][0])
-        return _expand(term) if isinstance(term, Call) else term
+        if isinstance(term, Const) and term.dtype.is_narrow:
+            return narrow_constant(term)
+        return _expand(term, self._native) if isinstance(term, Call) else term
 
     def statement(self, statement: Statement) -> Statement:
         rewrite = self._rewrite

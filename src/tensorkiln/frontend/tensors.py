@@ -41,6 +41,8 @@ def read_tensor(
     dtype = element_type(tensor.data_type)
     shape = _checked_shape(tensor.dims, dtype)
     count = math.prod(shape)
+    is_packed = 1 < dtype.bits < 8
+    size = -(-count * dtype.bits // 8) if is_packed else count * dtype.size
 
     def check_amount(found: int, needed: int, unit: str) -> None:
         if found != needed:
@@ -48,19 +50,39 @@ def read_tensor(
 
     if tensor.data_location == TensorProto.EXTERNAL:
         fields = {text(entry.key): text(entry.value) for entry in tensor.external_data}
-        raw = files.read(fields, count * dtype.size)
+        raw = files.read(fields, size)
     elif raw is not None or tensor.HasField("raw_data"):
         raw = memoryview(tensor.raw_data) if raw is None else raw
-        check_amount(len(raw), count * dtype.size, "bytes")
+        check_amount(len(raw), size, "bytes")
     else:
         elements = getattr(tensor, helper.tensor_dtype_to_field(tensor.data_type))
-        check_amount(len(elements), count, "elements")
+        # The field holds the codes of narrow types, packed into bytes if they fill those.
+        is_packed = is_packed and 8 % dtype.bits == 0
+        check_amount(len(elements), size if is_packed else count, "elements")
         storage = element_type(helper.tensor_dtype_to_storage_tensor_dtype(tensor.data_type))
         stored: Array = np.array(elements, storage.numpy)
-        return np.asarray(stored.reshape(shape), dtype.numpy)
+        if not dtype.is_narrow:
+            return np.asarray(stored.reshape(shape), dtype.numpy)
+        raw = (stored & ((1 << (8 if is_packed else dtype.bits)) - 1)).astype(f"u{dtype.size}").data
+    if is_packed:
+        return _unpacked(np.frombuffer(raw, np.uint8), dtype)[:count].reshape(shape)
     if dtype.kind == "bool":
         return np.frombuffer(raw, np.uint8).reshape(shape).astype(bool)  # Kernels need 0 or 1.
     return np.frombuffer(raw, dtype.numpy).reshape(shape)
+
+
+def _unpacked(data: Array, dtype: DType) -> Array:
+    """A byte for each element of a stream of bits, whose lowest come first."""
+    group = math.lcm(dtype.bits, 8) // 8
+    rows = np.pad(data, (0, -data.size % group)).reshape(-1, group)
+    codes = np.empty((len(rows), 8 * group // dtype.bits), np.uint8)
+    for column in range(codes.shape[1]):
+        byte, skipped = divmod(column * dtype.bits, 8)
+        code = rows[:, byte] >> skipped
+        if skipped + dtype.bits > 8:
+            code |= rows[:, byte + 1] << (8 - skipped)
+        codes[:, column] = code & ((1 << dtype.bits) - 1)
+    return codes.ravel().view(dtype.numpy)
 
 
 def _checked_shape(dims: Sequence[int], dtype: DType) -> tuple[int, ...]:

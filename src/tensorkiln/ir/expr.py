@@ -12,7 +12,7 @@ from tensorkiln.base.errors import ModelError
 from tensorkiln.ir.bounds import is_nonnegative
 from tensorkiln.ir.index import LIMIT, Index, SymInt, high, low, maximum, minimum
 from tensorkiln.ir.node import Node, walk
-from tensorkiln.ir.scalar_ops import SCALAR_OPS, convert
+from tensorkiln.ir.scalar_ops import SCALAR_OPS, convert, working_type
 
 if TYPE_CHECKING:
     from tensorkiln.ir.tensor import Tensor
@@ -277,6 +277,8 @@ def call(op: str, *operands: Operand) -> Expr:
     if dtype.kind not in definition.kinds or len(values) != definition.arity:
         raise ModelError(f"{op} is not defined for {len(values)} operand(s) of type {dtype}")
     result_type = BOOL if definition.compares else dtype
+    if dtype.is_narrow:
+        return cast(call(op, *(cast(value, working_type(dtype)) for value in values)), result_type)
     constants = [value for value in values if isinstance(value, Const)]
     if len(constants) == len(values):
         with np.errstate(all="ignore"):

@@ -2,7 +2,8 @@
 
 Integers wrap. `div` and `rem` of integers round towards zero, and give 0 for a zero divisor.
 `min` and `max` propagate NaN. Shifts by the type's width or more shift everything out. A cast from
-float to integer rounds towards zero and saturates, with NaN giving 0.
+float to integer rounds towards zero and saturates, with NaN giving 0. The integers narrower than a
+byte take 0 for any float out of their range, as in `ml_dtypes`, which defines the narrow floats too.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.base.dtypes import BOOL, Array, DType
+from tensorkiln.base.dtypes import BOOL, FLOAT32, INT32, Array, DType
 
 
 @dataclass(frozen=True)
@@ -107,8 +108,21 @@ SCALAR_OPS: dict[str, ScalarOp] = {
 }
 
 
+def working_type(dtype: DType) -> DType:
+    """The type in which arithmetic on `dtype` is done."""
+    return (FLOAT32 if dtype.is_float else INT32) if dtype.is_narrow else dtype
+
+
 def convert(array: Array, source: DType, target: DType) -> Array:
     """What a cast means."""
+    if source.is_narrow:
+        array = array.astype(working_type(source).numpy)
+    if target.is_narrow and target.is_integer:
+        if source.is_float:
+            array = np.where((array > target.lowest - 1) & (array < target.highest + 1), array, 0)
+        return np.asarray(array.astype(np.int8).view(np.uint8) % (1 << target.bits)).view(
+            target.numpy
+        )
     if target is BOOL:
         return np.asarray(array != 0)
     if source.is_float and target.is_integer:

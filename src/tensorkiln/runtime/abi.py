@@ -9,7 +9,8 @@ A package's code exports three C functions::
 `tk_run` returns 0, or the number (from 1) of an entry in the manifest's `failures`.
 
 A *context* holds the state of one call at a time: the words of `Context`, then a (pointer,
-capacity) pair for each of the manifest's `slots`. It starts zeroed but for `POOL` and `WEIGHTS`.
+capacity) pair for each of the manifest's `slots`. It starts zeroed but for `POOL`, `WEIGHTS`,
+`DRAWS` and `ENTROPY`.
 Generated code fills a slot with memory from the C allocator, and keeps it for the next call; the
 runtime `free`s it with the context. Any number of contexts may share a pool and run at once: a
 call that finds the pool busy runs on its own thread.
@@ -48,6 +49,10 @@ class Context(IntEnum):
     """Set by a kernel that met bad data, to the number (from 1) of its check."""
     LAP_START = 6
     """When the kernel being timed began."""
+    DRAWS = 7
+    """Counts the tensors of random numbers drawn. Contexts must start far apart, to draw others."""
     DETAILS = 8
     """`DETAIL_WORDS` numbers that a failure's message quotes."""
+    ENTROPY = 12
+    """Any number. It decides the random numbers for which the model gives no seed."""
     SLOTS = 16

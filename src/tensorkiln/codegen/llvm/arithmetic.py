@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from tensorkiln.base.dtypes import BOOL, FLOAT32, DType
+from tensorkiln.base.cpu import Cpu
+from tensorkiln.base.dtypes import BOOL, FLOAT16, FLOAT32, DType
 from tensorkiln.codegen.llvm.writer import Value, Writer, literal, mangled, register_type
 
 _FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
@@ -102,8 +103,17 @@ def _divide(w: Writer, op: str, sign: str, a: Value, b: Value) -> Value:
     return w.select(is_zero, _like(a, 0), result)
 
 
+def native_types(cpu: Cpu) -> tuple[DType, ...]:
+    """The narrow types that it has instructions to cast. For others, LLVM would call a library."""
+    return (FLOAT16,) if cpu.architecture == "aarch64" or "f16c" in cpu.features else ()
+
+
 def convert(w: Writer, value: Value, source: DType, target: DType) -> Value:
     element = register_type(target)
+    if source is FLOAT16:
+        return w.convert("fpext", w.convert("bitcast", value, "half"), element)
+    if target is FLOAT16:
+        return w.convert("bitcast", w.convert("fptrunc", value, "half"), element)
     if target is BOOL:
         return w.compare("fcmp une" if source.is_float else "icmp ne", value, _like(value, 0))
     if source.is_float and target.is_float:

@@ -37,7 +37,7 @@ class EmittedKernel:
 
 def emit_kernel(function: Function, cpu: Cpu) -> EmittedKernel:
     """Its C signature has the context and the workspace in front of the function's own."""
-    function = legalise(function)
+    function = legalise(function, arithmetic.native_types(cpu))
     unit = _Unit(Module(cpu), function.name, workspace_of(function.body), [])
     emitter = _Emitter(unit)
     parameters = [str(CONTEXT), "ptr noalias %workspace", *emitter.take_parameters(function, True)]
@@ -49,7 +49,7 @@ def emit_kernel(function: Function, cpu: Cpu) -> EmittedKernel:
 
 def emit_host(function: Function, cpu: Cpu) -> str:
     """The function returns an int64 status, which is 0 if it runs to its end."""
-    function = legalise(function)
+    function = legalise(function, arithmetic.native_types(cpu))
     unit = _Unit(Module(cpu), function.name, Workspace(0, 0), [])
     emitter = _Emitter(unit)
     parameters = emitter.take_parameters(function, False)

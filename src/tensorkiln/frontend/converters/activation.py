@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 from tensorkiln.base.dtypes import BOOL
-from tensorkiln.base.errors import UnsupportedError
 from tensorkiln.frontend.builder import OnnxBuilder
 from tensorkiln.frontend.checks import expect_one_of
 from tensorkiln.frontend.registry import converter
@@ -89,19 +88,4 @@ def dropout_7(b: OnnxBuilder, x: Value, *, ratio: float) -> tuple[Value, Value]:
 
 @converter("Dropout", since=10)
 def dropout_10(b: OnnxBuilder, x: Value, *, ratio: float) -> tuple[Value, Value]:
-    return dropout(b, x)
-
-
-@converter("Dropout", since=12)
-def dropout(
-    b: OnnxBuilder,
-    x: Value,
-    ratio: Value | None = None,
-    training_mode: Value | None = None,
-    *,
-    seed: int | None = None,
-) -> tuple[Value, Value]:
-    training = training_mode and b.fixed_array(training_mode, "training_mode").any()
-    if training and (ratio is None or b.fixed_array(ratio, "ratio").any()):
-        raise UnsupportedError("dropping at random, in training mode, is not supported")
     return x, b.full(True, x.shape, BOOL)

@@ -1,4 +1,4 @@
-"""Elementwise arithmetic, comparisons, logic and casts."""
+"""Elementwise arithmetic, comparisons and logic."""
 
 from __future__ import annotations
 
@@ -6,11 +6,9 @@ import math
 from functools import partial, reduce
 
 from tensorkiln.base.dtypes import BOOL
-from tensorkiln.base.errors import ModelError
 from tensorkiln.frontend.builder import OnnxBuilder
 from tensorkiln.frontend.checks import expect_one_of
 from tensorkiln.frontend.registry import converter
-from tensorkiln.frontend.tensors import ONNX_CODES, element_type
 from tensorkiln.graph.folding import known_elements
 from tensorkiln.graph.ir import Value
 from tensorkiln.ir.scalar_ops import LIBM_FUNCTIONS
@@ -110,27 +108,3 @@ def _never_negative(b: OnnxBuilder, x: Value) -> bool:
 def bit_shift(b: OnnxBuilder, x: Value, y: Value, *, direction: str) -> Value:
     expect_one_of(direction, "direction", "LEFT", "RIGHT")
     return b.apply("shl" if direction == "LEFT" else "shr", x, y)
-
-
-@converter("Cast")
-def cast(b: OnnxBuilder, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    """`saturate` and `round_mode` only concern the 8-bit float types."""
-    expect_one_of(round_mode, "round_mode", "up", "down", "nearest")
-    return b.cast(x, element_type(to))
-
-
-@converter("CastLike")
-def cast_like(
-    b: OnnxBuilder, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up"
-) -> Value:
-    return cast(b, x, to=ONNX_CODES[like.dtype], saturate=saturate, round_mode=round_mode)
-
-
-@converter("BitCast")
-def bit_cast(b: OnnxBuilder, x: Value, *, to: int) -> Value:
-    dtype = element_type(to)
-    if dtype.size != x.dtype.size:
-        raise ModelError(f"{x.dtype} and {dtype} differ in width")
-    if dtype.is_float or x.dtype.is_float:
-        return b.apply("bitcast", x, to=dtype)
-    return b.cast(x, dtype)

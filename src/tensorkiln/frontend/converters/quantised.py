@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensorkiln.base.dtypes import FLOAT32, FLOAT64, INT32, UINT8, DType
+from tensorkiln.base.dtypes import BOOL, FLOAT8_E8M0, FLOAT32, FLOAT64, INT32, UINT8, DType
 from tensorkiln.base.errors import ModelError
 from tensorkiln.frontend.builder import OnnxBuilder
 from tensorkiln.frontend.checks import axis_of, expect_at_least, expect_rank
+from tensorkiln.frontend.converters.casting import narrowed
 from tensorkiln.frontend.converters.matmul import as_matrices, matmul, without_added_axes
 from tensorkiln.frontend.converters.window import convolution_of, with_channel_bias
 from tensorkiln.frontend.registry import converter
@@ -68,7 +69,10 @@ def _parameters(
 
 
 def quantised(b: OnnxBuilder, x: Value, scale: Value, zero: Value, saturate: bool = True) -> Value:
-    return b.apply("quantise", x, scale, zero)
+    if not zero.dtype.is_float:
+        return b.apply("quantise", x, scale, zero)
+    code = b.cast(b.apply("div", x, scale), FLOAT32)
+    return narrowed(b, b.apply("add", code, b.cast(zero, FLOAT32)), zero.dtype, saturate)
 
 
 def dequantised(b: OnnxBuilder, q: Value, scale: Value, zero: Value) -> Value:
@@ -92,7 +96,7 @@ def quantize_linear(
     dtype = element_type(output_dtype) if output_dtype else zero.dtype if zero else UINT8
     if zero and zero.dtype is not dtype:
         raise ModelError(f"output_dtype is {dtype}, but the zero point is {zero.dtype}")
-    if dtype.kind == "bool" or dtype.bits > (8 if dtype.is_float else 16):
+    if dtype in (BOOL, FLOAT8_E8M0) or dtype.bits > (8 if dtype.is_float else 16):
         raise ModelError(f"{dtype} is not a quantised type")
     division = _division_type(scale.dtype, precision)
     x, scale = b.cast(x, division), b.cast(scale, division)
