@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
-
-import onnx
 
 from tensorkiln.base.target import Target
 from tensorkiln.build.host import HostProgram
@@ -15,7 +12,9 @@ from tensorkiln.build.kernels import KernelRequest, build_kernels, deep_recursio
 from tensorkiln.build.package import assemble
 from tensorkiln.codegen.llvm.statements import emit_host
 from tensorkiln.codegen.llvm.toolchain import compile_ir
-from tensorkiln.frontend import import_model
+from tensorkiln.frontend.importer import read_model
+from tensorkiln.frontend.interface import Known
+from tensorkiln.frontend.loading import LoadedModel, Source
 from tensorkiln.graph.ir import Graph
 from tensorkiln.graph.printer import format_graph
 from tensorkiln.graph.verifier import verify
@@ -23,6 +22,7 @@ from tensorkiln.ir.printer import format_function
 from tensorkiln.passes.fold_scales import fold_scales
 from tensorkiln.passes.fuse import fuse
 from tensorkiln.passes.index_limits import index_limits
+from tensorkiln.passes.integer_layers import integer_layers
 from tensorkiln.passes.simplify import simplify
 from tensorkiln.runtime.manifest import Package
 from tensorkiln.strategy.select import select
@@ -32,6 +32,7 @@ Progress = Callable[[str, int, int], None]
 
 PASSES = (
     simplify,
+    integer_layers,
     fold_scales,  # After simplify, which clears the way between a layer and its scale.
     fuse,
 )
@@ -44,17 +45,21 @@ class Compiled:
 
 
 def compile_model(
-    source: Path | bytes | onnx.ModelProto,
+    source: Source | LoadedModel,
     target: Target,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     *,
+    known: Known | None = None,
     progress: Progress | None = None,
     dump: Collection[str] = (),
 ) -> Compiled:
     """`dump` names the listings to keep: `graph`, `loops`, `ll` and `asm`."""
     if progress:
         progress("Reading the model", 0, 1)
-    return compile_graph(import_model(source, input_shapes), target, progress=progress, dump=dump)
+    graph, results = read_model(source, input_shapes, known)
+    compiled = compile_graph(graph, target, progress=progress, dump=dump)
+    manifest = replace(compiled.package.manifest, results=results)
+    return replace(compiled, package=replace(compiled.package, manifest=manifest))
 
 
 def compile_graph(

@@ -125,4 +125,4 @@ def test_traces_replay_from_json_and_cover_every_primitive():
             lower(s, "f", symbols)
         )
         used.update(name for name, _ in s.trace)
-    assert used.keys() >= PRIMITIVES.keys() - {"tensorise"}
+    assert used.keys() >= PRIMITIVES.keys() - {"tensorise"}  # No program here has its form.

@@ -25,7 +25,13 @@ class LoopKind:
     bounded: bool = False
     """The extent needs a small constant bound."""
     innermost: bool = False
-    """Nothing may be nested inside it."""
+    """Nothing may be nested inside it, but for a loop that is `within_lanes`."""
+    within_lanes: bool = False
+    """It is the innermost loop, and one instruction with the vectorised loop around it."""
+
+    @property
+    def holds_nothing(self) -> bool:
+        return self.innermost or self.within_lanes
 
 
 SERIAL = LoopKind("serial")

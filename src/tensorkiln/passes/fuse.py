@@ -56,10 +56,11 @@ def _outline(members: Sequence[Node]) -> tuple[Graph, list[Value]]:
     operands = []
     for member in members:
         b.sources = member.sources
-        for value in member.inputs:
+        for position, value in enumerate(member.inputs):
             if value in inner:
                 continue
-            if (scalar := scalar_of(value)) is not None and member.op.kind is not Kind.HEAVY:
+            is_multiplied = member.op.kind is Kind.HEAVY and position < 2
+            if (scalar := scalar_of(value)) is not None and not is_multiplied:
                 attributes = {"value": scalar, "shape": value.shape, "dtype": value.dtype}
                 (inner[value],) = b.add(OPERATORS["full"], (), attributes, [value.type]).outputs
             else:

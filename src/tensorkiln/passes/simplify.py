@@ -28,12 +28,19 @@ def attributes_of(value: Value) -> Mapping[str, Any]:
 
 @rule(RULES, op("reshape broadcast cast concat", _X))
 @rule(RULES, op("mul div pow", _X, number(1)))
-@rule(RULES, op("add sub", _X, number(0)))
 @rule(RULES, op("neg", op("neg", _X)))
 @rule(RULES, op("not", op("not", _X)))
 def unchanged(b: Rewriting, result: Value, x: Value) -> Value:
     """The driver takes it only if the type is the same too."""
     return x
+
+
+@rule(RULES, op("add sub", _X, number(0).named("zero")))
+def plus_zero(b: Rewriting, result: Value, x: Value, zero: Value) -> Value | None:
+    """Adding 0.0 is not nothing: it turns -0.0 into 0.0, which a division can tell apart."""
+    assert zero.data is not None
+    is_negative = math.copysign(1, zero.data.item()) < 0
+    return x if not x.dtype.is_float or is_negative == bool(result.producer("add")) else None
 
 
 @rule(RULES, op("slice", _X))

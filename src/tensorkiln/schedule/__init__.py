@@ -9,6 +9,7 @@ from tensorkiln.schedule.loop_steps import (
     reorder,
     separate_init,
     split,
+    tensorise,
     unroll,
     vectorise,
 )
@@ -45,6 +46,7 @@ __all__ = [
     "split",
     "split_reduction",
     "store_at",
+    "tensorise",
     "transform_layout",
     "unroll",
     "vectorise",

@@ -28,9 +28,12 @@ def check_placement(s: Schedule) -> None:
 def _check_loops(s: Schedule, nest: Nest) -> None:
     around = s.enclosing(nest)
     for loop, kind in nest.kinds.items():
-        if kind.innermost and loop != nest.loops[-1]:
+        inside = nest.loops[nest.loops.index(loop) + 1 :]
+        if kind.within_lanes and (inside or not nest.kind(nest.loops[-2]).innermost):
+            raise ScheduleError(f"{loop} is {kind.name}, so it must stay inside its lanes")
+        if kind.innermost and not all(nest.kind(inner).within_lanes for inner in inside):
             raise ScheduleError(f"{loop} is {kind.name}, so it must be the innermost loop")
-    if around and (kind := s.owner(around[-1]).kind(around[-1])).innermost:
+    if around and (kind := s.owner(around[-1]).kind(around[-1])).holds_nothing:
         raise ScheduleError(f"{around[-1]} is {kind.name}, so it cannot hold {nest.name}")
     if PARALLEL in nest.kinds.values():
         threaded = [loop for loop in around + nest.loops if s.owner(loop).kind(loop) is PARALLEL]
@@ -39,6 +42,8 @@ def _check_loops(s: Schedule, nest: Nest) -> None:
     if nest.init_loop and not nest.reduce_loops.isdisjoint(nest.loops[: nest.init_position]):
         raise ScheduleError(f"{nest.name} would be initialised again inside its own reduction")
     for ahead in nest.lookaheads:
+        if nest.kind(ahead.at).holds_nothing:
+            raise ScheduleError(f"{ahead.at} is {nest.kind(ahead.at).name}, and holds no prefetch")
         if ahead.over not in s.down_to(ahead.at):
             raise ScheduleError(f"the prefetch in {ahead.at} is not inside {ahead.over}")
 

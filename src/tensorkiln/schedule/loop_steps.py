@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensorkiln.base.errors import ScheduleError
+from tensorkiln.ir.intrinsics import DOT_PRODUCTS
 from tensorkiln.ir.loops import LOOP_KINDS, PARALLEL, UNROLLED, VECTORISED
+from tensorkiln.ir.tensor import SUM
 from tensorkiln.schedule.state import Fuse, Lookahead, Nest, Schedule, Split
 from tensorkiln.schedule.trace import primitive
 
@@ -120,6 +122,25 @@ def parallel(s: Schedule, loop: str) -> None:
 
 
 @primitive
+def tensorise(s: Schedule, lanes: str, group: str, instruction: str) -> None:
+    """Makes a stage's two innermost loops one of `DOT_PRODUCTS`.
+
+    The stage must compute what the instruction does. That its operands lie as the instruction
+    reads them, and that the target has it, is checked when code is emitted.
+    """
+    nest, dot = s.owner(group), DOT_PRODUCTS.get(instruction)
+    if dot is None:
+        raise ScheduleError(f"the instruction must be one of {', '.join(DOT_PRODUCTS)}")
+    if nest.loops[-2:] != (lanes, group) or nest.kinds.keys() & {lanes, group}:
+        raise ScheduleError("they must be the two innermost loops, with no kind yet")
+    if lanes in nest.reduce_loops or group not in nest.reduce_loops or nest.reducer is not SUM:
+        raise ScheduleError(f"{dot.name} takes a spatial loop around a sum's loop")
+    if dot.operands_of(nest.values[0]) is None:
+        raise ScheduleError(f"{dot.name} multiplies {dot.left} by {dot.right}, in int32")
+    s.update(nest, kinds={**nest.kinds, lanes: VECTORISED, group: dot})
+
+
+@primitive
 def partition(s: Schedule, loop: str) -> None:
     """Cuts a loop into up to three, so that the middle one has no border tests and no tails."""
     nest = s.owner(loop)
@@ -147,6 +168,4 @@ def prefetch(s: Schedule, tensor: str, over: str, at: str, distance: int = 1) ->
     check_positive("distance", distance)
     if source not in s.inputs:
         raise ScheduleError(f"{tensor} is computed by this kernel, so it is already in a cache")
-    if nest.kind(at).innermost:
-        raise ScheduleError(f"{at} is {nest.kind(at).name}, so it cannot hold a prefetch")
     s.update(nest, lookaheads=(*nest.lookaheads, Lookahead(source, over, at, distance)))

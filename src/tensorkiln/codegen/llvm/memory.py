@@ -28,6 +28,12 @@ class Access:
     spare_lanes: Literal["forbidden", "readable", "private"] = "forbidden"
     """What may be done to the memory under lanes that the mask turns off. Private memory can be
     written back as it was, which leaves a register tile free of masked instructions."""
+    alignment: int = 0
+    """If it is less than an element's size."""
+
+    @property
+    def _align(self) -> str:
+        return f"align {self.alignment or self.dtype.size}"
 
     def load(self, w: Writer) -> Value:
         value = self._load_bits(w)
@@ -39,7 +45,7 @@ class Access:
         element, lanes = memory_type(self.dtype), self.lanes
         if not self.pointer.lanes and (self.mask is None or self.spare_lanes != "forbidden"):
             type = vector_of(element, lanes)
-            return w.value(element, lanes, f"load {type}, {self.pointer}, align {self.dtype.size}")
+            return w.value(element, lanes, f"load {type}, {self.pointer}, {self._align}")
         zeros = literal(element, 0, lanes)
         return self._masked(w, "gather" if self.pointer.lanes else "load", zeros)
 
@@ -52,12 +58,12 @@ class Access:
             return
         if self.mask:
             value = w.select(self.mask, value, self._load_bits(w))
-        w.do(f"store {value}, {self.pointer}, align {self.dtype.size}")
+        w.do(f"store {value}, {self.pointer}, {self._align}")
 
     def _masked(self, w: Writer, kind: str, data: Value) -> Value:
         name = f"llvm.masked.{kind}.{mangled(data)}.{mangled(self.pointer)}"
         mask = self.mask or literal("i1", 1, self.lanes)
-        pointer = self.pointer._replace(name=f"align {self.dtype.size} {self.pointer.name}")
+        pointer = self.pointer._replace(name=f"{self._align} {self.pointer.name}")
         if kind in ("load", "gather"):
             return w.call(data.element, name, pointer, mask, data, lanes=self.lanes)
         return w.call("void", name, data, pointer, mask)

@@ -11,6 +11,7 @@ from tensorkiln.base.cpu import Cpu
 from tensorkiln.base.errors import ScheduleError
 from tensorkiln.codegen.legalise import legalise
 from tensorkiln.codegen.llvm import arithmetic
+from tensorkiln.codegen.llvm.dot_products import emit_dot_product
 from tensorkiln.codegen.llvm.terms import CONTEXT, Lanes, Terms, word
 from tensorkiln.codegen.llvm.writer import Module, Value, Writer, literal, literals, memory_type
 from tensorkiln.codegen.memory_plan import Workspace, buffer_bytes, workspace_of
@@ -18,6 +19,7 @@ from tensorkiln.ir import loops
 from tensorkiln.ir.bounds import ceiling
 from tensorkiln.ir.expr import FALSE, TRUE, Call, Expr, Fail, nonnegative
 from tensorkiln.ir.index import Index, Var, low
+from tensorkiln.ir.intrinsics import DotProduct
 from tensorkiln.ir.loops import Allocate, For, Function, Statement, Store
 from tensorkiln.ir.node import Substitution
 from tensorkiln.ir.tensor import MAX, MIN, PRODUCT, SUM
@@ -216,6 +218,13 @@ class _Emitter:
 
     def _for(self, loop: For) -> None:
         extent = self._place(loop.extent)
+        if isinstance(loop.kind, DotProduct):
+            raise ScheduleError(f"{loop.kind.name} needs a vectorised loop right around it")
+        if isinstance(loop.body, For) and isinstance(loop.body.kind, DotProduct):
+            self._if(
+                nonnegative(extent - 1), partial(self._vectorise, loop, extent), loops.Block(())
+            )
+            return
         if loop.kind not in (loops.SERIAL, loops.PARALLEL, loops.UNROLLED, loops.VECTORISED):
             raise ScheduleError(f"a CPU has no {loop.kind.name} loops")
         if loop.kind is loops.UNROLLED or loop.var.high == 0 or extent in (0, 1):
@@ -240,13 +249,18 @@ class _Emitter:
 
     def _vectorise(self, loop: For, extent: Index) -> None:
         terms = self._terms
-        count = max(2, 1 << (ceiling(extent) - 1).bit_length())
+        count, inner = max(2, 1 << (ceiling(extent) - 1).bit_length()), loop.body
+        dot = inner.kind if isinstance(inner, For) and isinstance(inner.kind, DotProduct) else None
+        count = max(count, self._unit.module.cpu.vector_bytes // 4) if dot else count
         with terms.scope():
             terms.lanes = Lanes(loop.var, count)
             if extent != count:
                 terms.lanes = Lanes(loop.var, count, terms.lanes_where(extent - 1, -1))
             terms.bind(loop.var, literals("i64", range(count)))
-            self.statement(loop.body)
+            if dot and isinstance(inner, For):
+                emit_dot_product(terms, dot, loop.var, inner, self._place)
+            else:
+                self.statement(inner)
 
     def _serial(self, loop: For, first: Value, stop: Value, runs: bool) -> None:
         w = self.w

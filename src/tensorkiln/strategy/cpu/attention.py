@@ -17,6 +17,7 @@ from tensorkiln.ir.tensor import Tensor, stages_of
 from tensorkiln.schedule import Schedule
 from tensorkiln.strategy.algorithm import Algorithm, Decisions
 from tensorkiln.strategy.cpu.access import contiguous_axis, is_plain_read
+from tensorkiln.strategy.cpu.arithmetic import Arithmetic
 from tensorkiln.strategy.cpu.elements import (
     arrange,
     inline_all_but,
@@ -24,7 +25,8 @@ from tensorkiln.strategy.cpu.elements import (
     map_inner,
     prepare_reduction,
 )
-from tensorkiln.strategy.cpu.gemm import has_work, matmul_as_product, matrix_panels
+from tensorkiln.strategy.cpu.gemm import matmul_as_product, matrix_panels
+from tensorkiln.strategy.cpu.heavy import has_work
 from tensorkiln.strategy.cpu.machine import Machine, Tile, even_size, parts, typical
 from tensorkiln.strategy.cpu.tiles import Product, accumulate_tile, reduction_unroll, store_tile
 from tensorkiln.strategy.problem import Problem
@@ -37,7 +39,10 @@ class Attention(Algorithm):
         return problem.has_heavy("matmul", "matmul") and has_work(problem)
 
     def alternatives(self, problem: Problem) -> Mapping[str, Compute]:
-        return {"matmul": partial(matmul_as_product, flatten=False)}
+        dtype = problem.heavy[0].results[0].dtype
+        return {
+            "matmul": partial(matmul_as_product, arithmetic=Arithmetic(dtype, dtype), flatten=False)
+        }
 
     def estimate(self, problem: Problem) -> float:
         terms = sum(

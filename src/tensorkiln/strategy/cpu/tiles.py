@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 from tensorkiln import schedule as step
 from tensorkiln.ir.index import Index, product, ravel, unravel, variable
+from tensorkiln.ir.intrinsics import DotProduct
 from tensorkiln.ir.layout import Layout
-from tensorkiln.ir.tensor import Stage, Tensor, stages_of
+from tensorkiln.ir.tensor import Tensor, stages_of
 from tensorkiln.schedule import Schedule
 from tensorkiln.strategy.cpu.elements import arrange
 from tensorkiln.strategy.cpu.machine import Tile
@@ -26,11 +27,9 @@ class Product(NamedTuple):
 
     @classmethod
     def behind(cls, result: Tensor) -> Product:
-        """The last reduction that a tensor is computed from, with its two operands."""
-        sums = [
-            stage for stage in stages_of([result]) if isinstance(stage, Stage) and stage.reducer
-        ]
-        return cls(sums[-1].outputs[0], *sums[-1].inputs)
+        """The last product that a tensor is computed from."""
+        *_, sums = (stage for stage in stages_of([result]) if stage.name.startswith("sums"))
+        return cls(sums.outputs[0], *sums.inputs)
 
 
 def can_flatten(shape: Sequence[Index]) -> bool:
@@ -41,30 +40,41 @@ def can_flatten(shape: Sequence[Index]) -> bool:
 
 def store_tile(s: Schedule, rows: str, columns: str, lanes: int) -> None:
     """Makes the two innermost loops of a stage the unrolled rows and vectors of a tile."""
+    step.vectorise(s, _unroll_tile(s, rows, columns, lanes))
+
+
+def _unroll_tile(s: Schedule, rows: str, columns: str, lanes: int, *innermost: str) -> str:
     vectors, lane = step.split(s, columns, lanes)
-    arrange(s, s.owner(rows).name, [rows, vectors, lane])
+    arrange(s, s.owner(rows).name, [rows, vectors, lane, *innermost])
     step.unroll(s, rows)
     step.unroll(s, vectors)
-    step.vectorise(s, lane)
+    return lane
 
 
-def accumulate_tile(s: Schedule, sums: str, loop: str, lanes: int, unroll: int) -> str:
+def accumulate_tile(
+    s: Schedule, sums: str, loop: str, lanes: int, unroll: int, dot: DotProduct | None = None
+) -> str:
     """Computes a tile of `sums` in registers for each iteration of `loop`.
 
     Returns the innermost reduction loop that is left rolled.
     """
     nest = s.nest(sums)
-    *_, rows, columns = [root for root in nest.spatial_roots if not root.endswith("/part")]
+    *_, rows, columns = nest.spatial_roots
     step.compute_at(s, sums, loop)
-    layout = Layout.plain(len(nest.axes)).blocked(nest.spatial_roots.index(columns), lanes)
-    step.transform_layout(s, sums, str(layout))
+    step.transform_layout(
+        s, sums, str(Layout.plain(len(nest.axes)).blocked(len(nest.axes) - 1, lanes))
+    )
     step.store_at(s, sums, scope="local")
-    store_tile(s, rows, columns, lanes)
     depth, extent = nest.reduce_roots[-1], nest.reduce_axes[-1].extent
+    if dot:
+        (depth, group), extent = step.split(s, depth, dot.group), extent // dot.group
+        step.tensorise(s, _unroll_tile(s, rows, columns, lanes, group), group, dot.name)
+    else:
+        store_tile(s, rows, columns, lanes)
     if unroll > 1:
         depth, copies = step.split(s, depth, unroll)
         step.unroll(s, copies)
-        if not isinstance(extent, int) or extent % unroll or nest.limits:
+        if extent % unroll != 0:
             step.partition(s, depth)
     return depth
 

@@ -16,7 +16,7 @@ from tensorkiln.schedule import Schedule
 from tensorkiln.strategy.algorithm import Algorithm, Decisions
 from tensorkiln.strategy.cpu.access import contiguous_axis, is_plain_read
 from tensorkiln.strategy.cpu.elements import arrange, inline_all_but, map_elements
-from tensorkiln.strategy.cpu.gemm import has_work, scatter_cycles
+from tensorkiln.strategy.cpu.heavy import has_work, scatter_cycles
 from tensorkiln.strategy.cpu.machine import (
     MEMORY_BYTES_PER_CYCLE,
     Machine,

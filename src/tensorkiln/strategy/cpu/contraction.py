@@ -1,0 +1,209 @@
+"""The schedule of any product: of matrices, or of a convolution whose rows are output pixels.
+
+A task takes a block of rows and some panels of columns. The block stays in the second-level cache
+while each panel streams past it, and the next panel is prefetched meanwhile.
+"""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from dataclasses import dataclass
+
+from tensorkiln import schedule as step
+from tensorkiln.graph.workload import Expression
+from tensorkiln.ir.index import Index, ceil_div
+from tensorkiln.ir.layout import Layout
+from tensorkiln.ir.tensor import Tensor
+from tensorkiln.schedule import Schedule
+from tensorkiln.strategy.algorithm import Algorithm, Decisions
+from tensorkiln.strategy.cpu.access import contiguous_axis, is_plain_read
+from tensorkiln.strategy.cpu.arithmetic import COLUMN_SUMS, Arithmetic
+from tensorkiln.strategy.cpu.elements import (
+    arrange,
+    inline_all_but,
+    lay_out_like_operands,
+    map_elements,
+)
+from tensorkiln.strategy.cpu.heavy import scatter_cycles
+from tensorkiln.strategy.cpu.machine import (
+    MEMORY_BYTES_PER_CYCLE,
+    TASK_CYCLES,
+    Machine,
+    Tile,
+    even_size,
+    parts,
+    typical,
+)
+from tensorkiln.strategy.cpu.tiles import (
+    Product,
+    accumulate_tile,
+    reduction_unroll,
+    store_tile,
+)
+from tensorkiln.strategy.problem import Problem
+
+
+@dataclass(frozen=True)
+class Sizes:
+    batch: Index
+    rows: Index
+    columns: Index
+    depth: Index
+    """The terms of each sum."""
+    inner_depth: Index
+    """The extent of the innermost reduction loop."""
+    row_elements: Index
+    """What each further row adds to the operand that a block reads."""
+    column_axis: int
+    has_even_rows: bool
+    """Whether rows lie a fixed stride apart, so that a tile needs no address register for each."""
+
+
+class Contraction(Algorithm):
+    @abstractmethod
+    def sizes(self, problem: Problem) -> Sizes: ...
+
+    @abstractmethod
+    def result_loops(
+        self, s: Schedule, name: str, problem: Problem
+    ) -> tuple[list[str], list[str], str]:
+        """The result's batch loops, row loops and column loop."""
+
+    @abstractmethod
+    def panel_layout(self, columns: Tensor, width: int) -> Layout:
+        """Lays out `columns` in the order that a tile reads it."""
+
+    def estimate(self, problem: Problem) -> float:
+        machine, sizes = Machine.of(problem.target), self.sizes(problem)
+        arithmetic, d = Arithmetic.of(problem), self.default_decisions(problem)
+        rows, columns, depth = map(typical, (sizes.rows, sizes.columns, sizes.depth))
+        vectors = parts(columns, machine.lanes(arithmetic.sum_type))
+        sweep = machine.sweep_cycles(Tile(d["tile_rows"], d["tile_vectors"]), rows, vectors)
+        streaming = depth * columns * arithmetic.operand_type.size / MEMORY_BYTES_PER_CYCLE
+        cycles = max(typical(sizes.batch) * sweep * parts(depth, arithmetic.group), streaming)
+        return cycles + scatter_cycles(problem, sizes.column_axis)
+
+    def default_decisions(self, problem: Problem) -> Decisions:
+        machine, sizes = Machine.of(problem.target), self.sizes(problem)
+        arithmetic = Arithmetic.of(problem)
+        dtype = arithmetic.operand_type
+        batch, rows, columns, depth = map(
+            typical, (sizes.batch, sizes.rows, sizes.columns, sizes.depth)
+        )
+        lanes, budget = machine.lanes(dtype), machine.l2_bytes * 2 // 5
+        # Each possible size of the last tile is another copy of the code.
+        most_rows = 6 if not isinstance(sizes.rows, int) else 14 if sizes.has_even_rows else 8
+        guessed_rows = rows if isinstance(sizes.rows, int) else 60 * parts(rows, 60)
+        tile = machine.best_tile(guessed_rows, parts(columns, lanes), most_rows)
+        panels = parts(columns, tile.vectors * lanes)
+        block = max(budget // (typical(sizes.row_elements) * dtype.size), tile.rows)
+        if depth * columns * dtype.size <= budget and rows > columns:
+            # The weights stay in the cache, so small blocks cost nothing and balance better.
+            block = min(block, max(parts(rows * batch, 8 * machine.cores), 4 * tile.rows))
+        if isinstance(sizes.rows, int):
+            block = even_size(rows, block, tile.rows)
+        block = max(block // tile.rows, 1) * tile.rows
+        blocks = batch * parts(rows, block)
+        has_enough = isinstance(sizes.rows, int) and blocks >= 4 * machine.cores
+        task_panels = panels if has_enough and machine.is_balanced(blocks) else 1
+        while block > 4 * tile.rows and not machine.is_balanced(
+            blocks * parts(panels, task_panels)
+        ):
+            block = even_size(rows, block - tile.rows, tile.rows)
+            blocks = batch * parts(rows, block)
+        unroll = reduction_unroll(ceil_div(sizes.inner_depth, arithmetic.group), tile)
+        work = batch * rows * parts(columns, lanes) * max(depth / arithmetic.group, 8) / 2
+        is_fixed = all(isinstance(n, int) for n in (sizes.batch, sizes.rows, sizes.columns))
+        return {
+            "tile_rows": tile.rows,
+            "tile_vectors": tile.vectors,
+            "block_tiles": block // tile.rows,
+            "task_panels": task_panels,
+            "unroll": 1 if arithmetic.adds_apart else unroll,
+            "prefetch": int(depth * columns * dtype.size > machine.l1_bytes),
+            "threaded": int(machine.is_threaded and (work > TASK_CYCLES or not is_fixed)),
+        }
+
+    def schedule(
+        self, s: Schedule, expression: Expression, problem: Problem, decisions: Decisions
+    ) -> None:
+        machine, sizes = Machine.of(problem.target), self.sizes(problem)
+        sums, left, right = Product.behind(expression.heavy[0].results[0])
+        lanes = machine.lanes(sums.dtype)
+        width = decisions["tile_vectors"] * lanes
+        is_packed, dot = s.is_constant(right), Arithmetic.of(problem).dot
+        panels = self.panel_layout(right, width)
+        panels = panels.blocked(panels.order[-1], dot.group) if dot else panels
+        if COLUMN_SUMS in s.nests:
+            step.precompute(s, COLUMN_SUMS, str(s.layout(s.tensor(COLUMN_SUMS))))
+        if is_packed:
+            step.precompute(s, right.name, str(panels))
+        inline_all_but(s, [left.name, right.name])
+
+        result = expression.outputs[0].name
+        batch, rows, columns = self.result_loops(s, result, problem)
+        arrange(s, result, [*batch, *rows, columns])
+        tiles, row = step.split(s, step.fuse(s, rows), decisions["tile_rows"], "peel")
+        block, tiles = step.split(s, tiles, decisions["block_tiles"])
+        panel, column = step.split(s, columns, width, "peel")
+        strip, panel = step.split(s, panel, decisions["task_panels"])
+        arrange(s, result, [*batch, block, strip, panel, tiles, row, column])
+        task = step.fuse(s, [*batch, block, strip])
+        if decisions["threaded"]:
+            step.parallel(s, task)
+        store_tile(s, row, column, lanes)
+        depth = accumulate_tile(s, sums.name, tiles, lanes, decisions["unroll"], dot)
+
+        if is_packed and decisions["prefetch"]:
+            step.prefetch(s, right.name, over=panel, at=depth)
+        elif not is_packed:
+            is_reused = typical(sizes.rows) > 4 * decisions["tile_rows"]
+            self._stage_columns(s, machine, right, panel, panels, is_reused or dot is not None)
+        has_all_columns = decisions["task_panels"] * width >= typical(sizes.columns)
+        self._stage_rows(s, machine, left, task if has_all_columns else None, dot is not None)
+
+    def _stage_columns(
+        self,
+        s: Schedule,
+        machine: Machine,
+        right: Tensor,
+        panel: str,
+        layout: Layout,
+        must_pack: bool,
+    ) -> None:
+        nest = s.nest(right.name)
+        column = nest.axes[layout.parts[-1][0]]
+        if (
+            is_plain_read(s, nest, nest.axes)
+            and contiguous_axis(s, nest) is column
+            and not must_pack
+        ):
+            step.inline(s, right.name)
+        else:
+            step.compute_at(s, right.name, panel)
+            step.transform_layout(s, right.name, str(layout))
+            map_elements(s, machine, right.name, threaded=False)
+
+    def _stage_rows(
+        self, s: Schedule, machine: Machine, left: Tensor, task: str | None, in_groups: bool
+    ) -> None:
+        """Copies the rows, for each task or else once, unless they can be read where they are."""
+        nest = s.nest(left.name)
+        axis = self.depth_axis(left)
+        is_shallow = not in_groups and typical(left.shape[axis]) < machine.lanes(left.dtype)
+        is_adjacent = is_shallow or contiguous_axis(s, nest) is nest.axes[axis]
+        if is_adjacent and is_plain_read(s, nest, nest.axes[axis:]):
+            step.inline(s, left.name)
+            return
+        if is_shallow:
+            lay_out_like_operands(s, left.name)
+        else:
+            order = [other for other in range(left.rank) if other != axis]
+            step.transform_layout(s, left.name, str(Layout.permuted([*order, axis])))
+        if task:
+            step.compute_at(s, left.name, task)
+        map_elements(s, machine, left.name, threaded=task is None)
+
+    @abstractmethod
+    def depth_axis(self, rows: Tensor) -> int:
+        """The axis of `rows` that the innermost reduction loop runs along."""
