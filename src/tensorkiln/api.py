@@ -25,6 +25,8 @@ def compile(
 ) -> Model:
     """Compiles an ONNX model.
 
+    Where a rank or an axis depends on the inputs, the model compiles at its first run instead.
+
     Args:
         model: A path, `hf://OWNER/REPO/FILE`, the bytes of an ONNX file, or an `onnx.ModelProto`.
         target: What to compile for. The default is this CPU, with all its usable cores.
@@ -36,9 +38,9 @@ def compile(
     parsed_target = Target(target)
     source = _source_of(model)
 
-    from tensorkiln.pipeline import compile_model
+    from tensorkiln.specialising import compile_or_defer
 
-    return Model(compile_model(source, parsed_target, input_shapes).package)
+    return compile_or_defer(source, parsed_target, input_shapes)
 
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:

@@ -10,6 +10,7 @@ from onnx.reference import ReferenceEvaluator
 
 import tensorkiln as tk
 from tensorkiln.runtime.model import executable_of, package_of
+from tensorkiln.specialising import SpecialisingModel
 
 OPSET = 21
 TOLERANCES = {"float32": 1e-5, "float64": 1e-12}
@@ -94,7 +95,15 @@ def onnx_runtime(model, feeds):
 
 def assert_matches(results, expected, tolerance=None):
     """Types and shapes are equal, as are integers, infinities and the places of NaNs."""
-    for result, wanted in zip(results, map(np.asarray, expected), strict=True):
+    for result, wanted in zip(results, expected, strict=True):
+        if result is None or wanted is None:
+            assert result is wanted
+            continue
+        if isinstance(result, list):
+            assert isinstance(wanted, list)
+            assert_matches(result, wanted, tolerance)
+            continue
+        wanted = np.asarray(wanted)
         assert (result.dtype, result.shape) == (wanted.dtype, wanted.shape)
         if wanted.dtype.kind != "f":
             np.testing.assert_array_equal(result, wanted)
@@ -104,17 +113,25 @@ def assert_matches(results, expected, tolerance=None):
         np.testing.assert_allclose(result, wanted, rtol=0, atol=allowed * float(largest))
 
 
+def _tensors(items):
+    """Those among tensors, sequences and empty optionals."""
+    nested = (item if isinstance(item, list) else [item] for item in items if item is not None)
+    return [tensor for each in nested for tensor in each]
+
+
 def compile_for(model, target, input_shapes=None):
     """A function from feeds to outputs, which proves each time that they came from `target`."""
     compiled = tk.compile(model, target=target, input_shapes=input_shapes)
-    manifest, executable = package_of(compiled).manifest, executable_of(compiled)
-    assert manifest.target == target.to_json()
-    assert {call.device for call in manifest.calls} <= {target.kind}
 
     def run(feeds):
+        variant = compiled.variant_for(feeds) if type(compiled) is SpecialisingModel else compiled
+        manifest, executable = package_of(variant).manifest, executable_of(variant)
+        assert manifest.target == target.to_json()
+        assert {call.device for call in manifest.calls} <= {target.kind}
         before = executable.launches
         results = compiled.run(feeds)
-        if feeds and all(x.size for x in (*feeds.values(), *results)):
+        given, returned = _tensors(feeds.values()), _tensors(results)
+        if given and returned and all(x.size for x in given + returned):
             assert manifest.calls
             assert executable.launches > before
         return results

@@ -1,20 +1,22 @@
 """From a command's model argument, ONNX or compiled, to a package."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from tensorkiln.base.dtypes import Array
-from tensorkiln.base.errors import PackageError, TargetError, TensorkilnError
+from tensorkiln.base.errors import PackageError, TargetError, TensorkilnError, UnsupportedError
 from tensorkiln.base.target import Target
+from tensorkiln.base.text import quote_all
 from tensorkiln.cli.feeds import checked_feeds, seeded_feeds
 from tensorkiln.cli.npz import read_npz
 from tensorkiln.cli.shapes import Shapes
 from tensorkiln.cli.terminal import progress_bar
 from tensorkiln.runtime.library import host_mismatch
 from tensorkiln.runtime.manifest import Package
-from tensorkiln.runtime.model import Model
+from tensorkiln.runtime.model import Model, package_of
 from tensorkiln.runtime.package_file import is_package, read_package
+from tensorkiln.runtime.results import output_specs
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,32 @@ def refuse_for_package(path: Path, flags: Mapping[str, object]) -> None:
             )
 
 
+def _not_tensors(names: Sequence[str]) -> TensorkilnError:
+    return UnsupportedError(
+        f"An .npz file cannot hold the sequence or optional {quote_all(names)}. "
+        "Run this model from Python."
+    )
+
+
+def _package_for(
+    path: Path, target: Target, shapes: Shapes, arrays: dict[str, Array] | None
+) -> Package:
+    """A model whose ranks or axes depend on its inputs is specialised on these."""
+    from tensorkiln.frontend import NeedsSpecialisingError
+    from tensorkiln.frontend.loading import load_model
+    from tensorkiln.specialising import SpecialisingModel
+
+    try:
+        return compile_file(path, target, shapes)[0]
+    except NeedsSpecialisingError as error:
+        model = SpecialisingModel(load_model(path), target, shapes, str(error))
+        if others := [spec.name for spec in model.inputs if spec.kind != "tensor"]:
+            raise _not_tensors(others) from None
+        if arrays is None:
+            raise UnsupportedError(f"{error}. Or give --inputs, to compile for those.") from None
+    return package_of(model.variant_for(arrays))
+
+
 def open_session(
     path: Path, target: str | None, threads: int | None, shapes: Shapes, inputs: Path | None
 ) -> Session:
@@ -62,10 +90,12 @@ def open_session(
         package = read_package(path)
     else:
         given_shapes = {name: array.shape for name, array in (arrays or {}).items()}
-        package, _ = compile_file(path, make_target(target, threads), given_shapes | shapes)
+        package = _package_for(path, make_target(target, threads), given_shapes | shapes, arrays)
     if mismatch := host_mismatch(package.manifest):
         raise PackageError(mismatch)
 
+    if others := [spec.name for spec in output_specs(package.manifest) if spec.kind != "tensor"]:
+        raise _not_tensors(others)
     specs = package.manifest.inputs
     feeds = seeded_feeds(specs, shapes) if arrays is None else checked_feeds(specs, arrays, shapes)
     return Session(Model(package, threads), feeds)

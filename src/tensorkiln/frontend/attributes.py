@@ -57,6 +57,8 @@ def attribute_value(name: str, attribute: AttributeProto, files: ExternalData) -
             return attribute.s.decode(errors="replace")
         case AttributeProto.STRINGS:
             return tuple(item.decode(errors="replace") for item in attribute.strings)
+        case AttributeProto.TYPE_PROTO:
+            return attribute.tp
         case AttributeProto.TENSOR | AttributeProto.SPARSE_TENSOR:
             dense = attribute.type == AttributeProto.TENSOR
             with blaming(f"attribute {name!r}"):

@@ -17,18 +17,21 @@ from tensorkiln.graph.inference import infer
 from tensorkiln.graph.ir import Value, indices_in
 from tensorkiln.graph.operator import Operator, at_least
 from tensorkiln.ir.bounds import is_nonnegative
-from tensorkiln.ir.index import LIMIT, Index, Shape, SymInt, maximum, product
+from tensorkiln.ir.index import LIMIT, Index, Shape, Symbol, SymInt, maximum, product
 
 
 class OnnxBuilder(Builder):
     """Each step returns its operand, and adds no node, where it would change nothing."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, parent: OnnxBuilder | None = None) -> None:
+        super().__init__(parent)
+        self._parent = parent
+        self.captured: dict[Value, Value] = {}
+        """For a subgraph: the input that stands for each value of the enclosing graph."""
         self.wanted_results: tuple[bool, ...] = ()
         """For each output of the node being converted, whether it has a name."""
-        self._extents: set[Index] = set()
-        self._from_data: set[SymInt] = set()
+        self._extents: set[Index] = set(parent._extents if parent else ())
+        self._from_data: set[SymInt] = parent._from_data if parent else set()
 
     def _add_folded(
         self, op: Operator, inputs: tuple[Value, ...], attributes: Mapping[str, Any]
@@ -48,6 +51,38 @@ class OnnxBuilder(Builder):
                 at_least(LIMIT // count, extent, "a dimension of ", extent, " is too large")
             )
             count *= maximum(extent, 1)
+
+    # Subgraphs.
+
+    def child(self) -> OnnxBuilder:
+        inner = OnnxBuilder(self)
+        inner.sources = self.sources
+        return inner
+
+    def capture(self, outer: Value) -> Value:
+        """A value of the enclosing graph, for use here. What is known about it stays known."""
+        if outer.data is not None:
+            return outer
+        if node := outer.producer("sizes", "full", "iota"):
+            return self.apply(node.op, **node.attributes)
+        if outer not in self.captured:
+            self.captured[outer] = self.input(None, outer.type)
+        return self.captured[outer]
+
+    def reached(self, value: Value, owner: OnnxBuilder) -> Value:
+        """The same for a value of this graph, or of one that encloses it at any depth."""
+        if self is owner or self._parent is None:
+            return value
+        return self.capture(self._parent.reached(value, owner))
+
+    def own_symbols(self) -> frozenset[Symbol]:
+        """Those that the nodes so far bind, which an enclosing graph cannot see."""
+        return frozenset(bound for node in self._nodes for bound in node.defined_symbols)
+
+    def data_symbol(self, hint: str) -> Symbol:
+        """A new symbol for a size that a branch or a loop decides."""
+        self._from_data.add(named := self.new_symbol(hint))
+        return named
 
     # What is known about sizes and small operands.
 
@@ -117,7 +152,12 @@ class OnnxBuilder(Builder):
         return fixed
 
     def _not_known(self, what: str, roots: Iterable[Value | Index]) -> UnsupportedError:
-        return not_known(what, roots, self._inputs, self._nodes)
+        scopes = [self]
+        while scopes[-1]._parent:
+            scopes.append(scopes[-1]._parent)
+        nodes = [node for scope in scopes for node in scope._nodes]
+        origins = {own: outer for scope in scopes for outer, own in scope.captured.items()}
+        return not_known(what, roots, scopes[-1]._inputs, nodes, origins)
 
     # Making and moving elements.
 

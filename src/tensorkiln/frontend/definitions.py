@@ -97,6 +97,9 @@ class Definitions:
     ) -> _Expansion:
         nodes, depth = len(body.nodes), 0
         for node in body.nodes:
+            for subgraph in node.subgraphs.values():
+                within = self._measure(subgraph, callers, missing)
+                nodes, depth = nodes + within.nodes, max(depth, within.depth)
             found = self.find(node, body.opsets)
             if isinstance(found, str):
                 missing.setdefault(found, []).append(node.nickname)

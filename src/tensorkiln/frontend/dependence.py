@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tensorkiln.base.errors import UnsupportedError
@@ -15,7 +15,11 @@ class NeedsSpecialisingError(UnsupportedError):
     """A rank, an axis or a mode is not known until some of the graph's inputs are."""
 
     def __init__(
-        self, subject: str, values: Iterable[str] = (), shapes: Iterable[str] = ()
+        self,
+        subject: str,
+        values: Iterable[str] = (),
+        shapes: Iterable[str] = (),
+        containers: Iterable[str] = (),
     ) -> None:
         self.values = tuple(values)
         """The inputs whose elements it depends on."""
@@ -26,6 +30,8 @@ class NeedsSpecialisingError(UnsupportedError):
             needs.append(f"the value of {quote_all(self.values)} (make it an initialiser)")
         if self.shapes:
             needs.append(f"the shape of {quote_all(self.shapes)} (give it in the input shapes)")
+        if names := quote_all(containers):
+            needs.append(f"what {names} holds (make each tensor in it an input of its own)")
         super().__init__(
             f"{subject} must be known when compiling, but depends on {' and on '.join(needs)}"
         )
@@ -35,9 +41,16 @@ class NeedsSpecialisingError(UnsupportedError):
 
 
 def not_known(
-    subject: str, roots: Iterable[Value | Index], inputs: Sequence[Value], nodes: Iterable[Node]
+    subject: str,
+    roots: Iterable[Value | Index],
+    inputs: Sequence[Value],
+    nodes: Iterable[Node],
+    origins: Mapping[Value, Value],
 ) -> UnsupportedError:
-    """The error for `roots`, which had to be constant, in the graph built so far."""
+    """The error for `roots`, which had to be constant, in the graph built so far.
+
+    `origins` has the value of an enclosing graph that each input of a subgraph stands for.
+    """
     binders = {bound: node for node in nodes for bound in node.defined_symbols}
     reached: set[Value | Index | Node] = set()
     stack: list[Value | Index | Node] = list(roots)
@@ -46,7 +59,9 @@ def not_known(
         if item in reached:
             continue
         reached.add(item)
-        if isinstance(item, Value):
+        if isinstance(item, Value) and item in origins:
+            stack.append(origins[item])
+        elif isinstance(item, Value):
             stack += [*item.shape, item.node] if item.node else item.shape
         elif isinstance(item, Node):
             stack += [*item.inputs, *indices_in(tuple(item.attributes.values()))]

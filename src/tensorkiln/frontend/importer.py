@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import zip_longest
+from typing import TypeAlias
+
+from onnx import GraphProto, ValueInfoProto
 
 import tensorkiln.frontend.converters  # noqa: F401
 from tensorkiln.base.errors import ModelError, UnsupportedError
@@ -17,11 +21,19 @@ from tensorkiln.frontend.builder import OnnxBuilder
 from tensorkiln.frontend.definitions import Definitions, LocalFunction
 from tensorkiln.frontend.external_data import ExternalData
 from tensorkiln.frontend.inputs import input_types
-from tensorkiln.frontend.loading import Source, load_model
+from tensorkiln.frontend.interface import Known, input_item, output_tensors, tensor_inputs
+from tensorkiln.frontend.items import Item, map_tensors
+from tensorkiln.frontend.limits import check_subgraph_nesting
+from tensorkiln.frontend.loading import LoadedModel, Source, load_model
 from tensorkiln.frontend.nodes import Body, OnnxNode, blaming, read_body, read_opsets
+from tensorkiln.frontend.precision import in_working_precision
 from tensorkiln.frontend.registry import Converter
+from tensorkiln.frontend.subgraph import Subgraph
 from tensorkiln.frontend.tensors import read_tensor
 from tensorkiln.graph.ir import Graph, Value
+from tensorkiln.runtime.manifest import ResultSpec
+
+_Scope: TypeAlias = dict[str, Item | None]
 
 
 def import_model(source: Source, input_shapes: Mapping[str, Sequence[int]] | None = None) -> Graph:
@@ -30,7 +42,16 @@ def import_model(source: Source, input_shapes: Mapping[str, Sequence[int]] | Non
     Types are inferred from the inputs alone: what the model declares about other values is ignored.
     Raises `ModelError` for a bad model, and `InputError` for shapes that do not fit it.
     """
-    model = load_model(source)
+    return read_model(source, input_shapes)[0]
+
+
+def read_model(
+    source: Source | LoadedModel,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    known: Known | None = None,
+) -> tuple[Graph, tuple[ResultSpec, ...]]:
+    """The same, and how the graph's results make the model's outputs, unless all are tensors."""
+    model, known = load_model(source), known or Known()
     graph = model.proto.graph
     if not graph.output or not all(info.name for info in graph.output):
         raise ModelError("the model has no outputs, or one without a name")
@@ -38,8 +59,7 @@ def import_model(source: Source, input_shapes: Mapping[str, Sequence[int]] | Non
         *((t.name, t, raw) for t, raw in zip(graph.initializer, model.raw_data, strict=True)),
         *((t.values.name, t, None) for t in graph.sparse_initializer),
     ]
-    constants = {name for name, _, _ in stored}
-    fed = [info for info in graph.input if info.name not in constants]
+    fed = fed_inputs(graph)
     body = read_body(
         [*(info.name for info in fed), *(name for name, _, _ in stored)],
         graph.node,
@@ -50,24 +70,48 @@ def import_model(source: Source, input_shapes: Mapping[str, Sequence[int]] | Non
     definitions.survey(body)
 
     b, files = OnnxBuilder(), ExternalData(model.path)
-    types = input_types(fed, {} if input_shapes is None else input_shapes)
-    scope: dict[str, Value | None] = {name: b.input(name, type) for name, type in types.items()}
-    used = {name for node in body.nodes for name in node.inputs}.union(body.outputs)
+    types = input_types(tensor_inputs(fed, known), {} if input_shapes is None else input_shapes)
+    tensors = {name: b.input(name, type) for name, type in types.items()}
+    tensors |= {name: b.constant(array) for name, array in known.values.items()}
+    scope: _Scope = {info.name: input_item(info, known, tensors) for info in fed}
+    used = {name for node in body.nodes for name in node.reads}.union(body.outputs)
     for name, tensor, raw in stored:
         if name in used:
             with blaming(f"initialiser {name!r}"):
                 scope[name] = b.constant(read_tensor(tensor, files, raw))
     outputs = _Importer(b, definitions, files).run(body, scope, None)
-    return b.finish(list(filter(None, outputs)), body.outputs)
+    return _finish(b, body.outputs, list(filter(None, outputs)))
+
+
+def fed_inputs(graph: GraphProto) -> list[ValueInfoProto]:
+    """The inputs that have no initialiser."""
+    constants = {tensor.name for tensor in graph.initializer}
+    constants.update(tensor.values.name for tensor in graph.sparse_initializer)
+    return [info for info in graph.input if info.name not in constants]
+
+
+def _finish(
+    b: OnnxBuilder, names: Sequence[str], outputs: Sequence[Item]
+) -> tuple[Graph, tuple[ResultSpec, ...]]:
+    results, flat = [], list[tuple[str, Value]]()
+    for name, item in zip(names, outputs, strict=True):
+        with blaming(f"output {name!r}"):
+            result, tensors = output_tensors(b, name, item)
+        results.append(result)
+        flat += tensors.items()
+    graph = b.finish([value for _, value in flat], [name for name, _ in flat])
+    return graph, () if all(isinstance(item, Value) for item in outputs) else tuple(results)
 
 
 class _Importer:
-    def __init__(self, b: OnnxBuilder, definitions: Definitions, files: ExternalData) -> None:
+    def __init__(
+        self, b: OnnxBuilder, definitions: Definitions, files: ExternalData, depth: int = 0
+    ) -> None:
+        """`depth` counts the enclosing subgraphs."""
+        self._depth = depth
         self._b, self._definitions, self._files = b, definitions, files
 
-    def run(
-        self, body: Body, scope: dict[str, Value | None], caller: Attributes | None
-    ) -> list[Value | None]:
+    def run(self, body: Body, scope: _Scope, caller: Attributes | None) -> list[Item | None]:
         """The body's outputs. `caller` has the calling node's attributes, if it is a function."""
         for node in body.nodes:
             label = node.label
@@ -76,20 +120,51 @@ class _Importer:
             with blaming(label):
                 operands = [scope[name] if name else None for name in node.inputs]
                 attributes = resolve_references(node.attributes, caller)
-                results = self._results(node, operands, attributes, body.opsets)
+                subgraphs = {
+                    name: self._subgraph(name, inner, attributes[name].g, scope, caller)
+                    for name, inner in node.subgraphs.items()
+                }
+                results = self._results(node, operands, attributes, subgraphs, body.opsets)
                 for name, result in zip_longest(node.outputs, results):
                     if name and result is None:
                         raise ModelError(f"it gives nothing for its output {name!r}")
             scope.update(zip(node.outputs, results, strict=False))
         return [scope[name] if name else None for name in body.outputs]
 
+    def _subgraph(
+        self, name: str, body: Body, proto: GraphProto, outer: _Scope, caller: Attributes | None
+    ) -> Subgraph:
+        check_subgraph_nesting(self._depth + 1)
+        constants: _Scope = {}
+        for own, tensor in body.stored:
+            with blaming(f"initialiser {own!r}"):
+                constants[own] = self._b.constant(read_tensor(tensor, self._files))
+
+        def build(b: OnnxBuilder, operands: Sequence[Item]) -> list[Item]:
+            scope = constants | dict(zip(body.inputs, operands, strict=True))
+            for own in body.captures:
+                item = outer[own]
+                scope[own] = item and map_tensors(item, partial(b.reached, owner=self._b))
+            sources = b.sources
+            try:
+                inner = _Importer(b, self._definitions, self._files, self._depth + 1)
+                results = inner.run(body, scope, caller)
+            finally:
+                b.sources = sources
+            if None in results:
+                raise ModelError(f"{name} returns an input that was left out")
+            return list(filter(None, results))
+
+        return Subgraph(name, len(body.inputs), [info.type for info in proto.output], build)
+
     def _results(
         self,
         node: OnnxNode,
-        operands: list[Value | None],
+        operands: list[Item | None],
         attributes: Attributes,
+        subgraphs: Mapping[str, Subgraph],
         opsets: Mapping[str, int],
-    ) -> Sequence[Value | None]:
+    ) -> Sequence[Item | None]:
         found = self._definitions.find(node, opsets)
         if isinstance(found, str):
             raise UnsupportedError(f"the operator {found} is not supported")
@@ -102,15 +177,17 @@ class _Importer:
         schema.check(operands, attributes, len(node.outputs))
         completed = {**schema.defaults, **attributes}
         if found.converter:
-            return self._convert(found.converter, node, operands, completed)
-        return self._call(schema.body(node, operands, attributes, opsets), operands, completed)
+            convert = partial(self._convert, found.converter, node, completed, subgraphs)
+            return in_working_precision(self._b, node.op_type, schema, operands, convert)
+        tensors = [x if isinstance(x, Value) else None for x in operands]
+        return self._call(schema.body(node, tensors, attributes, opsets), operands, completed)
 
     def _call(
-        self, body: Body, operands: Sequence[Value | None], attributes: Attributes
-    ) -> list[Value | None]:
+        self, body: Body, operands: Sequence[Item | None], attributes: Attributes
+    ) -> list[Item | None]:
         if len(operands) > len(body.inputs):
             raise ModelError(f"it has {len(operands)} inputs, but takes {len(body.inputs)}")
-        scope: dict[str, Value | None] = dict.fromkeys(body.inputs)
+        scope: _Scope = dict.fromkeys(body.inputs)
         scope.update(zip(body.inputs, operands, strict=False))
         return self.run(body, scope, attributes)
 
@@ -118,12 +195,16 @@ class _Importer:
         self,
         converter: Converter,
         node: OnnxNode,
-        operands: Sequence[Value | None],
         attributes: Attributes,
-    ) -> Sequence[Value]:
+        subgraphs: Mapping[str, Subgraph],
+        operands: Sequence[Item | None],
+    ) -> Sequence[Item]:
         if unknown := attributes.keys() - converter.attributes:
             raise UnsupportedError(f"attribute {min(unknown)!r} is not supported")
-        keywords = {name: attribute_value(name, a, self._files) for name, a in attributes.items()}
+        keywords = {
+            name: subgraphs.get(name) or attribute_value(name, a, self._files)
+            for name, a in attributes.items()
+        }
         self._b.wanted_results = tuple(map(bool, node.outputs))
         results = converter.convert(self._b, *operands, **keywords)
-        return (results,) if isinstance(results, Value) else results
+        return (results,) if isinstance(results, Item) else results

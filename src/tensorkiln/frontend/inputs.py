@@ -9,7 +9,7 @@ from typing import TypeAlias
 from onnx import ValueInfoProto
 
 from tensorkiln.base.dtypes import DType
-from tensorkiln.base.errors import InputError, ModelError, UnsupportedError
+from tensorkiln.base.errors import InputError, ModelError
 from tensorkiln.base.text import did_you_mean, format_shape, quote_all
 from tensorkiln.frontend.dependence import NeedsSpecialisingError
 from tensorkiln.frontend.limits import check_size
@@ -58,11 +58,8 @@ def input_types(
 
 
 def _declaration(info: ValueInfoProto) -> tuple[DType, _Declared | None]:
-    kind = info.type.WhichOneof("value")
-    if kind is None or not info.name:
+    if not info.name:
         raise ModelError("it must have a name and a type")
-    if kind != "tensor_type":
-        raise UnsupportedError(f"{kind.removesuffix('_type')} inputs are not supported")
     tensor = info.type.tensor_type
     # Some exporters write an open dimension as -1.
     shape = tuple(

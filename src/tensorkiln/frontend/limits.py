@@ -12,12 +12,21 @@ OLDEST_OPSET = 7
 """In an older model, only the operators that were still the same in this opset are accepted."""
 MAX_NESTING = 64
 """Function calls within function calls."""
+MAX_SUBGRAPH_NESTING = 16
+"""Subgraphs within subgraphs, as of If, Loop and Scan."""
+MAX_UNROLLED_ITERATIONS = 1024
+"""Of a Loop that has to be written out, because it changes the rank or kind of a value."""
 MAX_EXPANDED_NODES = 1_000_000
 """Nodes that come from calls to the model's own functions."""
 MAX_RANK = 24
 MAX_TENSOR_BYTES = 1 << 40
 MAX_WINDOW = (1 << 31) - 1
 """A window's size, stride, dilation or padding along one axis."""
+
+
+def check_subgraph_nesting(depth: int) -> None:
+    if depth > MAX_SUBGRAPH_NESTING:
+        raise UnsupportedError(f"subgraphs nest past the limit of {MAX_SUBGRAPH_NESTING} levels")
 
 
 def check_rank(rank: int) -> None:

@@ -29,7 +29,9 @@ class LoadedModel:
     path: Path | None
 
 
-def load_model(source: Source) -> LoadedModel:
+def load_model(source: Source | LoadedModel) -> LoadedModel:
+    if isinstance(source, LoadedModel):
+        return source
     if isinstance(source, ModelProto):
         if not source.HasField("graph"):
             raise ModelError("the model has no graph")

@@ -4,11 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from onnx import AttributeProto, FunctionProto, NodeProto, OperatorSetIdProto
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    NodeProto,
+    OperatorSetIdProto,
+    SparseTensorProto,
+    TensorProto,
+)
 
 from tensorkiln.base.errors import ModelError
+from tensorkiln.frontend.limits import check_subgraph_nesting
 from tensorkiln.frontend.loading import text
 
 
@@ -22,6 +31,14 @@ class OnnxNode:
     outputs: tuple[str, ...]
     """In both, an empty name stands for one that is left out."""
     attributes: tuple[AttributeProto, ...]
+    subgraphs: Mapping[str, Body]
+    """Those of its attributes that are graphs."""
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        """Its inputs, and the names from outside that its subgraphs use."""
+        captures = (name for body in self.subgraphs.values() for name in body.captures)
+        return (*filter(None, self.inputs), *captures)
 
     @property
     def operator(self) -> str:
@@ -44,6 +61,10 @@ class Body:
     nodes: tuple[OnnxNode, ...]
     outputs: tuple[str, ...]
     opsets: Mapping[str, int]
+    captures: tuple[str, ...] = ()
+    """For a subgraph: the names that it takes from the enclosing graphs."""
+    stored: tuple[tuple[str, TensorProto | SparseTensorProto], ...] = ()
+    """For a subgraph: its initialisers."""
 
 
 @contextmanager
@@ -74,10 +95,14 @@ def read_body(
     protos: Iterable[NodeProto],
     outputs: Iterable[str],
     opsets: Mapping[str, int],
+    depth: int = 0,
 ) -> Body:
-    """Raises `ModelError` for a cycle, or a name that is undefined or defined twice."""
+    """Raises `ModelError` for a cycle, or a name that is undefined or defined twice.
+
+    `depth` counts the enclosing graphs, which are left to define what this one does not.
+    """
     inputs, outputs = tuple(inputs), tuple(map(text, outputs))
-    nodes = list(map(_read_node, protos))
+    nodes = [_read_node(proto, opsets, depth) for proto in protos]
     producers: dict[str, OnnxNode | None] = {}
     for name in inputs:
         if name in producers:
@@ -88,13 +113,36 @@ def read_body(
             if name in producers:
                 raise ModelError(f"{node.label}: its output {name!r} is already defined")
             producers[name] = node
+    used = [*(name for node in nodes for name in node.reads), *outputs] if depth else []
+    captures = tuple(dict.fromkeys(name for name in used if name and name not in producers))
+    producers.update(dict.fromkeys(captures))
     for name in filter(None, outputs):
         if name not in producers:
             raise ModelError(f"nothing defines the output {name!r}")
-    return Body(inputs, _producers_first(nodes, producers), outputs, opsets)
+    return Body(inputs, _producers_first(nodes, producers), outputs, opsets, captures)
 
 
-def _read_node(node: NodeProto) -> OnnxNode:
+def _read_subgraph(graph: GraphProto, opsets: Mapping[str, int], depth: int) -> Body:
+    check_subgraph_nesting(depth)
+    stored: list[tuple[str, TensorProto | SparseTensorProto]] = [
+        *((tensor.name, tensor) for tensor in graph.initializer),
+        *((tensor.values.name, tensor) for tensor in graph.sparse_initializer),
+    ]
+    constants = [name for name, _ in stored]
+    inputs = tuple(info.name for info in graph.input if info.name not in constants)
+    outputs = [info.name for info in graph.output]
+    if not all(outputs):
+        raise ModelError("a subgraph has an output without a name")
+    body = read_body([*inputs, *constants], graph.node, outputs, opsets, depth)
+    return replace(body, inputs=inputs, stored=tuple(stored))
+
+
+def _read_node(node: NodeProto, opsets: Mapping[str, int], depth: int) -> OnnxNode:
+    subgraphs = {
+        text(attribute.name): _read_subgraph(attribute.g, opsets, depth + 1)
+        for attribute in node.attribute
+        if attribute.type == AttributeProto.GRAPH and not attribute.ref_attr_name
+    }
     return OnnxNode(
         domain_name(node.domain),
         text(node.op_type),
@@ -103,6 +151,7 @@ def _read_node(node: NodeProto) -> OnnxNode:
         tuple(node.input),
         tuple(node.output),
         tuple(node.attribute),
+        subgraphs,
     )
 
 
@@ -113,7 +162,7 @@ def _producers_first(
     placed: dict[OnnxNode, None] = {}
     entered: set[OnnxNode] = set()
     for root in nodes:
-        stack = [] if root in placed else [(root, filter(None, root.inputs))]
+        stack = [] if root in placed else [(root, iter(root.reads))]
         while stack:
             node, remaining = stack[-1]
             entered.add(node)
@@ -125,5 +174,5 @@ def _producers_first(
             elif (producer := producers[name]) and producer not in placed:
                 if producer in entered:
                     raise ModelError(f"{node.label}: its input {name!r} is part of a cycle")
-                stack.append((producer, filter(None, producer.inputs)))
+                stack.append((producer, iter(producer.reads)))
     return tuple(placed)

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
 
-from tensorkiln.graph.ir import Value
+from tensorkiln.frontend.items import Item
 
-Convert = TypeVar("Convert", bound=Callable[..., Value | Sequence[Value]])
+Convert = TypeVar("Convert", bound=Callable[..., Item | Sequence[Item]])
 
 
 @dataclass(frozen=True)
 class Converter:
-    convert: Callable[..., Value | Sequence[Value]]
+    convert: Callable[..., Item | Sequence[Item]]
 
     @cached_property
     def attributes(self) -> frozenset[str]:

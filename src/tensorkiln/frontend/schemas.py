@@ -12,7 +12,9 @@ from onnx import FunctionProto, NodeProto, TypeProto, defs, helper
 
 from tensorkiln.base.dtypes import DType
 from tensorkiln.base.errors import ModelError, UnsupportedError
+from tensorkiln.frontend import microsoft_schemas
 from tensorkiln.frontend.attributes import Attributes, check_names, type_name
+from tensorkiln.frontend.items import Absent, Item, TensorSequence, describe
 from tensorkiln.frontend.nodes import Body, OnnxNode, function_body
 from tensorkiln.frontend.tensors import ONNX_CODES, onnx_type_name
 from tensorkiln.graph.ir import Value
@@ -27,7 +29,14 @@ class _Parameter:
     def __init__(self, formal: defs.OpSchema.FormalParameter) -> None:
         self.name = formal.name
         self.is_optional = formal.option == _Option.Optional
-        self.dtypes = [dtype for name, dtype in _DTYPES.items() if name in formal.types]
+        # An optional that holds something stands for that thing.
+        types = {t[len("optional(") : -1] if t.startswith("optional(") else t for t in formal.types}
+        self.dtypes = [dtype for name, dtype in _DTYPES.items() if name in types]
+        self.kinds: dict[type, bool] = {
+            Value: any(t.startswith("tensor(") for t in types),
+            TensorSequence: any(t.startswith("seq(") for t in types),
+            Absent: any(t.startswith("optional(") for t in formal.types),
+        }
         self.type_variable = formal.type_str if formal.is_homogeneous else None
 
 
@@ -40,6 +49,9 @@ class Schema:
         self.title = f"{schema.name}-{self.since}"
         self.has_body: bool = schema.has_function or schema.has_context_dependent_function
         self._parameters = list(map(_Parameter, schema.inputs))
+        self._input_types: list[str] = [formal.type_str for formal in schema.inputs]
+        self.output_types: list[str] = [formal.type_str for formal in schema.outputs]
+        """The name of each one's type variable, or of its one type."""
         self._operand_counts = range(schema.min_input, schema.max_input + 1)
         self._result_counts = range(schema.min_output, schema.max_output + 1)
         attributes = schema.attributes
@@ -50,8 +62,15 @@ class Schema:
         defaults = {name: a.default_value for name, a in attributes.items()}
         self.defaults: Attributes = {name: a for name, a in defaults.items() if a.type}
 
-    def check(self, operands: Sequence[Value | None], attributes: Attributes, results: int) -> None:
-        _check_count(len(operands), self._operand_counts, "input")
+    def input_type(self, position: int) -> str:
+        return self._input_types[min(position, len(self._input_types) - 1)]
+
+    def check(self, operands: Sequence[Item | None], attributes: Attributes, results: int) -> None:
+        count = len(operands)
+        # Optional inputs before a variadic one count towards the least, as in Loop.
+        while count < self._operand_counts[0] and self._parameters[count].is_optional:
+            count += 1
+        _check_count(count, self._operand_counts, "input")
         _check_count(results, self._result_counts, "output")
         self._check_operands(operands)
         check_names(attributes, self.attribute_types, self.title)
@@ -63,13 +82,17 @@ class Schema:
             if name not in attributes:
                 raise ModelError(f"attribute {name!r} is missing")
 
-    def _check_operands(self, operands: Sequence[Value | None]) -> None:
+    def _check_operands(self, operands: Sequence[Item | None]) -> None:
         bound: dict[str | None, DType] = {}
         for position, operand in enumerate(operands):
             parameter = self._parameters[min(position, len(self._parameters) - 1)]
             if operand is None:
                 if not parameter.is_optional:
                     raise ModelError(f"input {parameter.name} is missing")
+            elif not parameter.kinds[type(operand)]:
+                raise ModelError(f"input {parameter.name} cannot be {describe(operand)}")
+            elif not isinstance(operand, Value):
+                continue
             elif operand.dtype not in parameter.dtypes:
                 raise ModelError(
                     f"input {parameter.name} is {operand.dtype}, but {self.title} takes "
@@ -150,6 +173,9 @@ def _type_proto(value: Value | None) -> TypeProto:
 def find_schema(domain: str, op_type: str, opset: int) -> Schema | None:
     if not 0 < opset < 1 << 31:
         return None
+    if domain == microsoft_schemas.DOMAIN:
+        declared = microsoft_schemas.microsoft_schema(op_type)
+        return Schema(declared) if declared else None
     try:
         return Schema(defs.get_schema(op_type, opset, domain))
     except defs.SchemaError:

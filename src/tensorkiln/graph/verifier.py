@@ -29,9 +29,9 @@ def verify(graph: Graph, outer_symbols: Collection[Symbol] = ()) -> None:
     for node in graph.nodes:
         for value in node.inputs:
             check_defined(value, node)
+        symbols.update(node.defined_symbols)  # A loop's body sees them too.
         for subgraph in node.subgraphs:
             verify(subgraph, symbols)
-        symbols.update(node.defined_symbols)
         mentioned = (*node.attributes.values(), *(value.shape for value in node.outputs))
         for index in indices_in(mentioned):
             if not index.variables <= symbols:

@@ -20,6 +20,20 @@ class TensorSpec:
     """For an input whose values index a table: how many rows the smallest such table has."""
     slot: int | None = None
     """For an output that generated code allocates: the context slot that holds it."""
+    kind: str = "tensor"
+    """`Model` also describes a `sequence`, an `optional` and an `optional sequence` this way."""
+
+
+@dataclass(frozen=True)
+class ResultSpec:
+    """One of the model's outputs, which is made of the next few of the manifest's `outputs`."""
+
+    name: str
+    dtype: str
+    form: str
+    """`tensor`; `none`, an empty optional; `list`, a sequence of these tensors; or `packed`, a
+    sequence given as a vector of all its elements and a table with the shape of each tensor."""
+    tensors: int
 
 
 @dataclass(frozen=True)
@@ -66,6 +80,8 @@ class Manifest:
     """The planned memory for intermediate tensors of fixed size."""
     unplanned_bytes: int
     """What those tensors would take if none shared memory."""
+    results: tuple[ResultSpec, ...] = ()
+    """Empty if each of the model's outputs is a tensor."""
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,13 @@ def check_manifest(manifest: Manifest) -> None:
         if spec.slot is None and not is_known:
             raise ValueError(f"the output {spec.name!r} has neither a slot nor a known shape")
 
+    for result in manifest.results:
+        counts = {"tensor": 1, "none": 0, "packed": 2, "list": result.tensors}
+        if counts.get(result.form) != result.tensors:
+            raise ValueError(f"the output {result.name!r} has an unknown form")
+    if manifest.results and sum(x.tensors for x in manifest.results) != len(manifest.outputs):
+        raise ValueError("the results do not account for the outputs")
+
     for failure in manifest.failures:
         if any(isinstance(piece, int) and piece >= DETAIL_WORDS for piece in failure.message):
             raise ValueError("a failure quotes a detail that does not exist")

@@ -4,11 +4,9 @@ import os
 from collections.abc import Mapping
 from numbers import Integral
 from pathlib import Path
-
-from numpy.typing import ArrayLike
+from typing import Any
 
 from tensorkiln.base import host
-from tensorkiln.base.dtypes import Array
 from tensorkiln.base.errors import InternalError, PackageError, TensorkilnError
 from tensorkiln.base.target_syntax import MAX_CORES
 from tensorkiln.runtime.executable import Executable
@@ -16,6 +14,7 @@ from tensorkiln.runtime.library import host_mismatch
 from tensorkiln.runtime.manifest import Package, TensorSpec
 from tensorkiln.runtime.manifest_json import check_manifest
 from tensorkiln.runtime.package_file import write_package
+from tensorkiln.runtime.results import grouped, output_specs
 
 
 class Model:
@@ -48,15 +47,23 @@ class Model:
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
         """The same for each output, in the order that `run` returns them."""
-        return self._package.manifest.outputs
+        return output_specs(self._package.manifest)
 
-    def run(self, inputs: Mapping[str, ArrayLike]) -> list[Array]:
-        """Computes the outputs, as new arrays, from a dict of the inputs by name."""
-        return executable_of(self).run(inputs)
+    def run(self, inputs: Mapping[str, Any]) -> list[Any]:
+        """Computes the outputs, as new arrays, from a dict of the inputs by name.
+
+        A sequence is a list of arrays, and an empty optional is None.
+        """
+        tensors, results = executable_of(self).run(inputs), self._package.manifest.results
+        return grouped(results, tensors) if results else tensors
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a self-contained package for `tensorkiln.load`, all at once or not at all."""
         write_package(self._package, Path(path))
+
+    def _compiled(self) -> "Model":
+        """The model that holds the code. One that specialises gives its latest variant."""
+        return self
 
     def __repr__(self) -> str:
         inputs, outputs = ([spec.name for spec in specs] for specs in (self.inputs, self.outputs))
@@ -65,7 +72,7 @@ class Model:
 
 def package_of(model: Model) -> Package:
     """Internal: the model's manifest, code and weights."""
-    return model._package
+    return model._compiled()._package
 
 
 def executable_of(model: Model) -> Executable:
@@ -73,6 +80,7 @@ def executable_of(model: Model) -> Executable:
 
     Raises `PackageError` if this machine cannot run the model.
     """
+    model = model._compiled()
     if model._executable is None:
         raise PackageError(host_mismatch(model._package.manifest))
     return model._executable

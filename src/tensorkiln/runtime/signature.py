@@ -18,20 +18,13 @@ class Signature:
 
     def bind(self, feeds: Mapping[str, Any]) -> tuple[list[Array], dict[str, int]]:
         """The inputs in order, as dense, aligned, native arrays; and the size of each symbol."""
-        if type(feeds) is not dict and not isinstance(feeds, Mapping):
-            raise InputError(
-                f"Inputs are given as a dict from name to array, not as {type(feeds).__name__}. "
-                f"{self._expected()}"
-            )
-        if feeds.keys() != self._names:
-            raise self._wrong_names(feeds)
-
+        self.check_names(feeds)
         arrays = []
         sizes: dict[str, int] = {}
         for spec, dtype in self._inputs:
             array = feeds[spec.name]
             if type(array) is not np.ndarray or array.dtype is not dtype or not array.flags.carray:
-                array = _conform(spec, dtype, array)
+                array = conform(spec, dtype, array)
             if array.shape != spec.shape:
                 self.bind_shape(spec, array.shape, sizes)
             arrays.append(array)
@@ -50,6 +43,15 @@ class Signature:
                 reason = f", where {expected} is {sizes[expected]} in input {first.name!r}"
                 raise _wrong_shape(spec, shape, reason)
 
+    def check_names(self, feeds: Mapping[str, Any]) -> None:
+        if type(feeds) is not dict and not isinstance(feeds, Mapping):
+            raise InputError(
+                f"Inputs are given as a dict from name to array, not as {type(feeds).__name__}. "
+                f"{self._expected()}"
+            )
+        if feeds.keys() != self._names:
+            raise self._wrong_names(feeds)
+
     def check_known(self, names: Iterable[str]) -> None:
         if unknown := [name for name in names if name not in self._names]:
             raise InputError(f"The model has no input {quote_all(unknown)}. {self._expected()}")
@@ -66,7 +68,7 @@ class Signature:
         return f"The model takes {inputs or 'no inputs'}."
 
 
-def _conform(spec: TensorSpec, dtype: np.dtype[Any], value: object) -> Array:
+def conform(spec: TensorSpec, dtype: np.dtype[Any], value: object) -> Array:
     """Changes how a value is stored if it must, but never its type."""
     try:
         array = np.asarray(value)

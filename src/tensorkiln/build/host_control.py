@@ -1,0 +1,187 @@
+"""Branches and loops of the host program.
+
+A subgraph's kernels write its results straight to where they are wanted next. What has to outlive
+a block, such as a size that a branch decides, is kept in a few words of the arena.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tensorkiln.base.dtypes import BOOL, INT64
+from tensorkiln.build.host_code import HostCode
+from tensorkiln.build.host_memory import Buffer, HostMemory
+from tensorkiln.graph.ir import Graph, Node, Value
+from tensorkiln.ir.expr import Expr, from_index, to_index
+from tensorkiln.ir.index import Index, Symbol
+from tensorkiln.ir.loops import Block, If, Let, Store, While, branch
+from tensorkiln.ir.node import variables_of
+from tensorkiln.ir.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class _Variable:
+    words: Tensor
+    position: int
+
+    @property
+    def value(self) -> Expr:
+        return self.words[self.position]
+
+    def set(self, value: Expr | Index) -> Store:
+        word = value if isinstance(value, Expr) else from_index(value)
+        return Store(self.words, (self.position,), word)
+
+
+_Sizes = dict[Symbol, _Variable]
+
+
+@dataclass(frozen=True)
+class _Growing:
+    """A stack whose final size is not known before its loop."""
+
+    slot: int
+    used: _Variable
+    """How many elements it holds."""
+
+
+class ControlFlow:
+    def __init__(self, code: HostCode, memory: HostMemory, run: Callable[[Graph], None]) -> None:
+        """`run` writes the code of a graph whose inputs have buffers."""
+        self._code, self._memory, self._run = code, memory, run
+
+    def branch(self, node: Node) -> None:
+        code, memory = self._code, self._memory
+        condition, *operands = node.inputs
+        slots = {x: memory.take_slot() for x in node.outputs if _is_sized_by(node, x)}
+        addresses = {x: memory.allocate(x, node.sources) for x in node.outputs if x not in slots}
+        with self._variables(len(node.defined_symbols)) as variables:
+            sizes = dict(zip(node.defined_symbols, variables, strict=True))
+            blocks = []
+            for graph in node.subgraphs:
+                for result, value in zip(graph.outputs, node.outputs, strict=True):
+                    if value in slots:
+                        memory.send_to_slot(result, slots[value])
+                    else:
+                        memory.send_to_address(result, addresses[value])
+                with code.nested() as statements:
+                    self._call(graph, map(memory.address, operands))
+                    self._store_sizes(sizes, node.outputs, graph.outputs)
+                blocks.append(Block(tuple(statements)))
+            code.add(If(self._truth(condition), *blocks))
+            self._bind(sizes)
+        for value, slot in slots.items():
+            memory.buffers[value] = Buffer(code.named("result", code.slot(slot)[0]), slot=slot)
+
+    def loop(self, node: Node) -> None:
+        code, memory, (body,) = self._code, self._memory, node.subgraphs
+        count, counter = node.attributes["carried"], node.attributes["counter"]
+        finals, initial = node.outputs[:count], node.inputs[:count]
+        stacked = [body.outputs[position] for position in node.attributes["stacked"]]
+        parts = dict(zip(node.outputs[count:], stacked, strict=True))
+        changing = [s for s in node.defined_symbols if any(s in x.shape for x in finals)]
+
+        with self._variables(2 + len(changing) + count + len(parts)) as variables:
+            sizes = {each: next(variables) for each in (counter, *changing)}
+            limit, places = next(variables), [next(variables) for _ in finals]
+            growing = {
+                stack: _Growing(memory.take_slot(), next(variables))
+                for stack in parts
+                if _is_sized_by(node, stack)
+            }
+            rows = {
+                part: memory.allocate(stack, node.sources) + counter * part.type.bytes
+                for stack, part in parts.items()
+                if stack not in growing
+            }
+            # A carried value is read from one slot while the next is written to another, unless
+            # each has its row in a stack anyway.
+            pairs = {
+                result: (memory.take_slot(), memory.take_slot())
+                for result in body.outputs[:count]
+                if result not in rows
+            }
+            code.add(sizes[counter].set(0), limit.set(node.attributes["limit"]))
+            code.add(*(each.used.set(0) for each in growing.values()))
+            self._carry(places, initial)
+            self._store_sizes(sizes, finals, initial)
+
+            with code.nested() as statements:
+                self._bind(sizes)
+                for part, address in rows.items():
+                    memory.send_to_address(part, address)
+                for result, (written, _) in pairs.items():
+                    memory.send_to_slot(result, written)
+                current = [code.named("carried", place.value) for place in places]
+                self._call(body, [*current, *map(memory.address, node.inputs[count:])])
+                for stack, each in growing.items():
+                    self._append(each, parts[stack], node.sources)
+                if node.attributes["conditional"]:
+                    code.add(branch(~self._truth(body.outputs[-1]), limit.set(0)))
+                self._carry(places, body.outputs[:count])
+                self._store_sizes(sizes, finals, body.outputs[:count])
+                for pair in pairs.values():
+                    code.swap_slots(*pair)
+                code.add(sizes[counter].set(counter + 1))
+            for result in body.outputs:
+                memory.release(memory.buffers[result])
+            code.add(While(sizes[counter].value < limit.value, Block(tuple(statements))))
+
+            self._bind(sizes)
+            for stack, each in growing.items():
+                if isinstance(length := stack.shape[0], Symbol) and length is not counter:
+                    code.add(Let(length, each.used.value))
+                address = code.named("stack", code.slot(each.slot)[0])
+                memory.buffers[stack] = Buffer(address, slot=each.slot)
+            for final, place in zip(finals, places, strict=True):
+                code.copy(memory.allocate(final, node.sources), place.value, final.type.bytes)
+        for pair in pairs.values():
+            for slot in pair:
+                memory.release_slot(slot)
+
+    @contextmanager
+    def _variables(self, count: int) -> Iterator[Iterator[_Variable]]:
+        buffer = self._memory.take_bytes(count * INT64.size)
+        words = self._code.mapped("state", buffer.address, count)
+        yield (_Variable(words, position) for position in range(count))
+        self._memory.discard(buffer)
+
+    def _call(self, graph: Graph, addresses: Iterable[Expr]) -> None:
+        self._memory.buffers.update(zip(graph.inputs, map(Buffer, addresses), strict=True))
+        self._run(graph)
+
+    def _truth(self, condition: Value) -> Expr:
+        return self._code.mapped("condition", self._memory.address(condition), 1, BOOL)[0]
+
+    def _bind(self, sizes: _Sizes) -> None:
+        self._code.add(*(Let(size, variable.value) for size, variable in sizes.items()))
+
+    def _store_sizes(self, sizes: _Sizes, wanted: Sequence[Value], found: Sequence[Value]) -> None:
+        for declared, value in zip(wanted, found, strict=True):
+            for size, extent in zip(declared.shape, value.shape, strict=True):
+                if isinstance(size, Symbol) and size in sizes:
+                    self._code.add(sizes[size].set(extent))
+
+    def _carry(self, places: Sequence[_Variable], values: Sequence[Value]) -> None:
+        for place, value in zip(places, values, strict=True):
+            self._code.add(place.set(self._memory.address(value)))
+
+    def _append(self, stack: _Growing, part: Value, sources: Sequence[str]) -> None:
+        """The stack at least doubles when it is full, so that appending takes linear time."""
+        code, width = self._code, part.dtype.size
+        used = to_index(code.named("used", stack.used.value))
+        needed = (used + part.size) * width
+        slot, spare = code.slot(stack.slot), self._memory.take_slot()
+        with code.nested() as grow:
+            code.copy(code.reserve(spare, 2 * needed, sources), slot[0], used * width)
+            code.swap_slots(stack.slot, spare)
+        self._memory.release_slot(spare)
+        code.add(If(slot[1] <= needed, Block(tuple(grow))))
+        code.copy(slot[0] + used * width, self._memory.address(part), part.type.bytes)
+        code.add(stack.used.set(used + part.size))
+
+
+def _is_sized_by(node: Node, result: Value) -> bool:
+    return any(not variables_of(n).isdisjoint(node.defined_symbols) for n in result.shape)

@@ -1,0 +1,74 @@
+"""What a name in a model can stand for: a tensor, a sequence, or an optional that holds nothing.
+
+Only tensors reach the graph. An optional that holds something is just that thing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from tensorkiln.base.dtypes import DType
+from tensorkiln.graph.ir import Value
+from tensorkiln.ir.index import Index
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """Tensors of one rank whose number need not be known until run time."""
+
+    data: Value
+    """Their elements, one tensor after another in row-major order. It may have any shape."""
+    count: Index
+    shape: tuple[Index | None, ...]
+    """The dimensions that they are known to share."""
+    extents: Value | None = None
+    """The shape of each, as int64 rows. It is there at least if `shape` leaves something open."""
+
+
+class Unread:
+    """Stands for what a sequence held before an iteration of a loop that only appends to it."""
+
+
+class SequenceIsReadError(Exception):
+    """The loop does more than append, so it has to carry the whole sequence."""
+
+    def __init__(self, start: Unread) -> None:
+        self.start = start
+
+
+@dataclass(frozen=True, eq=False)
+class TensorSequence:
+    dtype: DType
+    listed: tuple[Value, ...] = ()
+    start: Packed | Unread | None = None
+    """The tensors before the listed ones."""
+
+
+@dataclass(frozen=True)
+class Absent:
+    dtype: DType
+
+
+Item: TypeAlias = Value | TensorSequence | Absent
+
+
+def map_packed(packed: Packed, change: Callable[[Value], Value]) -> Packed:
+    extents = packed.extents and change(packed.extents)
+    return replace(packed, data=change(packed.data), extents=extents)
+
+
+def map_tensors(item: Item, change: Callable[[Value], Value]) -> Item:
+    if isinstance(item, Value):
+        return change(item)
+    if isinstance(item, Absent):
+        return item
+    start = map_packed(item.start, change) if isinstance(item.start, Packed) else item.start
+    return TensorSequence(item.dtype, tuple(map(change, item.listed)), start)
+
+
+def describe(item: Item) -> str:
+    if isinstance(item, Value):
+        return f"a {item.dtype} tensor of rank {item.rank}"
+    return "an empty optional" if isinstance(item, Absent) else f"a sequence of {item.dtype}"

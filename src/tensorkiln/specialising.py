@@ -1,0 +1,226 @@
+"""Models that cannot be compiled until a run shows more about their inputs."""
+
+from __future__ import annotations
+
+import copy
+import os
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+
+from tensorkiln.base.dtypes import DTYPES, Array
+from tensorkiln.base.errors import InputError, ModelError, TensorkilnError, UnsupportedError
+from tensorkiln.base.target import Target
+from tensorkiln.base.text import format_shape
+from tensorkiln.frontend import NeedsSpecialisingError
+from tensorkiln.frontend.importer import fed_inputs
+from tensorkiln.frontend.interface import Form, Known, declared_spec
+from tensorkiln.frontend.loading import LoadedModel, Source, load_model
+from tensorkiln.pipeline import compile_model
+from tensorkiln.runtime.manifest import TensorSpec
+from tensorkiln.runtime.model import Model
+from tensorkiln.runtime.signature import Signature, conform
+
+MAX_SPECIALISATIONS = 32
+"""How many compiled variants a model keeps. The least recently used one goes first."""
+MAX_SPECIALISED_ELEMENTS = 1024
+"""A larger input is data. Compiling for its value would be computing the model while compiling."""
+
+
+def compile_or_defer(
+    source: Source, target: Target, input_shapes: Mapping[str, Sequence[int]] | None
+) -> Model:
+    loaded = load_model(source)
+    try:
+        return Model(compile_model(loaded, target, input_shapes).package)
+    except NeedsSpecialisingError as error:
+        if isinstance(source, onnx.ModelProto):  # The caller may go on to change it.
+            loaded = load_model(copy.deepcopy(source))
+        return SpecialisingModel(loaded, target, input_shapes or {}, str(error))
+
+
+@dataclass(frozen=True)
+class _Needs:
+    """The tensors whose values, and those whose shapes, a variant was compiled for."""
+
+    values: tuple[str, ...] = ()
+    shapes: tuple[str, ...] = ()
+
+    def widened(self, error: NeedsSpecialisingError) -> _Needs:
+        values = {*self.values, *error.values}
+        return _Needs(tuple(sorted(values)), tuple(sorted({*self.shapes, *error.shapes, *values})))
+
+
+@dataclass(frozen=True)
+class _Feeds:
+    forms: dict[str, Form]
+    tensors: dict[str, Array]
+
+    def key(self, needs: _Needs) -> Hashable:
+        """Equal for the feeds that one variant serves."""
+        shapes = (self.tensors[name].shape for name in needs.shapes if name in self.tensors)
+        values = (self.tensors[name].tobytes() for name in needs.values if name in self.tensors)
+        return needs, *self.forms.values(), *shapes, *values
+
+
+class SpecialisingModel(Model):
+    """Compiles a variant at the first run that needs it, for no more about the inputs than it must.
+
+    One thread compiles at a time, and others run the variants that there are meanwhile.
+    """
+
+    def __init__(
+        self,
+        source: LoadedModel,
+        target: Target,
+        input_shapes: Mapping[str, Sequence[int]],
+        reason: str,
+    ) -> None:
+        self._source, self._target, self._reason = source, target, reason
+        self._shapes = {name: tuple(shape) for name, shape in input_shapes.items()}
+        graph = source.proto.graph
+        self._inputs = tuple(map(declared_spec, fed_inputs(graph)))
+        self._outputs = tuple(map(_declared_output, graph.output))
+        self._signature = Signature(self._inputs)
+        self._signature.check_known(self._shapes)
+        self._variants: OrderedDict[Hashable, Model] = OrderedDict()
+        self._needs: tuple[_Needs, ...] = ()
+        self._latest: Model | None = None
+        self.reset_locks()
+        _models.add(self)
+
+    def reset_locks(self) -> None:
+        self._looking, self._compiling = threading.Lock(), threading.Lock()
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return self._inputs
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return self._outputs
+
+    def run(self, inputs: Mapping[str, Any]) -> list[Any]:
+        feeds = self._flattened(inputs)
+        return self._variant(feeds).run(feeds.tensors)
+
+    def variant_for(self, inputs: Mapping[str, Any]) -> Model:
+        """Internal: the compiled model that `run` would use."""
+        return self._variant(self._flattened(inputs))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        raise UnsupportedError(f"The model cannot be saved until this is fixed: {self._reason}.")
+
+    def _compiled(self) -> Model:
+        if self._latest is None:
+            raise TensorkilnError(f"The model is not compiled until it is run: {self._reason}.")
+        return self._latest
+
+    def _flattened(self, inputs: Mapping[str, Any]) -> _Feeds:
+        self._signature.check_names(inputs)
+        feeds = _Feeds({}, {})
+        for spec in self._inputs:
+            given, dtype = inputs[spec.name], DTYPES[spec.dtype].numpy
+            if given is None and "optional" in spec.kind:
+                feeds.forms[spec.name] = None
+                continue
+            held = (
+                self._elements(spec, given, inputs)
+                if "sequence" in spec.kind
+                else {spec.name: given}
+            )
+            arrays = {name: conform(spec, dtype, value) for name, value in held.items()}
+            feeds.tensors.update(arrays)
+            if spec.kind != "tensor" or spec.shape == ("...",):
+                feeds.forms[spec.name] = tuple((name, x.ndim) for name, x in arrays.items())
+        return feeds
+
+    @staticmethod
+    def _elements(spec: TensorSpec, given: object, taken: Mapping[str, Any]) -> dict[str, Any]:
+        if not isinstance(given, list | tuple):
+            raise InputError(
+                f"Input {spec.name!r} is a sequence, which is given as a list of arrays, "
+                f"not as {type(given).__name__}."
+            )
+        elements = {}
+        for number, element in enumerate(given):
+            name = f"{spec.name}[{number}]"
+            while name in taken:
+                name += "'"
+            elements[name] = element
+        return elements
+
+    def _variant(self, feeds: _Feeds) -> Model:
+        variant = self._find(feeds)
+        if variant is None:
+            with self._compiling:
+                variant = self._find(feeds) or self._compile(feeds)
+        self._latest = variant
+        return variant
+
+    def _find(self, feeds: _Feeds) -> Model | None:
+        with self._looking:
+            for key in map(feeds.key, self._needs):
+                if key in self._variants:
+                    self._variants.move_to_end(key)
+                    return self._variants[key]
+        return None
+
+    def _compile(self, feeds: _Feeds) -> Model:
+        needs = _Needs()
+        while True:
+            try:
+                variant = self._compile_for(feeds, needs)
+                break
+            except NeedsSpecialisingError as error:
+                sizes = (feeds.tensors[name].size for name in error.values)
+                if max(sizes, default=0) > MAX_SPECIALISED_ELEMENTS:
+                    raise UnsupportedError(
+                        f"{error}. A model is not specialised on an input of over "
+                        f"{MAX_SPECIALISED_ELEMENTS} elements."
+                    ) from None
+                if needs.widened(error) == needs:
+                    raise
+                needs = needs.widened(error)
+        with self._looking:
+            self._needs = tuple(dict.fromkeys((*self._needs, needs)))
+            self._variants[feeds.key(needs)] = variant
+            if len(self._variants) > MAX_SPECIALISATIONS:
+                self._variants.popitem(last=False)
+        return variant
+
+    def _compile_for(self, feeds: _Feeds, needs: _Needs) -> Model:
+        fixed = {name: shape for name, shape in self._shapes.items() if name in feeds.tensors}
+        for name, shape in fixed.items():
+            if (found := feeds.tensors[name].shape) != shape:
+                raise InputError(
+                    f"Input {name!r} has shape {format_shape(found)}, "
+                    f"but the model expects {format_shape(shape)}."
+                )
+        shapes = fixed | {name: feeds.tensors[name].shape for name in needs.shapes}
+        known = Known(feeds.forms, {name: feeds.tensors[name].copy() for name in needs.values})
+        return Model(compile_model(self._source, self._target, shapes, known=known).package)
+
+
+def _declared_output(info: onnx.ValueInfoProto) -> TensorSpec:
+    try:
+        return declared_spec(info)
+    except ModelError:  # Types are inferred, so an output need not declare one.
+        return TensorSpec(info.name, "?", ("...",))
+
+
+_models: weakref.WeakSet[SpecialisingModel] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    """The thread that held a lock does not exist in the child."""
+    for model in _models:
+        model.reset_locks()
+
+
+os.register_at_fork(after_in_child=_after_fork)
