@@ -33,8 +33,8 @@ from tensorkiln.ir.tensor import Indices, Tensor
 def legalise(function: Function, native: Collection[DType] = ()) -> Function:
     """Afterwards every tensor has one axis and is stored whole.
 
-    Narrow types are then only loaded, stored, selected and bitcast, but for those in `native`, which
-    the back end can also cast to and from float32.
+    Narrow types are then only loaded, stored, selected and bitcast, but for those in `native`,
+    which the back end can also cast to and from float32.
     """
     scope = _Scope({}, native)
     buffers = []

@@ -87,6 +87,18 @@ def _erf(x: Expr) -> Expr:
     return _odd_rational(x, 4.2, above, below)
 
 
+def _erfc(x: Expr) -> Expr:
+    """Keeps its relative precision in the tail, where `1 - erf(x)` has none."""
+    z = call("min", call("abs", x), 10.2)
+    t = 2 / (2 + z)
+    series = (
+        *(0.282086038, 0.28238195, 0.243055626, 0.202876671, -0.0270728209),
+        *(0.27871435, -0.487764067, 0.284846745, -0.0591245356),
+    )
+    tail = t * _polynomial(t, series) * _exp(-z * z)
+    return select(x < 0, 2 - tail, tail)
+
+
 def _sigmoid(x: Expr) -> Expr:
     small = _exp(-call("abs", x))
     return select(x < 0, small, 1) / (1 + small)
@@ -97,5 +109,6 @@ FLOAT32_FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
     "log": _log,
     "tanh": _tanh,
     "erf": _erf,
+    "erfc": _erfc,
     "sigmoid": _sigmoid,
 }

@@ -32,6 +32,14 @@ def element_type(code: int) -> DType:
     raise UnsupportedError(f"the element type {onnx_type_name(code)} is not supported")
 
 
+def float_type(code: int, what: str) -> DType:
+    """One of the float types that operators compute in."""
+    dtype = element_type(code)
+    if not dtype.is_float or dtype.bits < 16:
+        raise ModelError(f"{what} must be a float type of 16 bits or more, not {dtype}")
+    return dtype
+
+
 def read_tensor(
     tensor: TensorProto | SparseTensorProto, files: ExternalData, raw: memoryview | None = None
 ) -> Array:

@@ -2,8 +2,8 @@
 
 Integers wrap. `div` and `rem` of integers round towards zero, and give 0 for a zero divisor.
 `min` and `max` propagate NaN. Shifts by the type's width or more shift everything out. A cast from
-float to integer rounds towards zero and saturates, with NaN giving 0. The integers narrower than a
-byte take 0 for any float out of their range, as in `ml_dtypes`, which defines the narrow floats too.
+float to integer rounds towards zero and saturates, with NaN giving 0. Integers narrower than a
+byte take 0 for any float out of their range, as in `ml_dtypes`, which defines the narrow floats.
 """
 
 from __future__ import annotations
@@ -47,10 +47,9 @@ def _fused_multiply_add(a: Array, b: Array, c: Array) -> Any:
     return (a.astype(np.float64) * b + c).astype(a.dtype)
 
 
-def _erf(a: Array) -> Any:
-    return np.asarray(np.frompyfunc(math.erf, 1, 1)(a.astype(np.float64)), np.float64).astype(
-        a.dtype
-    )
+def _from_math(function: Callable[[float], float]) -> Callable[[Array], Any]:
+    each = np.frompyfunc(function, 1, 1)
+    return lambda a: np.asarray(each(a.astype(np.float64)), np.float64).astype(a.dtype)
 
 
 def _sigmoid(a: Array) -> Any:
@@ -61,7 +60,7 @@ LIBM_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "exp": np.exp,
     "log": np.log,
     "tanh": np.tanh,
-    "erf": _erf,
+    "erf": _from_math(math.erf),
     "expm1": np.expm1,
     "log1p": np.log1p,
     "sin": np.sin,
@@ -95,6 +94,7 @@ SCALAR_OPS: dict[str, ScalarOp] = {
     "sqrt": ScalarOp(1, _FLOATS, np.sqrt, costly=True),
     "pow": ScalarOp(2, _FLOATS, np.power, costly=True),
     "sigmoid": ScalarOp(1, _FLOATS, _sigmoid, costly=True),
+    "erfc": ScalarOp(1, _FLOATS, _from_math(math.erfc), costly=True),
     "eq": ScalarOp(2, _ALL, np.equal, compares=True),
     "lt": ScalarOp(2, _ALL, np.less, compares=True),
     "le": ScalarOp(2, _ALL, np.less_equal, compares=True),

@@ -72,13 +72,11 @@ def softplus(b: OnnxBuilder, x: Value) -> Value:
 @converter("Gelu")
 def gelu(b: OnnxBuilder, x: Value, *, approximate: str) -> Value:
     expect_one_of(approximate, "approximate", "none", "tanh")
+    # The usual `1 + erf` and `1 + tanh` cancel to noise for negative x.
     if approximate == "none":
-        step = b.apply("erf", b.scaled(x, math.sqrt(0.5)))
-    else:
-        cube = b.apply("mul", b.apply("mul", x, x), x)
-        cubic = b.apply("add", x, b.scaled(cube, 0.044715))
-        step = b.apply("tanh", b.scaled(cubic, math.sqrt(2 / math.pi)))
-    return b.apply("mul", b.scaled(x, 0.5), b.apply("add", step, 1))
+        return b.apply("mul", b.scaled(x, 0.5), b.apply("erfc", b.scaled(x, -math.sqrt(0.5))))
+    cubic = b.apply("add", x, b.scaled(b.apply("mul", b.apply("mul", x, x), x), 0.044715))
+    return b.apply("mul", x, b.apply("sigmoid", b.scaled(cubic, math.sqrt(8 / math.pi))))
 
 
 @converter("Dropout")

@@ -10,7 +10,7 @@ from tensorkiln.base.errors import ModelError
 from tensorkiln.frontend.builder import OnnxBuilder
 from tensorkiln.frontend.checks import expect_at_least, expect_one_of, expect_rank
 from tensorkiln.frontend.registry import converter
-from tensorkiln.frontend.tensors import element_type
+from tensorkiln.frontend.tensors import float_type
 from tensorkiln.graph.ir import Value
 from tensorkiln.graph.operator import at_least, equal
 from tensorkiln.ir.index import Index, Shape
@@ -76,9 +76,7 @@ def _visible(
 
 
 def _softmax(b: OnnxBuilder, logits: Value, precision: int | None) -> Value:
-    dtype = logits.dtype if precision is None else element_type(precision)
-    if not dtype.is_float or dtype.bits < 16:
-        raise ModelError(f"softmax_precision cannot be {dtype}")
+    dtype = logits.dtype if precision is None else float_type(precision, "softmax_precision")
     weights = b.apply("softmax", b.cast(b.cast(logits, dtype), working_type(dtype)), axes=(3,))
     return b.cast(b.cast(weights, dtype), logits.dtype)
 

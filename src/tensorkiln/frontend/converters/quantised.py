@@ -12,7 +12,7 @@ from tensorkiln.frontend.converters.casting import narrowed
 from tensorkiln.frontend.converters.matmul import as_matrices, matmul, without_added_axes
 from tensorkiln.frontend.converters.window import convolution_of, with_channel_bias
 from tensorkiln.frontend.registry import converter
-from tensorkiln.frontend.tensors import element_type
+from tensorkiln.frontend.tensors import element_type, float_type
 from tensorkiln.graph.ir import Value
 from tensorkiln.graph.operator import equal
 from tensorkiln.ir.index import ceil_div
@@ -105,12 +105,9 @@ def quantize_linear(
 
 
 def _division_type(scale: DType, precision: int) -> DType:
-    if not precision:
-        return FLOAT64 if scale is INT32 else scale if scale.bits > 8 else FLOAT32
-    dtype = element_type(precision)
-    if not dtype.is_float or dtype.bits < 16:
-        raise ModelError(f"precision cannot be {dtype}")
-    return dtype
+    if precision:
+        return float_type(precision, "precision")
+    return {INT32: FLOAT64, FLOAT8_E8M0: FLOAT32}.get(scale, scale)
 
 
 @converter("DequantizeLinear")

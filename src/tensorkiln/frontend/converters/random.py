@@ -14,7 +14,7 @@ from tensorkiln.frontend.builder import OnnxBuilder
 from tensorkiln.frontend.checks import expect_at_least, expect_rank
 from tensorkiln.frontend.limits import check_rank
 from tensorkiln.frontend.registry import converter
-from tensorkiln.frontend.tensors import ONNX_CODES, element_type
+from tensorkiln.frontend.tensors import ONNX_CODES, element_type, float_type
 from tensorkiln.graph.ir import Value
 from tensorkiln.graph.pattern import scalar_of
 from tensorkiln.ir.index import Index
@@ -32,13 +32,6 @@ def _uniform(b: OnnxBuilder, shape: Sequence[Index], dtype: DType, seed: float |
     return b.apply("uniform", shape=tuple(shape), dtype=working_type(dtype), seed=bits, draw=draw)
 
 
-def _float_type(code: int) -> DType:
-    dtype = element_type(code)
-    if not dtype.is_float or dtype.bits < 16:
-        raise ModelError(f"the result must be a float of 16 bits or more, not {dtype}")
-    return dtype
-
-
 @converter("RandomUniform")
 def random_uniform(
     b: OnnxBuilder,
@@ -49,7 +42,7 @@ def random_uniform(
     high: float,
     seed: float | None = None,
 ) -> Value:
-    result = _float_type(dtype)
+    result = float_type(dtype, "dtype")
     fraction = _uniform(b, shape, result, seed)
     # As `high - low` could overflow, half of it is added twice.
     half = b.scaled(fraction, high / 2 - low / 2)
@@ -72,7 +65,7 @@ def random_normal(
     seed: float | None = None,
 ) -> Value:
     """The Box-Muller transform."""
-    result = _float_type(dtype)
+    result = float_type(dtype, "dtype")
     distance, turn = (_uniform(b, shape, result, seed) for _ in range(2))
     radius = b.apply("sqrt", b.scaled(b.apply("log", distance), -2))
     standard = b.apply("mul", radius, b.apply("cos", b.scaled(turn, math.tau)))
