@@ -13,6 +13,7 @@ from tensorkiln.graph.inference import Inference
 from tensorkiln.graph.ir import Value, indices_in
 from tensorkiln.graph.operator import Kind, Operator
 from tensorkiln.ir.evaluate import evaluate
+from tensorkiln.ir.execute import MOST_STEPS, TooManyStepsError
 from tensorkiln.ir.expr import Const, Expr, Load, const, from_index, known_index
 from tensorkiln.ir.index import Index, ravel
 from tensorkiln.ir.node import Rewriter, Substitution, walk
@@ -34,9 +35,11 @@ def fold_constants(
     op: Operator, inputs: Sequence[Value], attributes: Mapping[str, Any], inferred: Inference
 ) -> list[Array] | None:
     arrays = [value.data for value in inputs if value.data is not None]
-    if len(arrays) < len(inputs) or op.kind in (Kind.OPAQUE, Kind.HOST) or not op.folds:
+    if len(arrays) < len(inputs) or op.kind is Kind.HOST or not op.folds:
         return None
     if any(True for _ in indices_in(tuple(attributes.values()))):
+        return None
+    if op.kind is Kind.OPAQUE and sum(array.size for array in arrays) > MOST_STEPS:
         return None
     if op.view:
         return [op.view(*arrays, **attributes)]
@@ -53,6 +56,8 @@ def fold_constants(
         return evaluate(inferred.results, dict(zip(inferred.operands, arrays, strict=True)))
     except InputError:
         return None  # Bad data is an error only if the node runs.
+    except TooManyStepsError:
+        return None
 
 
 def _fixed(tensor: Tensor) -> list[int]:

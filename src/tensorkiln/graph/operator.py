@@ -26,7 +26,7 @@ class Kind(Enum):
     HEAVY = auto()
     """Reuses its operands enough to need a schedule of its own. One to a kernel."""
     OPAQUE = auto()
-    """Has a `Routine` among its stages. It is never fused or folded."""
+    """Has a `Routine` among its stages. It is never fused, and folded only if it is short."""
     HOST = auto()
     """Part of the host program, and no kernel."""
 

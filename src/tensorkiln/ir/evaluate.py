@@ -15,6 +15,7 @@ import numpy as np
 
 from tensorkiln.base.dtypes import Array
 from tensorkiln.base.errors import InputError, InternalError
+from tensorkiln.ir.execute import execute
 from tensorkiln.ir.expr import (
     Call,
     Choose,
@@ -46,8 +47,9 @@ def evaluate(
     with np.errstate(all="ignore"):
         for stage in stages_of(outputs, inputs):
             if isinstance(stage, Routine):
-                raise InternalError(f"{stage.name} is written as loops, and only runs compiled")
-            results = _evaluate_stage(stage, arrays, symbols or {})
+                results = execute(stage, arrays, symbols or {}, _Evaluator)
+            else:
+                results = _evaluate_stage(stage, arrays, symbols or {})
             arrays.update(zip(stage.outputs, results, strict=True))
     return [arrays[output] for output in outputs]
 
@@ -61,6 +63,8 @@ def _evaluate_stage(
 ) -> list[Array]:
     shape = [evaluate_index(axis.extent, symbols) for axis in stage.axes]
     reduced = [evaluate_index(axis.extent, symbols) for axis in stage.reduce_axes]
+    if (source := _copied_by(stage)) is not None:
+        return [arrays[source]]  # Packing starts from such stages, and a weight may be huge.
     results = [np.empty(shape, output.dtype.numpy) for output in stage.outputs]
     if 0 in shape:
         return results
@@ -81,6 +85,14 @@ def _evaluate_stage(
         for result, value in zip(results, values, strict=True):
             result[tuple(slice(span.start, span.stop) for span in box)] = value
     return results
+
+
+def _copied_by(stage: Stage) -> Tensor | None:
+    load, *others = stage.values
+    if others or stage.reducer or not isinstance(load, Load):
+        return None
+    is_in_place = load.operands == tuple(axis.value for axis in stage.axes)
+    return load.tensor if is_in_place and load.tensor.shape == stage.outputs[0].shape else None
 
 
 def _chunks(shape: Sequence[int], work: int) -> Iterator[tuple[range, ...]]:
@@ -187,7 +199,7 @@ class _Evaluator:
             terms, first = terms_of(index)
             below = above = 0
             for var, factor in terms.items():
-                if not isinstance(var, Var):
+                if not isinstance(var, Var) or var not in self._ranges:
                     return None
                 first += factor * self._ranges[var].start
                 reach = factor * (len(self._ranges[var]) - 1)

@@ -1,0 +1,125 @@
+"""Operators that write at positions that are themselves data. Updates take effect in order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from tensorkiln.base.dtypes import BOOL, INT64
+from tensorkiln.base.errors import ModelError
+from tensorkiln.graph.operator import Kind, Requirement, at_least, equal, operator
+from tensorkiln.ir.expr import Expr, call, cast, fail, guard, in_range, select, to_index
+from tensorkiln.ir.index import Index, maximum
+from tensorkiln.ir.routines import RoutineBuilder
+from tensorkiln.ir.tensor import Indices, Tensor, compute
+from tensorkiln.ops.movement import replaced
+
+
+def same_shape(what: str, have: Sequence[Index], want: Sequence[Index]) -> Iterator[Requirement]:
+    if len(have) != len(want):
+        raise ModelError(f"{what} must have shape {list(want)}, not {list(have)}")
+    for axis, (a, b) in enumerate(zip(have, want, strict=True)):
+        yield equal(a, b, f"axis {axis} of {what} must have size ", b, ", not ", a)
+
+
+@contextmanager
+def _checked(r: RoutineBuilder, position: Expr, extent: Index) -> Iterator[Index]:
+    """Negative positions count from the end. One outside skips the block, and fails the run."""
+    wide = r.let(cast(position, INT64))
+    index = to_index(select(wide < 0, wide + extent, wide))
+    with r.when(~in_range(index, extent)):
+        r.fail("index ", wide, " is out of range for an axis of size ", extent)
+    with r.otherwise():
+        yield index
+
+
+def _copy(r: RoutineBuilder, x: Tensor) -> Tensor:
+    y = r.output(x.shape, x.dtype)
+    with r.rows(x.shape[:-1], x.shape[-1] // 8) as row, r.elements(x.shape[-1:]) as column:
+        r.store(y, row + column, x[row + column])
+    return y
+
+
+def _update(r: RoutineBuilder, y: Tensor, at: Indices, value: Expr, op: str | None) -> None:
+    if op and y.dtype is BOOL:
+        op = {"add": "or", "mul": "and"}.get(op, op)
+    r.store(y, at, call(op, y[at], value) if op else value)
+
+
+def _elements_fit(
+    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, op: str | None
+) -> Iterator[Requirement]:
+    yield from same_shape("the updates", updates.shape, indices.shape)
+    for other, (have, want) in enumerate(zip(x.shape, indices.shape, strict=True)):
+        if other != axis:
+            yield at_least(have, want, f"on axis {other} there are ", want, " indices for ", have)
+
+
+@operator(Kind.OPAQUE, requirements=_elements_fit)
+def scatter_elements(
+    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, op: str | None
+) -> tuple[Tensor, ...]:
+    """Each index replaces its own position along `axis`. `op` merges an update into an element."""
+    r = RoutineBuilder("scatter_elements")
+    y = _copy(r, x)
+    with r.nest(indices.shape) as i, _checked(r, indices[i], x.shape[axis]) as position:
+        _update(r, y, replaced(i, axis, position), updates[i], op)
+    return r.finish()
+
+
+def _depth(indices: Tensor) -> int:
+    depth = indices.shape[-1]
+    assert isinstance(depth, int)
+    return depth
+
+
+def _slices_fit(
+    x: Tensor, indices: Tensor, updates: Tensor, *, op: str | None
+) -> Iterator[Requirement]:
+    return same_shape("the updates", updates.shape, indices.shape[:-1] + x.shape[_depth(indices) :])
+
+
+@operator(Kind.OPAQUE, requirements=_slices_fit)
+def scatter_nd(
+    x: Tensor, indices: Tensor, updates: Tensor, *, op: str | None
+) -> tuple[Tensor, ...]:
+    """The last axis of `indices`, of fixed size, holds positions on the first axes of `x`."""
+    r, depth = RoutineBuilder("scatter_nd"), _depth(indices)
+    y = _copy(r, x)
+    with r.nest(indices.shape[:-1]) as i, ExitStack() as checks:
+        found = tuple(
+            checks.enter_context(_checked(r, indices[(*i, axis)], x.shape[axis]))
+            for axis in range(depth)
+        )
+        with r.elements(x.shape[depth:]) as rest:
+            _update(r, y, found + rest, updates[i + rest], op)
+    return r.finish()
+
+
+def _run_fits(
+    x: Tensor, run: Tensor, starts: Tensor, *, axis: int, circular: bool
+) -> Iterator[Requirement]:
+    have, want = x.shape[axis], run.shape[axis]
+    yield from same_shape("the update", run.shape, replaced(x.shape, axis, want))
+    yield from same_shape("the write indices", starts.shape, x.shape[:1])
+    yield at_least(have, want, "an update of length ", want, " does not fit a cache of ", have)
+
+
+@operator(Kind.INJECTIVE, requirements=_run_fits)
+def overwrite(x: Tensor, run: Tensor, starts: Tensor, *, axis: int, circular: bool) -> Tensor:
+    """`x` with `run` laid along `axis`, from a start that varies with the first axis."""
+    extent, length = x.shape[axis], run.shape[axis]
+
+    def element(i: Indices) -> Expr:
+        start = starts[i[0]]
+        if circular:
+            offset = (i[axis] - to_index(call("rem", start, extent))) % maximum(extent, 1)
+        else:
+            offset = i[axis] - to_index(start)
+        value = guard(in_range(offset, length), run[replaced(i, axis, offset)], x[i])
+        if circular:
+            return value
+        outside = fail(x.dtype, "an update at ", start, " does not fit a cache of length ", extent)
+        return guard(in_range(to_index(start), extent - length + 1), value, outside)
+
+    return compute("overwrite", x.shape, element)
