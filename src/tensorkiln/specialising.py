@@ -19,6 +19,7 @@ from tensorkiln.base.target import Target
 from tensorkiln.base.text import format_shape
 from tensorkiln.frontend import NeedsSpecialisingError
 from tensorkiln.frontend.importer import fed_inputs
+from tensorkiln.frontend.inputs import check_given
 from tensorkiln.frontend.interface import Form, Known, declared_spec
 from tensorkiln.frontend.loading import LoadedModel, Source, load_model
 from tensorkiln.pipeline import compile_model
@@ -82,12 +83,12 @@ class SpecialisingModel(Model):
         reason: str,
     ) -> None:
         self._source, self._target, self._reason = source, target, reason
-        self._shapes = {name: tuple(shape) for name, shape in input_shapes.items()}
         graph = source.proto.graph
         self._inputs = tuple(map(declared_spec, fed_inputs(graph)))
         self._outputs = tuple(map(_declared_output, graph.output))
         self._signature = Signature(self._inputs)
-        self._signature.check_known(self._shapes)
+        shaped = [spec.name for spec in self._inputs if "sequence" not in spec.kind]
+        self._shapes, _ = check_given(input_shapes, dict.fromkeys(shaped))
         self._variants: OrderedDict[Hashable, Model] = OrderedDict()
         self._needs: tuple[_Needs, ...] = ()
         self._latest: Model | None = None

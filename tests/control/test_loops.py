@@ -91,6 +91,25 @@ def test_a_trip_count_too_large_for_its_scan_output_is_an_error(target):
         compile_for(model, target)(trips(2**62, x=X)[0])
 
 
+def test_a_carried_value_that_stays_the_same(target):
+    body = [node("Identity", "a", "same"), node("Mul", "a b", "p")]
+    nodes = [loop("m c x x", "y z", body, "a b", "same p")]
+    check(make_model(nodes, trips(1, x=X)[0], "y z", {"c": YES}), trips(3, 0, x=X), target)
+
+
+def test_a_body_that_never_runs_need_not_fit_its_operands(target):
+    nodes = [loop("m c", "y", [node("Pad", "x cut", "row")], "", "row", cut=ints(0, 0, -5, 0))]
+    model = make_model(nodes, trips(0, x=X)[0], "y", {"c": YES}, {"x": ("n", 3)})
+    check(model, trips(0, x=X), target, expected=[np.zeros((0, 0, 3), np.float32)])
+
+
+def test_each_iteration_draws_anew(target):
+    nodes = [loop("m c", "y", [node("RandomUniformLike", "x", "row")], "", "row")]
+    run = compile_for(make_model(nodes, trips(1, x=X)[0], "y", {"c": YES}), target)
+    (rows,) = run(trips(4, x=X)[0])
+    assert len({row.tobytes() for row in rows}) == 4
+
+
 def test_a_loop_that_cannot_end_is_refused():
     nodes = [loop(["", "", "x"], "y", [node("Neg", "a", "b")], "a", "b")]
     with pytest.raises(ModelError, match="never end"):

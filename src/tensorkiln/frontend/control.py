@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tensorkiln.base.errors import InternalError, UnsupportedError
 from tensorkiln.frontend.builder import OnnxBuilder
@@ -93,8 +93,21 @@ def add_loop(
                     changing.append(b.data_symbol("c"))
                     shape[axis] = changing[-1]
         if len(changing) == known:
-            starts = dict(zip(inputs, initial, strict=True))
-            return _Loop(b, inner, limit, (counter, *changing), iteration).add(starts)
+            break
+    # A value that the body hands back as it came is only read, and need not be copied.
+    starts = dict(zip(inputs, initial, strict=True))
+    updates = {
+        old: new for old, new in zip(inputs, iteration.carried, strict=True) if new is not old
+    }
+    if any(not set(changing).isdisjoint(x.shape) for x in inputs if x not in updates):
+        updates = dict(zip(inputs, iteration.carried, strict=True))
+    loop = _Loop(
+        b, inner, limit, (counter, *changing), replace(iteration, carried=[*updates.values()])
+    )
+    unchanged = {x: start for x, start in starts.items() if x not in updates}
+    finals, collected = loop.add({x: starts[x] for x in updates}, unchanged)
+    results = unchanged | dict(zip(updates, finals, strict=True))
+    return [results[x] for x in inputs], collected
 
 
 class _Loop:
@@ -117,15 +130,21 @@ class _Loop:
         self._stacked: list[int] = []
         self._stack_types: list[TensorType] = []
 
-    def add(self, starts: Mapping[Value, Value]) -> tuple[list[Value], list[Packed]]:
-        """`starts` has the first value of each carried input."""
+    def add(
+        self, starts: Mapping[Value, Value], unchanged: Mapping[Value, Value]
+    ) -> tuple[list[Value], list[Packed]]:
+        """`starts` has the first value of each carried input, and `unchanged` that of others."""
         b, inner, collected = self._b, self._inner, self._iteration.collected
         for each in collected:
             self._stack(each.data)
             if not self._is_uniform(each):
                 self._stack(extents_of(inner, each), flat=True)
         graph = inner.finish([*self._results, *self._conditions])
-        operands = {**starts, **{own: outer for outer, own in _captures(inner, graph).items()}}
+        operands = {
+            **starts,
+            **unchanged,
+            **{own: outer for outer, own in _captures(inner, graph).items()},
+        }
         attributes = {
             "limit": self._limit,
             "conditional": bool(self._conditions),
@@ -140,7 +159,10 @@ class _Loop:
         stacks, joined = iter(outputs[len(starts) :]), []
         for each in collected:
             data, rank = next(stacks), len(each.shape)
-            shape = tuple(extent if self._is_fixed(extent) else None for extent in each.shape)
+            shape = tuple(
+                self._outside(n) if n is not None and self._is_fixed(n) else None
+                for n in each.shape
+            )
             if not self._is_uniform(each):
                 table = next(stacks)
                 count = (
@@ -154,6 +176,10 @@ class _Loop:
 
     def _is_fixed(self, extent: Index | None) -> bool:
         return extent is not None and self._local.isdisjoint(variables_of(extent))
+
+    def _outside(self, extent: Index) -> Index:
+        """A dimension that the body has checked may be negative if the body never runs."""
+        return self._b.at_least_zero(extent)
 
     def _is_uniform(self, packed: Packed) -> bool:
         """Whether no table of shapes is needed, to tell either them or their number."""
@@ -169,7 +195,9 @@ class _Loop:
             self._results.append(part)
         if not is_regular:
             self._defines.append(self._b.data_symbol("t"))
-        shape = (self._trips, *part.shape) if is_regular else (self._defines[-1],)
+        shape = (
+            (self._trips, *map(self._outside, part.shape)) if is_regular else (self._defines[-1],)
+        )
         check_size(shape, part.dtype)
         self._stack_types.append(TensorType(part.dtype, shape))
 

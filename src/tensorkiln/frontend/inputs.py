@@ -32,7 +32,7 @@ def input_types(
         name = text(info.name)
         with blaming(f"input {name!r}"):
             dtypes[name], shapes[name] = _declaration(info)
-    given, sizes = _check_given(input_shapes, shapes)
+    given, sizes = check_given(input_shapes, shapes)
     shapes.update(given)
     if unranked := [name for name, shape in shapes.items() if shape is None]:
         raise NeedsSpecialisingError("an input's rank", shapes=unranked)
@@ -69,7 +69,7 @@ def _declaration(info: ValueInfoProto) -> tuple[DType, _Declared | None]:
     return element_type(tensor.elem_type), shape if tensor.HasField("shape") else None
 
 
-def _check_given(
+def check_given(
     input_shapes: Mapping[str, Sequence[int]], declared: Mapping[str, _Declared | None]
 ) -> tuple[dict[str, tuple[int, ...]], dict[str, int]]:
     """The given shapes as integers, and the size that they give to each named dimension."""
