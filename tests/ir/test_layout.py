@@ -25,3 +25,12 @@ def test_padding_widens_a_stride():
 def test_a_malformed_layout_is_refused(text):
     with pytest.raises(ValueError, match="layout"):
         Layout.parse(text)
+
+
+@pytest.mark.parametrize("text", ["0,1,2", "2,0,1", "1,0,2,1:4", "2,1,0,2:2,1:3,2:2"])
+@pytest.mark.parametrize("most_bytes", [1, 200])
+def test_packing_in_slabs_gives_the_same_bytes(text, most_bytes):
+    layout, array = Layout.parse(text), np.arange(1, 2 * 7 * 5 + 1).reshape(2, 7, 5)
+    slabs = [layout.pack(slab).ravel() for slab in layout.slabs(array, most_bytes)]
+    assert len(slabs) > 1
+    np.testing.assert_array_equal(np.concatenate(slabs), layout.pack(array).ravel())

@@ -17,6 +17,9 @@ from tensorkiln.ir.tensor import Tensor
 from tensorkiln.runtime.abi import ALIGNMENT
 from tensorkiln.strategy import ALGORITHMS
 
+_SLAB_BYTES = 1 << 24
+"""Padding makes a copy, so a large weight is packed this much at a time."""
+
 
 @dataclass(frozen=True)
 class _Entry:
@@ -67,8 +70,10 @@ class Weights:
         memory = mmap.mmap(-1, max(self._size, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         block = np.frombuffer(memory, np.uint8, self._size)
         for done, entry in enumerate(self._entries.values(), 1):
-            packed = entry.layout.pack(entry.array())
-            place = block[entry.offset : entry.offset + entry.size]
-            place.view(packed.dtype).reshape(packed.shape)[...] = packed
+            start = entry.offset
+            for packed in map(entry.layout.pack, entry.layout.slabs(entry.array(), _SLAB_BYTES)):
+                place = block[start : start + packed.nbytes]
+                place.view(packed.dtype).reshape(packed.shape)[...] = packed
+                start += packed.nbytes
             progress(done, len(self._entries))
         return block

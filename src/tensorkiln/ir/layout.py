@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -91,6 +91,15 @@ class Layout:
             digit = logical[axis] // self._step(position)
             digits.append(digit % block if block else digit)
         return tuple(digits)
+
+    def slabs(self, array: Array, most_bytes: int) -> Iterator[Array]:
+        """Parts of `array` that, each packed and put end to end, are the whole of it packed."""
+        if array.nbytes <= most_bytes or not self.parts:
+            yield array
+            return
+        axis, step = self.parts[0][0], self._step(0)
+        step *= max(most_bytes * array.shape[axis] // (array.nbytes * step), 1)
+        yield from np.split(array, range(step, array.shape[axis], step), axis)
 
     def pack(self, array: Array) -> Array:
         """A view or copy of `array` whose row-major order is this layout, padded with zeros."""

@@ -14,12 +14,16 @@ from tensorkiln.graph.pattern import anything, constant, op
 from tensorkiln.passes.rewrite import Rewriting, Rule, rewrite, rule
 
 RULES: list[Rule] = []
+_MOST_COPIED_BYTES = 1 << 30
+"""Folding copies the weights. In a larger model the scales stay, as cheap epilogues."""
 _LAYER = op("conv matmul", anything("x"), constant("w")).named("layer")
 _BIASED = (_LAYER + constant("bias")).named("biased")
 
 
 def fold_scales(graph: Graph) -> Graph:
-    return rewrite(graph, RULES)
+    constants = {x for node in graph.nodes for x in node.inputs if x.data is not None}
+    size = sum(x.data.nbytes for x in constants if x.data is not None)
+    return rewrite(graph, RULES) if size <= _MOST_COPIED_BYTES else graph
 
 
 def _is_per_channel(factor: Value, layer: Value) -> bool:

@@ -21,6 +21,9 @@ from tensorkiln.graph.operator import at_least, equal
 from tensorkiln.ir.index import Index, Shape, maximum, minimum, product, total
 from tensorkiln.ops.movement import broadcasts_to
 
+_WIDEST_CONCAT = 64
+"""A wider one becomes a tree, as a kernel's compile time grows faster than its operand count."""
+
 
 @converter("Identity")
 def identity(b: OnnxBuilder, x: Value) -> Value:
@@ -115,6 +118,10 @@ def transpose(b: OnnxBuilder, x: Value, *, perm: Sequence[int] | None = None) ->
 @converter("Concat")
 def concat(b: OnnxBuilder, *parts: Value, axis: int) -> Value:
     axis = axis_of(axis, parts[0].rank)
+    if len(parts) > _WIDEST_CONCAT:
+        each = -(-len(parts) // _WIDEST_CONCAT)
+        runs = (parts[start : start + each] for start in range(0, len(parts), each))
+        parts = tuple(concat(b, *run, axis=axis) for run in runs)
     return b.apply("concat", *parts, axis=axis) if len(parts) > 1 else parts[0]
 
 
