@@ -12,10 +12,21 @@ def pytest_addoption(parser):
         help="a target for the operator and model suites; may be repeated (default: llvm)",
     )
     parser.addoption("--full", action="store_true", help="also run the tests marked `full`")
+    parser.addoption(
+        "--conformance", action="store_true", help="run all of ONNX's node cases, not a sample"
+    )
+    parser.addoption(
+        "--seeds", type=seed_range, metavar="FIRST:END", help="the random graphs to run"
+    )
+
+
+def seed_range(text):
+    return range(*map(int, text.split(":")))
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "full: slow, and run only with --full")
+    config.addinivalue_line("markers", "conformance: ONNX's node cases; all with --conformance")
 
 
 def pytest_generate_tests(metafunc):

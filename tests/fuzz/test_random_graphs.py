@@ -1,0 +1,37 @@
+"""Optimisations never change a result. `--seeds 0:1000` runs more graphs than the everyday few."""
+
+import onnx
+
+import tensorkiln as tk
+from tests.fuzz.draft import assert_close
+from tests.fuzz.graphs import random_graph
+
+EVERYDAY_SEEDS, FULL_SEEDS = range(16), range(200)
+
+
+def pytest_generate_tests(metafunc):
+    if "seed" in metafunc.fixturenames:
+        usual = FULL_SEEDS if metafunc.config.getoption("full") else EVERYDAY_SEEDS
+        metafunc.parametrize("seed", metafunc.config.getoption("seeds") or usual)
+
+
+def test_a_random_graph_matches_both_oracles_compiled_and_folded(seed, target):
+    graph = random_graph(seed)
+    print(onnx.printer.to_text(_without_weights(graph.model)))
+    compiled = tk.compile(graph.model, target)
+    for feeds, expected in zip(graph.feeds, graph.expected, strict=True):
+        assert_close(compiled.run(feeds), expected)
+    assert_close(tk.compile(graph.closed, target).run({}), graph.expected[0])
+
+
+def test_a_seed_always_gives_the_same_graph():
+    assert random_graph(3).model == random_graph(3).model != random_graph(4).model
+
+
+def _without_weights(model):
+    outline = onnx.GraphProto()
+    outline.CopyFrom(model.graph)
+    for tensor in outline.initializer:
+        if len(tensor.raw_data) > 80:
+            tensor.ClearField("raw_data")
+    return outline
