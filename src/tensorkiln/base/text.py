@@ -11,7 +11,9 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 
 def format_shape(shape: Iterable[int | str]) -> str:
-    return f"[{', '.join(map(str, shape))}]"
+    """A dimension's name comes from the model, so one that could break the line is quoted."""
+    extents = (text if text.isprintable() else repr(text) for text in map(str, shape))
+    return f"[{', '.join(extents)}]"
 
 
 def quote_all(names: Iterable[object]) -> str:
