@@ -12,6 +12,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tensorkiln import backend
     from tensorkiln.api import compile, load
     from tensorkiln.base.errors import TensorkilnError
     from tensorkiln.base.target import Target
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
     __version__: str
 
-__all__ = ["Model", "Target", "TensorkilnError", "__version__", "compile", "load"]
+__all__ = ["Model", "Target", "TensorkilnError", "__version__", "backend", "compile", "load"]
 
 _HOMES = {
     "Model": "tensorkiln.runtime.model",
@@ -33,6 +34,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("tensorkiln")
+    if name == "backend":
+        return importlib.import_module("tensorkiln.backend")
     if name not in _HOMES:
         raise AttributeError(f"module 'tensorkiln' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)

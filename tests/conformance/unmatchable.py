@@ -1,0 +1,20 @@
+"""The cases whose expected values no correct engine can be held to, each with its reason."""
+
+from fnmatch import fnmatchcase
+
+_CANCELS = (
+    "The graph spells out log(1 + tiny), whose sum rounds to 1 in its own type, but the expected "
+    "values are those of log1p(tiny). onnx.reference fails it too."
+)
+_REASONS = {
+    "logsoftmax_small_log_probability_*_expanded": _CANCELS,
+    "logsoftmax_small_log_probability_*_expanded_ver18": _CANCELS,
+    "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+        "The node has no pads, yet the expected averages count as padding what the last window "
+        "overhangs. The standard divides by the elements and the pads, and so does ONNX Runtime."
+    ),
+}
+
+
+def why_unmatchable(name: str) -> str | None:
+    return next((why for pattern, why in _REASONS.items() if fnmatchcase(name, pattern)), None)
