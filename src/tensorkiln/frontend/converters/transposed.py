@@ -102,7 +102,7 @@ def _by_phases(
     starts: Shape,
     shape: Shape,
 ) -> Value:
-    """Where every phase of the strides has as many taps, each is an output channel of one `conv`."""
+    """Where all phases of the strides have as many taps, each is an output channel of a `conv`."""
     (groups, width, depth), rank, strides = w.shape[:3], x.rank - 2, window.strides
     taps = [k // stride for k, stride in zip(window.size, strides, strict=True)]
     w = b.reshape(w, (*w.shape[:3], *(n for pair in zip(taps, strides, strict=True) for n in pair)))
