@@ -79,8 +79,9 @@ def test_damage_gives_a_graph_or_a_model_error():
     assert refused > len(data)
 
 
-@pytest.mark.parametrize("dtype", DTYPES.values(), ids=str)
+@pytest.mark.parametrize("dtype", [t for t in DTYPES.values() if not t.is_narrow], ids=str)
 def test_raw_and_typed_data(dtype):
+    """The narrow types need later opsets, and are with the tests of their casts."""
     array = random(2, 3, dtype=dtype.numpy)
     raw = numpy_helper.from_array(array, "w")
     for tensor in (raw, helper.make_tensor("w", raw.data_type, array.shape, array)):

@@ -1,13 +1,17 @@
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
 from onnx import helper, numpy_helper
 
 import tensorkiln as tk
-from tensorkiln.base.dtypes import DTYPES
+from tensorkiln.base.dtypes import DTYPES, dtype_of
 from tensorkiln.cli.feeds import checked_feeds
 from tensorkiln.cli.npz import read_npz, write_npz
 from tensorkiln.frontend import import_model
+from tensorkiln.ir.scalar_ops import convert
+from tensorkiln.pipeline import compile_model
 from tensorkiln.runtime.model import package_of
 from tests.support.models import (
     Fed,
@@ -171,3 +175,38 @@ def test_npz_files_carry_every_type(target, tmp_path):
     write_npz(tmp_path / "narrow.npz", arrays)
     for name, array in checked_feeds(inputs, read_npz(tmp_path / "narrow.npz"), {}).items():
         assert_same_bits(array, arrays[name])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("machine", ["-mcpu=x86-64", "-mcpu=haswell", "-mcpu=neoverse-n1"])
+def test_no_cast_calls_a_compiler_support_library(machine):
+    others = [np.dtype(name) for name in ("float64", "int64", "uint64", "int8", "bool")] + HALVES
+    pairs = [pair for half in HALVES for t in others for pair in ((half, t), (t, half))]
+    feeds = {f"x{j}": np.zeros(19, source) for j, (source, _) in enumerate(pairs)}
+    nodes = [node("Cast", f"x{j}", f"y{j}", to=code_of(to)) for j, (_, to) in enumerate(pairs)]
+    model = make_model(nodes, feeds, [each.output[0] for each in nodes])
+    triple = "aarch64" if "neoverse" in machine else "x86_64"
+    target = tk.Target(f"llvm -mtriple={triple}-linux-gnu {machine}")
+    assembly = compile_model(model, target, dump=["asm"]).dumps["asm"]
+    assert "ret" in assembly
+    assert not re.findall(r"__(?:extend|trunc|fix|float|gnu_)\w+", assembly)
+
+
+@pytest.mark.full
+def test_every_pair_of_types_folds_as_it_runs(target):
+    sources = [every_value(t)[::7] for t in NARROW] + [random(40, dtype=t) for t in "?bqQd"]
+    for x in sources:
+        cases = [(x, convert(x, dtype_of(x.dtype), to)) for to in DTYPES.values()]
+        check_casts(
+            target, [case for case in cases if "e8m0" not in case[1].dtype.name], saturate=0
+        )
+
+
+def test_16_bit_layers_get_the_float32_algorithms(target):
+    def algorithms(dtype):
+        x, w = (random(*shape).astype(dtype) for shape in ((1, 32, 28, 28), (32, 32, 3, 3)))
+        nodes = [node("Conv", "x w", "c", pads=[1] * 4), node("Relu", "c", "y")]
+        compiled = tk.compile(make_model(nodes, {"x": x}, "y", {"w": w}), target)
+        return [call.algorithm for call in package_of(compiled).manifest.calls]
+
+    assert algorithms(np.float16) == algorithms(np.float32)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeAlias
 
 from onnx import defs, helper
 
@@ -17,8 +17,13 @@ _TYPES = {
     "I": ("int32",),
     "Y": ("float", "uint8", "int8"),
 }
-_BINARY = "A:A A_scale:F A_zero:A? B:A B_scale:F B_zero:A? C_scale:F C_zero:A?", "C:A", {}
-_SIGNATURES: dict[str, tuple[str, str, dict[str, Any]]] = {
+_Signature: TypeAlias = tuple[str, str, dict[str, Any]]
+_BINARY: _Signature = (
+    "A:A A_scale:F A_zero:A? B:A B_scale:F B_zero:A? C_scale:F C_zero:A?",
+    "C:A",
+    {},
+)
+_SIGNATURES: dict[str, _Signature] = {
     "Gelu": ("X:T", "Y:T", {}),
     "BiasGelu": ("A:T B:T", "C:T", {}),
     "FastGelu": ("X:T bias:T?", "Y:T", {}),

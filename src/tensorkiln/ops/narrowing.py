@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import ml_dtypes
+import numpy as np
 
 from tensorkiln.base.dtypes import FLOAT8_E8M0, FLOAT32, FLOAT64, INT64, UINT8, DType
 from tensorkiln.ir.expr import Expr, bitcast, call, cast, select
@@ -17,7 +17,8 @@ ROUND_MODES = {"down": 0, "nearest": 1 << (_MANTISSA_BITS - 1), "up": (1 << _MAN
 def _saturating_cast(x: Expr, *, to: DType, infinities: bool) -> Expr:
     """Numbers past the largest become the largest, and so do infinities if that is asked."""
     x = cast(x, FLOAT64 if x.dtype is FLOAT64 else FLOAT32)
-    largest = float(ml_dtypes.finfo(to.numpy).max)
+    values = np.arange(256, dtype=np.uint8).view(to.numpy).astype(np.float32)
+    largest = float(values[np.isfinite(values)].max())
     clamped = call("min", call("max", x, -largest), largest)
     return cast(clamped if infinities else select(call("abs", x) < float("inf"), clamped, x), to)
 

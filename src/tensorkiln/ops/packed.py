@@ -1,4 +1,4 @@
-"""Decodes GGUF's quantised blocks. Each format is a function from a block's bytes to one element."""
+"""Decodes GGUF's quantised blocks. A format is a function from a block's bytes to an element."""
 
 from __future__ import annotations
 
