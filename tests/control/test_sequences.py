@@ -86,7 +86,7 @@ def test_positions_that_are_known_only_at_run_time(target):
             compile_for(model, target)(feeds)
 
 
-@pytest.mark.parametrize(("split", "keepdims"), [("", 0), ("", 1), ("m", 1)])
+@pytest.mark.parametrize(("split", "keepdims"), [("", 0), ("", 1), ("m", 1), ("unit", 0)])
 def test_splitting_and_mapping_an_open_dimension(split, keepdims, target):
     body = subgraph([node("Mul", "part scale", "scaled")], "part scale", "scaled")
     nodes = [
@@ -95,7 +95,9 @@ def test_splitting_and_mapping_an_open_dimension(split, keepdims, target):
         node("ConcatFromSequence", "y", "z", axis=-1),
     ]
     feeds = [*trips(2, 5), *trips(3, x=random(3, 1))]
-    model = make_model(nodes, feeds[0], "y z", {"k": np.float32(3)}, {"x": (3, "n")})
+    model = make_model(
+        nodes, feeds[0], "y z", {"k": np.float32(3), "unit": np.array(1)}, {"x": (3, "n")}
+    )
     check(model, feeds, target)
 
 

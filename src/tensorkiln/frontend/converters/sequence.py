@@ -113,6 +113,9 @@ def split_to_sequence(
     axis = axis_of(axis, x.rank)
     if split is None:
         return _unit_parts(b, x, axis, bool(keepdims))
+    # The specification has keepdims ignored beside split, but torch exports `unbind` this way.
+    if split.rank == 0 and not keepdims and b.fixed_array(split, "with keepdims 0, split") == 1:
+        return _unit_parts(b, x, axis, keep_axis=False)
     if split.rank == 0:
         return _equal_parts(b, x, axis, b.integers(split, "split", least=1)[0])
     sizes = b.integers(split, "split", least=0, most_elements=_MOST_SPLIT_SIZES)
