@@ -85,7 +85,8 @@ def page() -> str:
         _paragraph(", ".join(found[EXPANDED])),
         f"## Refused ({len(found[REFUSED])})",
         _paragraph(", ".join(found[REFUSED])),
-        "So is any of another domain, such as `com.microsoft`, unless the model defines it.",
+        "So is any of another domain, unless the model defines it or [numbers.md](numbers.md) "
+        "lists it.",
         "## Element types",
         _paragraph(f"Offered, where an operator's schema allows them: {_type_names(offered)}."),
         _paragraph(f"Refused: {_type_names(others)}."),
