@@ -1,5 +1,6 @@
 """The commands on ONNX models, through the whole compiler."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -99,3 +100,16 @@ def test_a_refused_compile_writes_nothing(cli, arguments, message):
     Path("empty.onnx").touch()
     assert message in cli("compile", *arguments, "-o", "out.tkm").refusal()
     assert not Path("out.tkm").exists()
+
+
+def test_profile_gives_each_kernel_its_work_and_writes_a_trace(cli):
+    arguments = "profile", "dense.onnx", *SHAPES, "--repeat", "2"
+    (call,) = cli(*arguments, "--trace", "trace.json", "--json").report()["calls"]
+    assert (call["launches"], call["nodes"]) == (
+        1,
+        ["MatMul '/dense/MatMul'", "Relu '/dense/Relu'"],
+    )
+    operations, traffic = 3 * 8 * (2 * 4 + 1), 4 * (3 * 4 + 4 * 8 + 3 * 8)
+    assert call["gflops"] / call["gbps"] == pytest.approx(operations / traffic)
+    (event,) = json.loads(Path("trace.json").read_text())["traceEvents"]
+    assert (event["ph"], event["name"], event["dur"]) == ("X", "matmul max", call["ms"] * 1e3)

@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 
+from tensorkiln import Target
 from tensorkiln.frontend import import_model
 from tensorkiln.passes.fold_scales import fold_scales
 from tensorkiln.passes.simplify import simplify
 from tensorkiln.pipeline import compile_model
-from tests.support.models import check, ints, make_model, node, random
+from tests.support.models import Fed, check, ints, make_model, node, random, single_node
 
 X = {"x": random(2, 4, 6, 6)}
 W = {"w": random(4, 4, 3, 3), "one": np.float32(1), "four": np.float32(4), "three": np.float32(3)}
@@ -128,3 +129,15 @@ def test_convolutions_agree_on_channels_last_but_results_are_plain(target):
     model = make_model(nodes, {"x": random(1, 32, 9, 9)}, constants={"w": random(32, 32, 1, 1)})
     results = [call.results[0] for call in compile_model(model, target).package.manifest.calls]
     assert [result.endswith("{0,2,3,1}") for result in results] == [True, True, False]
+
+
+def test_winograd_can_be_switched_off_to_keep_a_nan_in_its_window(target):
+    x = random(1, 64, 24, 24)
+    x[0, 0, 9, 9] = np.nan
+    model, feeds = single_node("Conv", Fed(x), random(64, 64, 3, 3))
+    exact = Target({**target.to_json(), "winograd": 0})
+    algorithms = [
+        compile_model(model, t).package.manifest.calls[0].algorithm for t in (target, exact)
+    ]
+    assert algorithms == ["winograd4", "direct"]
+    check(model, feeds, exact)

@@ -107,10 +107,10 @@ def test_a_forked_child_runs_the_model(model):
 
 def test_the_clock_is_only_for_the_call_that_asks(model):
     clock = executable_of(model).time_calls(feeds())
-    assert clock.tolist() == [7]
+    assert clock.tolist() == [[7, 0]]
     clock[0] = 0
     model.run(feeds())
-    assert clock.tolist() == [0]
+    assert clock.tolist() == [[0, 0]]
 
 
 def test_collecting_a_model_releases_its_slots_and_code(monkeypatch):

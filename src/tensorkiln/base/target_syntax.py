@@ -30,6 +30,12 @@ def _core_count(option: str, value: object) -> int:
     return count
 
 
+def _switch(option: str, value: object) -> int:
+    if str(value).lower() not in ("0", "1", "false", "true"):
+        raise TargetError(f"The target option -{option} takes 0 or 1, not {value!r}.")
+    return int(str(value).lower() in ("1", "true"))
+
+
 def _names(option: str, value: object) -> tuple[str, ...]:
     entries = [entry.strip() for entry in value.split(",")] if isinstance(value, str) else value
     if not isinstance(entries, list | tuple) or not all(
@@ -47,6 +53,7 @@ KINDS: dict[str, dict[str, Callable[[str, object], OptionValue]]] = {
         "mcpu": _text,
         "mtriple": _text,
         "num-cores": _core_count,
+        "winograd": _switch,
     },
 }
 """For each kind of target, its options and how to read each one's value."""

@@ -13,6 +13,7 @@ from tensorkiln.build.host_memory import ARENA, ARENA_SLOT, WORKSPACE_SLOT, Buff
 from tensorkiln.build.kernels import Kernel, KernelRequest
 from tensorkiln.build.weights import Weights
 from tensorkiln.codegen.llvm import support
+from tensorkiln.graph import work
 from tensorkiln.graph.ir import Graph, Node
 from tensorkiln.graph.workload import Workload
 from tensorkiln.ir.expr import all_of, const, from_index, nonnegative, to_index
@@ -180,5 +181,7 @@ class HostProgram:
                 operators=tuple(step.op.name for step in steps if step.op.name != "full"),
                 nodes=node.sources,
                 results=tuple(str(value.type) for value in node.outputs),
+                operations=work.operations(request.problem.workload),
+                traffic_bytes=work.traffic(request.problem.workload),
             )
         )

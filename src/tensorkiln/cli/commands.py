@@ -1,5 +1,6 @@
 """The commands and their flags."""
 
+import json
 import os
 import time
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from tensorkiln.base.target_syntax import MAX_CORES, format_target
 from tensorkiln.cli import reports
 from tensorkiln.cli.check import DEFAULT_TOLERANCE, compare, reference_outputs
 from tensorkiln.cli.npz import write_npz
+from tensorkiln.cli.profile import chrome_trace, profile_session, show_profile
 from tensorkiln.cli.reports import Report
 from tensorkiln.cli.shapes import Shapes, parse_shapes
 from tensorkiln.cli.sources import compile_file, make_target, open_session, refuse_for_package
@@ -205,6 +207,34 @@ def bench(
         "threads": executable_of(session.model).threads,
     }
     _publish(report, reports.show_bench, as_json)
+
+
+@app.command()
+def profile(
+    model: ModelArgument,
+    target: TargetOption = None,
+    input_shapes: ShapesOption = None,
+    threads: ThreadsOption = None,
+    inputs: InputsOption = None,
+    repeat: Annotated[
+        int | None,
+        typer.Option(min=1, help="Timed runs. Default: as many as fill 1 s, and at least 5."),
+    ] = None,
+    trace: Annotated[
+        Path | None, typer.Option(help="A Chrome trace to write, which Perfetto opens.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Measure each kernel, against what this machine can do."""
+    shapes, path = _shapes(input_shapes), local_path(model)
+    if trace is not None:
+        _check_destination(trace, path, inputs)
+    session = open_session(path, target, threads, shapes, inputs)
+    report = profile_session(session, *((5, 1) if repeat is None else (repeat, 0)))
+    if trace is not None:
+        with atomic_write(trace) as file:
+            file.write(json.dumps(chrome_trace(report)).encode())
+    _publish(report, show_profile, as_json)
 
 
 @app.command()

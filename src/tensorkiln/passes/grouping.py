@@ -55,6 +55,8 @@ class _Grouping:
         self._position = {node: position for position, node in enumerate(graph.nodes)}
         self._groups_of: dict[Node, list[Group]] = {}
         self._groups: list[Group] = []
+        self._after_work: set[Node] = set()
+        """Nodes that are best left to the kernel that some work before them needs anyway."""
 
     def groups(self) -> list[Group]:
         # Heavy operators choose first: an epilogue in registers is worth more than a prologue.
@@ -62,6 +64,11 @@ class _Grouping:
             if node.op.kind is Kind.HEAVY and node not in self._groups_of:
                 members = self._with_epilogue(node)
                 self._start(members + self._attention_after(members))
+        for node in self._graph.nodes:
+            if node not in self._groups_of and node.op.kind is not Kind.INJECTIVE:
+                is_work = node.op.kind is Kind.REDUCTION or _is_costly(node)
+                if is_work or any(value.node in self._after_work for value in node.inputs):
+                    self._after_work.add(node)
         for node in reversed(self._graph.nodes):
             if node.op.kind is not Kind.HOST and node not in self._groups_of:
                 self._join_readers(node)
@@ -144,7 +151,7 @@ class _Grouping:
         inside = [user for user in users if user in group.nodes]
         if any(user.op.kind is Kind.HEAVY or user in group.feeding for user in inside):
             group.feeding.add(node)
-            return kind is Kind.VIEW or (kind is Kind.ELEMENTWISE and not _is_costly(node))
+            return kind is Kind.VIEW or (kind is Kind.ELEMENTWISE and node not in self._after_work)
         size = node.outputs[0].size
         if any(user in group.repeated or user.outputs[0].size != size for user in inside):
             group.repeated.add(node)

@@ -110,3 +110,30 @@ def pad_into_conv(b: Rewriting, result: Value, x: Value, padded: Value, w: Value
             return None
         attributes[side] = tuple(m + n for m, n in zip(attributes[side], widths[2:], strict=True))
     return b.apply("conv", x, w, **attributes)
+
+
+_DENSE = op("matmul", _X, anything("w")).named("product")
+
+
+@rule(RULES, op("reshape", _DENSE | (_DENSE + constant("bias")).named("biased")))
+def rows_before_product(
+    b: Rewriting,
+    result: Value,
+    x: Value,
+    w: Value,
+    product: Value,
+    bias: Value | None = None,
+    biased: Value | None = None,
+) -> Value | None:
+    """Exporters flatten rows for Gemm and restore them after it, in the way of its epilogue."""
+    if w.rank != 2 or result.rank < 2 or result.shape[-1] != product.shape[-1]:
+        return None
+    if result.size != product.size or not isinstance(result.shape[-1], int) or not result.shape[-1]:
+        return None
+    if b.is_shared(product) or (biased and b.is_shared(biased)) or (bias and bias.rank > 1):
+        return None
+    assert product.node
+    b.absorb(product.node)
+    rows = b.apply("reshape", x, shape=(*result.shape[:-1], x.shape[-1]))
+    moved = b.apply("matmul", rows, w)
+    return b.apply("add", moved, bias) if bias else moved

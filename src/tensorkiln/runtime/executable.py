@@ -1,6 +1,8 @@
 """A package that is linked and ready to run: the caller's side of `abi.py`."""
 
 import ctypes
+import itertools
+import os
 import struct
 import weakref
 from collections.abc import Mapping
@@ -83,6 +85,7 @@ class Executable:
             raise MemoryError("There is no memory for the model's thread pool.")
         self._contexts: list[_Context] = []
         self._idle_contexts: list[_Context] = []
+        self._first_draws = itertools.count(step=1 << 38)
         release = weakref.finalize(self, _release, library, self._pool, self._contexts)
         release.atexit = False  # A daemon thread may still be inside the code at exit.
 
@@ -92,8 +95,8 @@ class Executable:
         return sum(context.words[abi.Context.LAUNCHES] for context in self._contexts)
 
     def time_calls(self, feeds: Mapping[str, Any]) -> Array:
-        """Runs once, and returns the nanoseconds spent in each of the manifest's `calls`."""
-        clock = np.zeros(len(self.manifest.calls), np.int64)
+        """Runs once, and returns a row of nanoseconds and launches for each of the manifest's `calls`."""
+        clock = np.zeros((len(self.manifest.calls), 2), np.int64)
         self.run(feeds, address_of(clock))
         return clock
 
@@ -137,6 +140,8 @@ class Executable:
     def _new_context(self) -> _Context:
         weights = address_of(self._weights)
         context = _Context(self.manifest.slots, self._frame_words, self._pool, weights)
+        context.words[abi.Context.DRAWS] = next(self._first_draws)
+        context.words[abi.Context.ENTROPY] = int.from_bytes(os.urandom(7))
         self._contexts.append(context)
         return context
 

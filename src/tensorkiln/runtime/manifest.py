@@ -59,6 +59,9 @@ class KernelCall:
     """The ONNX nodes that it came from."""
     results: tuple[str, ...]
     """The type and layout of each result."""
+    operations: int | None = None
+    traffic_bytes: int | None = None
+    """The work of one launch by the operators' definitions, unless it depends on run-time sizes."""
 
 
 @dataclass(frozen=True)

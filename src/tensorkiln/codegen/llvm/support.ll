@@ -85,7 +85,11 @@ read:
   %starting = icmp slt i64 %call, 0
   br i1 %starting, label %done, label %add
 add:
-  %total.at = getelementptr i64, ptr %clock, i64 %call
+  %count.at = getelementptr [2 x i64], ptr %clock, i64 %call, i64 1
+  %count = load i64, ptr %count.at
+  %counted = add i64 %count, 1
+  store i64 %counted, ptr %count.at
+  %total.at = getelementptr [2 x i64], ptr %clock, i64 %call, i64 0
   %total = load i64, ptr %total.at
   %lap = sub i64 %now, %start
   %more = add i64 %total, %lap

@@ -9,12 +9,13 @@ from __future__ import annotations
 from tensorkiln import schedule as step
 from tensorkiln.graph.workload import Expression
 from tensorkiln.ir.expr import Call, Load
-from tensorkiln.ir.index import Index, product
+from tensorkiln.ir.index import Index, product, stride_of
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.node import walk
 from tensorkiln.ir.scalar_ops import SCALAR_OPS
 from tensorkiln.schedule import Nest, Schedule
 from tensorkiln.strategy.algorithm import Algorithm, Decisions
+from tensorkiln.strategy.cpu.access import innermost_axis, offset_of
 from tensorkiln.strategy.cpu.elements import (
     arrange,
     element_cycles,
@@ -41,34 +42,29 @@ class Generic(Algorithm):
         return True
 
     def natural_layout(self, problem: Problem) -> Layout | None:
-        """The layout of the largest operand, carried through each step that keeps its axes."""
+        """Of the usual layouts and its operands', the one that leaves the least to gather."""
         expression = problem.workload.reference
-        orders = {
-            tensor: layout.order
-            for tensor, layout in zip(expression.inputs, problem.input_layouts, strict=True)
-            if not layout.is_row_major(tensor.shape)
-        }
-        for each in expression.steps:
-            for result in each.results:
-                ordered = [x for x in each.operands if x in orders and x.rank == result.rank]
-                if ordered and each.op.name != "reshape":
-                    order = orders[max(ordered, key=lambda x: typical(product(x.shape)))]
-                    moved = each.attributes["order"] if each.op.name == "transpose" else None
-                    orders[result] = tuple(map(moved.index, order)) if moved else order
-        output = expression.outputs[0]
-        alike = (
-            orders[x]
-            for x in (output, *expression.inputs)
-            if x in orders and x.shape == output.shape
+        output, operands = (
+            expression.outputs[0],
+            zip(expression.inputs, problem.input_layouts, strict=True),
         )
-        layout = Layout.permuted(next(alike, range(output.rank)))
-        return None if layout.is_row_major(output.shape) else layout
+        inherited = [(x, layout) for x, layout in operands if not layout.is_row_major(x.shape)]
+        transposes = any(each.op.name == "transpose" for each in expression.steps)
+        if problem.heavy or output.rank < 3 or not (inherited or transposes):
+            return None
+        options = [layout for x, layout in inherited if x.shape == output.shape]
+        options += [Layout.plain(output.rank), Layout.channels_last(output.rank)]
+        s, _ = self.unscheduled(problem)
+        _settle_stages(s)
+        result = s.nest(s.outputs[0].name)
+        best = min(options, key=lambda layout: _gathered_elements(s, result, layout))
+        return None if best.is_row_major(output.shape) else best
 
     def estimate(self, problem: Problem) -> float:
         output = problem.workload.reference.outputs[0]
         size = typical(product(output.shape))
-        natural = self.natural_layout(problem) or Layout.plain(output.rank)
-        cycles = size * (1 + STRIDED_CYCLES * (natural != problem.output_layouts[0]))
+        # Any other layout is one that `natural_layout` has found to be no worse.
+        cycles = size * (1 + STRIDED_CYCLES * problem.output_layouts[0].is_row_major(output.shape))
         for heavy in problem.heavy:
             reduced = getattr(heavy.results[0].stage, "reduce_axes", ())
             terms = product((*heavy.results[0].shape, *(axis.extent for axis in reduced)))
@@ -79,16 +75,29 @@ class Generic(Algorithm):
         self, s: Schedule, expression: Expression, problem: Problem, decisions: Decisions
     ) -> None:
         machine = Machine.of(problem.target)
-        for nest in reversed(list(s.nests.values())):
-            if nest.name in s.nests and _is_worth_inlining(s, s.nest(nest.name)):
-                step.inline(s, nest.name)
-        for nest in list(s.nests.values()):
-            if not nest.routine and not s.is_output(nest):
-                lay_out_like_operands(s, nest.name)
+        _settle_stages(s)
         waiting = [nest.name for nest in s.nests.values() if not nest.routine]
         while waiting:
             done = _schedule_family(s, machine, waiting.pop(), waiting)
             waiting = [name for name in waiting if name not in done]
+
+
+def _settle_stages(s: Schedule) -> None:
+    for nest in reversed(list(s.nests.values())):
+        if nest.name in s.nests and _is_worth_inlining(s, s.nest(nest.name)):
+            step.inline(s, nest.name)
+    for nest in list(s.nests.values()):
+        if not nest.routine and not s.is_output(nest):
+            lay_out_like_operands(s, nest.name)
+
+
+def _gathered_elements(s: Schedule, nest: Nest, layout: Layout) -> int:
+    """How much the stage would read lane by lane, if it wrote its result in this layout."""
+    axis = innermost_axis(layout, nest.outputs[0].shape)
+    if axis is None or nest.routine:
+        return 0
+    strided = (x for x in nest.loads if stride_of(offset_of(s, x), nest.axes[axis]) not in (0, 1))
+    return sum(typical(product(load.tensor.shape)) for load in strided)
 
 
 def _is_worth_inlining(s: Schedule, nest: Nest) -> bool:

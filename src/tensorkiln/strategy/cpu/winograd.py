@@ -43,7 +43,8 @@ class Winograd(Algorithm):
         (conv,) = problem.heavy
         w, attributes = conv.operands[1], conv.attributes
         return (
-            w in problem.workload.reference.constants
+            problem.target.to_json().get("winograd", 1) == 1
+            and w in problem.workload.reference.constants
             and w.dtype is FLOAT32
             and w.shape[2:] == (3, 3)
             and (attributes["groups"], *attributes["strides"], *attributes["dilations"]) == (1,) * 5

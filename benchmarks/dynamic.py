@@ -1,0 +1,41 @@
+"""MiniLM compiled once for every size, against a build for each: `python -m benchmarks.dynamic`."""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+import tensorkiln as tk
+from benchmarks.engine import take_turns
+from benchmarks.models import MODELS
+
+TARGET, THREADS, ROUNDS = "llvm -num-cores=2", 2, 7
+
+
+def main(folder):
+    model = MODELS["minilm"].path()
+    files = {"dynamic": folder / "dynamic.tkm", "exact": folder / "exact.tkm"}
+    tk.compile(model, TARGET).save(files["dynamic"])
+    print("| Batch | Length | Dynamic, ms | Exact, ms | Ratio |\n|--:|--:|--:|--:|--:|")
+    for batch in (1, 8):
+        for length in (7, 50, 128, 300):
+            feeds = replace(MODELS["minilm"], open_sizes=(batch, length)).feeds()
+            np.savez(feeds_path := folder / "feeds.npz", **feeds)
+            tk.compile(model, TARGET, {name: x.shape for name, x in feeds.items()}).save(
+                files["exact"]
+            )
+            contestants = {
+                label: ("tensorkiln", file, feeds_path, THREADS) for label, file in files.items()
+            }
+            turns = take_turns(contestants, ROUNDS)
+            dynamic, exact = (np.median([turn["ms"] for turn in turns[label]]) for label in files)
+            print(
+                f"| {batch} | {length} | {dynamic:.2f} | {exact:.2f} | {dynamic / exact:.2f} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        main(Path(temporary))

@@ -1,0 +1,101 @@
+"""Where a model's time goes, kernel by kernel."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tensorkiln.cli.reports import Report
+from tensorkiln.cli.sources import Session
+from tensorkiln.cli.terminal import say, say_table
+from tensorkiln.runtime.manifest import KernelCall
+from tensorkiln.runtime.model import executable_of
+
+if TYPE_CHECKING:
+    from tensorkiln.build.roofline import Roofline
+
+_WARM_UP_RUNS = 3
+_NODES_SHOWN = 2
+
+
+def profile_session(session: Session, at_least: int, seconds: float) -> Report:
+    from tensorkiln.base.target import Target
+    from tensorkiln.build.roofline import measure_roofline
+
+    executable = executable_of(session.model)
+    roofline = measure_roofline(Target().cpu, executable.threads)
+    laps, deadline = [], time.perf_counter() + seconds
+    while len(laps) < _WARM_UP_RUNS + at_least or time.perf_counter() < deadline:
+        laps.append(executable.time_calls(session.feeds))
+    nanoseconds, launches = np.median(laps[_WARM_UP_RUNS:], axis=0).T
+    calls = zip(executable.manifest.calls, nanoseconds.tolist(), launches.tolist(), strict=True)
+    return {
+        "runs": len(laps) - _WARM_UP_RUNS,
+        "threads": executable.threads,
+        "peak_gflops": roofline.flops_per_second / 1e9,
+        "peak_gbps": roofline.bytes_per_second / 1e9,
+        "total_ms": float(nanoseconds.sum()) / 1e6,
+        "calls": [_describe(call, lap, int(count), roofline) for call, lap, count in calls],
+    }
+
+
+def _describe(call: KernelCall, nanoseconds: float, launches: int, roofline: Roofline) -> Report:
+    report: Report = {
+        "kernel": call.kernel,
+        "algorithm": call.algorithm,
+        "operators": call.operators,
+        "nodes": call.nodes,
+        "results": call.results,
+        "launches": launches,
+        "ms": nanoseconds / 1e6,
+    }
+    rates: dict[str, float | None] = dict.fromkeys(("gflops", "gbps", "roofline"))
+    if call.operations is not None and call.traffic_bytes is not None and nanoseconds:
+        flops, traffic = call.operations * launches, call.traffic_bytes * launches
+        share = roofline.least_seconds(flops, traffic) * 1e9 / nanoseconds
+        rates = {"gflops": flops / nanoseconds, "gbps": traffic / nanoseconds, "roofline": share}
+    return report | rates
+
+
+def show_profile(report: Report) -> None:
+    def rate(value: float | None, form: str) -> str:
+        return "-" if value is None else format(value, form)
+
+    def nodes(names: list[str]) -> str:
+        more = f" and {len(names) - _NODES_SHOWN} more" if len(names) > _NODES_SHOWN else ""
+        return ", ".join(names[:_NODES_SHOWN]) + more
+
+    say_table(
+        ["ms", "Share", "GFLOP/s", "GB/s", "Roofline", "Algorithm", "Result", "ONNX nodes"],
+        (
+            [
+                f"{call['ms']:.3f}",
+                rate(call["ms"] / report["total_ms"] if report["total_ms"] else None, ".1%"),
+                rate(call["gflops"], ".1f"),
+                rate(call["gbps"], ".1f"),
+                rate(call["roofline"], ".0%"),
+                call["algorithm"],
+                ", ".join(call["results"]),
+                nodes(call["nodes"]),
+            ]
+            for call in sorted(report["calls"], key=lambda call: -call["ms"])
+        ),
+    )
+    say(f"\nIn kernels: {report['total_ms']:.3f} ms (medians of {report['runs']} runs)")
+    say(
+        f"Roofline on {report['threads']} thread(s): {report['peak_gflops']:.0f} GFLOP/s in "
+        f"float32, {report['peak_gbps']:.0f} GB/s from memory"
+    )
+
+
+def chrome_trace(report: Report) -> dict[str, Any]:
+    """The calls end to end, in program order, in the Trace Event Format that Perfetto opens."""
+    events, start = [], 0.0
+    for call in report["calls"]:
+        name, duration = " ".join(call["operators"]), call["ms"] * 1e3
+        timing = {"ph": "X", "ts": start, "dur": duration, "pid": 1, "tid": 1}
+        events.append({"name": name, "cat": call["algorithm"], **timing, "args": call})
+        start += duration
+    return {"traceEvents": events, "displayTimeUnit": "ms"}

@@ -1,0 +1,40 @@
+"""How much a workload has to do, by its operators' own definitions, whatever algorithm runs it."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+from tensorkiln.graph.workload import Workload
+from tensorkiln.ir.expr import Call
+from tensorkiln.ir.index import Index, product, total
+from tensorkiln.ir.node import walk
+from tensorkiln.ir.tensor import Stage, Tensor, stages_of
+
+
+@lru_cache(maxsize=1024)
+def operations(workload: Workload) -> int | None:
+    """Scalar operations, of which a multiply-add is two. None if that depends on run-time sizes."""
+    counts = []
+    for stage in stages_of(workload.reference.outputs):
+        if isinstance(stage, Stage):
+            calls = sum(isinstance(term, Call) for term in walk(stage.values))
+            points = product(axis.extent for axis in stage.axes + stage.reduce_axes)
+            counts.append(points * (calls + bool(stage.reducer)))
+    return _fixed(total(counts))
+
+
+@lru_cache(maxsize=1024)
+def traffic(workload: Workload) -> int | None:
+    """The bytes of its operands and results. Of a table, only what is gathered counts."""
+    expression = workload.reference
+    read: dict[Tensor, Index] = {
+        x: product(x.shape) for x in expression.inputs + expression.outputs
+    }
+    for step in expression.steps:
+        if step.op.name in ("gather", "slice") and step.operands[0] in expression.inputs:
+            read[step.operands[0]] = product(step.results[0].shape)
+    return _fixed(total(count * tensor.dtype.size for tensor, count in read.items()))
+
+
+def _fixed(count: Index) -> int | None:
+    return count if isinstance(count, int) else None
