@@ -3,7 +3,7 @@
 import numpy as np
 from onnx.helper import np_dtype_to_tensor_dtype
 
-from tests.fuzz.draft import fixed, is_fixed
+from tests.fuzz.draft import MOST_ELEMENTS, fixed, is_fixed
 from tests.fuzz.operands import (
     axis_of,
     broadcastable,
@@ -243,6 +243,13 @@ def gather(g, x):
     return g.add("Gather", x, positions(g, dims, x.dims[axis]), axis=axis, exact=True)
 
 
+def _transposed_self(g, x):
+    """The right operand of `x` times itself, which is refused before an oracle fills memory."""
+    need(all(np.prod(a.shape[:-1]) * a.shape[-2] <= MOST_ELEMENTS for a in x.arrays))
+    order = [*range(x.rank - 2), x.rank - 1, x.rank - 2]
+    return g.add("Transpose", x, perm=order, exact=True)
+
+
 def _matrix(g, x, batch, depth, columns, fed=None):
     scale = max(*depth, 1) ** -0.5
     if g.chance(0.7):
@@ -258,8 +265,7 @@ def matmul(g, x):
     other = dim(g, g.chance(0.5), 0.1, 0.02)
     batch = broadcastable(g, x.dims[:-2]) if g.chance(0.5) else ()
     if x.rank > 1 and g.chance(0.1):
-        order = [*range(x.rank - 2), x.rank - 1, x.rank - 2]
-        return g.add("MatMul", x, g.add("Transpose", x, perm=order, exact=True))
+        return g.add("MatMul", x, _transposed_self(g, x))
     if x.rank > 1 and g.chance(0.2):
         return g.add("MatMul", _matrix(g, x, batch, other, x.dims[-2]), x)
     if g.chance(0.1):
@@ -277,8 +283,8 @@ def attention(g, x):
     keys = x.dims[-2] if g.chance(0.5) else dim(g, g.chance(0.5), 0.2, 0.02)
     batch = x.dims[:-2] if g.chance(0.7) else broadcastable(g, x.dims[:-2])
     is_self = keys == x.dims[-2] and g.chance(0.4)
-    order = [*range(x.rank - 2), x.rank - 1, x.rank - 2]
-    k = g.add("Transpose", x, perm=order) if is_self else _matrix(g, x, batch, x.dims[-1], keys)
+    need(all(np.prod(a.shape[:-1]) * max(keys) <= MOST_ELEMENTS for a in x.arrays))
+    k = _transposed_self(g, x) if is_self else _matrix(g, x, batch, x.dims[-1], keys)
     scores = g.add("MatMul", x, k)
     if g.chance(0.7):
         scores = g.add(g.choose("Div", "Mul"), scores, g.constant(g.choose(0.3, 4), x.dtype))

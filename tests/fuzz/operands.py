@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.fuzz.draft import RUNS, Rejected, fixed
+from tests.fuzz.draft import MOST_ELEMENTS, RUNS, Rejected, fixed
 
 
 def need(condition):
@@ -59,6 +59,7 @@ def partner(g, x, dtype=None):
         if y.dtype == dtype
         and all(a == b or one in (a, b) for a, b in zip(x.dims[::-1], y.dims[::-1], strict=False))
         and y.rank <= x.rank
+        and np.broadcast(x.arrays[0], y.arrays[0]).size <= MOST_ELEMENTS
     ]
     if earlier and g.chance(0.5):
         return g.choose(*earlier)
