@@ -5,7 +5,16 @@ import pytest
 
 import tensorkiln as tk
 from tensorkiln.frontend import import_model
-from tests.support.models import Fed, check, compile_for, ints, random, reference, single_node
+from tests.support.models import (
+    Fed,
+    check,
+    compile_for,
+    ints,
+    onnx_runtime,
+    random,
+    reference,
+    single_node,
+)
 
 full = pytest.mark.full
 IMAGE = ("n", 3, "h", "w")
@@ -108,7 +117,8 @@ def test_grid_sample(target, mode, rank, padding, align):
     x = Fed(random(2, 3, *(4, 5, 3)[:rank]), ("n", 3, *"dhw"[:rank]))
     grid = Fed(2 * random(2, *(3, 4, 2)[:rank], rank), ("n", *"pqr"[:rank], rank))
     case = single_node("GridSample", x, grid, mode=mode, padding_mode=padding, align_corners=align)
-    check(*case, target, oracle=reference)
+    # The reference moves a cubic point onto the border, which makes its result jump there.
+    check(*case, target, oracle=onnx_runtime if mode == "cubic" else reference)
 
 
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])

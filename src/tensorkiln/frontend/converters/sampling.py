@@ -13,7 +13,7 @@ from tensorkiln.frontend.converters.window import window_of
 from tensorkiln.frontend.registry import converter
 from tensorkiln.graph.ir import Value
 from tensorkiln.graph.operator import equal
-from tensorkiln.ir.index import Index, product
+from tensorkiln.ir.index import Index, maximum, product
 from tensorkiln.ops.scatter import same_shape
 
 
@@ -26,6 +26,7 @@ def _expect_shape(b: OnnxBuilder, x: Value, what: str, shape: Sequence[Index]) -
 def grid_sample(
     b: OnnxBuilder, x: Value, grid: Value, *, mode: str, padding_mode: str, align_corners: int
 ) -> Value:
+    """As in PyTorch and ONNX Runtime, padding applies to each tap, and does not move the point."""
     mode = {"bilinear": "linear", "bicubic": "cubic"}.get(mode, mode)
     expect_one_of(mode, "mode", "nearest", "linear", "cubic")
     expect_one_of(padding_mode, "padding_mode", "zeros", "border", "reflection")
@@ -65,12 +66,10 @@ def affine_grid(b: OnnxBuilder, theta: Value, size: Value, *, align_corners: int
     grid = b.cast(column(rank), FLOAT64)
     for axis, extent in enumerate(shape):
         doubled = b.scaled(b.cast(b.positions(extent, trailing=rank - axis), FLOAT64), 2)
-        if align_corners:
-            last = b.apply("max", b.cast(b.sizes([extent - 1], ()), FLOAT64), 1)
-            steps = b.apply("div", doubled, last)
-        else:
-            steps = b.divided(b.apply("add", doubled, 1), extent)
-        term = b.apply("mul", b.apply("sub", steps, 1), b.cast(column(rank - 1 - axis), FLOAT64))
+        # A lone element has no corners to align, and lies at the centre.
+        span = maximum(extent - bool(align_corners), 1)
+        steps = b.divided(b.apply("sub", doubled, extent - 1), span)
+        term = b.apply("mul", steps, b.cast(column(rank - 1 - axis), FLOAT64))
         grid = b.apply("add", grid, term)
     return b.cast(grid, theta.dtype)
 
