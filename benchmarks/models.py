@@ -37,8 +37,8 @@ def graph(name, make):
 
 
 def exported(name):
-    """Runs torch in `EXPORT_PYTHON` if that is set, so that it can live in its own environment."""
-    command = [os.environ.get("EXPORT_PYTHON", sys.executable)]
+    """Runs torch in `TENSORKILN_EXPORT_PYTHON` if that is set."""
+    command = [os.environ.get("TENSORKILN_EXPORT_PYTHON", sys.executable)]
     command += [Path(__file__).with_name("export_transformers.py"), name]
     return partial(built, name, lambda path: subprocess.run([*command, path], check=True))
 
