@@ -80,7 +80,8 @@ def compile_graph(
     kernels = build_kernels(list(requests.values()), listings, partial(report, "Compiling kernels"))
     program = HostProgram(graph, requests, kernels)
     # The host program is straight-line glue: optimising it would cost more than it could save.
-    host = compile_ir(emit_host(program.function, target.cpu), target.cpu, False, listings)
+    with deep_recursion():
+        host = compile_ir(emit_host(program.function, target.cpu), target.cpu, False, listings)
     packing = partial(report, "Packing weights")
     package = assemble(graph, target, program, host.data, kernels.values(), limits, packing)
 

@@ -6,7 +6,15 @@ _CANCELS = (
     "The graph spells out log(1 + tiny), whose sum rounds to 1 in its own type, but the expected "
     "values are those of log1p(tiny). onnx.reference fails it too."
 )
+_RANDOM = "The expected values are one draw from NumPy's generator."
+_NOISE = (
+    "Where the exact result is 0, the expected value is NumPy's own rounding error of 1.9e-7, "
+    "which is more than the case allows. ONNX Runtime fails it too."
+)
 _REASONS = {
+    "bernoulli*": _RANDOM,
+    "dft_inverse": _NOISE,
+    "dft_inverse_opset19": _NOISE,
     "logsoftmax_small_log_probability_*_expanded": _CANCELS,
     "logsoftmax_small_log_probability_*_expanded_ver18": _CANCELS,
     "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from tests.support.models import check, make_model, node, random
+from tests.support.models import check, ints, make_model, node, random
 
 
 @pytest.mark.parametrize("layer", ["MatMul", "Conv"])
@@ -38,3 +38,11 @@ def test_adding_zero_leaves_the_sign_that_arithmetic_gives(op_type, function, ze
     model = make_model([node(op_type, "x zero", "y")], {"x": x}, constants={"zero": zero})
     (y,) = tk.compile(model, target).run({"x": x})
     np.testing.assert_array_equal(np.signbit(y), np.signbit(function(x, zero)))
+
+
+@pytest.mark.parametrize("mode", ["edge", "reflect", "wrap"])
+def test_pads_from_data_on_every_axis_compile_promptly(mode, target):
+    feeds = {"x": random(2, 3, 4, 5), "pads": ints(1, 0, 2, 1, 0, 1, 1, 3)}
+    expected = np.pad(feeds["x"], feeds["pads"].reshape(2, 4).T, mode)
+    model = make_model([node("Pad", "x pads", "y", mode=mode)], feeds)
+    check(model, feeds, target, expected=[expected])

@@ -114,7 +114,9 @@ def extreme(index: Index, var: Var, extent: Index, sign: int) -> Index:
         moving = [atom for atom in terms if var in atom.variables]
         if len(moving) > 1 and any(isinstance(atom, Extremum) for atom in moving):
             # Bounded apart, 6*i + min(6, n - 6*i) would lose that it never passes n.
-            return extreme(distribute(index, var), var, extent, sign)
+            distributed = distribute(index, var)
+            if distributed is not index:
+                return extreme(distributed, var, extent, sign)
         return linear(
             ((extreme(a, var, extent, sign if f > 0 else -sign), f) for a, f in terms.items()),
             constant,
@@ -138,12 +140,14 @@ def extreme(index: Index, var: Var, extent: Index, sign: int) -> Index:
 def distribute(index: Index, var: SymInt | None = None) -> Index:
     """Moves a sum inside its minima and maxima (those over `var`, if given).
 
-    That lets terms cancel: `min(i + 5, n) - i` becomes `min(5, n - i)`.
+    That lets terms cancel: `min(i + 5, n) - i` becomes `min(5, n - i)`. Each of them doubles the
+    result, so a sum with many is left as it is.
     """
-    if isinstance(index, Sum):
-        for atom, factor in terms_of(index)[0].items():
-            if isinstance(atom, Extremum) and (var is None or var in atom.variables):
-                rest = index - atom * factor
-                options = tuple(distribute(rest + x * factor, var) for x in atom.operands)
-                return extremum(options, atom.sign if factor > 0 else -atom.sign)
-    return index
+    terms = terms_of(index)[0] if isinstance(index, Sum) else {}
+    choices = [a for a in terms if isinstance(a, Extremum) and (var is None or var in a.variables)]
+    if not 0 < len(choices) <= _MOST_CHOICES:
+        return index
+    atom, factor = choices[0], terms[choices[0]]
+    rest = index - atom * factor
+    options = tuple(distribute(rest + x * factor, var) for x in atom.operands)
+    return extremum(options, atom.sign if factor > 0 else -atom.sign)

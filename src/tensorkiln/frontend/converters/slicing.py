@@ -177,6 +177,11 @@ def pad(
         start = maximum(-before[axis], 0)
         count = x.shape[axis] - start - maximum(-after[axis], 0)
         b.require(at_least(count, 0, "the pads leave a dimension of ", count))
-        kept[axis] = (start, 1, count)
-    before, after = (tuple(map(b.at_least_zero, side)) for side in (before, after))
+        kept[axis] = (_named(b, start), 1, _named(b, count))
+    before, after = (tuple(_named(b, b.at_least_zero(n)) for n in side) for side in (before, after))
     return b.apply("extend", b.slice(x, kept), before=before, after=after, mode=mode)
+
+
+def _named(b: OnnxBuilder, size: Index) -> Index:
+    """One symbol for a size from data: a product of sums of maxima would have hundreds of terms."""
+    return b.define(size) if b.depends_on_data(size) else size
