@@ -12,7 +12,15 @@ _NOISE = (
     "which is more than the case allows. ONNX Runtime fails it too."
 )
 _REASONS = {
+    "attention_4d_causal_fp16_expanded": (
+        "The expected values carry the roundings inside NumPy's float16 softmax, and the case "
+        "allows about one unit in the last place. With each node rounded once, 2 of 192 elements "
+        "are two units off, though the largest error against exact arithmetic is the smaller."
+    ),
     "bernoulli*": _RANDOM,
+    "training_dropout": _RANDOM,
+    "training_dropout_default*": _RANDOM,
+    "training_dropout_mask": _RANDOM,
     "dft_inverse": _NOISE,
     "dft_inverse_opset19": _NOISE,
     "logsoftmax_small_log_probability_*_expanded": _CANCELS,
