@@ -30,12 +30,14 @@ from tensorkiln.strategy.select import select
 Progress = Callable[[str, int, int], None]
 """Is told a stage, and how many of how many of its parts are done."""
 
-PASSES = (
-    simplify,
-    integer_layers,
-    fold_scales,  # After simplify, which clears the way between a layer and its scale.
-    fuse,
-)
+
+def passes_for(target: Target) -> tuple[Callable[[Graph], Graph], ...]:
+    return (
+        simplify,
+        integer_layers,
+        fold_scales,  # After simplify, which clears the way between a layer and its scale.
+        partial(fuse, cache_bytes=target.cpu.l2_bytes * target.cores // 2),
+    )
 
 
 @dataclass(frozen=True)
@@ -69,8 +71,9 @@ def compile_graph(
     limits = {value.name: rows for value, rows in index_limits(graph).items() if value.name}
     listings = any(kind != "graph" for kind in dump)
 
-    for number, run_pass in enumerate(PASSES):
-        report("Optimising the graph", number, len(PASSES))
+    passes = passes_for(target)
+    for number, run_pass in enumerate(passes):
+        report("Optimising the graph", number, len(passes))
         graph = run_pass(graph)
         verify(graph)
     with deep_recursion():

@@ -55,7 +55,9 @@ def _ceiling(index: Index, goal: int, facts: Facts, steps: int) -> int:
     terms, _ = terms_of(index)
     choices = [atom for atom in terms if isinstance(atom, Extremum)]
     if choices and len(choices) <= _MOST_CHOICES:
-        atom, factor = choices[0], terms[choices[0]]
+        # Where every case must hold comes first, so that each can have its own way to the goal.
+        atom = max(choices, key=lambda choice: terms[choice] * choice.sign > 0)
+        factor = terms[atom]
         rest = index - atom * factor
         cases = (_ceiling(rest + x * factor, goal, facts, steps) for x in atom.operands)
         best = min(best, max(cases) if factor * atom.sign > 0 else min(cases))

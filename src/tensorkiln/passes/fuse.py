@@ -12,18 +12,23 @@ from tensorkiln.ops.host import KERNEL
 from tensorkiln.passes.grouping import group_nodes
 
 
-def fuse(graph: Graph) -> Graph:
+def fuse(graph: Graph, cache_bytes: int | None = None) -> Graph:
+    """Convolutions share a kernel only if a tensor between them has `cache_bytes` or more."""
     graph = _with_own_results(graph)
     position = {node: number for number, node in enumerate(graph.nodes)}
     groups = {
-        group.last: sorted(group.nodes, key=position.__getitem__) for group in group_nodes(graph)
+        group.last: sorted(group.nodes, key=position.__getitem__)
+        for group in group_nodes(graph, cache_bytes)
     }
     b = Builder()
     new = {value: b.input(value.name, value.type) for value in graph.inputs}
     for node in graph.nodes:
         if node.op.kind is Kind.HOST:
             op, attributes, operands = node.op, node.attributes, list(node.inputs)
-            subgraphs, b.sources = [fuse(subgraph) for subgraph in node.subgraphs], node.sources
+            subgraphs, b.sources = (
+                [fuse(subgraph, cache_bytes) for subgraph in node.subgraphs],
+                node.sources,
+            )
         elif node in groups:
             body, operands = _outline(groups[node])
             op, attributes, subgraphs = KERNEL, {}, [body]

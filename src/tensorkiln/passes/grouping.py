@@ -42,14 +42,24 @@ def _weight(node: Node) -> int:
     return _COSTLY_WEIGHT if _is_costly(node) else max(1, len(node.inputs) // 2)
 
 
-def group_nodes(graph: Graph) -> list[Group]:
+def _conv_kind(node: Node) -> str:
+    """`p` for a pointwise convolution of an image, `d` for a depthwise one, and otherwise `-`."""
+    if node.op.name != "conv" or node.inputs[1].data is None or node.inputs[1].rank != 4:
+        return "-"
+    shape, attributes = node.inputs[1].shape, node.attributes
+    if shape[2:] == attributes["strides"] == (1, 1) and attributes["groups"] == 1:
+        return "p" if set(attributes["before"] + attributes["after"]) == {0} else "-"
+    return "d" if shape[:2] == (attributes["groups"], 1) else "-"
+
+
+def group_nodes(graph: Graph, cache_bytes: int | None) -> list[Group]:
     """Every node but the host's is in a group. A view may be in several."""
-    return _Grouping(graph).groups()
+    return _Grouping(graph, cache_bytes).groups()
 
 
 class _Grouping:
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    def __init__(self, graph: Graph, cache_bytes: int | None) -> None:
+        self._graph, self._cache_bytes = graph, cache_bytes
         self._users = graph.users()
         self._results = set(graph.outputs)
         self._position = {node: position for position, node in enumerate(graph.nodes)}
@@ -63,7 +73,7 @@ class _Grouping:
         for node in self._graph.nodes:
             if node.op.kind is Kind.HEAVY and node not in self._groups_of:
                 members = self._with_epilogue(node)
-                self._start(members + self._attention_after(members))
+                self._start(members + self._attention_after(members) + self._bands_after(members))
         for node in self._graph.nodes:
             if node not in self._groups_of and node.op.kind is not Kind.INJECTIVE:
                 is_work = node.op.kind is Kind.REDUCTION or _is_costly(node)
@@ -127,6 +137,21 @@ class _Grouping:
         ):
             return []
         return weights + self._with_epilogue(mixing)
+
+    def _bands_after(self, first: list[Node]) -> list[Node]:
+        """The rest of a depthwise convolution and its 1x1 neighbours, where what passes between
+        them would not stay in the cache."""
+        members, chain = list(first), _conv_kind(first[0])
+        while self._cache_bytes is not None:
+            value = members[-1].outputs[0]
+            following, size = self._only_user(value, "conv"), value.type.bytes
+            if not following or not isinstance(size, int) or size < self._cache_bytes:
+                break
+            chain += _conv_kind(following)
+            if chain not in ("pd", "dp", "pdp") or following.inputs[0] is not value:
+                break
+            members += self._with_epilogue(following)
+        return members[len(first) :]
 
     def _join_readers(self, node: Node) -> None:
         users = [user for value in node.outputs for user in self._users.get(value, ())]

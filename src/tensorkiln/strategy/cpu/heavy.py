@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from tensorkiln import schedule as step
 from tensorkiln.ir.index import product
+from tensorkiln.ir.layout import Layout
 from tensorkiln.schedule import Schedule
-from tensorkiln.strategy.cpu.access import innermost_axis
+from tensorkiln.strategy.cpu.access import contiguous_axis, innermost_axis, is_plain_read
 from tensorkiln.strategy.cpu.elements import (
     inline_all_but,
+    map_elements,
 )
 from tensorkiln.strategy.cpu.machine import (
     STRIDED_CYCLES,
+    Machine,
     typical,
 )
 from tensorkiln.strategy.problem import Problem
@@ -36,3 +40,13 @@ def scatter_cycles(problem: Problem, vector_axis: int) -> float:
     shape = problem.workload.reference.outputs[0].shape
     is_adjacent = innermost_axis(problem.output_layouts[0], shape) == vector_axis
     return 0 if is_adjacent else STRIDED_CYCLES * typical(product(shape))
+
+
+def stage_channels_last(s: Schedule, machine: Machine, image: str) -> None:
+    """Inlines the copy of an image if its channels are adjacent already, and else makes them so."""
+    nest = s.nest(image)
+    if is_plain_read(s, nest, nest.axes) and contiguous_axis(s, nest) is nest.axes[1]:
+        step.inline(s, image)
+    else:
+        step.transform_layout(s, image, str(Layout.channels_last(len(nest.axes))))
+        map_elements(s, machine, image, threaded=True)

@@ -8,22 +8,21 @@ from typing import Any
 from tensorkiln import schedule as step
 from tensorkiln.graph.operator import Compute
 from tensorkiln.graph.workload import Expression
-from tensorkiln.ir.index import Shape, product
+from tensorkiln.ir.index import Shape, high, product
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.tensor import Tensor, compute
 from tensorkiln.ops import window
 from tensorkiln.schedule import Schedule
 from tensorkiln.strategy.algorithm import Algorithm, Decisions
-from tensorkiln.strategy.cpu.access import contiguous_axis, is_plain_read
 from tensorkiln.strategy.cpu.elements import arrange, inline_all_but, map_elements, share_out
-from tensorkiln.strategy.cpu.heavy import has_work, scatter_cycles
+from tensorkiln.strategy.cpu.heavy import has_work, scatter_cycles, stage_channels_last
 from tensorkiln.strategy.cpu.machine import Machine, even_size, parts, typical
 from tensorkiln.strategy.problem import Problem
 
 _LONGEST_UNROLLED_ROW = 7
 
 
-def _staged(compute_sums: Compute) -> Compute:
+def staged(compute_sums: Compute) -> Compute:
     """The operator's own expression, between stages that copy its operands and its result."""
 
     def define(x: Tensor, *weights: Tensor, **attributes: Any) -> Tensor:
@@ -49,7 +48,7 @@ class Stencil(Algorithm):
         return Layout.channels_last(problem.heavy[0].results[0].rank)
 
     def alternatives(self, problem: Problem) -> Mapping[str, Compute]:
-        return {op.name: _staged(op.compute) for op in (window.conv, window.pool)}
+        return {op.name: staged(op.compute) for op in (window.conv, window.pool)}
 
     def _window(self, problem: Problem) -> Shape:
         heavy = problem.heavy[0]
@@ -70,21 +69,18 @@ class Stencil(Algorithm):
         self, s: Schedule, expression: Expression, problem: Problem, decisions: Decisions
     ) -> None:
         machine, (heavy,) = Machine.of(problem.target), expression.heavy
-        shape, size = heavy.results[0].shape, self._window(problem)
+        shape = heavy.results[0].shape
         lanes = machine.lanes(heavy.results[0].dtype)
         sums = s.nest(heavy.results[0].name).inputs[0]
         image = s.readers(heavy.operands[0])[0].name
-        staged = {image: Layout.channels_last(len(shape))}
+        copies = {}
         for taps in s.nest(sums.name).inputs[1:]:
-            staged[taps.name] = Layout.plain(taps.rank).blocked(0, lanes)
+            copies[taps.name] = Layout.plain(taps.rank).blocked(0, lanes)
             if s.is_constant(taps):
-                step.precompute(s, taps.name, str(staged.pop(taps.name)))
-        inline_all_but(s, staged)
-        nest = s.nest(image)
-        if is_plain_read(s, nest, nest.axes) and contiguous_axis(s, nest) is nest.axes[1]:
-            step.inline(s, image)
-            del staged[image]
-        for name, layout in staged.items():
+                step.precompute(s, taps.name, str(copies.pop(taps.name)))
+        inline_all_but(s, [image, *copies])
+        stage_channels_last(s, machine, image)
+        for name, layout in copies.items():
             step.transform_layout(s, name, str(layout))
             map_elements(s, machine, name, threaded=True)
 
@@ -103,13 +99,17 @@ class Stencil(Algorithm):
         step.partition(s, inner[0])
         step.unroll(s, pixel)
         step.vectorise(s, lane)
+        accumulate_window(s, sums.name, vectors, lanes)
 
-        nest = s.nest(sums.name)
-        step.compute_at(s, sums.name, vectors)
-        step.transform_layout(s, sums.name, str(Layout.plain(sums.rank).blocked(1, lanes)))
-        step.store_at(s, sums.name, scope="local")
-        arrange(s, sums.name, [*nest.reduce_roots, nest.spatial_roots[-1], nest.spatial_roots[1]])
-        if isinstance(size[-1], int) and size[-1] <= _LONGEST_UNROLLED_ROW:
-            step.unroll(s, nest.reduce_roots[-1])
-        step.unroll(s, nest.spatial_roots[-1])
-        step.vectorise(s, nest.spatial_roots[1])
+
+def accumulate_window(s: Schedule, sums: str, loop: str, lanes: int) -> None:
+    """Computes one vector of channels, for a few pixels of a row, in registers."""
+    nest = s.nest(sums)
+    step.compute_at(s, sums, loop)
+    step.transform_layout(s, sums, str(Layout.plain(len(nest.axes)).blocked(1, lanes)))
+    step.store_at(s, sums, scope="local")
+    arrange(s, sums, [*nest.reduce_roots, nest.spatial_roots[-1], nest.spatial_roots[1]])
+    if high(nest.reduce_axes[-1].extent) <= _LONGEST_UNROLLED_ROW:
+        step.unroll(s, nest.reduce_roots[-1])
+    step.unroll(s, nest.spatial_roots[-1])
+    step.vectorise(s, nest.spatial_roots[1])

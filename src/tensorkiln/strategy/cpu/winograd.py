@@ -14,9 +14,8 @@ from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.tensor import Tensor, compute
 from tensorkiln.schedule import Schedule
 from tensorkiln.strategy.algorithm import Algorithm, Decisions
-from tensorkiln.strategy.cpu.access import contiguous_axis, is_plain_read
-from tensorkiln.strategy.cpu.elements import arrange, inline_all_but, map_elements
-from tensorkiln.strategy.cpu.heavy import has_work, scatter_cycles
+from tensorkiln.strategy.cpu.elements import arrange, inline_all_but
+from tensorkiln.strategy.cpu.heavy import has_work, scatter_cycles, stage_channels_last
 from tensorkiln.strategy.cpu.machine import (
     MEMORY_BYTES_PER_CYCLE,
     Machine,
@@ -113,12 +112,7 @@ class Winograd(Algorithm):
         width = decisions["tile_vectors"] * lanes
         step.precompute(s, "filters", str(Layout.permuted((2, 0, 1, 3)).blocked(2, width)))
         inline_all_but(s, ["image", "half_spread", "spread", "products", "half_tiles"])
-        image = s.nest("image")
-        if is_plain_read(s, image, image.axes) and contiguous_axis(s, image) is image.axes[1]:
-            step.inline(s, "image")
-        else:
-            step.transform_layout(s, "image", str(Layout.channels_last(4)))
-            map_elements(s, machine, "image", threaded=True)
+        stage_channels_last(s, machine, "image")
 
         result = expression.outputs[0].name
         batch, channels, height, breadth = s.nest(result).loops
