@@ -4,6 +4,7 @@ After adding an operator, rewrite the list with `python -m tests.conformance.upd
 """
 
 import zlib
+from contextlib import suppress
 
 import pytest
 
@@ -16,7 +17,7 @@ from tests.conformance.cases import (
     known_refusals,
     load_case,
 )
-from tests.conformance.unmatchable import why_unmatchable
+from tests.conformance.unmatchable import is_drawn, why_unmatchable
 
 pytestmark = pytest.mark.conformance
 
@@ -40,7 +41,7 @@ def test_node_case(name, target):
             check_case(case, target)
         assert is_refusal_by_name(refusal.value, case), refusal.value
     elif why_unmatchable(name):
-        with pytest.raises(WrongValues):
+        with suppress(WrongValues) if is_drawn(name) else pytest.raises(WrongValues):
             check_case(case, target)
     else:
         check_case(case, target)

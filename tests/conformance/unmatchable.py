@@ -34,3 +34,8 @@ _REASONS = {
 
 def why_unmatchable(name: str) -> str | None:
     return next((why for pattern, why in _REASONS.items() if fnmatchcase(name, pattern)), None)
+
+
+def is_drawn(name: str) -> bool:
+    """Such a case can match by chance, so only its types and shapes say anything."""
+    return why_unmatchable(name) == _RANDOM

@@ -18,7 +18,7 @@ from tests.conformance.cases import (
     is_refusal_by_name,
     load_case,
 )
-from tests.conformance.unmatchable import why_unmatchable
+from tests.conformance.unmatchable import is_drawn, why_unmatchable
 
 _HEADER = "# The node cases that are refused. Written by `python -m tests.conformance.update`.\n"
 
@@ -35,6 +35,8 @@ def outcome_of(name):
         if isinstance(error, WrongValues) and why_unmatchable(name):
             return "unmatchable", message
         return "failed", f"{type(error).__name__}: {message}"
+    if is_drawn(name):
+        return "unmatchable", "it matched by chance"
     return ("failed", "it passes, but is listed") if why_unmatchable(name) else ("passed", "")
 
 

@@ -42,8 +42,11 @@ def random_graph(seed):
 
 def _first_input(g):
     symbolic, empty = g.choose(0, 0, 0.5), g.choose(0, 0, 0, 0.15)
-    style = g.choose("image", "image", "tokens", "small", "small")
-    if style == "image":
+    style = g.choose("image", "image", "tokens", "small", "small", "features")
+    if style == "features":
+        pixels = [tuple(n + 6 for n in dim(g, g.chance(0.3), symbolic)) for _ in range(2)]
+        dims = (g.choose((1,) * RUNS, dim(g, False, symbolic, empty)), dim(g, True), *pixels)
+    elif style == "image":
         is_large = g.chance(0.4)
         pixels = [dim(g, is_large, symbolic) for _ in range(g.choose(2, 2, 2, 1))]
         batch = g.choose((1,) * RUNS, dim(g, False, symbolic, empty))

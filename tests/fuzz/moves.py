@@ -330,6 +330,18 @@ def conv(g, x):
     return g.add("Conv", x, weights, bias, group=groups, **_window(g, x, sizes))
 
 
+@move(10)
+def wide_3x3_conv(g, x):
+    """The kind that Winograd's algorithm is chosen for."""
+    need(x.dtype == np.float32 and x.rank == 4 and is_fixed(x.dims[1]) and x.is_finite)
+    channels = x.dims[1][0]
+    need(channels >= 16)
+    shape = fixed(extent(g, large=True), channels, 3, 3)
+    weights = data(g, shape, x.dtype, fed=False, scale=(9 * channels) ** -0.5)
+    pads = _window(g, x, [3, 3])["pads"]
+    return g.add("Conv", x, weights, data(g, shape[:1], x.dtype), pads=pads)
+
+
 @move(4)
 def pool(g, x):
     need(x.is_float and 3 <= x.rank <= 5 and all(array.size for array in x.arrays))
@@ -347,7 +359,7 @@ def pool(g, x):
 @move(3)
 def conv_block(g, x):
     """A layer with an epilogue that is folded into its weights or fused into its stores."""
-    y = g.choose(conv, conv, matmul)(g, x)
+    y = g.choose(conv, conv, wide_3x3_conv, matmul)(g, x)
     for finish in (channel_norm, binary, unary, binary):
         y = (g.chance(0.6) and g.attempt(finish, y)) or y
     return y
