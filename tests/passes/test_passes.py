@@ -128,7 +128,7 @@ def test_convolutions_agree_on_channels_last_but_results_are_plain(target):
     ]
     model = make_model(nodes, {"x": random(1, 32, 9, 9)}, constants={"w": random(32, 32, 1, 1)})
     results = [call.results[0] for call in compile_model(model, target).package.manifest.calls]
-    assert [result.endswith("{0,2,3,1}") for result in results] == [True, True, False]
+    assert [result.endswith("{0,2,3,1}") for result in results] == [True, True, True, False]
 
 
 def test_winograd_can_be_switched_off_to_keep_a_nan_in_its_window(target):

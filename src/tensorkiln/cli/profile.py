@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tensorkiln.base.dtypes import Array
 from tensorkiln.cli.reports import Report
 from tensorkiln.cli.sources import Session
 from tensorkiln.cli.terminal import say, say_table
@@ -26,7 +27,7 @@ def profile_session(session: Session, at_least: int, seconds: float) -> Report:
 
     executable = executable_of(session.model)
     roofline = measure_roofline(Target().cpu, executable.threads)
-    laps, deadline = [], time.perf_counter() + seconds
+    laps, deadline = list[Array](), time.perf_counter() + seconds
     while len(laps) < _WARM_UP_RUNS + at_least or time.perf_counter() < deadline:
         laps.append(executable.time_calls(session.feeds))
     nanoseconds, launches = np.median(laps[_WARM_UP_RUNS:], axis=0).T

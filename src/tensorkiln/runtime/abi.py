@@ -44,7 +44,7 @@ class Context(IntEnum):
     LAUNCHES = 3
     """Kernels run through this context so far."""
     CLOCK = 4
-    """Null, or where to add up nanoseconds and launches: a pair for each of the manifest's `calls`."""
+    """Null, or where to add up nanoseconds and launches: a pair for each of `Manifest.calls`."""
     FAILED_CHECK = 5
     """Set by a kernel that met bad data, to the number (from 1) of its check."""
     LAP_START = 6

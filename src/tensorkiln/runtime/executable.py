@@ -95,7 +95,7 @@ class Executable:
         return sum(context.words[abi.Context.LAUNCHES] for context in self._contexts)
 
     def time_calls(self, feeds: Mapping[str, Any]) -> Array:
-        """Runs once, and returns a row of nanoseconds and launches for each of the manifest's `calls`."""
+        """Runs once, and returns a row of nanoseconds and launches for each of `Manifest.calls`."""
         clock = np.zeros((len(self.manifest.calls), 2), np.int64)
         self.run(feeds, address_of(clock))
         return clock

@@ -81,11 +81,11 @@ def cache_read(s: Schedule, tensor: str, readers: Sequence[str]) -> str:
 def cache_write(s: Schedule, stage: str) -> str:
     """Moves a stage's work to a new stage, which it then only copies. Returns the new name."""
     nest = s.nest(stage)
-    _check_untouched(s, nest)
+    _check_untouched(s, nest if nest.follows else replace(nest, computed_at=None, stored_at=None))
     work = Stage(
         s.unused_name(f"{stage}_work"), nest.axes, nest.values, nest.reduce_axes, nest.reducer
     )
-    s.insert(replace(Nest.of(work), limits=nest.limits), nest)
+    s.insert(replace(Nest.of(work), limits=nest.limits, computed_at=nest.computed_at), nest)
     here = [axis.value for axis in nest.axes]
     copied = tuple(tensor[here] for tensor in work.outputs)
     copier = replace(nest, values=copied, reduce_axes=(), reducer=None, limits=())

@@ -1,11 +1,12 @@
 """Chooses each kernel's algorithm and the layout of its result, by estimate and in graph order.
 
-Any kernel can read and write any layout, so a conversion is never a kernel of its own: it is a
-cost in the estimate of the neighbour that it is part of.
+Any kernel can read and write any layout, so a conversion is usually part of a neighbour, and a
+cost in that neighbour's estimate. It is a kernel of its own only where that is cheaper.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from tensorkiln.graph.workload import Workload
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ops.host import ALIAS, KERNEL
 from tensorkiln.strategy import ALGORITHMS
+from tensorkiln.strategy.cpu.machine import conversion_cycles
 from tensorkiln.strategy.problem import Problem
 
 
@@ -54,29 +56,49 @@ def _select(graph: Graph, target: Target, choices: dict[Node, Choice]) -> Graph:
     b = Builder()
     new = {value: b.input(value.name, value.type) for value in graph.inputs}
     users, uses, results = graph.users(), graph.use_counts(), set(graph.outputs)
+
+    def add_kernel(inputs: Sequence[Value], body: Graph, choice: Choice) -> Node:
+        layouts = zip(body.outputs, choice.problem.output_layouts, strict=True)
+        types = [value.type.with_layout(layout) for value, layout in layouts]
+        kernel = b.add(KERNEL, inputs, {"algorithm": choice.algorithm}, types, [body])
+        choices[kernel] = choice
+        return kernel
+
     for node in graph.nodes:
         b.sources = node.sources
         inputs, types = [new.get(x, x) for x in node.inputs], [x.type for x in node.outputs]
         if node.op is not KERNEL:
             subgraphs = [_select(subgraph, target, choices) for subgraph in node.subgraphs]
             made = b.add(node.op, inputs, node.attributes, types, subgraphs)
-        elif _is_alias(
-            node, inputs, node.outputs[0] in results, uses[node.inputs[0]] if inputs else 0
-        ):
+        elif inputs and _is_alias(node, inputs, node.outputs[0] in results, uses[node.inputs[0]]):
             made = b.add(ALIAS, inputs, {}, types)
         else:
-            readers = users.get(node.outputs[0], [])
-            is_free = len(types) == 1 and node.outputs[0] not in results
-            is_free = is_free and all(reader.op is KERNEL for reader in readers)
-            layouts = tuple(x.type.layout for x in inputs), tuple(t.layout for t in types)
-            choice = candidates(Problem(Workload.of(node)[0], target, *layouts), is_free)[0].choice
-            if is_free:
-                choice = _for_readers(choice, node.outputs[0], readers)
-            types = list(map(TensorType.with_layout, types, choice.problem.output_layouts))
-            made = b.add(KERNEL, inputs, {"algorithm": choice.algorithm}, types, node.subgraphs)
-            choices[made] = choice
+            problem, (body,) = _problem(node, inputs, target), node.subgraphs
+            value, readers = node.outputs[0], users.get(node.outputs[0], [])
+            plain, free = candidates(problem, False)[0], candidates(problem, len(types) == 1)[0]
+            if len(types) == 1 and value not in results and all(x.op is KERNEL for x in readers):
+                made = add_kernel(inputs, body, _for_readers(free.choice, value, readers))
+            elif free.cycles + conversion_cycles(value.shape) < plain.cycles:
+                made = add_kernel(inputs, body, free.choice)
+                copy = _conversion(value.type, made.outputs[0])
+                choice = candidates(_problem(copy, made.outputs, target), False)[0].choice
+                made = add_kernel(made.outputs, copy.subgraphs[0], choice)
+            else:
+                made = add_kernel(inputs, body, plain.choice)
         new.update(zip(node.outputs, made.outputs, strict=True))
     return b.finish([new[value] for value in graph.outputs], graph.output_names)
+
+
+def _problem(kernel: Node, inputs: Sequence[Value], target: Target) -> Problem:
+    layouts = (tuple(x.type.layout for x in values) for values in (inputs, kernel.outputs))
+    return Problem(Workload.of(kernel)[0], target, *layouts)
+
+
+def _conversion(type: TensorType, source: Value) -> Node:
+    """A kernel that copies a value into the plain layout."""
+    b = Builder()
+    body = b.finish([b.apply("copy", b.input(None, type))])
+    return b.add(KERNEL, [source], {}, [type], [body])
 
 
 def _is_alias(kernel: Node, inputs: list[Value], is_result: bool, operand_uses: int) -> bool:

@@ -52,6 +52,8 @@ from tensorkiln.ir.node import Node, variables_of
 from tensorkiln.ir.tensor import Tensor
 from tensorkiln.runtime.abi import DETAIL_WORDS
 
+_WIDEST_SQUARE = 16
+
 CONTEXT = Value("ptr", "%context")
 
 
@@ -132,7 +134,8 @@ class Terms:
             case Const():
                 return literal(register_type(term.dtype), term.value)
             case Load():
-                return self.access(term.tensor, term.operands[0]).load(w)
+                column = self._column(term.tensor, term.operands[0])
+                return column or self.access(term.tensor, term.operands[0]).load(w)
             case Call():
                 return self._call(term)
             case SymInt():
@@ -305,6 +308,28 @@ class Terms:
                 table[tensor, rest] = self.w.offset(pointer, element, self(rest))
             pointer = table[tensor, rest]
         return self.w.offset(pointer, element, word(constant)) if constant else pointer
+
+    def _column(self, tensor: Tensor, offset: Index) -> Value | None:
+        """A column of a square in registers, by shuffles that LLVM shares between the columns."""
+        if tensor not in self.private or not self.lanes or not self.varies(offset):
+            return None
+        first, side = self._along_lanes(offset) or (None, None)
+        if not isinstance(first, int) or not isinstance(side, int) or side & (side - 1):
+            return None
+        corner, column, count = first - first % max(side, 1), first % max(side, 1), self.lanes.count
+        if (
+            not count <= side <= _WIDEST_SQUARE
+            or corner < 0
+            or not is_nonnegative(tensor.shape[0] - corner - count * side)
+        ):
+            return None
+        starts = range(corner, corner + count * side, side)
+        rows = [Access(tensor.dtype, self.address(tensor, at), side).load(self.w) for at in starts]
+        while len(rows) > 1:
+            picked = range(column % 2, 2 * side, 2)
+            pairs = zip(rows[::2], rows[1::2], strict=True)
+            rows, column = [self.w.shuffle(a, picked, b) for a, b in pairs], column // 2
+        return self.w.shuffle(rows[0], range(column, side, side // count))
 
     def access(self, tensor: Tensor, offset: Index) -> Access:
         if not self.lanes or not self.varies(offset):

@@ -65,7 +65,7 @@ class Bands(Algorithm):
         return sum(map(typical, terms)) / lanes + scatter_cycles(problem, 1)
 
     def default_decisions(self, problem: Problem) -> Decisions:
-        machine, decisions = Machine.of(problem.target), {}
+        machine, decisions = Machine.of(problem.target), dict[str, int]()
         for number, conv in enumerate(problem.heavy):
             result = conv.results[0]
             _, channels, _, width = map(typical, result.shape)

@@ -119,6 +119,7 @@ class Contraction(Algorithm):
             "tile_vectors": tile.vectors,
             "block_tiles": block // tile.rows,
             "task_panels": task_panels,
+            "depth_block": 0,
             "unroll": 1 if arithmetic.adds_apart else unroll,
             "prefetch": int(depth * columns * dtype.size > machine.l1_bytes),
             "threaded": int(machine.is_threaded and (work > TASK_CYCLES or not is_fixed)),
@@ -152,10 +153,13 @@ class Contraction(Algorithm):
         if decisions["threaded"]:
             step.parallel(s, task)
         store_tile(s, row, column, lanes)
-        depth = accumulate_tile(s, sums.name, tiles, lanes, decisions["unroll"], dot)
+        tiled, stretch = sums.name, panel
+        if decisions["depth_block"]:
+            tiled, stretch, tiles = _block_depth(s, sums.name, panel, lanes, decisions)
+        depth = accumulate_tile(s, tiled, tiles, lanes, decisions["unroll"], dot)
 
         if is_packed and decisions["prefetch"]:
-            step.prefetch(s, right.name, over=panel, at=depth)
+            step.prefetch(s, right.name, over=stretch, at=depth, distance=decisions["prefetch"])
         elif not is_packed:
             is_reused = typical(sizes.rows) > 4 * decisions["tile_rows"]
             self._stage_columns(s, machine, right, panel, panels, is_reused or dot is not None)
@@ -207,3 +211,20 @@ class Contraction(Algorithm):
     @abstractmethod
     def depth_axis(self, rows: Tensor) -> int:
         """The axis of `rows` that the innermost reduction loop runs along."""
+
+
+def _block_depth(
+    s: Schedule, sums: str, panel: str, lanes: int, decisions: Decisions
+) -> tuple[str, str, str]:
+    """Adds up a panel's sums in scratch, one block of the reduction after another.
+
+    Returns the stage for one block, the loop over the blocks, and the loop over its tiles.
+    """
+    loop = s.nest(sums).reduce_roots[-1]
+    partial = step.split_reduction(s, loop, decisions["depth_block"], keep="outer")
+    step.compute_at(s, sums, panel)
+    *_, rows, columns = s.nest(sums).spatial_roots
+    tiles, row = step.split(s, rows, decisions["tile_rows"], "peel")
+    arrange(s, sums, [loop, tiles, row, columns])
+    store_tile(s, row, columns, lanes)
+    return partial, loop, tiles

@@ -6,12 +6,12 @@ from collections.abc import Collection, Sequence
 
 from tensorkiln import schedule as step
 from tensorkiln.ir.expr import Guard
-from tensorkiln.ir.index import product
+from tensorkiln.ir.index import Index, Var, ceil_div, product, stride_of
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.node import walk
 from tensorkiln.schedule import Nest, Schedule
-from tensorkiln.strategy.cpu.access import contiguous_axis, continues, innermost_axis
-from tensorkiln.strategy.cpu.machine import TASK_CYCLES, Machine, parts, typical
+from tensorkiln.strategy.cpu.access import contiguous_axis, continues, innermost_axis, offset_of
+from tensorkiln.strategy.cpu.machine import TASK_CYCLES, Machine, typical
 
 _REDUCTION_VECTORS = 2
 """Independent chains that a long reduction is cut into, to hide the latency of each step."""
@@ -64,10 +64,11 @@ def arrange(s: Schedule, name: str, loops: Sequence[str]) -> None:
 
 
 def share_out(
-    s: Schedule, machine: Machine, loops: Sequence[str], count: int, cycles: float
+    s: Schedule, machine: Machine, loops: Sequence[str], count: Index, cycles: float
 ) -> None:
-    """Runs `count` iterations of these adjacent loops on threads, if that is worth it."""
-    if not loops or not machine.is_threaded or count * cycles < 2 * TASK_CYCLES:
+    """Runs `count` iterations of these adjacent loops on threads, if that may be worth it."""
+    is_small = isinstance(count, int) and count * cycles < 2 * TASK_CYCLES
+    if not loops or not machine.is_threaded or is_small:
         return
     loop, batch = step.fuse(s, loops), int(TASK_CYCLES / 4 / cycles)
     step.parallel(s, step.split(s, loop, batch)[0] if batch > 1 else loop)
@@ -80,42 +81,77 @@ def map_elements(s: Schedule, machine: Machine, name: str, threaded: bool) -> No
     if not order:
         return
     axes = [nest.axes[axis] for axis in order]
+    across = contiguous_axis(s, nest)
+    if across in axes[:-1] and _is_transpose(s, nest, axes[-1], lanes):
+        _map_transpose(s, machine, name, nest.axes.index(across), threaded)
+        return
     loops = [nest.spatial_roots[axis] for axis in order]
     arrange(s, name, loops)
     run = 1
-    while (
-        not nest.computed_at and run < len(axes) and continues(s, nest, axes[-run - 1], axes[-run])
-    ):
+    while not nest.computed_at and run < len(axes) and continues(s, nest, *axes[-run - 1 :][:2]):
         run += 1
-    loops[-run:] = [step.fuse(s, loops[-run:])]
-    counts = [typical(axis.extent) for axis in axes[:-run]]
-    length = typical(product(axis.extent for axis in axes[-run:]))
-    cycles = element_cycles(machine, nest)
-    row, lane = step.split(s, loops.pop(), lanes)
-    inner = [row, lane]
-
-    # A transpose reads across its rows, so it goes down a few of them while their lines are hot.
-    across = contiguous_axis(s, nest)
-    if across in axes[:-run] and length > lanes:
-        position = axes.index(across)
-        loops[position], tile = step.split(s, loops[position], lanes)
-        inner.insert(1, tile)
-        counts[position], cycles = parts(counts[position], lanes), cycles * lanes * 4
-    elif threaded and length * cycles > TASK_CYCLES:
-        chunk = max(int(TASK_CYCLES / 4 / cycles) // lanes, 1)
-        piece, inner[0] = step.split(s, row, chunk)
-        loops, counts, length = (
-            [*loops, piece],
-            [*counts, parts(length, chunk * lanes)],
-            chunk * lanes,
+    length, count = (product(axis.extent for axis in part) for part in (axes[-run:], axes[:-run]))
+    row, lane = step.split(s, step.fuse(s, loops[-run:]), lanes)
+    outer, cycles = loops[:-run], typical(length) * element_cycles(machine, nest)
+    if threaded and (cycles > TASK_CYCLES or (not outer and not isinstance(length, int))):
+        vectors = max(int(TASK_CYCLES / 4 / element_cycles(machine, nest)) // lanes, 1)
+        piece, row = step.split(s, row, vectors)
+        outer, count, cycles = (
+            [*outer, piece],
+            count * ceil_div(length, vectors * lanes),
+            TASK_CYCLES / 4,
         )
-    arrange(s, name, [*loops, *inner])
     if threaded:
-        is_fixed = all(isinstance(axis.extent, int) for axis in axes)
-        count = typical(product(counts)) if is_fixed else 1 << 20
-        share_out(s, machine, loops, count, length * cycles)
-    if _has_edges(nest, product(axis.extent for axis in axes[-run:]), lanes):
-        step.partition(s, inner[0])
+        share_out(s, machine, outer, count, cycles)
+    if _has_edges(nest, length, lanes):
+        step.partition(s, row)
+    step.vectorise(s, lane)
+
+
+def _is_transpose(s: Schedule, nest: Nest, along: Var, lanes: int) -> bool:
+    """Whether most of what the stage reads would have to be gathered along this axis."""
+    sizes = {True: 0, False: 0}
+    for load in nest.loads:
+        is_gathered = stride_of(offset_of(s, load), along) not in (0, 1)
+        sizes[is_gathered] += typical(product(load.tensor.shape))
+    return sizes[True] > sizes[False] and typical(along.extent) * 4 >= lanes
+
+
+def _map_transpose(s: Schedule, machine: Machine, name: str, across: int, threaded: bool) -> None:
+    """Works out a square along the axis that is read, and turns it over in registers."""
+    square = step.cache_write(s, name)
+    nest, lanes = s.nest(name), lanes_of(machine, s.nest(name))
+    *others, along = memory_order(s, nest)
+    loops = {axis: nest.spatial_roots[axis] for axis in others}
+    is_fixed = all(isinstance(nest.axes[axis].extent, int) for axis in (across, along))
+    loops[across], line = step.split(s, loops[across], lanes, "peel" if is_fixed else "guard")
+    squares, lane = step.split(s, nest.spatial_roots[along], lanes)
+    arrange(s, name, [*loops.values(), squares, line, lane])
+    if threaded:
+        count = product(nest.axes[axis].extent for axis in others if axis != across)
+        cycles = (
+            typical(nest.axes[along].extent)
+            * lanes
+            * (0.5 + element_cycles(machine, s.nest(square)))
+        )
+        share_out(
+            s,
+            machine,
+            list(loops.values()),
+            count * ceil_div(nest.axes[across].extent, lanes),
+            cycles,
+        )
+    step.partition(s, squares)
+    step.unroll(s, line)
+    step.vectorise(s, lane)
+
+    step.compute_at(s, square, squares)
+    layout = Layout.plain(len(nest.axes)).blocked(along, lanes).blocked(across, lanes)
+    step.transform_layout(s, square, str(layout))
+    step.store_at(s, square, scope="local")
+    line, lane = (s.nest(square).spatial_roots[axis] for axis in (along, across))
+    arrange(s, square, [line, lane])
+    step.unroll(s, line)
     step.vectorise(s, lane)
 
 

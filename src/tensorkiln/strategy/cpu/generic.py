@@ -9,7 +9,7 @@ from __future__ import annotations
 from tensorkiln import schedule as step
 from tensorkiln.graph.workload import Expression
 from tensorkiln.ir.expr import Call, Load
-from tensorkiln.ir.index import Index, product, stride_of
+from tensorkiln.ir.index import Index, ceil_div, product, stride_of
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.node import walk
 from tensorkiln.ir.scalar_ops import SCALAR_OPS
@@ -28,7 +28,7 @@ from tensorkiln.strategy.cpu.elements import (
     reduces_along_memory,
     share_out,
 )
-from tensorkiln.strategy.cpu.machine import STRIDED_CYCLES, TASK_CYCLES, Machine, parts, typical
+from tensorkiln.strategy.cpu.machine import TASK_CYCLES, Machine, typical
 from tensorkiln.strategy.problem import Problem
 
 _UNTILED_SLOWDOWN = 100
@@ -64,7 +64,7 @@ class Generic(Algorithm):
         output = problem.workload.reference.outputs[0]
         size = typical(product(output.shape))
         # Any other layout is one that `natural_layout` has found to be no worse.
-        cycles = size * (1 + STRIDED_CYCLES * problem.output_layouts[0].is_row_major(output.shape))
+        cycles = size * (1 + problem.output_layouts[0].is_row_major(output.shape))
         for heavy in problem.heavy:
             reduced = getattr(heavy.results[0].stage, "reduce_axes", ())
             terms = product((*heavy.results[0].shape, *(axis.extent for axis in reduced)))
@@ -146,17 +146,14 @@ def _schedule_family(s: Schedule, machine: Machine, name: str, earlier: list[str
     if order[-1] in shared and (not by_rows or not inner):
         outer[-1], lane = step.split(s, outer[-1], lanes)
         inner.append(lane)
-        count, cycles = (
-            parts(typical(count), lanes) if isinstance(count, int) else count,
-            cycles * lanes,
-        )
+        count, cycles = ceil_div(count, lanes), cycles * lanes
     else:
         inner[-1:] = step.split(s, inner[-1], lanes)
         length = next(head.axes[a].extent for a in reversed(order) if a not in shared)
         if not isinstance(length, int) or length % lanes:
             step.partition(s, inner[-2])
     arrange(s, name, outer + inner)
-    share_out(s, machine, outer, count if isinstance(count, int) else 1 << 20, cycles)
+    share_out(s, machine, outer, count, cycles)
     step.vectorise(s, inner[-1])
 
     home = s.nest(name).loops[-len(inner) - 1]

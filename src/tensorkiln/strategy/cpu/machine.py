@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tensorkiln.base.dtypes import DType
 from tensorkiln.base.target import Target
-from tensorkiln.ir.index import Index
+from tensorkiln.ir.index import Index, Shape, product
 from tensorkiln.ir.node import substitute, variables_of
 
 _TYPICAL_SIZE = 64
@@ -16,7 +16,7 @@ _TYPICAL_SIZE = 64
 _FMA_PORTS, _LOAD_PORTS, _FMA_LATENCY = 2, 2, 4
 MEMORY_BYTES_PER_CYCLE = 8
 """What one core streams from memory. Weights are assumed to come from there."""
-STRIDED_CYCLES = 1.5
+STRIDED_CYCLES = 3
 """For each element that is gathered or scattered."""
 TASK_CYCLES = 8000
 """Less work than this is not worth handing to another thread."""
@@ -27,6 +27,11 @@ def typical(extent: Index) -> int:
     guessed = substitute(extent, dict.fromkeys(variables_of(extent), _TYPICAL_SIZE))
     assert isinstance(guessed, int)
     return max(guessed, 1)
+
+
+def conversion_cycles(shape: Shape) -> float:
+    """For a kernel that only changes a tensor's layout."""
+    return TASK_CYCLES / 4 + typical(product(shape))
 
 
 def parts(whole: int, size: int) -> int:

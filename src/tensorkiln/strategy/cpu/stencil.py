@@ -8,7 +8,7 @@ from typing import Any
 from tensorkiln import schedule as step
 from tensorkiln.graph.operator import Compute
 from tensorkiln.graph.workload import Expression
-from tensorkiln.ir.index import Shape, high, product
+from tensorkiln.ir.index import Shape, ceil_div, high, product
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.tensor import Tensor, compute
 from tensorkiln.ops import window
@@ -90,12 +90,8 @@ class Stencil(Algorithm):
         tiles, pixel = step.split(s, row, decisions["tile_pixels"], "peel")
         outer, inner = ([batch, *rows], [tiles, vectors]) if rows else ([batch, tiles], [vectors])
         arrange(s, result, [*outer, *inner, pixel, lane])
-        cycles = self.estimate(problem) * 2
-        count = typical(product((shape[0], *shape[2:-1]))) * (
-            1 if rows else parts(typical(shape[-1]), 8)
-        )
-        is_fixed = all(isinstance(extent, int) for extent in shape)
-        share_out(s, machine, outer, count if is_fixed else 1 << 20, cycles / count)
+        count = product((shape[0], *shape[2:-1])) * (1 if rows else ceil_div(shape[-1], 8))
+        share_out(s, machine, outer, count, 2 * self.estimate(problem) / typical(count))
         step.partition(s, inner[0])
         step.unroll(s, pixel)
         step.vectorise(s, lane)

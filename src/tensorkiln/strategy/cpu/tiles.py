@@ -59,11 +59,10 @@ def accumulate_tile(
     Returns the innermost reduction loop that is left rolled.
     """
     nest = s.nest(sums)
-    *_, rows, columns = nest.spatial_roots
+    *_, rows, columns = (root for root in nest.spatial_roots if not root.endswith("/part"))
     step.compute_at(s, sums, loop)
-    step.transform_layout(
-        s, sums, str(Layout.plain(len(nest.axes)).blocked(len(nest.axes) - 1, lanes))
-    )
+    layout = Layout.plain(len(nest.axes)).blocked(nest.spatial_roots.index(columns), lanes)
+    step.transform_layout(s, sums, str(layout))
     step.store_at(s, sums, scope="local")
     depth, extent = nest.reduce_roots[-1], nest.reduce_axes[-1].extent
     if dot:
@@ -74,7 +73,7 @@ def accumulate_tile(
     if unroll > 1:
         depth, copies = step.split(s, depth, unroll)
         step.unroll(s, copies)
-        if extent % unroll != 0:
+        if extent % unroll != 0 or nest.limits:
             step.partition(s, depth)
     return depth
 
