@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -68,6 +69,9 @@ class Weights:
 
     def pack(self, progress: Callable[[int, int], None]) -> Array:
         memory = mmap.mmap(-1, max(self._size, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        if hasattr(mmap, "MADV_HUGEPAGE"):  # Streaming weights then needs far fewer page walks.
+            with contextlib.suppress(OSError):
+                memory.madvise(mmap.MADV_HUGEPAGE)
         block = np.frombuffer(memory, np.uint8, self._size)
         for done, entry in enumerate(self._entries.values(), 1):
             start = entry.offset

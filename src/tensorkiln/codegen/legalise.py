@@ -49,6 +49,8 @@ def _expand(term: Call, native: Collection[DType]) -> Any:
         return narrow_cast(term.operands[0], term.dtype, native)
     if term.dtype is FLOAT32 and term.op in FLOAT32_FUNCTIONS:
         return FLOAT32_FUNCTIONS[term.op](*term.operands)
+    if term.op == "decay":
+        return call("exp", *term.operands)
     if term.op == "sigmoid":
         return 1 / (1 + call("exp", -term.operands[0]))
     return term

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 
 from tensorkiln.base.dtypes import FLOAT32, INT32
 from tensorkiln.ir.expr import Expr, bitcast, call, cast, const, select
+from tensorkiln.ir.scalar_ops import DECAY_FLOOR
 
 ERROR_BOUNDS = {"exp": 2, "log": 3, "sigmoid": 4, "tanh": 6, "erf": 7}
 
@@ -46,12 +47,22 @@ def _exp(x: Expr) -> Expr:
     is_large = x > 0
     rounder = select(is_large, _float(_ROUNDER + _BIAS - 32), _ROUNDER + _BIAS + 32)
     rest = select(vanishes, 0, select(is_large, _float(2.0**32), 2.0**-32))
+    return _scaled_exp(x, rounder) * rest
+
+
+def _decay(x: Expr) -> Expr:
+    vanishes = x < DECAY_FLOOR
+    return select(vanishes, 0, _scaled_exp(select(vanishes, 0, x), _float(_ROUNDER + _BIAS)))
+
+
+def _scaled_exp(x: Expr, rounder: Expr) -> Expr:
+    """The lowest bits of `rounder` are the biased exponent that the result has when `x` is 0."""
     shifted = call("fma", x, 1 / math.log(2), rounder)
     n = shifted - rounder
     r = call("fma", n, -_LN2_LOW, call("fma", n, -_LN2_HIGH, x))
     power = bitcast(bitcast(shifted, INT32) << _MANTISSA_BITS, FLOAT32)
     series = (1, 1, 0.499999942, 0.166664312, 0.0416680025, 0.00837416191, 0.00138436465)
-    return _polynomial(r, series) * power * rest
+    return _polynomial(r, series) * power
 
 
 def _log(x: Expr) -> Expr:
@@ -106,6 +117,7 @@ def _sigmoid(x: Expr) -> Expr:
 
 FLOAT32_FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
     "exp": _exp,
+    "decay": _decay,
     "log": _log,
     "tanh": _tanh,
     "erf": _erf,

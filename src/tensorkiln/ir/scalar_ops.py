@@ -30,6 +30,8 @@ class ScalarOp:
     """Whether computing it again is dearer than loading it."""
 
 
+DECAY_FLOOR = -87.3
+
 _FLOATS = frozenset({"float"})
 _INTEGERS = frozenset({"int", "uint"})
 _NUMBERS = _FLOATS | _INTEGERS
@@ -50,6 +52,12 @@ def _fused_multiply_add(a: Array, b: Array, c: Array) -> Any:
 def _from_math(function: Callable[[float], float]) -> Callable[[Array], Any]:
     each = np.frompyfunc(function, 1, 1)
     return lambda a: np.asarray(each(a.astype(np.float64)), np.float64).astype(a.dtype)
+
+
+def _decay(a: Array) -> Any:
+    """`exp` of a number that is not positive, with zero in place of a subnormal float32."""
+    result = np.exp(a)
+    return np.where(a < DECAY_FLOOR, 0, result) if a.dtype == np.float32 else result
 
 
 def _sigmoid(a: Array) -> Any:
@@ -84,6 +92,7 @@ SCALAR_OPS: dict[str, ScalarOp] = {
     "rem": ScalarOp(2, _NUMBERS, np.fmod, costly=True),
     "min": ScalarOp(2, _ALL, np.minimum),
     "max": ScalarOp(2, _ALL, np.maximum),
+    "larger": ScalarOp(2, _FLOATS, np.fmax),  # Either operand, if one is NaN.
     "neg": ScalarOp(1, _NUMBERS, np.negative),
     "abs": ScalarOp(1, _NUMBERS, np.abs),
     "fma": ScalarOp(3, _FLOATS, _fused_multiply_add),  # May round once or twice.
@@ -93,6 +102,7 @@ SCALAR_OPS: dict[str, ScalarOp] = {
     "round": ScalarOp(1, _FLOATS, np.rint),  # Halves go to the even neighbour.
     "sqrt": ScalarOp(1, _FLOATS, np.sqrt, costly=True),
     "pow": ScalarOp(2, _FLOATS, np.power, costly=True),
+    "decay": ScalarOp(1, _FLOATS, _decay, costly=True),
     "sigmoid": ScalarOp(1, _FLOATS, _sigmoid, costly=True),
     "erfc": ScalarOp(1, _FLOATS, _from_math(math.erfc), costly=True),
     "eq": ScalarOp(2, _ALL, np.equal, compares=True),

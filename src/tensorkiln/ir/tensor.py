@@ -60,6 +60,8 @@ SUM = _reducer("add", lambda dtype: 0)
 PRODUCT = _reducer("mul", lambda dtype: 1)
 MAX = _reducer("max", lambda dtype: dtype.lowest)
 MIN = _reducer("min", lambda dtype: dtype.highest)
+LARGEST = _reducer("larger", lambda dtype: dtype.lowest)
+REDUCERS = {reducer.name: reducer for reducer in (SUM, PRODUCT, MAX, MIN, LARGEST)}
 
 
 @dataclass(eq=False)

@@ -9,8 +9,8 @@ from tensorkiln.base.dtypes import INT64, DType
 from tensorkiln.graph.operator import Kind, Requirement, at_least, operator
 from tensorkiln.ir.expr import Expr, all_of, const, from_index, guard, in_range, select, to_index
 from tensorkiln.ir.index import ravel, unravel
-from tensorkiln.ir.tensor import Indices, Reducer, Tensor, compute, reduce_tuple
-from tensorkiln.ops.reduction import REDUCERS, along
+from tensorkiln.ir.tensor import REDUCERS, Indices, Reducer, Tensor, compute, reduce_tuple
+from tensorkiln.ops.reduction import along
 from tensorkiln.ops.window import Window
 
 

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 
 from tensorkiln.graph.operator import Kind, operator
 from tensorkiln.ir import tensor
-from tensorkiln.ir.expr import call
+from tensorkiln.ir.expr import Expr, call
 from tensorkiln.ir.index import Index
-from tensorkiln.ir.tensor import MAX, MIN, PRODUCT, SUM, Indices, Tensor, compute
-
-REDUCERS = {reducer.name: reducer for reducer in (SUM, PRODUCT, MAX, MIN)}
+from tensorkiln.ir.tensor import REDUCERS, Indices, Tensor, compute
+from tensorkiln.ops.elementwise import broadcast_indices
 
 
 def along(indices: Indices, axes: Sequence[int], positions: Sequence[Index]) -> Indices:
@@ -33,14 +32,24 @@ def reduce(x: Tensor, *, axes: tuple[int, ...], op: str) -> Tensor:
 
 def softmax_of(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
     """The numerators of a softmax, and their sums."""
-    peak = reduced("peak", x, axes, "max")
+    # A NaN reaches the whole row through the sum, so the peak need not watch for one.
+    peak = reduced("peak", x, axes, "larger")
     first = [0] * len(axes)
-    weights = compute("weights", x.shape, lambda i: call("exp", x[i] - peak[along(i, axes, first)]))
+
+    def weight(i: Indices) -> Expr:
+        return call("decay", x[i] - peak[along(i, axes, first)])
+
+    weights = compute("weights", x.shape, weight)
     return weights, reduced("mass", weights, axes, "add")
+
+
+def normalised(x: Tensor, mass: Tensor) -> Tensor:
+    """`x` over a tensor that broadcasts to it, with one division for each element of that."""
+    return compute(
+        "softmax", x.shape, lambda i: x[i] * (1 / mass[broadcast_indices(mass.shape, i)])
+    )
 
 
 @operator(Kind.REDUCTION)
 def softmax(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
-    weights, mass = softmax_of(x, axes)
-    first = [0] * len(axes)
-    return compute("softmax", x.shape, lambda i: weights[i] * (1 / mass[along(i, axes, first)]))
+    return normalised(*softmax_of(x, axes))

@@ -10,9 +10,8 @@ from tensorkiln.base.errors import ModelError
 from tensorkiln.graph.operator import Kind, Requirement, at_least, equal, operator
 from tensorkiln.ir.expr import Expr, Operand
 from tensorkiln.ir.index import Index, Shape
-from tensorkiln.ir.tensor import Indices, Tensor, reduce
+from tensorkiln.ir.tensor import REDUCERS, Indices, Tensor, reduce
 from tensorkiln.ops.movement import padded
-from tensorkiln.ops.reduction import REDUCERS
 
 
 @dataclass(frozen=True)

@@ -96,7 +96,7 @@ class Domain:
         margins, facts = [], self.facts
         for margin in map(bind, guards):
             condition &= nonnegative(margin)
-            facts += (margin,) if isinstance(margin, SymInt) else ()
+            facts += _as_facts(distribute(margin))
         for margin in self.margins:
             is_settled = variables_of(margin).isdisjoint(pending.values())
             if is_settled and stand_in not in variables_of(margin):
@@ -138,11 +138,18 @@ class Domain:
         room = minimum(*map(distribute, rooms))
         cases = []
         for least, size in _tile_sizes(room, offset):
-            known = tuple(fact for x in rooms if isinstance(fact := x - size, SymInt))
+            known = tuple(fact for x in rooms for fact in _as_facts(distribute(x - size)))
             margins = [] if is_nonnegative(size - 1 - offset) else [size - 1 - offset]
             domain = replace(self, margins=(*others, *margins), facts=self.facts + known)
             cases.append((nonnegative(room - least), domain))
         return cases or [(TRUE, self)]
+
+
+def _as_facts(margin: Index) -> Facts:
+    """If the least of several is not negative, then none is."""
+    if isinstance(margin, Extremum) and margin.sign < 0:
+        return tuple(fact for option in margin.operands for fact in _as_facts(option))
+    return (margin,) if isinstance(margin, SymInt) else ()
 
 
 def _tile_sizes(room: Index, offset: Index) -> Iterator[tuple[int, Index]]:

@@ -39,6 +39,8 @@ def _float_operation(w: Writer, op: str, dtype: DType, operands: tuple[Value, ..
         return w.intrinsic(_FLOAT_INTRINSICS[op], *operands)
     if op == "neg":
         return w.value(operands[0].element, operands[0].lanes, f"fneg {operands[0]}")
+    if op == "larger":
+        return w.select(w.compare("fcmp ogt", *operands), *operands)
     if op in ("min", "max"):
         return _float_extremum(w, op, *operands)
     return _libm(w, ("fmod" if op == "rem" else op) + "f" * (dtype is FLOAT32), operands)
@@ -51,7 +53,10 @@ def _float_extremum(w: Writer, op: str, a: Value, b: Value) -> Value:
     # folds the second select away.
     a, b = (a, b) if b.name.startswith("%") else (b, a)
     picked = w.select(w.compare(f"fcmp {'ogt' if op == 'max' else 'olt'}", a, b), a, b)
-    return w.select(w.compare("fcmp uno", a, a), a, picked)
+    if not a.name.startswith("%"):
+        return w.select(w.compare("fcmp uno", a, a), a, picked)
+    # The fence keeps LLVM from merging the two tests, which would put both on a reduction's chain.
+    return w.select(w.compare("fcmp uno", a, a), a, w.intrinsic("arithmetic.fence", picked))
 
 
 def _libm(w: Writer, function: str, operands: tuple[Value, ...]) -> Value:

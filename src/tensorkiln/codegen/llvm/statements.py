@@ -22,11 +22,10 @@ from tensorkiln.ir.index import Index, Var, low
 from tensorkiln.ir.intrinsics import DotProduct
 from tensorkiln.ir.loops import Allocate, For, Function, Statement, Store
 from tensorkiln.ir.node import Substitution
-from tensorkiln.ir.tensor import MAX, MIN, PRODUCT, SUM
+from tensorkiln.ir.tensor import REDUCERS
 from tensorkiln.runtime.abi import ALIGNMENT
 
 _WORKSPACE = Value("ptr", "%workspace")
-_REDUCERS = {reducer.op: reducer for reducer in (SUM, PRODUCT, MAX, MIN)}
 
 
 @dataclass(frozen=True)
@@ -147,7 +146,7 @@ class _Emitter:
         if terms.lanes and not access.lanes:
             spread = w.splat(terms(value), terms.lanes.count)
             if terms.lanes.mask:
-                identity = terms(_REDUCERS[op].identity([dtype])[0])
+                identity = terms(REDUCERS[op].identity([dtype])[0])
                 spread = w.select(terms.lanes.mask, spread, w.splat(identity, spread.lanes))
             operands = [arithmetic.across_lanes(w, op, dtype, spread)]
         elif op == "add" and dtype.is_float and isinstance(value, Call) and value.op == "mul":

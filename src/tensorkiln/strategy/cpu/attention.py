@@ -12,8 +12,9 @@ from functools import partial
 from tensorkiln import schedule as step
 from tensorkiln.graph.operator import Compute
 from tensorkiln.graph.workload import Expression
-from tensorkiln.ir.index import Index, product
+from tensorkiln.ir.index import product
 from tensorkiln.ir.tensor import Tensor, stages_of
+from tensorkiln.ops.reduction import normalised, softmax_of
 from tensorkiln.schedule import Schedule
 from tensorkiln.strategy.algorithm import Algorithm, Decisions
 from tensorkiln.strategy.cpu.access import contiguous_axis, is_plain_read
@@ -27,9 +28,11 @@ from tensorkiln.strategy.cpu.elements import (
 )
 from tensorkiln.strategy.cpu.gemm import matmul_as_product, matrix_panels
 from tensorkiln.strategy.cpu.heavy import has_work
-from tensorkiln.strategy.cpu.machine import Machine, Tile, even_size, parts, typical
+from tensorkiln.strategy.cpu.machine import Machine, even_size, parts, typical
 from tensorkiln.strategy.cpu.tiles import Product, accumulate_tile, reduction_unroll, store_tile
 from tensorkiln.strategy.problem import Problem
+
+_GROUP_ROWS = 12
 
 
 class Attention(Algorithm):
@@ -40,9 +43,21 @@ class Attention(Algorithm):
 
     def alternatives(self, problem: Problem) -> Mapping[str, Compute]:
         dtype = problem.heavy[0].results[0].dtype
-        return {
-            "matmul": partial(matmul_as_product, arithmetic=Arithmetic(dtype, dtype), flatten=False)
-        }
+        multiply = partial(matmul_as_product, arithmetic=Arithmetic(dtype, dtype), flatten=False)
+        fractions: dict[Tensor, tuple[Tensor, Tensor]] = {}
+
+        def softmax(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
+            weights, mass = softmax_of(x, axes)
+            result = normalised(weights, mass)
+            fractions[result] = weights, mass
+            return result
+
+        def matmul(a: Tensor, b: Tensor) -> Tensor:
+            """Dividing the short rows of the result saves a pass over the long ones of the scores."""
+            weights, mass = fractions.get(a, (a, None))
+            return multiply(weights, b) if mass is None else normalised(multiply(weights, b), mass)
+
+        return {"matmul": matmul, "softmax": softmax}
 
     def estimate(self, problem: Problem) -> float:
         terms = sum(
@@ -56,11 +71,11 @@ class Attention(Algorithm):
         *batch, queries, keys = scoring.results[0].shape
         lanes, is_fixed = machine.lanes(scoring.results[0].dtype), isinstance(queries, int)
 
-        def tile_for(columns: Index, rows: int) -> Tile:
-            return machine.best_tile(rows, parts(typical(columns), lanes), rows if is_fixed else 6)
-
-        group = min(12, typical(queries))
-        first, second = tile_for(keys, group), tile_for(mixing.results[0].shape[-1], group)
+        group = min(_GROUP_ROWS, typical(queries)) if is_fixed else _GROUP_ROWS
+        first, second = (
+            machine.best_tile(group, parts(typical(columns), lanes), group if is_fixed else 6)
+            for columns in (keys, mixing.results[0].shape[-1])
+        )
         # The keys are packed again for each task, so a head is divided only if cores would idle.
         heads = typical(product(batch)) if isinstance(product(batch), int) else 1
         pieces = 1 if heads >= 2 * machine.cores else parts(2 * machine.cores, heads)
@@ -86,7 +101,8 @@ class Attention(Algorithm):
         softmax = next(each for each in expression.steps if each.op.name == "softmax")
         (logits,), lanes = softmax.operands, machine.lanes(scoring.sums.dtype)
         row_stages = [stage.name for stage in stages_of(softmax.results, [logits])[:-1]]
-        row_stages.append(mixing.rows.name)
+        if softmax.results[0] is not expression.heavy[1].operands[0]:
+            row_stages.append(mixing.rows.name)
         operands = [scoring.rows, scoring.columns, mixing.columns]
         inline_all_but(s, [logits.name, *row_stages, *(tensor.name for tensor in operands)])
 

@@ -42,6 +42,9 @@ from tensorkiln.strategy.cpu.tiles import (
 )
 from tensorkiln.strategy.problem import Problem
 
+_LEAST_STREAMING_ROWS = 256
+_DEPTH_BLOCK = 512
+
 
 @dataclass(frozen=True)
 class Sizes:
@@ -91,13 +94,15 @@ class Contraction(Algorithm):
             typical, (sizes.batch, sizes.rows, sizes.columns, sizes.depth)
         )
         lanes, budget = machine.lanes(dtype), machine.l2_bytes * 2 // 5
-        # Each possible size of the last tile is another copy of the code.
-        most_rows = 6 if not isinstance(sizes.rows, int) else 14 if sizes.has_even_rows else 8
-        guessed_rows = rows if isinstance(sizes.rows, int) else 60 * parts(rows, 60)
-        tile = machine.best_tile(guessed_rows, parts(columns, lanes), most_rows)
+        tile = machine.best_tile(
+            sizes.rows, parts(columns, lanes), 14 if sizes.has_even_rows else 8
+        )
         panels = parts(columns, tile.vectors * lanes)
         block = max(budget // (typical(sizes.row_elements) * dtype.size), tile.rows)
-        if depth * columns * dtype.size <= budget and rows > columns:
+        if depth * columns * dtype.size > budget:
+            # Each block streams all the weights, which costs more than rows that leave the cache.
+            block = max(block, _LEAST_STREAMING_ROWS)
+        elif rows > columns:
             # The weights stay in the cache, so small blocks cost nothing and balance better.
             block = min(block, max(parts(rows * batch, 8 * machine.cores), 4 * tile.rows))
         if isinstance(sizes.rows, int):
@@ -106,12 +111,16 @@ class Contraction(Algorithm):
         blocks = batch * parts(rows, block)
         has_enough = isinstance(sizes.rows, int) and blocks >= 4 * machine.cores
         task_panels = panels if has_enough and machine.is_balanced(blocks) else 1
-        while block > 4 * tile.rows and not machine.is_balanced(
-            blocks * parts(panels, task_panels)
+        while (
+            isinstance(sizes.rows, int)
+            and block > 4 * tile.rows
+            and not machine.is_balanced(blocks * parts(panels, task_panels))
         ):
             block = even_size(rows, block - tile.rows, tile.rows)
             blocks = batch * parts(rows, block)
         unroll = reduction_unroll(ceil_div(sizes.inner_depth, arithmetic.group), tile)
+        panel_bytes = depth * tile.vectors * lanes * dtype.size
+        is_deep = sizes.depth == sizes.inner_depth and rows > 2 * tile.rows and panel_bytes > budget
         work = batch * rows * parts(columns, lanes) * max(depth / arithmetic.group, 8) / 2
         is_fixed = all(isinstance(n, int) for n in (sizes.batch, sizes.rows, sizes.columns))
         return {
@@ -119,7 +128,9 @@ class Contraction(Algorithm):
             "tile_vectors": tile.vectors,
             "block_tiles": block // tile.rows,
             "task_panels": task_panels,
-            "depth_block": 0,
+            "depth_block": even_size(depth, _DEPTH_BLOCK, 16)
+            if is_deep and not arithmetic.dot
+            else 0,
             "unroll": 1 if arithmetic.adds_apart else unroll,
             "prefetch": int(depth * columns * dtype.size > machine.l1_bytes),
             "threaded": int(machine.is_threaded and (work > TASK_CYCLES or not is_fixed)),

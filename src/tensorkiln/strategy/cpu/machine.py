@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -12,6 +13,9 @@ from tensorkiln.ir.index import Index, Shape, product
 from tensorkiln.ir.node import substitute, variables_of
 
 _TYPICAL_SIZE = 64
+_LIKELY_ROWS = (*range(4, 17), *range(57, 72), *range(250, 265))
+_MOST_TAILS = 8
+"""Each size that the last tile of a symbolic extent can have is another copy of the code."""
 
 _FMA_PORTS, _LOAD_PORTS, _FMA_LATENCY = 2, 2, 4
 MEMORY_BYTES_PER_CYCLE = 8
@@ -41,7 +45,8 @@ def parts(whole: int, size: int) -> int:
 def even_size(whole: int, most: int, multiple: int = 1) -> int:
     """The size of each of the fewest near-equal parts that are no larger than `most`."""
     units = parts(whole, multiple)
-    return parts(units, parts(units, max(most // multiple, 1))) * multiple
+    count = 1 if whole <= most else parts(units, max(most // multiple, 1))
+    return parts(units, count) * multiple
 
 
 class Tile(NamedTuple):
@@ -81,7 +86,7 @@ class Machine:
         """One step of a tile's reduction. The last term is what a second cache level adds."""
         loads = tile.rows + tile.vectors
         bound = max(tile.rows * tile.vectors / _FMA_PORTS, loads / _LOAD_PORTS, _FMA_LATENCY)
-        return bound + 0.03 * loads + 0.15 * tile.vectors
+        return bound + 0.05 * loads + 0.05 * tile.vectors
 
     def sweep_cycles(self, tile: Tile, rows: int, vectors: int) -> float:
         """One step of the reduction for every tile of a matrix, the narrower last ones too."""
@@ -95,21 +100,31 @@ class Machine:
             if height and width
         )
 
-    def best_tile(self, rows: int, vectors: int, most_rows: int) -> Tile:
-        return _best_tile(self, rows, vectors, most_rows)
+    def best_tile(self, rows: Index, vectors: int, most_rows: int = 14) -> Tile:
+        """For rows that are not known, the tile that loses least over a range of counts."""
+        if isinstance(rows, int):
+            return _best_tile(self, (max(rows, 1),), vectors, most_rows)
+        return _best_tile(self, _LIKELY_ROWS, vectors, min(most_rows, _MOST_TAILS))
 
-    def is_balanced(self, tasks: int) -> bool:
-        """Whether this many equal tasks keep every core busy."""
-        return tasks >= 0.9 * parts(tasks, self.cores) * self.cores
+    def is_balanced(self, tasks: float) -> bool:
+        """Whether this many equal tasks, the last perhaps a fraction, keep every core busy."""
+        return tasks >= 0.9 * math.ceil(tasks / self.cores) * self.cores
 
 
 @lru_cache(maxsize=1024)
-def _best_tile(machine: Machine, rows: int, vectors: int, most_rows: int) -> Tile:
+def _best_tile(machine: Machine, counts: tuple[int, ...], vectors: int, most_rows: int) -> Tile:
+    # With 32 registers LLVM moves loads up, and spills a tile that leaves it no room for that.
+    usable = min(machine.registers, 30)
     tiles = [
         Tile(height, width)
-        for width in range(1, min(vectors, 8) + 1)
-        for height in range(1, min(rows, most_rows) + 1)
-        if height * width + min(width, height) + 1 <= machine.registers
-        and (width <= 4 or height < 4)
+        for height in range(1, min(max(counts), most_rows) + 1)
+        for width in range(1, min(vectors, 4 if height > 3 else 8) + 1)
+        if height * width + (width if height > 1 else 1) + 1 <= usable
     ]
-    return min(tiles, key=lambda tile: machine.sweep_cycles(tile, rows, vectors))
+
+    def cost(tile: Tile) -> float:
+        # A narrow last panel is padded in memory, and leaves the thread that gets it idle early.
+        padded = parts(vectors, tile.vectors) * tile.vectors / vectors
+        return (1 + padded) * sum(machine.sweep_cycles(tile, n, vectors) / n for n in counts)
+
+    return min(tiles, key=cost)

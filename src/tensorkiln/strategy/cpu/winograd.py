@@ -28,6 +28,7 @@ from tensorkiln.strategy.cpu.tiles import accumulate_tile, reduction_unroll, sto
 from tensorkiln.strategy.cpu.winograd_transforms import winograd_conv
 from tensorkiln.strategy.problem import Problem
 
+_LEAST_STREAMING_TILES = 30
 _TRANSFORM_CYCLES = 4
 """For each vector that is transformed, with its trip through the second-level cache."""
 
@@ -82,25 +83,27 @@ class Winograd(Algorithm):
         images, tiles, channels, filters = self._sizes(problem)
         count, lanes = typical(tiles), machine.lanes(FLOAT32)
         is_fixed = isinstance(tiles, int)
-        tile = machine.best_tile(
-            count if is_fixed else 60, parts(filters, lanes), 14 if is_fixed else 6
-        )
+        tile = machine.best_tile(tiles, parts(filters, lanes))
         tile_bytes = self._points * (channels + tile.vectors * lanes) * FLOAT32.size
         block = max(machine.l2_bytes * 2 // 5 // tile_bytes, 2 * tile.rows)
+        is_resident = self._points * channels * filters * FLOAT32.size <= machine.l2_bytes * 3 // 5
+        if not is_resident:  # Each block streams all the weights, so there should be few blocks.
+            block = max(2 * block, _LEAST_STREAMING_TILES)
         # With few tiles and many weights, threads share the tiles and divide the weights.
-        is_shared = is_fixed and images * count < 2 * machine.cores * block and count <= 2 * block
-        block = even_size(count, count if is_shared else block, tile.rows) if is_fixed else block
-        while (
-            not is_shared
-            and block > 2 * tile.rows
-            and not machine.is_balanced(images * parts(count, block))
-        ):
+        is_few = images * count < machine.cores * block * (1 if is_resident else 2)
+        is_shared = is_fixed and is_few and parts(filters, tile.vectors * lanes) >= machine.cores
+        if is_fixed:
+            block = even_size(count, 2 * block if is_shared else block, tile.rows)
+        while block > 2 * tile.rows and is_fixed and not is_shared:
+            if machine.is_balanced(images * count / block):
+                break
             block -= tile.rows
         return {
             "tile_rows": tile.rows,
             "tile_vectors": tile.vectors,
             "block_tiles": max(block // tile.rows, 1),
             "share_input": int(is_shared),
+            "prefetch": 2,
             "unroll": reduction_unroll(channels, tile),
         }
 
@@ -140,7 +143,8 @@ class Winograd(Algorithm):
         tiles, row = step.split(s, tiles, decisions["tile_rows"], "peel")
         store_tile(s, row, columns, lanes)
         depth = accumulate_tile(s, "sums", tiles, lanes, decisions["unroll"])
-        step.prefetch(s, "filters", over=point, at=depth, distance=2)
+        if decisions["prefetch"]:
+            step.prefetch(s, "filters", over=point, at=depth, distance=decisions["prefetch"])
 
         if not decisions["share_input"]:
             step.compute_at(s, "spread", task)
