@@ -131,6 +131,8 @@ class Store:
     value: Expr
     combine: str | None = None
     """A scalar operation that merges the value into the element, in any order."""
+    overruns: bool = False
+    """Whether lanes past the end of its vectorised loop fall on padding, and may be written."""
 
 
 @dataclass(frozen=True)

@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from tensorkiln.ir.bounds import ceiling
-from tensorkiln.ir.index import Index, minimum
-from tensorkiln.ir.loops import Allocate, Block, For, If, Prefetch, Statement, Storage, block
+from tensorkiln.ir.index import Index, ceil_div, maximum, minimum, terms_of
+from tensorkiln.ir.loops import (
+    Allocate,
+    Block,
+    For,
+    If,
+    Prefetch,
+    Statement,
+    Storage,
+    block,
+)
 from tensorkiln.schedule.regions import corners_of
 from tensorkiln.schedule.state import Lookahead
 
 _LINE_BYTES = 64
-_MOST_LINES = 32
+_MOST_LINES = 16
 """More requests than this in one iteration would only stall it."""
 
 
@@ -25,21 +35,20 @@ def with_lookahead(body: Statement, ahead: Lookahead, storage: Storage) -> State
     stretch = min(ceiling(stretch), ceiling(storage.size) * ahead.tensor.dtype.size, 1 << 30)
 
     def with_requests(inner: Statement, turn: Index, turns: Index) -> Statement:
-        share = -(-stretch // turns) if isinstance(turns, int) and turns else _LINE_BYTES
-        lines = min(-(-share // _LINE_BYTES), _MOST_LINES)
+        share = ceil_div(stretch, maximum(turns, 1))
+        # Enough requests for the fewest turns that there can be. With more, they overlap.
+        fewest = math.gcd(terms_of(turns)[1], *terms_of(turns)[0].values()) or 1
+        lines = min(-(-stretch // (fewest * _LINE_BYTES)), _MOST_LINES)
+        share = minimum(share, lines * _LINE_BYTES)
         start = stretch * ahead.distance + minimum(turn * share, stretch)
         level = 1 if ahead.at == ahead.over else 2
-        requests = (
-            Prefetch(ahead.tensor, first, start + line * _LINE_BYTES, level)
-            for line in range(lines)
-        )
-        return block([*requests, inner])
+        offsets = (start + line * _LINE_BYTES for line in range(lines))
+        return block([*(Prefetch(ahead.tensor, first, at, level) for at in offsets), inner])
 
     def visit(statement: Statement, turn: Index, turns: Index) -> Statement:
         match statement:
             case For(var=var):
-                count = statement.extent if not _varies(statement.extent) else var.high + 1
-                turn, turns = turn * count + var.value, turns * count
+                turn, turns = turn * statement.extent + var.value, turns * statement.extent
                 place = with_requests if var.name.rstrip("<=>") == ahead.at else visit
                 return replace(statement, body=place(statement.body, turn, turns))
             case Block():
@@ -52,8 +61,3 @@ def with_lookahead(body: Statement, ahead: Lookahead, storage: Storage) -> State
         return statement
 
     return (with_requests if ahead.at == ahead.over else visit)(body, 0, 1)
-
-
-def _varies(extent: Index) -> bool:
-    """Whether it is a tile's extent, which is better taken as the full tile's."""
-    return not isinstance(extent, int) and extent.high < 1 << 20

@@ -14,6 +14,7 @@ from tensorkiln.ir.bounds import Facts, ceiling
 from tensorkiln.ir.expr import local
 from tensorkiln.ir.index import Symbol, Var
 from tensorkiln.ir.loops import (
+    VECTORISED,
     Allocate,
     For,
     Function,
@@ -88,7 +89,7 @@ class _Lowering:
 
     def _loop(self, nest: Nest, domain: Domain, initialising: bool) -> Statement:
         if not domain.pending:
-            return _element(nest, domain, initialising)
+            return _element(nest, domain, initialising, self._ends_in_padding(nest))
         name = next(iter(domain.pending))
         kind = nest.kind(name)
         var, condition, inside = domain.enter(name)
@@ -102,6 +103,16 @@ class _Lowering:
         self._open.pop()
         loop = For(var, var.extent, branch(condition, body), kind)
         return partition_loop(loop, self._open) if name in nest.partitioned else loop
+
+    def _ends_in_padding(self, nest: Nest) -> bool:
+        """Whether each vector of the stage is a block of a buffer that holds only its region."""
+        parts = self._s.layout(nest.outputs[0]).parts
+        if not nest.computed_at or nest.stored_at or nest.follows or nest.limits or not parts:
+            return False
+        axis, block = parts[-1]
+        root = nest.spatial_roots[axis]
+        is_cut = Split(root, f"{root}.o", f"{root}.i", block, "guard") in nest.relations
+        return is_cut and nest.kind(f"{root}.i") is VECTORISED
 
     def _tiles(
         self, nest: Nest, loop: str, domain: Domain, peeled: list[set[str]], initialising: bool
@@ -164,17 +175,22 @@ def _peeled_at(nest: Nest, loop: str, inside: Domain) -> list[set[str]]:
     return tiles
 
 
-def _element(nest: Nest, domain: Domain, initialising: bool) -> Statement:
+def _element(nest: Nest, domain: Domain, initialising: bool, overruns: bool) -> Statement:
     at = domain.position[: len(nest.axes)]
     reducer, dtypes = nest.reducer, [tensor.dtype for tensor in nest.outputs]
     if reducer and initialising:
         values = reducer.identity(dtypes)
-        return block(Store(t, at, value) for t, value in zip(nest.outputs, values, strict=True))
+        return block(
+            Store(t, at, value, None, overruns)
+            for t, value in zip(nest.outputs, values, strict=True)
+        )
     place = Substitution(dict(zip(nest.axes + nest.reduce_axes, domain.position, strict=True)))
     values = [place(value) for value in nest.values]
     if not reducer or reducer.op:
         combine = reducer.op if reducer else None
-        return block(Store(t, at, v, combine) for t, v in zip(nest.outputs, values, strict=True))
+        return block(
+            Store(t, at, v, combine, overruns) for t, v in zip(nest.outputs, values, strict=True)
+        )
     # Every part of a tuple is worked out from the old parts, before any is stored.
     merged = reducer.combine([tensor[at] for tensor in nest.outputs], values)
     names = [local(f"{tensor.name}'", tensor.dtype) for tensor in nest.outputs]

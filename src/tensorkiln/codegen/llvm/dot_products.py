@@ -42,7 +42,7 @@ def emit_dot_product(
             INT32, terms.address(load.tensor, first), count if step else 0, mask, alignment=1
         )
         words.append(w.splat(access.load(w), count))
-    sums = terms.access(store.tensor, place(store.indices[0]))
+    sums = terms.access(store.tensor, place(store.indices[0]), store.overruns)
     updated = _instruction(w, dot, w.splat(sums.load(w), count), *words)
     sums.store(w, updated if sums.lanes else w.lane(updated, word(0)))
 

@@ -139,7 +139,7 @@ class _Emitter:
     def _store(self, store: Store) -> None:
         w, terms, dtype = self.w, self._terms, store.tensor.dtype
         value, op = self._place(store.value), store.combine
-        access = terms.access(store.tensor, self._place(store.indices[0]))
+        access = terms.access(store.tensor, self._place(store.indices[0]), store.overruns)
         if op is None:
             access.store(w, terms(value))
             return
@@ -204,12 +204,12 @@ class _Emitter:
         if allocation.scope is loops.LOCAL:
             type = f"[{allocation.storage.size} x {memory_type(tensor.dtype)}]"
             terms.pointers[tensor] = self.w.stack(type, ALIGNMENT)
-            terms.private.add(tensor)
         elif allocation.scope is loops.SCRATCH:
             terms.pointers[tensor] = self.w.offset(self._scratch, "i8", terms(used))
             self._scratch_used = used + buffer_bytes(allocation)
         else:
             raise ScheduleError(f"a CPU has no {allocation.scope.name} memory")
+        terms.private.add(tensor)
         with terms.scope():
             self.statement(allocation.body)
         del terms.pointers[tensor]

@@ -64,6 +64,8 @@ class Lanes:
     var: Var
     count: int
     mask: Value | None = None
+    is_prefix: bool = True
+    """Whether the mask turns off only the lanes past the loop's end."""
 
 
 def word(number: int) -> Value:
@@ -75,7 +77,7 @@ class Terms:
         self.w = writer
         self.pointers: dict[Tensor, Value] = {}
         self.private: set[Tensor] = set()
-        """The buffers on this function's stack."""
+        """The buffers that this function has allocated, which no other thread is using."""
         self.lanes: Lanes | None = None
         self._check_number = check_number
         self._variables: dict[Any, tuple[int, Value]] = {}
@@ -102,7 +104,7 @@ class Terms:
         tables: tuple[dict[Any, Any], ...] = self._known, self._read, self._variables
         sizes, lanes, varying = [len(table) for table in tables], self.lanes, set(self._varying)
         if mask is not None and lanes is not None:
-            self.lanes = replace(lanes, mask=mask)
+            self.lanes = replace(lanes, mask=mask, is_prefix=False)
         yield
         for table, size in zip(tables, sizes, strict=True):
             while len(table) > size:
@@ -331,7 +333,7 @@ class Terms:
             rows, column = [self.w.shuffle(a, picked, b) for a, b in pairs], column // 2
         return self.w.shuffle(rows[0], range(column, side, side // count))
 
-    def access(self, tensor: Tensor, offset: Index) -> Access:
+    def access(self, tensor: Tensor, offset: Index, overruns: bool = False) -> Access:
         if not self.lanes or not self.varies(offset):
             return Access(tensor.dtype, self.address(tensor, offset))
         count, mask = self.lanes.count, self.lanes.mask
@@ -345,6 +347,11 @@ class Terms:
             pointers = self.w.offset(pointer, memory_type(tensor.dtype), steps)
             return Access(tensor.dtype, pointers, count, mask)
         spare: Literal["forbidden", "readable", "private"] = "forbidden"
-        if mask and is_nonnegative(first) and is_nonnegative(tensor.shape[0] - count - first):
+        # The first lane is inside the buffer, so a whole vector that starts on a boundary is too.
+        is_block = self.lanes.is_prefix and (first % count, tensor.shape[0] % count) == (0, 0)
+        if overruns and is_block:
+            return Access(tensor.dtype, pointer, count)
+        room = tensor.shape[0] - count - first
+        if mask and (is_block or (is_nonnegative(first) and is_nonnegative(room))):
             spare = "private" if tensor in self.private else "readable"
         return Access(tensor.dtype, pointer, count, mask, spare)

@@ -13,6 +13,7 @@ from tensorkiln import schedule as step
 from tensorkiln.graph.operator import Compute
 from tensorkiln.graph.workload import Expression
 from tensorkiln.ir.index import product
+from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.tensor import Tensor, stages_of
 from tensorkiln.ops.reduction import normalised, softmax_of
 from tensorkiln.schedule import Schedule
@@ -53,7 +54,7 @@ class Attention(Algorithm):
             return result
 
         def matmul(a: Tensor, b: Tensor) -> Tensor:
-            """Dividing the short rows of the result saves a pass over the long ones of the scores."""
+            """Dividing the short rows of the result saves a pass over the long ones."""
             weights, mass = fractions.get(a, (a, None))
             return multiply(weights, b) if mass is None else normalised(multiply(weights, b), mass)
 
@@ -73,8 +74,8 @@ class Attention(Algorithm):
 
         group = min(_GROUP_ROWS, typical(queries)) if is_fixed else _GROUP_ROWS
         first, second = (
-            machine.best_tile(group, parts(typical(columns), lanes), group if is_fixed else 6)
-            for columns in (keys, mixing.results[0].shape[-1])
+            machine.best_tile(group, parts(typical(n), lanes), group if is_fixed else 6)
+            for n in (keys, mixing.results[0].shape[-1])
         )
         # The keys are packed again for each task, so a head is divided only if cores would idle.
         heads = typical(product(batch)) if isinstance(product(batch), int) else 1
@@ -121,6 +122,11 @@ class Attention(Algorithm):
         if machine.is_threaded:
             step.parallel(s, task)
         multiply(result, rows, columns, mixing.sums, "mix")
+        for name in (logits.name, *row_stages):  # Whole vectors in each row keep them aligned.
+            if not s.nest(name).reducer:
+                step.transform_layout(
+                    s, name, str(Layout.plain(logits.rank).blocked(logits.rank - 1, lanes))
+                )
         for name in reversed(row_stages):
             lanes_stage = prepare_reduction(s, machine, name)
             step.compute_at(s, name, group)

@@ -99,7 +99,8 @@ class Contraction(Algorithm):
         )
         panels = parts(columns, tile.vectors * lanes)
         block = max(budget // (typical(sizes.row_elements) * dtype.size), tile.rows)
-        if depth * columns * dtype.size > budget:
+        is_streamed = depth * columns * dtype.size > budget
+        if is_streamed:
             # Each block streams all the weights, which costs more than rows that leave the cache.
             block = max(block, _LEAST_STREAMING_ROWS)
         elif rows > columns:
@@ -118,6 +119,9 @@ class Contraction(Algorithm):
         ):
             block = even_size(rows, block - tile.rows, tile.rows)
             blocks = batch * parts(rows, block)
+        # Where the last block may be of any size, threads divide the columns of each in turn.
+        is_ragged = not isinstance(sizes.rows, int) and sizes.batch == 1 and is_streamed
+        is_ragged = is_ragged and panels >= 2 * machine.cores and machine.is_balanced(panels)
         unroll = reduction_unroll(ceil_div(sizes.inner_depth, arithmetic.group), tile)
         panel_bytes = depth * tile.vectors * lanes * dtype.size
         is_deep = sizes.depth == sizes.inner_depth and rows > 2 * tile.rows and panel_bytes > budget
@@ -128,6 +132,7 @@ class Contraction(Algorithm):
             "tile_vectors": tile.vectors,
             "block_tiles": block // tile.rows,
             "task_panels": task_panels,
+            "share_blocks": int(not is_ragged),
             "depth_block": even_size(depth, _DEPTH_BLOCK, 16)
             if is_deep and not arithmetic.dot
             else 0,
@@ -160,7 +165,7 @@ class Contraction(Algorithm):
         panel, column = step.split(s, columns, width, "peel")
         strip, panel = step.split(s, panel, decisions["task_panels"])
         arrange(s, result, [*batch, block, strip, panel, tiles, row, column])
-        task = step.fuse(s, [*batch, block, strip])
+        task = step.fuse(s, [*batch, block, strip]) if decisions["share_blocks"] else strip
         if decisions["threaded"]:
             step.parallel(s, task)
         store_tile(s, row, column, lanes)

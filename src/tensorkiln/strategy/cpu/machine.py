@@ -18,6 +18,7 @@ _MOST_TAILS = 8
 """Each size that the last tile of a symbolic extent can have is another copy of the code."""
 
 _FMA_PORTS, _LOAD_PORTS, _FMA_LATENCY = 2, 2, 4
+_L2_BYTES_PER_CYCLE = 32
 MEMORY_BYTES_PER_CYCLE = 8
 """What one core streams from memory. Weights are assumed to come from there."""
 STRIDED_CYCLES = 3
@@ -83,9 +84,14 @@ class Machine:
         return self.vector_bytes // max(dtype.size, 4)
 
     def step_cycles(self, tile: Tile) -> float:
-        """One step of a tile's reduction. The last term is what a second cache level adds."""
-        loads = tile.rows + tile.vectors
-        bound = max(tile.rows * tile.vectors / _FMA_PORTS, loads / _LOAD_PORTS, _FMA_LATENCY)
+        """One step of a tile's reduction, with its vectors coming from the second-level cache."""
+        loads, arriving = (
+            tile.rows + tile.vectors,
+            tile.vectors * self.vector_bytes / _L2_BYTES_PER_CYCLE,
+        )
+        bound = max(
+            tile.rows * tile.vectors / _FMA_PORTS, loads / _LOAD_PORTS, _FMA_LATENCY, arriving
+        )
         return bound + 0.05 * loads + 0.05 * tile.vectors
 
     def sweep_cycles(self, tile: Tile, rows: int, vectors: int) -> float:
