@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -48,7 +49,8 @@ def race(entry, target, peers, rounds, folder):
     result = {"title": entry.title, "tolerance": entry.tolerance}
     result |= {"cold_s": timed_compile(*arguments), "cached_s": timed_compile(*arguments)}
     expected = engine.onnxruntime(model, 1, None, optimised=False)(feeds)[0]
-    peak = measure_roofline(tk.Target(target).cpu, entry.threads).flops_per_second
+    measure_peak = partial(measure_roofline, tk.Target(target).cpu, entry.threads)
+    before = measure_peak()
 
     files = {"tensorkiln": package, **dict.fromkeys(peers, model)}
     contestants = {name: (name, file, feeds_path, entry.threads) for name, file in files.items()}
@@ -65,6 +67,7 @@ def race(entry, target, peers, rounds, folder):
                     else np.inf
                 ),
             }
+    peak = max(before.flops_per_second, measure_peak().flops_per_second)
     operations = [call.operations for call in read_package(package).manifest.calls]
     rate = None if None in operations else sum(operations) / result["tensorkiln"]["ms"] * 1e3
     return result | {"peak_gflops": peak / 1e9, "peak_share": rate and rate / peak}

@@ -146,6 +146,6 @@ def test_winograd_by_blocks_of_tiles(tile, share_input, target):
     s = replayed(f"winograd{tile}", problem, decisions)
 
     shapes = scratch_shapes(s)
-    assert shapes["products"][:4] == (1, tile + 2, tile + 2, 6)
-    assert share_input or shapes["spread"] == (1, tile + 2, tile + 2, 6, 19)
+    assert shapes["products"][:3] == (tile + 2, tile + 2, 6)
+    assert share_input or shapes["spread"] == (tile + 2, tile + 2, 6, 19)
     assert_same_as_unscheduled(s, ALGORITHMS["generic"].unscheduled(problem)[0], target)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from threading import Barrier
 
 import numpy as np
 
@@ -26,9 +28,9 @@ from tensorkiln.runtime.library import Library
 
 _CHAINS = 12
 """Independent accumulators: enough for two units with a latency of up to six cycles."""
-_STEPS = 1 << 22
+_STEPS = 1 << 20
 _STREAMED_BYTES = 1 << 28
-_TRIALS = 5
+_SECONDS = 0.3
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Roofline:
 
 
 def measure_roofline(cpu: Cpu, threads: int) -> Roofline:
-    """With `threads` threads at once, each the best of a few trials."""
+    """With `threads` threads at once, each by the fastest tenth of its trials."""
     row = _CHAINS * cpu.vector_bytes
     rows = _STREAMED_BYTES // threads // row
     multiplying = _seconds(
@@ -84,20 +86,22 @@ def _seconds(
     )
     library = Library([support_code(cpu), compile_ir(emit_host(main, cpu), cpu).data])
 
-    def trials(_: int) -> list[float]:
+    def best(_: int) -> float:
         words = (ctypes.c_int64 * Context.SLOTS)()
         words[Context.POOL] = library.pool_create(1)
         memory = np.full((rows * _CHAINS + 1) * cpu.vector_bytes, 0, np.uint8)
         aligned = memory.ctypes.data + -memory.ctypes.data % cpu.vector_bytes
-        times = []
-        for _ in range(_TRIALS):
+        times: list[float] = []
+        together.wait()
+        while sum(times) < _SECONDS:
             start = time.perf_counter()
             library.run(words, aligned)
             times.append(time.perf_counter() - start)
         library.pool_destroy(words[Context.POOL])
-        return times
+        return float(np.percentile(times, 10))
 
+    together = Barrier(threads)
     with ThreadPoolExecutor(threads) as pool:
-        times = np.array(list(pool.map(trials, range(threads))))
+        seconds = statistics.harmonic_mean(pool.map(best, range(threads)))
     library.close()
-    return float(times.max(axis=0).min())
+    return seconds

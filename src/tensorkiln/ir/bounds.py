@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from tensorkiln.ir.index import (
     Extremum,
@@ -39,6 +39,18 @@ def is_nonnegative(index: Index, facts: Facts = ()) -> bool:
     if index.low >= 0 or index.high < 0:
         return index.low >= 0
     return _ceiling(-index, 0, facts, _PROOF_STEPS) <= 0
+
+
+def without_carries(term: Any, facts: Facts) -> Any:
+    """A rewrite rule: a quotient or remainder whose dividend is proven to be below its divisor.
+
+    The last tile of a split has variables whose ranges alone reach past the end.
+    """
+    if isinstance(term, FloorDiv | Mod):
+        dividend, divisor = term.operands
+        if low(dividend) >= 0 and is_nonnegative(divisor - 1 - dividend, facts):
+            return 0 if isinstance(term, FloorDiv) else dividend
+    return term
 
 
 def ceiling(index: Index) -> int:

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from tensorkiln.base.errors import ScheduleError
-from tensorkiln.ir.bounds import Facts, ceiling
+from tensorkiln.ir.bounds import Facts, ceiling, without_carries
 from tensorkiln.ir.expr import local
 from tensorkiln.ir.index import Symbol, Var
 from tensorkiln.ir.loops import (
@@ -25,7 +26,7 @@ from tensorkiln.ir.loops import (
     block,
     branch,
 )
-from tensorkiln.ir.node import Substitution
+from tensorkiln.ir.node import Rewriter, Substitution
 from tensorkiln.schedule.domain import Domain
 from tensorkiln.schedule.legality import followed_axes, top_level_order
 from tensorkiln.schedule.lookahead import with_lookahead
@@ -185,7 +186,8 @@ def _element(nest: Nest, domain: Domain, initialising: bool, overruns: bool) -> 
             for t, value in zip(nest.outputs, values, strict=True)
         )
     place = Substitution(dict(zip(nest.axes + nest.reduce_axes, domain.position, strict=True)))
-    values = [place(value) for value in nest.values]
+    within = Rewriter(partial(without_carries, facts=domain.facts))
+    values = [within(place(value)) for value in nest.values]
     if not reducer or reducer.op:
         combine = reducer.op if reducer else None
         return block(

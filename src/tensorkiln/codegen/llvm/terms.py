@@ -10,6 +10,7 @@ from typing import Any, Literal
 from tensorkiln.base.errors import InternalError
 from tensorkiln.codegen.llvm import arithmetic
 from tensorkiln.codegen.llvm.memory import Access
+from tensorkiln.codegen.llvm.shuffles import column_of_square, from_runs
 from tensorkiln.codegen.llvm.writer import (
     Value,
     Writer,
@@ -48,11 +49,9 @@ from tensorkiln.ir.index import (
     terms_of,
 )
 from tensorkiln.ir.loops import Address
-from tensorkiln.ir.node import Node, variables_of
+from tensorkiln.ir.node import Node, substitute, variables_of
 from tensorkiln.ir.tensor import Tensor
 from tensorkiln.runtime.abi import DETAIL_WORDS
-
-_WIDEST_SQUARE = 16
 
 CONTEXT = Value("ptr", "%context")
 
@@ -136,8 +135,7 @@ class Terms:
             case Const():
                 return literal(register_type(term.dtype), term.value)
             case Load():
-                column = self._column(term.tensor, term.operands[0])
-                return column or self.access(term.tensor, term.operands[0]).load(w)
+                return self._load(term.tensor, term.operands[0])
             case Call():
                 return self._call(term)
             case SymInt():
@@ -311,27 +309,23 @@ class Terms:
             pointer = table[tensor, rest]
         return self.w.offset(pointer, element, word(constant)) if constant else pointer
 
-    def _column(self, tensor: Tensor, offset: Index) -> Value | None:
-        """A column of a square in registers, by shuffles that LLVM shares between the columns."""
-        if tensor not in self.private or not self.lanes or not self.varies(offset):
-            return None
-        first, side = self._along_lanes(offset) or (None, None)
-        if not isinstance(first, int) or not isinstance(side, int) or side & (side - 1):
-            return None
-        corner, column, count = first - first % max(side, 1), first % max(side, 1), self.lanes.count
-        if (
-            not count <= side <= _WIDEST_SQUARE
-            or corner < 0
-            or not is_nonnegative(tensor.shape[0] - corner - count * side)
-        ):
-            return None
-        starts = range(corner, corner + count * side, side)
-        rows = [Access(tensor.dtype, self.address(tensor, at), side).load(self.w) for at in starts]
-        while len(rows) > 1:
-            picked = range(column % 2, 2 * side, 2)
-            pairs = zip(rows[::2], rows[1::2], strict=True)
-            rows, column = [self.w.shuffle(a, picked, b) for a, b in pairs], column // 2
-        return self.w.shuffle(rows[0], range(column, side, side // count))
+    def _load(self, tensor: Tensor, offset: Index) -> Value:
+        """Lanes that are not adjacent are gathered only if shuffles cannot put them in order."""
+        line = self._along_lanes(offset) if self.lanes and self.varies(offset) else (offset, 1)
+        if self.lanes and (line is None or line[1] != 1):
+
+            def read(first: Index, count: int) -> Value:
+                return Access(tensor.dtype, self.address(tensor, first), count).load(self.w)
+
+            count, shuffled = self.lanes.count, None
+            if line and tensor in self.private:
+                shuffled = column_of_square(self.w, read, *line, count, tensor.shape[0])
+            if not shuffled and not self.lanes.mask and self._varying == {self.lanes.var}:
+                places = [substitute(offset, {self.lanes.var: lane}) for lane in range(count)]
+                shuffled = from_runs(self.w, read, places)
+            if shuffled:
+                return shuffled
+        return self.access(tensor, offset).load(self.w)
 
     def access(self, tensor: Tensor, offset: Index, overruns: bool = False) -> Access:
         if not self.lanes or not self.varies(offset):

@@ -78,7 +78,7 @@ class Bands(Algorithm):
         images, _, height, _ = map(typical, problem.heavy[-1].results[0].shape)
         source = next(conv for conv in problem.heavy if not _is_pointwise(conv)).operands[0]
         row_bytes = typical(product(source.shape[1:])) * source.dtype.size // height
-        rows = even_size(height, max(machine.l2_bytes * 2 // 5 // row_bytes, 2))
+        rows = even_size(height, max(machine.block_bytes // row_bytes, 2))
         while rows > 2 and not machine.is_balanced(images * parts(height, rows)):
             rows -= 1
         return decisions | {"band_rows": rows}

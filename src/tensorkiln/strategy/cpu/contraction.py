@@ -87,58 +87,34 @@ class Contraction(Algorithm):
         return cycles + scatter_cycles(problem, sizes.column_axis)
 
     def default_decisions(self, problem: Problem) -> Decisions:
-        machine, sizes = Machine.of(problem.target), self.sizes(problem)
-        arithmetic = Arithmetic.of(problem)
-        dtype = arithmetic.operand_type
-        batch, rows, columns, depth = map(
-            typical, (sizes.batch, sizes.rows, sizes.columns, sizes.depth)
+        machine, sizes, arithmetic = (
+            Machine.of(problem.target),
+            self.sizes(problem),
+            Arithmetic.of(problem),
         )
-        lanes, budget = machine.lanes(dtype), machine.l2_bytes * 2 // 5
-        tile = machine.best_tile(
-            sizes.rows, parts(columns, lanes), 14 if sizes.has_even_rows else 8
+        lanes, element = machine.lanes(arithmetic.sum_type), arithmetic.operand_type.size
+        vectors, depth = parts(typical(sizes.columns), lanes), typical(sizes.depth)
+        tile = machine.best_tile(sizes.rows, vectors, 14 if sizes.has_even_rows else 8)
+        is_deep = (
+            depth * tile.vectors * lanes * element > machine.block_bytes
+            and typical(sizes.rows) > 2 * tile.rows
+            and sizes.depth == sizes.inner_depth
+            and not arithmetic.dot
         )
-        panels = parts(columns, tile.vectors * lanes)
-        block = max(budget // (typical(sizes.row_elements) * dtype.size), tile.rows)
-        is_streamed = depth * columns * dtype.size > budget
-        if is_streamed:
-            # Each block streams all the weights, which costs more than rows that leave the cache.
-            block = max(block, _LEAST_STREAMING_ROWS)
-        elif rows > columns:
-            # The weights stay in the cache, so small blocks cost nothing and balance better.
-            block = min(block, max(parts(rows * batch, 8 * machine.cores), 4 * tile.rows))
-        if isinstance(sizes.rows, int):
-            block = even_size(rows, block, tile.rows)
-        block = max(block // tile.rows, 1) * tile.rows
-        blocks = batch * parts(rows, block)
-        has_enough = isinstance(sizes.rows, int) and blocks >= 4 * machine.cores
-        task_panels = panels if has_enough and machine.is_balanced(blocks) else 1
-        while (
-            isinstance(sizes.rows, int)
-            and block > 4 * tile.rows
-            and not machine.is_balanced(blocks * parts(panels, task_panels))
-        ):
-            block = even_size(rows, block - tile.rows, tile.rows)
-            blocks = batch * parts(rows, block)
-        # Where the last block may be of any size, threads divide the columns of each in turn.
-        is_ragged = not isinstance(sizes.rows, int) and sizes.batch == 1 and is_streamed
-        is_ragged = is_ragged and panels >= 2 * machine.cores and machine.is_balanced(panels)
         unroll = reduction_unroll(ceil_div(sizes.inner_depth, arithmetic.group), tile)
-        panel_bytes = depth * tile.vectors * lanes * dtype.size
-        is_deep = sizes.depth == sizes.inner_depth and rows > 2 * tile.rows and panel_bytes > budget
-        work = batch * rows * parts(columns, lanes) * max(depth / arithmetic.group, 8) / 2
-        is_fixed = all(isinstance(n, int) for n in (sizes.batch, sizes.rows, sizes.columns))
+        outputs = sizes.batch * sizes.rows * ceil_div(sizes.columns, lanes)
+        is_small = (
+            isinstance(outputs, int)
+            and outputs * max(depth / arithmetic.group, 8) < 2 * TASK_CYCLES
+        )
         return {
             "tile_rows": tile.rows,
             "tile_vectors": tile.vectors,
-            "block_tiles": block // tile.rows,
-            "task_panels": task_panels,
-            "share_blocks": int(not is_ragged),
-            "depth_block": even_size(depth, _DEPTH_BLOCK, 16)
-            if is_deep and not arithmetic.dot
-            else 0,
+            **_default_tasks(machine, sizes, tile, parts(vectors, tile.vectors), element),
+            "depth_block": even_size(depth, _DEPTH_BLOCK, 16) if is_deep else 0,
             "unroll": 1 if arithmetic.adds_apart else unroll,
-            "prefetch": int(depth * columns * dtype.size > machine.l1_bytes),
-            "threaded": int(machine.is_threaded and (work > TASK_CYCLES or not is_fixed)),
+            "prefetch": int(depth * vectors * lanes * element > machine.l1_bytes),
+            "threaded": int(machine.is_threaded and not is_small),
         }
 
     def schedule(
@@ -227,6 +203,32 @@ class Contraction(Algorithm):
     @abstractmethod
     def depth_axis(self, rows: Tensor) -> int:
         """The axis of `rows` that the innermost reduction loop runs along."""
+
+
+def _default_tasks(
+    machine: Machine, sizes: Sizes, tile: Tile, panels: int, element: int
+) -> Decisions:
+    """How the rows are cut into blocks, and how blocks and panels are dealt to threads."""
+    batch, rows, columns = map(typical, (sizes.batch, sizes.rows, sizes.columns))
+    block = max(machine.block_bytes // (typical(sizes.row_elements) * element), tile.rows)
+    is_streamed = typical(sizes.depth) * columns * element > machine.block_bytes
+    if is_streamed:
+        # Each block streams all the weights, which costs more than rows that leave the cache.
+        block = max(block, _LEAST_STREAMING_ROWS)
+    elif rows > columns:
+        # The weights stay in the cache, so small blocks cost nothing and balance better.
+        block = min(block, max(parts(rows * batch, 8 * machine.cores), 4 * tile.rows))
+    if not isinstance(sizes.rows, int):
+        # The last block may be of any size, so threads do better to divide the columns of each.
+        is_wide = is_streamed and panels >= 2 * machine.cores and machine.is_balanced(panels)
+        share = not (is_wide and sizes.batch == 1)
+        return {"block_tiles": block // tile.rows, "task_panels": 1, "share_blocks": int(share)}
+    block = even_size(rows, block, tile.rows)
+    blocks = batch * parts(rows, block)
+    strips = 1 if blocks >= 4 * machine.cores and machine.is_balanced(blocks) else panels
+    while block > 4 * tile.rows and not machine.is_balanced(batch * parts(rows, block) * strips):
+        block = even_size(rows, block - tile.rows, tile.rows)
+    return {"block_tiles": block // tile.rows, "task_panels": panels // strips, "share_blocks": 1}
 
 
 def _block_depth(

@@ -79,6 +79,11 @@ class Machine:
             target.num_cores != 1,
         )
 
+    @property
+    def block_bytes(self) -> int:
+        """What one operand may keep in the second-level cache while others stream through it."""
+        return self.l2_bytes * 2 // 5
+
     def lanes(self, dtype: DType) -> int:
         """Narrow types are worked on 32 bits at a time."""
         return self.vector_bytes // max(dtype.size, 4)

@@ -9,7 +9,7 @@ from tensorkiln import schedule as step
 from tensorkiln.base.dtypes import FLOAT32
 from tensorkiln.graph.operator import Compute
 from tensorkiln.graph.workload import Expression
-from tensorkiln.ir.index import Index, ceil_div, product
+from tensorkiln.ir.index import Index, Shape, ceil_div, product
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.tensor import Tensor, compute
 from tensorkiln.schedule import Schedule
@@ -24,7 +24,7 @@ from tensorkiln.strategy.cpu.machine import (
     parts,
     typical,
 )
-from tensorkiln.strategy.cpu.tiles import accumulate_tile, reduction_unroll, store_tile
+from tensorkiln.strategy.cpu.tiles import accumulate_tile, can_flatten, reduction_unroll, store_tile
 from tensorkiln.strategy.cpu.winograd_transforms import winograd_conv
 from tensorkiln.strategy.problem import Problem
 
@@ -47,6 +47,7 @@ class Winograd(Algorithm):
             and w in problem.workload.reference.constants
             and w.dtype is FLOAT32
             and w.shape[2:] == (3, 3)
+            and can_flatten(self._grid(problem))
             and (attributes["groups"], *attributes["strides"], *attributes["dilations"]) == (1,) * 5
         )
 
@@ -60,42 +61,44 @@ class Winograd(Algorithm):
 
         return {"conv": conv}
 
-    def _sizes(self, problem: Problem) -> tuple[int, Index, int, int]:
-        """Images, tiles in each, input channels and output channels."""
-        (conv,) = problem.heavy
-        images, filters, *pixels = conv.results[0].shape
-        tiles = product(ceil_div(extent, self._tile) for extent in pixels)
-        return typical(images), tiles, typical(conv.operands[1].shape[1]), typical(filters)
+    def _grid(self, problem: Problem) -> Shape:
+        images, _, *pixels = problem.heavy[0].results[0].shape
+        return (images, *(ceil_div(extent, self._tile) for extent in pixels))
+
+    def _sizes(self, problem: Problem) -> tuple[Index, int, int]:
+        """Tiles, input channels and output channels."""
+        filters, channels, _, _ = problem.heavy[0].operands[1].shape
+        return product(self._grid(problem)), typical(channels), typical(filters)
 
     def estimate(self, problem: Problem) -> float:
         machine, d = Machine.of(problem.target), self.default_decisions(problem)
-        images, tiles, channels, filters = self._sizes(problem)
+        tiles, channels, filters = self._sizes(problem)
         inward, outward = (parts(n, machine.lanes(FLOAT32)) for n in (channels, filters))
         tile = Tile(d["tile_rows"], d["tile_vectors"])
-        multiplying = images * machine.sweep_cycles(tile, typical(tiles), outward) * (channels + 4)
+        multiplying = machine.sweep_cycles(tile, typical(tiles), outward) * (channels + 4)
         streaming = channels * filters * FLOAT32.size / MEMORY_BYTES_PER_CYCLE
-        transforming = images * typical(tiles) * (inward + outward) * _TRANSFORM_CYCLES
+        transforming = typical(tiles) * (inward + outward) * _TRANSFORM_CYCLES
         point = max(multiplying, streaming) + 0.2 * min(multiplying, streaming) + transforming
         return self._points * point + scatter_cycles(problem, 1)
 
     def default_decisions(self, problem: Problem) -> Decisions:
         machine = Machine.of(problem.target)
-        images, tiles, channels, filters = self._sizes(problem)
+        tiles, channels, filters = self._sizes(problem)
         count, lanes = typical(tiles), machine.lanes(FLOAT32)
         is_fixed = isinstance(tiles, int)
         tile = machine.best_tile(tiles, parts(filters, lanes))
         tile_bytes = self._points * (channels + tile.vectors * lanes) * FLOAT32.size
-        block = max(machine.l2_bytes * 2 // 5 // tile_bytes, 2 * tile.rows)
+        block = max(machine.block_bytes // tile_bytes, 2 * tile.rows)
         is_resident = self._points * channels * filters * FLOAT32.size <= machine.l2_bytes * 3 // 5
         if not is_resident:  # Each block streams all the weights, so there should be few blocks.
             block = max(2 * block, _LEAST_STREAMING_TILES)
         # With few tiles and many weights, threads share the tiles and divide the weights.
-        is_few = images * count < machine.cores * block * (1 if is_resident else 2)
+        is_few = count < machine.cores * block * (1 if is_resident else 2)
         is_shared = is_fixed and is_few and parts(filters, tile.vectors * lanes) >= machine.cores
         if is_fixed:
             block = even_size(count, 2 * block if is_shared else block, tile.rows)
         while block > 2 * tile.rows and is_fixed and not is_shared:
-            if machine.is_balanced(images * count / block):
+            if machine.is_balanced(count / block):
                 break
             block -= tile.rows
         return {
@@ -124,22 +127,20 @@ class Winograd(Algorithm):
         vector, lane = step.split(s, column, lanes)
         arrange(s, result, [down, across, panel, vector, y, x, lane])
         block_size = decisions["block_tiles"] * decisions["tile_rows"]
-        block, tile = step.split(s, step.fuse(s, [down, across]), block_size)
-        arrange(s, result, [batch, block, panel, tile, vector, y, x, lane])
+        block, tile = step.split(s, step.fuse(s, [batch, down, across]), block_size)
+        arrange(s, result, [block, panel, tile, vector, y, x, lane])
         if decisions["share_input"]:
-            task = panel = step.fuse(s, [batch, block, panel])
+            task = panel = step.fuse(s, [block, panel])
         else:
-            task = step.fuse(s, [batch, block])
+            task = block
         if machine.is_threaded:
             step.parallel(s, task)
         _finish_in_registers(s, [y, x, lane], "half_tiles", vector, lanes)
 
         step.compute_at(s, "products", panel)
-        step.transform_layout(
-            s, "products", str(Layout.permuted((0, 3, 1, 2, 4)).blocked(4, width))
-        )
-        step.store_at(s, "products", padding=[[1, lanes]])
-        _, _, point, tiles, columns = s.nest("products").loops
+        step.transform_layout(s, "products", str(Layout.permuted((2, 0, 1, 3)).blocked(3, width)))
+        step.store_at(s, "products", padding=[[0, lanes]])
+        _, point, tiles, columns = s.nest("products").loops
         tiles, row = step.split(s, tiles, decisions["tile_rows"], "peel")
         store_tile(s, row, columns, lanes)
         depth = accumulate_tile(s, "sums", tiles, lanes, decisions["unroll"])
@@ -148,12 +149,12 @@ class Winograd(Algorithm):
 
         if not decisions["share_input"]:
             step.compute_at(s, "spread", task)
-        step.store_at(s, "spread", padding=[[2, lanes], [3, lanes]])
-        batch, y, x, tiles, channels = s.nest("spread").loops
+        step.store_at(s, "spread", padding=[[1, lanes], [2, lanes]])
+        y, x, tiles, channels = s.nest("spread").loops
         vector, lane = step.split(s, channels, lanes)
-        arrange(s, "spread", [batch, tiles, vector, y, x, lane])
+        arrange(s, "spread", [tiles, vector, y, x, lane])
         if decisions["share_input"] and machine.is_threaded:
-            step.parallel(s, step.fuse(s, [batch, tiles]))
+            step.parallel(s, tiles)
         step.partition(s, vector)
         _finish_in_registers(s, [y, x, lane], "half_spread", vector, lanes)
 
@@ -161,9 +162,9 @@ class Winograd(Algorithm):
 def _finish_in_registers(s: Schedule, loops: list[str], half: str, at: str, lanes: int) -> None:
     """Unrolls both halves of a transform, for one vector of channels of one tile."""
     step.compute_at(s, half, at)
-    step.transform_layout(s, half, str(Layout.plain(5).blocked(4, lanes)))
+    step.transform_layout(s, half, str(Layout.plain(4).blocked(3, lanes)))
     step.store_at(s, half, scope="local")
-    _, y, x, _, channels = s.nest(half).loops
+    y, x, _, channels = s.nest(half).loops
     arrange(s, half, [x, y, channels])
     for *unrolled, lane in (loops, [x, y, channels]):
         for loop in unrolled:

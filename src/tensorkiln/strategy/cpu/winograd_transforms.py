@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorkiln.ir.expr import Expr, call, choose
-from tensorkiln.ir.index import Index, ceil_div
+from tensorkiln.ir.index import Index, ceil_div, product, ravel, unravel
 from tensorkiln.ir.tensor import Indices, Tensor, compute, reduce
 from tensorkiln.ops.movement import padded, replaced
 from tensorkiln.ops.window import Window
@@ -72,7 +72,7 @@ def _along(name: str, x: Tensor, axis: int, count: int, transform: Transform) ->
 
 
 def winograd_conv(x: Tensor, w: Tensor, *, tile: int, groups: int, **attributes: Any) -> Tensor:
-    """Every stage between the operands and the result has the axes (image, y, x, tile, channel)."""
+    """Every stage between the operands and the result has the axes (y, x, tile, channel)."""
     window, span = Window(w.shape[2:], **attributes), tile + 2
     height, width = window.output_shape(x)
     down, across = ceil_div(height, tile), ceil_div(width, tile)
@@ -80,12 +80,15 @@ def winograd_conv(x: Tensor, w: Tensor, *, tile: int, groups: int, **attributes:
     after = [a + b for a, b in zip(window.after, spare, strict=True)]
     source = padded(x, (0, 0, *window.before), (0, 0, *after), 0)
 
-    def patch(i: Indices) -> Expr:
-        return source[i[0], i[4], i[3] // across * tile + i[1], i[3] % across * tile + i[2]]
+    grid = (x.shape[0], down, across)
 
-    patches = compute("patches", (x.shape[0], span, span, down * across, x.shape[1]), patch)
-    half_spread = _along("half_spread", patches, 1, span, _input_transform)
-    spread = _along("spread", half_spread, 2, span, _input_transform)
+    def patch(i: Indices) -> Expr:
+        image, row, column = unravel(i[2], grid)
+        return source[image, i[3], row * tile + i[0], column * tile + i[1]]
+
+    patches = compute("patches", (span, span, product(grid), x.shape[1]), patch)
+    half_spread = _along("half_spread", patches, 0, span, _input_transform)
+    spread = _along("spread", half_spread, 1, span, _input_transform)
 
     taps = compute("taps", (3, 3, w.shape[0], w.shape[1]), lambda i: w[i[2], i[3], i[0], i[1]])
     half_filters = _along("half_filters", taps, 0, span, lambda g: _filter_transform(tile, g))
@@ -93,15 +96,17 @@ def winograd_conv(x: Tensor, w: Tensor, *, tile: int, groups: int, **attributes:
 
     sums = reduce(
         "sums",
-        (x.shape[0], span, span, down * across, w.shape[0]),
+        (span, span, product(grid), w.shape[0]),
         (x.shape[1],),
-        lambda i, k: spread[(*i[:4], *k)] * filters[i[1], i[2], i[4], k[0]],
+        lambda i, k: spread[(*i[:3], *k)] * filters[i[0], i[1], i[3], k[0]],
     )
     products = compute("products", sums.shape, lambda i: sums[i])
-    half_tiles = _along("half_tiles", products, 1, tile, _output_transform)
-    tiles = _along("tiles", half_tiles, 2, tile, _output_transform)
-    return compute(
-        "conv",
-        (x.shape[0], w.shape[0], height, width),
-        lambda i: tiles[i[0], i[2] % tile, i[3] % tile, i[2] // tile * across + i[3] // tile, i[1]],
-    )
+    half_tiles = _along("half_tiles", products, 0, tile, _output_transform)
+    tiles = _along("tiles", half_tiles, 1, tile, _output_transform)
+
+    def element(i: Indices) -> Expr:
+        return tiles[
+            i[2] % tile, i[3] % tile, ravel((i[0], i[2] // tile, i[3] // tile), grid), i[1]
+        ]
+
+    return compute("conv", (x.shape[0], w.shape[0], height, width), element)
