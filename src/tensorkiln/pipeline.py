@@ -23,6 +23,7 @@ from tensorkiln.passes.fold_scales import fold_scales
 from tensorkiln.passes.fuse import fuse
 from tensorkiln.passes.index_limits import index_limits
 from tensorkiln.passes.integer_layers import integer_layers
+from tensorkiln.passes.recognise import recognise
 from tensorkiln.passes.simplify import simplify
 from tensorkiln.runtime.manifest import Package
 from tensorkiln.strategy.select import select
@@ -34,6 +35,7 @@ Progress = Callable[[str, int, int], None]
 def passes_for(target: Target) -> tuple[Callable[[Graph], Graph], ...]:
     return (
         simplify,
+        recognise,
         integer_layers,
         fold_scales,  # After simplify, which clears the way between a layer and its scale.
         partial(fuse, cache_bytes=target.cpu.l2_bytes * target.cores // 2),

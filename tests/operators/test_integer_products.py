@@ -48,7 +48,7 @@ def test_matmul_of_two_inputs(each_instruction):
 
 
 @pytest.mark.parametrize(
-    ("channels", "groups", "w_zero"), [(3, 1, 0), (24, 2, 0), (6, 2, 0), (8, 1, 5)]
+    ("channels", "groups", "w_zero"), [(3, 1, 0), (24, 2, 0), (6, 2, 0), (8, 1, 5), (22, 22, 5)]
 )
 def test_conv(channels, groups, w_zero, each_instruction):
     x, w = Fed(random(1, channels, 7, 9, dtype=U8)), random(22, channels // groups, 3, 2, dtype=S8)

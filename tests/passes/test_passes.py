@@ -91,7 +91,7 @@ def kernels(model, target):
                 node("ReduceSum", "e last", "s"),
                 node("Div", "e s", "y"),
             ],
-            ["reduce sub exp reduce div"],
+            ["softmax"],
         ),
         (
             [

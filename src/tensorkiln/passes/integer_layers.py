@@ -72,8 +72,7 @@ def integer_layer(
         aligned = (1,) * (w.rank - parameter.rank) + parameter.shape
         if aligned[axis] != parameter.size:
             return None
-    # A depthwise layer has no channels to take a dot product over, so floats serve it as well.
-    if high(w.size // w.shape[axis]) > _MOST_TERMS or (is_conv and w.shape[1] == 1 != x.shape[1]):
+    if high(w.size // w.shape[axis]) > _MOST_TERMS:
         return None
     zeros = _uniform(b, zero), w_zero
     sums = b.apply(f"integer_{result.node.op}", x, w, *zeros, **result.node.attributes)

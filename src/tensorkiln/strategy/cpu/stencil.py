@@ -12,6 +12,7 @@ from tensorkiln.ir.index import Shape, ceil_div, high, product
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.tensor import Tensor, compute
 from tensorkiln.ops import window
+from tensorkiln.ops.quantised import integer_conv
 from tensorkiln.schedule import Schedule
 from tensorkiln.strategy.algorithm import Algorithm, Decisions
 from tensorkiln.strategy.cpu.elements import arrange, inline_all_but, map_elements, share_out
@@ -25,10 +26,10 @@ _LONGEST_UNROLLED_ROW = 7
 def staged(compute_sums: Compute) -> Compute:
     """The operator's own expression, between stages that copy its operands and its result."""
 
-    def define(x: Tensor, *weights: Tensor, **attributes: Any) -> Tensor:
+    def define(x: Tensor, *others: Tensor, **attributes: Any) -> Tensor:
         image = compute("image", x.shape, lambda i: x[i])
-        taps = [compute("taps", w.shape, w.__getitem__) for w in weights]
-        sums = compute_sums(image, *taps, **attributes)
+        taps = [compute("taps", w.shape, w.__getitem__) for w in others[:1]]
+        sums = compute_sums(image, *taps, *others[1:], **attributes)
         assert isinstance(sums, Tensor)
         return compute("stencil", sums.shape, lambda i: sums[i])
 
@@ -39,8 +40,8 @@ class Stencil(Algorithm):
     name = "stencil"
 
     def applies(self, problem: Problem) -> bool:
-        if problem.has_heavy("conv"):
-            (_, w), groups = problem.heavy[0].operands, problem.heavy[0].attributes["groups"]
+        if problem.has_heavy("conv") or problem.has_heavy("integer_conv"):
+            (_, w, *_), groups = problem.heavy[0].operands, problem.heavy[0].attributes["groups"]
             return w.shape[:2] == (groups, 1) and has_work(problem)
         return problem.has_heavy("pool") and has_work(problem)
 
@@ -48,7 +49,7 @@ class Stencil(Algorithm):
         return Layout.channels_last(problem.heavy[0].results[0].rank)
 
     def alternatives(self, problem: Problem) -> Mapping[str, Compute]:
-        return {op.name: staged(op.compute) for op in (window.conv, window.pool)}
+        return {op.name: staged(op.compute) for op in (window.conv, window.pool, integer_conv)}
 
     def _window(self, problem: Problem) -> Shape:
         heavy = problem.heavy[0]
