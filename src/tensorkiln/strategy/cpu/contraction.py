@@ -7,7 +7,7 @@ while each panel streams past it, and the next panel is prefetched meanwhile.
 from __future__ import annotations
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tensorkiln import schedule as step
 from tensorkiln.graph.workload import Expression
@@ -42,7 +42,7 @@ from tensorkiln.strategy.cpu.tiles import (
 )
 from tensorkiln.strategy.problem import Problem
 
-_LEAST_STREAMING_ROWS = 256
+_STREAMING_ROWS = 256
 _DEPTH_BLOCK = 512
 
 
@@ -94,6 +94,8 @@ class Contraction(Algorithm):
         )
         lanes, element = machine.lanes(arithmetic.sum_type), arithmetic.operand_type.size
         vectors, depth = parts(typical(sizes.columns), lanes), typical(sizes.depth)
+        # A product that is added by a second instruction needs a register to wait in.
+        machine = replace(machine, registers=machine.registers - arithmetic.adds_apart)
         tile = machine.best_tile(sizes.rows, vectors, 14 if sizes.has_even_rows else 8)
         is_deep = (
             depth * tile.vectors * lanes * element > machine.block_bytes
@@ -214,7 +216,7 @@ def _default_tasks(
     is_streamed = typical(sizes.depth) * columns * element > machine.block_bytes
     if is_streamed:
         # Each block streams all the weights, which costs more than rows that leave the cache.
-        block = max(block, _LEAST_STREAMING_ROWS)
+        block = max(block, _STREAMING_ROWS)
     elif rows > columns:
         # The weights stay in the cache, so small blocks cost nothing and balance better.
         block = min(block, max(parts(rows * batch, 8 * machine.cores), 4 * tile.rows))
@@ -222,6 +224,7 @@ def _default_tasks(
         # The last block may be of any size, so threads do better to divide the columns of each.
         is_wide = is_streamed and panels >= 2 * machine.cores and machine.is_balanced(panels)
         share = not (is_wide and sizes.batch == 1)
+        block = min(block, _STREAMING_ROWS)
         return {"block_tiles": block // tile.rows, "task_panels": 1, "share_blocks": int(share)}
     block = even_size(rows, block, tile.rows)
     blocks = batch * parts(rows, block)

@@ -61,6 +61,7 @@ class Tile(NamedTuple):
 class Machine:
     vector_bytes: int
     registers: int
+    """Without a fused multiply-add, one is kept for the product."""
     l1_bytes: int
     l2_bytes: int
     cores: int
@@ -72,7 +73,7 @@ class Machine:
         cpu = target.cpu
         return cls(
             cpu.vector_bytes,
-            cpu.vector_registers,
+            cpu.vector_registers - (not cpu.has_fma),
             cpu.l1_bytes,
             cpu.l2_bytes,
             target.cores,

@@ -94,7 +94,8 @@ class Winograd(Algorithm):
             block = max(2 * block, _LEAST_STREAMING_TILES)
         # With few tiles and many weights, threads share the tiles and divide the weights.
         is_few = count < machine.cores * block * (1 if is_resident else 2)
-        is_shared = is_fixed and is_few and parts(filters, tile.vectors * lanes) >= machine.cores
+        may_be_few = is_few if is_fixed else not is_resident
+        is_shared = may_be_few and parts(filters, tile.vectors * lanes) >= machine.cores
         if is_fixed:
             block = even_size(count, 2 * block if is_shared else block, tile.rows)
         while block > 2 * tile.rows and is_fixed and not is_shared:
