@@ -92,3 +92,14 @@ def test_default_tiles_do_not_spill(cpu, shape):
     loops = innermost_loops(compile_model(model, cross, dump=["asm"]).dumps["asm"], "vfmadd")
     assert loops
     assert not any(map(spills, loops))
+
+
+def test_a_strided_1x1_of_one_channel_is_not_taken_for_depthwise(target):
+    target = Target({**target.to_json(), "num-cores": 1})
+    feeds = {"x": random(1, 2, 1 + target.cpu.l2_bytes // 1024, 256)}
+    nodes = [node("Conv", "x mix", "a"), node("Conv", "a gain", "y", strides=[2, 2])]
+    check(
+        make_model(nodes, feeds, constants={"mix": random(1, 2, 1, 1), "gain": random(1, 1, 1, 1)}),
+        feeds,
+        target,
+    )

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import helper
 
 from tensorkiln.pipeline import compile_model
 from tests.support.models import check, ints, make_model, node, random
@@ -64,3 +65,22 @@ def test_it_is_one_kernel(name, target):
         "attention"
     ]
     check(model, feeds, target)
+
+
+@pytest.mark.parametrize(("first", "second"), [(np.float32, np.float64), (np.float64, np.float32)])
+def test_products_of_two_types_stay_apart(first, second, target):
+    feeds = {
+        "q": random(9, 8, dtype=first),
+        "kt": random(8, 19, dtype=first),
+        "v": random(19, 5, dtype=second),
+    }
+    cast = node("Cast", "raw", "p", to=helper.np_dtype_to_tensor_dtype(np.dtype(second)))
+    nodes = [SCORES, node("Softmax", "s", "raw"), cast, node("MatMul", "p v", "y")]
+    check(make_model(nodes, feeds), feeds, target, tolerance=1e-5)
+
+
+def test_no_keys_give_zeros(target):
+    feeds = {"q": random(9, 8), "kt": random(8, 0), "v": random(0, 5)}
+    nodes = [SCORES, node("Softmax", "s", "p"), node("MatMul", "p v", "y")]
+    model = make_model(nodes, feeds, shapes={"kt": (8, "keys"), "v": ("keys", 5)})
+    check(model, feeds, target, expected=[np.zeros((9, 5), np.float32)])

@@ -141,3 +141,18 @@ def test_winograd_can_be_switched_off_to_keep_a_nan_in_its_window(target):
     ]
     assert algorithms == ["winograd4", "direct"]
     check(model, feeds, exact)
+
+
+@pytest.mark.parametrize(("size", "weight"), [(1e-21, 1e20), (1e24, 1e-25)])
+def test_an_extreme_scale_is_not_folded(size, weight, target):
+    feeds = {"x": random(3, 4) * np.float32(size)}
+    constants = {"w": random(4, 5) * np.float32(weight), "scale": np.full(5, weight, np.float32)}
+    nodes = [node("MatMul", "x w", "p"), node("Mul", "p scale", "y")]
+    check(make_model(nodes, feeds, constants=constants), feeds, target)
+
+
+def test_rounding_by_a_large_bias_is_kept(target):
+    feeds, rounder = {"x": random(3, 4)}, np.float32(1.5 * 2**23)
+    nodes = [node("MatMul", "x w", "p"), node("Add", "p up", "a"), node("Add", "a down", "y")]
+    constants = {"w": random(4, 5), "up": rounder, "down": -rounder}
+    check(make_model(nodes, feeds, constants=constants), feeds, target)

@@ -34,7 +34,7 @@ def run_jobs(
     """
     size = min(host.usable_cores(), MAX_WORKERS)
     if len(jobs) < MIN_JOBS or size == 1:
-        return enumerate(map(function, jobs))
+        return ((number, function(job)) for number, job in enumerate(jobs))
     return _run_in_workers(worker_main.name_of(function), jobs, size)
 
 

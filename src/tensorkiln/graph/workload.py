@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Any
 
 from tensorkiln.base.dtypes import DTYPES, DType
+from tensorkiln.base.errors import InternalError
 from tensorkiln.graph.inference import results_of
 from tensorkiln.graph.ir import Node, indices_in
 from tensorkiln.graph.operator import OPERATORS, Compute, Kind, Operator
@@ -107,12 +108,20 @@ class Workload:
             attributes = {key: _from_json(item) for key, item in encoded.items()}
             used = Operator(name, op.kind, (alternatives or {}).get(name, op.compute))
             results = results_of(used, operands, attributes)
+            if used.compute is not op.compute:
+                _check_types(name, results, self.reference.steps[len(steps)].results)
             _blame(results, operands, len(steps))
             steps.append(Step(op, attributes, operands, results))
             tensors += results
         constants = frozenset(t for t, (*_, known) in zip(inputs, declared, strict=True) if known)
         outputs = tuple(tensors[position] for position in self._data["outputs"])
         return Expression(tuple(inputs), constants, tuple(steps), outputs)
+
+
+def _check_types(name: str, results: Sequence[Tensor], declared: Sequence[Tensor]) -> None:
+    """Buffers are sized by the operator's own types, so any other would be a wild write."""
+    if [(x.dtype, x.shape) for x in results] != [(x.dtype, x.shape) for x in declared]:
+        raise InternalError(f"an alternative for {name} gives {results}, and not {declared}")
 
 
 def _blame(results: Sequence[Tensor], operands: Sequence[Tensor], step: int) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tensorkiln.graph.operator import Kind, operator
 from tensorkiln.ir import tensor
-from tensorkiln.ir.expr import Expr, call
+from tensorkiln.ir.expr import Expr, call, select
 from tensorkiln.ir.index import Index
 from tensorkiln.ir.tensor import REDUCERS, Indices, Tensor, compute
 from tensorkiln.ops.elementwise import broadcast_indices
@@ -44,10 +44,13 @@ def softmax_of(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
 
 
 def normalised(x: Tensor, mass: Tensor) -> Tensor:
-    """`x` over a tensor that broadcasts to it, with one division for each element of that."""
-    return compute(
-        "softmax", x.shape, lambda i: x[i] * (1 / mass[broadcast_indices(mass.shape, i)])
-    )
+    """`x` over the sums of a softmax, which are zero only where its rows are empty."""
+
+    def element(i: Indices) -> Expr:
+        total = mass[broadcast_indices(mass.shape, i)]
+        return x[i] * (1 / select(total.equal(0), 1, total))
+
+    return compute("softmax", x.shape, element)
 
 
 @operator(Kind.REDUCTION)

@@ -14,6 +14,7 @@ from tensorkiln.graph.pattern import anything, constant, op
 from tensorkiln.passes.rewrite import Rewriting, Rule, rewrite, rule
 
 RULES: list[Rule] = []
+_LEAST_SCALE, _LARGEST = 2.0**-60, 2.0**20
 _MOST_COPIED_BYTES = 1 << 30
 """Folding copies the weights. In a larger model the scales stay, as cheap epilogues."""
 _LAYER = op("conv matmul", anything("x"), constant("w")).named("layer")
@@ -32,11 +33,15 @@ def _is_per_channel(factor: Value, layer: Value) -> bool:
     if factor.rank > layer.rank or factor.data is None or factor.dtype not in (FLOAT32, FLOAT64):
         return False
     others_are_one = all(extent == 1 for other, extent in enumerate(shape) if other != axis)
-    return (
-        others_are_one
-        and shape[axis] in (1, layer.shape[axis])
-        and bool(np.isfinite(factor.data).all())
-    )
+    return others_are_one and shape[axis] in (1, layer.shape[axis]) and is_moderate(factor, least=0)
+
+
+def is_moderate(constant: Value, least: float = _LEAST_SCALE) -> bool:
+    """Whether applying it earlier cannot overflow, underflow, or undo a deliberate rounding."""
+    if constant.data is None:
+        return False
+    sizes = np.abs(constant.data[constant.data != 0])
+    return bool(((sizes > least) & (sizes < _LARGEST)).all())
 
 
 @rule(RULES, _LAYER * constant("scale"))
@@ -52,6 +57,8 @@ def scale_into_weights(
     biased: Value | None = None,
 ) -> Value | None:
     if b.is_shared(layer) or (biased and b.is_shared(biased)) or not _is_per_channel(scale, layer):
+        return None
+    if not is_moderate(scale):
         return None
     assert layer.node
     b.absorb(layer.node)

@@ -47,8 +47,9 @@ def _conv_kind(node: Node) -> str:
     if node.op.name != "conv" or node.inputs[1].data is None or node.inputs[1].rank != 4:
         return "-"
     shape, attributes = node.inputs[1].shape, node.attributes
-    if shape[2:] == attributes["strides"] == (1, 1) and attributes["groups"] == 1:
-        return "p" if set(attributes["before"] + attributes["after"]) == {0} else "-"
+    if shape[2:] == (1, 1) and attributes["groups"] == 1:
+        is_dense = set(attributes["before"] + attributes["after"]) == {0}
+        return "p" if is_dense and attributes["strides"] == (1, 1) else "-"
     return "d" if shape[:2] == (attributes["groups"], 1) else "-"
 
 
@@ -135,6 +136,8 @@ class _Grouping:
             mixing.inputs[0].node is not weights[-1]
             or mixing.outputs[0].shape[:-1] != logits.shape[:-1]
         ):
+            return []
+        if mixing.outputs[0].dtype is not scores[0].outputs[0].dtype:
             return []
         return weights + self._with_epilogue(mixing)
 

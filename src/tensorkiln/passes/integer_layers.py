@@ -17,6 +17,7 @@ from tensorkiln.graph.ir import Graph, Value
 from tensorkiln.graph.pattern import Pattern, anything, constant, op, scalar_of
 from tensorkiln.ir.evaluate import evaluate
 from tensorkiln.ir.index import high
+from tensorkiln.passes.fold_scales import is_moderate
 from tensorkiln.passes.rewrite import Rewriting, Rule, rewrite, rule
 
 RULES: list[Rule] = []
@@ -72,7 +73,9 @@ def integer_layer(
         aligned = (1,) * (w.rank - parameter.rank) + parameter.shape
         if aligned[axis] != parameter.size:
             return None
-    if high(w.size // w.shape[axis]) > _MOST_TERMS:
+    if high(w.size // w.shape[axis]) > _MOST_TERMS or not (
+        is_moderate(scale) and is_moderate(w_scale)
+    ):
         return None
     zeros = _uniform(b, zero), w_zero
     sums = b.apply(f"integer_{result.node.op}", x, w, *zeros, **result.node.attributes)

@@ -115,7 +115,10 @@ class Contraction(Algorithm):
             **_default_tasks(machine, sizes, tile, parts(vectors, tile.vectors), element),
             "depth_block": even_size(depth, _DEPTH_BLOCK, 16) if is_deep else 0,
             "unroll": 1 if arithmetic.adds_apart else unroll,
-            "prefetch": int(depth * vectors * lanes * element > machine.l1_bytes),
+            # One row reads each weight once and in order, which the hardware follows by itself.
+            "prefetch": int(
+                sizes.rows != 1 and depth * vectors * lanes * element > machine.l1_bytes
+            ),
             "threaded": int(machine.is_threaded and not is_small),
         }
 

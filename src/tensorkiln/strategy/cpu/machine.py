@@ -14,6 +14,7 @@ from tensorkiln.ir.node import substitute, variables_of
 
 _TYPICAL_SIZE = 64
 _LIKELY_ROWS = (*range(4, 17), *range(57, 72), *range(250, 265))
+_MOST_VECTORS = 4
 _MOST_TAILS = 8
 """Each size that the last tile of a symbolic extent can have is another copy of the code."""
 
@@ -130,7 +131,7 @@ def _best_tile(machine: Machine, counts: tuple[int, ...], vectors: int, most_row
     tiles = [
         Tile(height, width)
         for height in range(1, min(max(counts), most_rows) + 1)
-        for width in range(1, min(vectors, 4 if height > 3 else 8) + 1)
+        for width in range(1, min(vectors, _MOST_VECTORS) + 1)
         if height * width + (width if height > 1 else 1) + 1 <= usable
     ]
 
