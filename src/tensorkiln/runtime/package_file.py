@@ -16,6 +16,7 @@ MAGIC = b"\x89TKM\r\n\x1a\n"
 FORMAT_VERSION = 1
 
 _PAGE_BYTES = 4096
+_STRETCH_BYTES = 4 << 20
 _PREAMBLE = struct.Struct("<8sII")
 """The magic, the format version, and the checksum of all that lies between it and the weights."""
 _LAYOUT = struct.Struct("<QQIIQ")
@@ -50,7 +51,7 @@ def read_package(path: Path) -> Package:
         with path.open("rb") as file:
             _check_preamble(path, file.read(_PREAMBLE.size))
             content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        return _parse(memoryview(content))
+        return _parse(content)
     except OSError as error:
         raise PackageError(f"Cannot read the package {path}: {error.strerror}.") from None
     except (ValueError, struct.error) as error:
@@ -92,7 +93,17 @@ def _check_preamble(path: Path, preamble: bytes) -> None:
         raise ValueError("its format version is 0")
 
 
-def _parse(content: memoryview) -> Package:
+def _checksum_from(mapping: mmap.mmap, start: int) -> int:
+    """Lets go of each stretch after reading it: a run may never touch most rows of a table."""
+    checksum = 0
+    for position in range(start, len(mapping), _STRETCH_BYTES):
+        checksum = zlib.crc32(memoryview(mapping)[position : position + _STRETCH_BYTES], checksum)
+        mapping.madvise(mmap.MADV_DONTNEED)
+    return checksum
+
+
+def _parse(mapping: mmap.mmap) -> Package:
+    content = memoryview(mapping)
     if len(content) < _HEADER_BYTES:
         raise ValueError("it ends inside its header")
     _, _, checksum = _PREAMBLE.unpack_from(content)
@@ -105,7 +116,7 @@ def _parse(content: memoryview) -> Package:
         )
     if zlib.crc32(content[_PREAMBLE.size : weights_offset]) != checksum:
         raise ValueError("its manifest and code do not match their checksum")
-    if zlib.crc32(content[weights_offset:]) != weights_checksum:
+    if _checksum_from(mapping, weights_offset) != weights_checksum:
         raise ValueError("its weights do not match their checksum")
 
     sizes = struct.Struct(f"<{object_count}Q")
