@@ -10,7 +10,7 @@ import tensorkiln as tk
 from benchmarks.engine import take_turns
 from benchmarks.models import MODELS
 
-TARGET, THREADS, ROUNDS = "llvm -num-cores=2", 2, 7
+TARGET, THREADS, ROUNDS = "llvm -num-cores=2", 2, 11
 
 
 def main(folder):
@@ -29,9 +29,10 @@ def main(folder):
                 label: ("tensorkiln", file, feeds_path, THREADS) for label, file in files.items()
             }
             turns = take_turns(contestants, ROUNDS)
-            dynamic, exact = (np.median([turn["ms"] for turn in turns[label]]) for label in files)
+            times = np.array([[turn["ms"] for turn in turns[label]] for label in files])
+            (dynamic, exact), ratio = np.median(times, axis=1), np.median(times[0] / times[1])
             print(
-                f"| {batch} | {length} | {dynamic:.2f} | {exact:.2f} | {dynamic / exact:.2f} |",
+                f"| {batch} | {length} | {dynamic:.2f} | {exact:.2f} | {ratio:.2f} |",
                 flush=True,
             )
 

@@ -86,7 +86,11 @@ class Winograd(Algorithm):
         tiles, channels, filters = self._sizes(problem)
         count, lanes = typical(tiles), machine.lanes(FLOAT32)
         is_fixed = isinstance(tiles, int)
-        tile = machine.best_tile(tiles, parts(filters, lanes))
+        # Few tiles wait on memory, and narrow panels then keep the threads streaming evenly.
+        vectors = parts(filters, lanes)
+        tile = machine.best_tile(
+            tiles, min(vectors, 2) if count < _LEAST_STREAMING_TILES else vectors
+        )
         tile_bytes = self._points * (channels + tile.vectors * lanes) * FLOAT32.size
         block = max(machine.block_bytes // tile_bytes, 2 * tile.rows)
         is_resident = self._points * channels * filters * FLOAT32.size <= machine.l2_bytes * 3 // 5
