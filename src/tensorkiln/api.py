@@ -22,6 +22,7 @@ def compile(
     model: str | os.PathLike[str] | bytes | onnx.ModelProto,
     target: str | Mapping[str, Any] | Target = "llvm",
     input_shapes: Mapping[str, Sequence[int]] | None = None,
+    database: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Compiles an ONNX model.
 
@@ -31,6 +32,7 @@ def compile(
         model: A path, `hf://OWNER/REPO/FILE`, the bytes of an ONNX file, or an `onnx.ModelProto`.
         target: What to compile for. The default is this CPU, with all its usable cores.
         input_shapes: Shapes by input name, which fix the dimensions that the model leaves open.
+        database: A folder that `tune` wrote. Its best records, and its graph plan, are applied.
 
     Raises:
         TensorkilnError: The model, the target or a shape is wrong or is not supported.
@@ -38,9 +40,11 @@ def compile(
     parsed_target = Target(target)
     source = _source_of(model)
 
+    from tensorkiln.database.store import Database
     from tensorkiln.specialising import compile_or_defer
 
-    return compile_or_defer(source, parsed_target, input_shapes)
+    records = None if database is None else Database.open(database)
+    return compile_or_defer(source, parsed_target, input_shapes, records)
 
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:

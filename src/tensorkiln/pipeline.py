@@ -2,50 +2,59 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 from tensorkiln.base.target import Target
-from tensorkiln.build.host import HostProgram
-from tensorkiln.build.kernels import KernelRequest, build_kernels, deep_recursion
-from tensorkiln.build.package import assemble
-from tensorkiln.codegen.llvm.statements import emit_host
-from tensorkiln.codegen.llvm.toolchain import compile_ir
+from tensorkiln.build.kernels import (
+    Kernel,
+    KernelRequest,
+    attempt_kernels,
+    build_kernels,
+    deep_recursion,
+)
+from tensorkiln.build.package import assemble, input_spec
+from tensorkiln.database.advice import Advice, Pick
+from tensorkiln.database.store import Database
 from tensorkiln.frontend.importer import read_model
 from tensorkiln.frontend.interface import Known
 from tensorkiln.frontend.loading import LoadedModel, Source
-from tensorkiln.graph.ir import Graph
+from tensorkiln.graph.ir import Graph, Node
 from tensorkiln.graph.printer import format_graph
 from tensorkiln.graph.verifier import verify
-from tensorkiln.ir.printer import format_function
 from tensorkiln.passes.fold_scales import fold_scales
 from tensorkiln.passes.fuse import fuse
 from tensorkiln.passes.index_limits import index_limits
 from tensorkiln.passes.integer_layers import integer_layers
 from tensorkiln.passes.recognise import recognise
 from tensorkiln.passes.simplify import simplify
-from tensorkiln.runtime.manifest import Package
-from tensorkiln.strategy.select import select
+from tensorkiln.runtime.manifest import KernelCall, Package, TensorSpec
+from tensorkiln.strategy.select import Selection, candidates, select
 
 Progress = Callable[[str, int, int], None]
 """Is told a stage, and how many of how many of its parts are done."""
 
+PASSES: tuple[Callable[[Graph], Graph], ...] = (
+    simplify,
+    recognise,
+    integer_layers,
+    fold_scales,  # After simplify, which clears the way between a layer and its scale.
+)
 
-def passes_for(target: Target) -> tuple[Callable[[Graph], Graph], ...]:
-    return (
-        simplify,
-        recognise,
-        integer_layers,
-        fold_scales,  # After simplify, which clears the way between a layer and its scale.
-        partial(fuse, cache_bytes=target.cpu.l2_bytes * target.cores // 2),
-    )
+
+def quietly(stage: str, done: int, total: int) -> None:
+    """The `Progress` that shows nothing."""
 
 
 @dataclass(frozen=True)
 class Compiled:
     package: Package
     dumps: dict[str, str]
+    selection: Selection
+    launches: tuple[tuple[Node, KernelRequest], ...]
+    """The node and the kernel behind each of the manifest's `calls`."""
 
 
 def compile_model(
@@ -54,45 +63,113 @@ def compile_model(
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     *,
     known: Known | None = None,
-    progress: Progress | None = None,
+    database: Database | None = None,
+    progress: Progress = quietly,
     dump: Collection[str] = (),
 ) -> Compiled:
     """`dump` names the listings to keep: `graph`, `loops`, `ll` and `asm`."""
-    if progress:
-        progress("Reading the model", 0, 1)
+    progress("Reading the model", 0, 1)
     graph, results = read_model(source, input_shapes, known)
-    compiled = compile_graph(graph, target, progress=progress, dump=dump)
-    manifest = replace(compiled.package.manifest, results=results)
+    compiled = compile_graph(
+        optimise(graph, progress), target, database=database, progress=progress, dump=dump
+    )
+    manifest = replace(compiled.package.manifest, results=results, inputs=input_specs(graph))
     return replace(compiled, package=replace(compiled.package, manifest=manifest))
 
 
-def compile_graph(
-    graph: Graph, target: Target, *, progress: Progress | None = None, dump: Collection[str] = ()
-) -> Compiled:
-    report: Progress = progress or (lambda stage, done, total: None)
-    limits = {value.name: rows for value, rows in index_limits(graph).items() if value.name}
-    listings = any(kind != "graph" for kind in dump)
+def input_specs(graph: Graph) -> tuple[TensorSpec, ...]:
+    """Of a graph as it was imported, with the limits of those inputs that index tables."""
+    limits = index_limits(graph)
+    return tuple(replace(input_spec(x), index_limit=limits.get(x)) for x in graph.inputs)
 
-    passes = passes_for(target)
-    for number, run_pass in enumerate(passes):
-        report("Optimising the graph", number, len(passes))
+
+def optimise(graph: Graph, progress: Progress = quietly) -> Graph:
+    """The passes that know no target."""
+    for number, run_pass in enumerate(PASSES):
+        progress("Optimising the graph", number, len(PASSES))
         graph = run_pass(graph)
         verify(graph)
-    with deep_recursion():
-        graph, choices = select(graph, target)
+    return graph
 
-    requests = {node: KernelRequest(*choice) for node, choice in choices.items()}
-    kernels = build_kernels(list(requests.values()), listings, partial(report, "Compiling kernels"))
-    program = HostProgram(graph, requests, kernels)
-    # The host program is straight-line glue: optimising it would cost more than it could save.
-    with deep_recursion():
-        host = compile_ir(emit_host(program.function, target.cpu), target.cpu, False, listings)
-    packing = partial(report, "Packing weights")
-    package = assemble(graph, target, program, host.data, kernels.values(), limits, packing)
 
-    dumps = {"graph": format_graph(graph)} if "graph" in dump else {}
-    if listings:
-        parts = [kernel.listings for kernel in kernels.values()]
-        parts.append({"loops": format_function(program.function), **host.listings})
-        dumps |= {kind: "\n".join(part[kind] for part in parts) for kind in dump if kind != "graph"}
-    return Compiled(package, dumps)
+def form_kernels(graph: Graph, target: Target) -> Graph:
+    graph = fuse(graph, cache_bytes=target.cpu.l2_bytes * target.cores // 2)
+    verify(graph)
+    return graph
+
+
+def compile_graph(
+    optimised: Graph,
+    target: Target,
+    *,
+    database: Database | None = None,
+    progress: Progress = quietly,
+    dump: Collection[str] = (),
+) -> Compiled:
+    fused = form_kernels(optimised, target)
+    advice = Advice.from_database(database, fused, target) if database else Advice()
+    compiled = build_package(fused, target, advice, progress, dump)
+    if database and all(call.chosen_by == "estimate" for call in compiled.package.manifest.calls):
+        warnings.warn(
+            f"No kernel has a record in {database.folder}. Records serve the target, and the "
+            "input shapes, that they were tuned for.",
+            stacklevel=2,
+        )
+    return compiled
+
+
+def build_package(
+    fused: Graph,
+    target: Target,
+    advice: Advice,
+    progress: Progress = quietly,
+    dump: Collection[str] = (),
+) -> Compiled:
+    listings = any(kind != "graph" for kind in dump)
+    with deep_recursion():
+        selection = select(fused, target, advice.choices)
+        picks = advice.picks(selection)
+    kernels = _build_kernels(picks, listings, partial(progress, "Compiling kernels"))
+    requests = {node: pick.request for node, pick in picks.items()}
+    assembly = assemble(selection.graph, target, requests, kernels, listings)
+    weights = assembly.program.weights.pack(partial(progress, "Packing weights"))
+
+    launched = assembly.program.launched
+    calls = (
+        _described(call, picks[node], node not in selection.origins)
+        for call, node in zip(assembly.manifest.calls, launched, strict=True)
+    )
+    package = Package(replace(assembly.manifest, calls=tuple(calls)), assembly.objects, weights)
+    dumps = {"graph": format_graph(selection.graph)} if "graph" in dump else {}
+    parts = [*(kernel.listings for kernel in kernels.values()), assembly.listings]
+    dumps |= {kind: "\n".join(part[kind] for part in parts) for kind in dump if kind != "graph"}
+    return Compiled(package, dumps, selection, tuple((node, requests[node]) for node in launched))
+
+
+def _build_kernels(
+    picks: dict[Node, Pick], listings: bool, progress: Callable[[int, int], None]
+) -> dict[KernelRequest, Kernel]:
+    """A pick whose stored trace does not build is replaced by the default."""
+    stored = [pick.request for pick in picks.values() if pick.request.trace is not None]
+    kernels, errors = attempt_kernels(stored, listings, progress) if stored else ({}, {})
+    for node, pick in picks.items():
+        if pick.request in errors:
+            reason = str(errors[pick.request]).splitlines()[-1]
+            warnings.warn(
+                f"The stored schedule for {', '.join(node.sources[:1])} does not build, so the "
+                f"default is used: {reason} `validate --prune` removes such records.",
+                stacklevel=2,
+            )
+            with deep_recursion():
+                picks[node] = Pick(
+                    KernelRequest(*candidates(pick.request.problem, False)[0].choice)
+                )
+    rest = [pick.request for pick in picks.values() if pick.request not in kernels]
+    return kernels | build_kernels(rest, listings, progress)
+
+
+def _described(call: KernelCall, pick: Pick, is_conversion: bool) -> KernelCall:
+    call = replace(call, is_conversion=is_conversion, chosen_by=pick.chosen_by)
+    if pick.step is None:
+        return call
+    return replace(call, nanoseconds=round(pick.step.seconds * 1e9), runner_up=pick.step.runner_up)

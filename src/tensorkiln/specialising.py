@@ -17,6 +17,7 @@ from tensorkiln.base.dtypes import DTYPES, Array
 from tensorkiln.base.errors import InputError, ModelError, TensorkilnError, UnsupportedError
 from tensorkiln.base.target import Target
 from tensorkiln.base.text import format_shape
+from tensorkiln.database.store import Database
 from tensorkiln.frontend import NeedsSpecialisingError
 from tensorkiln.frontend.importer import fed_inputs
 from tensorkiln.frontend.inputs import check_given
@@ -34,15 +35,18 @@ MAX_SPECIALISED_ELEMENTS = 1024
 
 
 def compile_or_defer(
-    source: Source, target: Target, input_shapes: Mapping[str, Sequence[int]] | None
+    source: Source,
+    target: Target,
+    input_shapes: Mapping[str, Sequence[int]] | None,
+    database: Database | None = None,
 ) -> Model:
     loaded = load_model(source)
     try:
-        return Model(compile_model(loaded, target, input_shapes).package)
+        return Model(compile_model(loaded, target, input_shapes, database=database).package)
     except NeedsSpecialisingError as error:
         if isinstance(source, onnx.ModelProto):  # The caller may go on to change it.
             loaded = load_model(copy.deepcopy(source))
-        return SpecialisingModel(loaded, target, input_shapes or {}, str(error))
+        return SpecialisingModel(loaded, target, input_shapes or {}, str(error), database)
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,9 @@ class SpecialisingModel(Model):
         target: Target,
         input_shapes: Mapping[str, Sequence[int]],
         reason: str,
+        database: Database | None = None,
     ) -> None:
+        self._database = database
         self._source, self._target, self._reason = source, target, reason
         graph = source.proto.graph
         self._inputs = tuple(map(declared_spec, fed_inputs(graph)))
@@ -205,7 +211,10 @@ class SpecialisingModel(Model):
                 )
         shapes = fixed | {name: feeds.tensors[name].shape for name in needs.shapes}
         known = Known(feeds.forms, {name: feeds.tensors[name].copy() for name in needs.values})
-        return Model(compile_model(self._source, self._target, shapes, known=known).package)
+        compiled = compile_model(
+            self._source, self._target, shapes, known=known, database=self._database
+        )
+        return Model(compiled.package)
 
 
 def _declared_output(info: onnx.ValueInfoProto) -> TensorSpec:

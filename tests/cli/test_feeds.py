@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tensorkiln.base.errors import InputError
-from tensorkiln.cli.feeds import seeded_feeds
+from tensorkiln.runtime.feeds import seeded_feeds
 from tensorkiln.runtime.manifest import TensorSpec
 
 INPUTS = [

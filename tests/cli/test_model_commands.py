@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from tensorkiln.cli import commands
+from tensorkiln.cli.commands import running
 from tests.cli.models import INPUT, OUTPUT, WEIGHT, dense_model, embedding_model
 
 SHAPES = ("--input-shapes", f"{INPUT}:[3,4]")
@@ -39,13 +39,13 @@ def test_open_sizes_come_from_the_inputs(cli):
 
 
 def test_a_mismatch_exits_with_1_unless_it_is_tolerated(cli, monkeypatch):
-    reference_outputs = commands.reference_outputs
+    reference_outputs = running.reference_outputs
 
     def one_percent_off(model, feeds):
         name, outputs = reference_outputs(model, feeds)
         return name, [output * 1.01 for output in outputs]
 
-    monkeypatch.setattr(commands, "reference_outputs", one_percent_off)
+    monkeypatch.setattr(running, "reference_outputs", one_percent_off)
     outcome = cli("run", "dense.onnx", *SHAPES, "--check")
     assert outcome.status == 1 and "MISMATCH" in outcome.stdout
     assert cli("run", "dense.onnx", *SHAPES, "--check", "--tolerance", 0.02).status == 0

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tensorkiln
-from tensorkiln.cli import commands
+from tensorkiln.cli.commands import building
 from tensorkiln.runtime.package_file import write_package
 from tests.runtime.handwritten import MANIFEST, feeds, handwritten_package
 
@@ -105,7 +105,7 @@ def test_bad_input_is_refused_and_writes_nothing(cli, tmp_path, command, message
 
 def test_a_fault_of_our_own_is_not_taken_for_a_mismatch(cli, monkeypatch):
     monkeypatch.delenv("TENSORKILN_TRACEBACK")
-    monkeypatch.setattr(commands, "read_package", lambda path: 1 / 0)
+    monkeypatch.setattr(building, "read_package", lambda path: 1 / 0)
     outcome = cli("inspect", "model.tkm")
     assert outcome.status == 3
     assert "ZeroDivisionError" in outcome.stderr and "Traceback" not in outcome.stderr

@@ -29,5 +29,13 @@ class ScheduleError(TensorkilnError):
     """A schedule step is illegal."""
 
 
+class DatabaseError(TensorkilnError):
+    """A tuning database is missing, cannot be written, or is from a newer release."""
+
+
+class DeviceError(TensorkilnError):
+    """The machine to measure on cannot be reached, or cannot run the target."""
+
+
 class InternalError(Exception):
     """The compiler broke one of its own invariants."""

@@ -15,7 +15,6 @@ from tensorkiln.build.weights import Weights
 from tensorkiln.codegen.llvm import support
 from tensorkiln.graph import work
 from tensorkiln.graph.ir import Graph, Node
-from tensorkiln.graph.workload import Workload
 from tensorkiln.ir.expr import all_of, const, from_index, nonnegative, to_index
 from tensorkiln.ir.index import LIMIT, Index, Symbol, symbol
 from tensorkiln.ir.index_json import index_from_json
@@ -52,6 +51,8 @@ class HostProgram:
         self._code, self.weights = HostCode(), Weights()
         self.memory = HostMemory(self._code, self.weights)
         self.calls: list[KernelCall] = []
+        self.launched: list[Node] = []
+        """The kernel node of each of `calls`."""
         self.failures = self._code.failures
         self.output_slots: list[int | None] = []
         self._requests, self._kernels = requests, kernels
@@ -146,7 +147,7 @@ class HostProgram:
             code.add(Let(defined, from_index(size)))
 
     def _launch(self, node: Node) -> None:
-        code, request, symbols = self._code, self._requests[node], Workload.of(node)[1]
+        code, request, symbols = self._code, self._requests[node], node.attributes["sizes"]
         kernel, steps = self._kernels[request], node.subgraphs[0].nodes
         results = [self.memory.allocate(value, node.sources) for value in node.outputs]
         own = dict(zip(request.problem.workload.symbols, symbols, strict=True))
@@ -173,6 +174,7 @@ class HostProgram:
             code.add(branch(~failed.equal(0), Return(failed + len(self.failures))))
         for step, message in kernel.checks:
             code.failure(steps[step].sources, message)
+        self.launched.append(node)
         self.calls.append(
             KernelCall(
                 kernel=request.symbol,

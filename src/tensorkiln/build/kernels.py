@@ -6,22 +6,25 @@ import hashlib
 import json
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
-from functools import cache, cached_property
+from dataclasses import asdict, dataclass
+from functools import cache, cached_property, partial
 from typing import Any
 
 from tensorkiln.base.cpu import Cpu
 from tensorkiln.build.cache import KernelCache, compiler_fingerprint
-from tensorkiln.build.workers import run_jobs
+from tensorkiln.build.workers import attempt_jobs, run_jobs
 from tensorkiln.codegen.llvm.statements import emit_kernel
 from tensorkiln.codegen.llvm.support import support_ir
 from tensorkiln.codegen.llvm.toolchain import compile_ir
 from tensorkiln.ir.index_json import index_to_json
 from tensorkiln.ir.printer import format_function
-from tensorkiln.schedule import lower
+from tensorkiln.schedule import Schedule, lower, replay
 from tensorkiln.strategy import ALGORITHMS, Problem
+
+BUILD_SECONDS = 60
+"""The longest that a stored trace may take to build."""
 
 _RECURSION_LIMIT = 8000
 """Expressions are walked recursively. Fusion caps their depth, but above Python's default."""
@@ -32,13 +35,17 @@ _recursing = threading.RLock()
 class KernelRequest:
     problem: Problem
     algorithm: str
-    decisions: Mapping[str, int] = field(default_factory=dict, hash=False)
-    """Those that replace the algorithm's defaults."""
+    trace: str | None = None
+    """The steps to replay, as JSON. None stands for the algorithm's default schedule."""
 
     @cached_property
     def text(self) -> str:
-        data = [self.problem.to_json(), self.algorithm, dict(self.decisions)]
-        return json.dumps(data, sort_keys=True)
+        return json.dumps([self.problem.to_json(), self.algorithm, self.trace], sort_keys=True)
+
+    @classmethod
+    def from_text(cls, text: str) -> KernelRequest:
+        problem, algorithm, trace = json.loads(text)
+        return cls(Problem.from_json(problem), algorithm, trace)
 
     @property
     def symbol(self) -> str:
@@ -79,10 +86,24 @@ def deep_recursion() -> Iterator[None]:
             sys.setrecursionlimit(limit)
 
 
+def schedule_of(request: KernelRequest) -> Schedule:
+    algorithm = ALGORITHMS[request.algorithm]
+    with deep_recursion():
+        if request.trace is None:
+            return algorithm.scheduled(request.problem, {})
+        schedule, _ = algorithm.unscheduled(request.problem)
+        replay(schedule, json.loads(request.trace))
+        return schedule
+
+
 def build_kernel(request: KernelRequest, listings: bool = False) -> Kernel:
+    return build_schedule(request, schedule_of(request), listings)
+
+
+def build_schedule(request: KernelRequest, schedule: Schedule, listings: bool = False) -> Kernel:
+    """`schedule` must be the one that the request stands for."""
     problem, cpu = request.problem, request.problem.target.cpu
     with deep_recursion():
-        schedule = ALGORITHMS[request.algorithm].scheduled(problem, request.decisions)
         function = lower(schedule, request.symbol, problem.workload.symbols)
         emitted = emit_kernel(function, cpu)
         loops = {"loops": format_function(function)} if listings else {}
@@ -101,9 +122,7 @@ def build_kernel(request: KernelRequest, listings: bool = False) -> Kernel:
 def run_job(job: bytes) -> bytes:
     """What a worker process runs."""
     text, listings = json.loads(job)
-    problem, algorithm, decisions = json.loads(text)
-    request = KernelRequest(Problem.from_json(problem), algorithm, decisions)
-    return build_kernel(request, listings).to_bytes()
+    return build_kernel(KernelRequest.from_text(text), listings).to_bytes()
 
 
 def build_kernels(
@@ -111,17 +130,39 @@ def build_kernels(
     listings: bool = False,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> dict[KernelRequest, Kernel]:
+    return _build(requests, listings, progress, run_jobs)[0]
+
+
+def attempt_kernels(
+    requests: Sequence[KernelRequest],
+    listings: bool = False,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> tuple[dict[KernelRequest, Kernel], dict[KernelRequest, Exception]]:
+    """For traces from outside, which may fail in any way: what was built, and what was not."""
+    return _build(requests, listings, progress, partial(attempt_jobs, seconds=BUILD_SECONDS))
+
+
+def _build(
+    requests: Sequence[KernelRequest],
+    listings: bool,
+    progress: Callable[[int, int], None],
+    run: Callable[..., Iterator[tuple[int, bytes | Exception]]],
+) -> tuple[dict[KernelRequest, Kernel], dict[KernelRequest, Exception]]:
     distinct, store = list(dict.fromkeys(requests)), KernelCache()
     jobs = {request: json.dumps([request.text, listings]) for request in distinct}
     keys = {request: compiler_fingerprint() + job for request, job in jobs.items()}
     built = {request: data for request in distinct if (data := store.get(keys[request]))}
     missing = [request for request in distinct if request not in built]
+    errors: dict[KernelRequest, Exception] = {}
     progress(len(built), len(distinct))
-    for position, data in run_jobs(run_job, [jobs[request].encode() for request in missing]):
-        built[missing[position]] = data
-        store.put(keys[missing[position]], data)
-        progress(len(built), len(distinct))
-    return {request: Kernel.from_bytes(built[request]) for request in distinct}
+    for position, result in run(run_job, [jobs[request].encode() for request in missing]):
+        if isinstance(result, Exception):
+            errors[missing[position]] = result
+        else:
+            built[missing[position]] = result
+            store.put(keys[missing[position]], result)
+        progress(len(built) + len(errors), len(distinct))
+    return {each: Kernel.from_bytes(built[each]) for each in distinct if each in built}, errors
 
 
 @cache

@@ -1,36 +1,51 @@
-"""Puts the host program, the kernels and the weights together."""
+"""Puts the host program and the kernels together."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from tensorkiln.base.target import Target
 from tensorkiln.build.host import HostProgram
-from tensorkiln.build.kernels import Kernel, support_code
-from tensorkiln.graph.ir import Graph, Value
+from tensorkiln.build.kernels import Kernel, KernelRequest, deep_recursion, support_code
+from tensorkiln.codegen.llvm.statements import emit_host
+from tensorkiln.codegen.llvm.toolchain import compile_ir
+from tensorkiln.graph.ir import Graph, Node, Value
 from tensorkiln.ir.index import Symbol
-from tensorkiln.runtime.manifest import Manifest, Package, TensorSpec
+from tensorkiln.ir.printer import format_function
+from tensorkiln.runtime.manifest import Manifest, TensorSpec
+
+
+@dataclass(frozen=True)
+class Assembly:
+    """All of a package but the weights, which `program.weights` can pack."""
+
+    manifest: Manifest
+    objects: tuple[bytes, ...]
+    program: HostProgram
+    listings: dict[str, str]
+    """Of the host program."""
 
 
 def assemble(
     graph: Graph,
     target: Target,
-    program: HostProgram,
-    host_code: bytes,
-    kernels: Iterable[Kernel],
-    limits: dict[str, int],
-    progress: Callable[[int, int], None],
-) -> Package:
+    requests: Mapping[Node, KernelRequest],
+    kernels: Mapping[KernelRequest, Kernel],
+    listings: bool = False,
+) -> Assembly:
+    program = HostProgram(graph, requests, kernels)
+    # The host program is straight-line glue: optimising it would cost more than it could save.
+    with deep_recursion():
+        host = compile_ir(emit_host(program.function, target.cpu), target.cpu, False, listings)
+        loops = {"loops": format_function(program.function)} if listings else {}
     results = zip(graph.outputs, graph.output_names, program.output_slots, strict=True)
     manifest = Manifest(
         target=target.to_json(),
         architecture=target.cpu.architecture,
         cpu_features=target.cpu.features,
         threads=target.num_cores,
-        inputs=tuple(
-            TensorSpec(x.name or "", x.dtype.name, _shape(x), index_limit=limits.get(x.name or ""))
-            for x in graph.inputs
-        ),
+        inputs=tuple(map(input_spec, graph.inputs)),
         outputs=tuple(
             TensorSpec(name, x.dtype.name, _shape(x), slot=slot) for x, name, slot in results
         ),
@@ -40,8 +55,13 @@ def assemble(
         arena_bytes=program.memory.arena.size,
         unplanned_bytes=program.memory.arena.requested,
     )
-    objects = (support_code(target.cpu), host_code, *(kernel.code for kernel in kernels))
-    return Package(manifest, objects, program.weights.pack(progress))
+    code = (kernels[request].code for request in dict.fromkeys(requests.values()))
+    objects = (support_code(target.cpu), host.data, *code)
+    return Assembly(manifest, objects, program, loops | host.listings)
+
+
+def input_spec(value: Value) -> TensorSpec:
+    return TensorSpec(value.name or "", value.dtype.name, _shape(value))
 
 
 def _shape(value: Value) -> tuple[int | str, ...]:

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
-import mmap
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
-import numpy as np
-
-from tensorkiln.base.dtypes import Array
+from tensorkiln.base.dtypes import Array, DType
 from tensorkiln.build.kernels import KernelRequest
 from tensorkiln.graph.ir import TensorType, Value
 from tensorkiln.ir.evaluate import evaluate
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.tensor import Tensor
 from tensorkiln.runtime.abi import ALIGNMENT
-from tensorkiln.strategy import ALGORITHMS
+from tensorkiln.runtime.memory import weight_memory
+from tensorkiln.strategy import ALGORITHMS, Problem
 
 _SLAB_BYTES = 1 << 24
 """Padding makes a copy, so a large weight is packed this much at a time."""
@@ -27,6 +25,7 @@ class _Entry:
     offset: int
     size: int
     layout: Layout
+    dtype: DType
     array: Callable[[], Array]
 
 
@@ -35,8 +34,7 @@ class Weights:
 
     def __init__(self) -> None:
         self._entries: dict[Hashable, _Entry] = {}
-        self._size = 0
-        self._tensors: dict[KernelRequest, tuple[list[Tensor], dict[str, Tensor]]] = {}
+        self.size = 0
 
     def place(self, constant: Value, layout: Layout) -> int:
         data = constant.data
@@ -47,10 +45,7 @@ class Weights:
         self, request: KernelRequest, operands: Sequence[Value], name: str, layout: Layout
     ) -> int:
         """Places a tensor that a kernel's schedule has computed from its constant operands."""
-        if request not in self._tensors:
-            schedule, _ = ALGORITHMS[request.algorithm].unscheduled(request.problem)
-            self._tensors[request] = schedule.inputs, {t.name: t for t in schedule.defined}
-        inputs, tensors = self._tensors[request]
+        inputs, tensors = _tensors_of(request.problem, request.algorithm)
         tensor = tensors[name]
         known = {t: x.data for t, x in zip(inputs, operands, strict=True) if x.data is not None}
         key = (request, name, *(value for value in operands if value.data is not None))
@@ -63,16 +58,12 @@ class Weights:
         if key not in self._entries:
             size = type.with_layout(layout).bytes
             assert isinstance(size, int)
-            self._entries[key] = _Entry(self._size, size, layout, array)
-            self._size += -(-size // ALIGNMENT) * ALIGNMENT
+            self._entries[key] = _Entry(self.size, size, layout, type.dtype, array)
+            self.size += -(-size // ALIGNMENT) * ALIGNMENT
         return self._entries[key].offset
 
     def pack(self, progress: Callable[[int, int], None]) -> Array:
-        memory = mmap.mmap(-1, max(self._size, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        if hasattr(mmap, "MADV_HUGEPAGE"):  # Streaming weights then needs far fewer page walks.
-            with contextlib.suppress(OSError):
-                memory.madvise(mmap.MADV_HUGEPAGE)
-        block = np.frombuffer(memory, np.uint8, self._size)
+        block = weight_memory(self.size)
         for done, entry in enumerate(self._entries.values(), 1):
             start = entry.offset
             for packed in map(entry.layout.pack, entry.layout.slabs(entry.array(), _SLAB_BYTES)):
@@ -81,3 +72,14 @@ class Weights:
                 start += packed.nbytes
             progress(done, len(self._entries))
         return block
+
+    def integers(self) -> list[tuple[int, bytes]]:
+        """The offset and content of each constant that could hold indices."""
+        entries = (entry for entry in self._entries.values() if entry.dtype.is_integer)
+        return [(entry.offset, entry.layout.pack(entry.array()).tobytes()) for entry in entries]
+
+
+@lru_cache(maxsize=256)
+def _tensors_of(problem: Problem, algorithm: str) -> tuple[list[Tensor], dict[str, Tensor]]:
+    schedule, _ = ALGORITHMS[algorithm].unscheduled(problem)
+    return schedule.inputs, {tensor.name: tensor for tensor in schedule.defined}

@@ -9,8 +9,10 @@ import os
 import subprocess
 import tempfile
 import threading
+import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, suppress
 from multiprocessing.connection import Pipe, wait
 
 from tensorkiln.base import host
@@ -25,6 +27,10 @@ MIN_JOBS = 4
 _LOG_TAIL_BYTES = 4096
 
 
+class TimeLimitError(Exception):
+    """A job was stopped because it took too long."""
+
+
 def run_jobs(
     function: Callable[[bytes], bytes], jobs: Sequence[bytes]
 ) -> Iterator[tuple[int, bytes]]:
@@ -32,17 +38,23 @@ def run_jobs(
 
     `function` must be defined at the top level of a module, and depend on its argument alone.
     """
-    size = min(host.usable_cores(), MAX_WORKERS)
-    if len(jobs) < MIN_JOBS or size == 1:
-        return ((number, function(job)) for number, job in enumerate(jobs))
-    return _run_in_workers(worker_main.name_of(function), jobs, size)
+    if len(jobs) < MIN_JOBS or host.usable_cores() == 1:
+        yield from enumerate(map(function, jobs))
+        return
+    with closing(attempt_jobs(function, jobs)) as attempts:
+        for position, result in attempts:
+            if isinstance(result, Exception):
+                raise result
+            yield position, result
 
 
-def _run_in_workers(
-    function: bytes, jobs: Sequence[bytes], size: int
-) -> Iterator[tuple[int, bytes]]:
+def attempt_jobs(
+    function: Callable[[bytes], bytes], jobs: Sequence[bytes], seconds: float | None = None
+) -> Generator[tuple[int, bytes | Exception], None, None]:
+    """The same, always in workers. A job that fails, crashes or takes `seconds` gives its error."""
+    size, name = min(host.usable_cores(), MAX_WORKERS), worker_main.name_of(function)
     waiting = deque(range(len(jobs)))
-    busy: dict[_Worker, int] = {}
+    busy: dict[Worker, int] = {}
 
     def hand_out() -> None:
         # Sending a large job waits for its worker to start, so start them all before sending any.
@@ -51,20 +63,19 @@ def _run_in_workers(
             busy[worker] = waiting.popleft()
             hired.append(worker)
         for worker in hired:
-            worker.send(function, jobs[busy[worker]])
+            worker.send(name, jobs[busy[worker]], seconds)
 
     try:
         hand_out()
         while busy:
-            ready = wait([worker.connection for worker in busy])
-            worker = next(worker for worker in busy if worker.connection in ready)
-            kind, content = worker.receive()
+            eldest = next(iter(busy))
+            ready = wait([worker.connection for worker in busy], eldest.seconds_left)
+            worker = next((worker for worker in busy if worker.connection in ready), eldest)
+            result = worker.receive()
             position = busy.pop(worker)
             _pool.release(worker, size)
-            if kind != worker_main.RESULT:
-                raise _error_from(kind, content.decode())
             hand_out()
-            yield position, content
+            yield position, result
     finally:
         # After an error, Ctrl-C or an abandoned iterator, these owe replies that nobody will read.
         for worker in busy:
@@ -73,13 +84,17 @@ def _run_in_workers(
 
 def _error_from(kind: bytes, text: str) -> Exception:
     if kind == worker_main.CRASH:
-        return InternalError(f"A compile worker failed:\n{text}")
+        return InternalError(f"A worker process failed:\n{text}")
     error: Exception = worker_main.find(kind)(text)
     return error
 
 
-class _Worker:
+class Worker:
+    """A process that runs one job at a time."""
+
     def __init__(self) -> None:
+        self._seconds: float | None = None
+        self._started = 0.0
         # A file never fills up and blocks the worker, as a pipe that nobody reads would.
         self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self.connection, far_end = Pipe()
@@ -98,18 +113,28 @@ class _Worker:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def send(self, function: bytes, job: bytes) -> None:
-        try:
+    @property
+    def seconds_left(self) -> float | None:
+        if self._seconds is None:
+            return None
+        return max(self._started + self._seconds - time.monotonic(), 0)
+
+    def send(self, function: bytes, job: bytes, seconds: float | None = None) -> None:
+        with suppress(OSError):  # It has died, and `receive` will say how.
             self.connection.send_bytes(function)
             self.connection.send_bytes(job)
-        except OSError:
-            raise self._obituary() from None
+        self._seconds, self._started = seconds, time.monotonic()
 
-    def receive(self) -> tuple[bytes, bytes]:
+    def receive(self) -> bytes | Exception:
         try:
-            return self.connection.recv_bytes(), self.connection.recv_bytes()
+            if not self.connection.poll(self.seconds_left):
+                self._process.kill()
+                self._process.wait()
+                return TimeLimitError(f"It was stopped after {self._seconds:.3g} s.")
+            kind, content = self.connection.recv_bytes(), self.connection.recv_bytes()
         except (EOFError, OSError):
-            raise self._obituary() from None
+            return self._obituary()
+        return content if kind == worker_main.RESULT else _error_from(kind, content.decode())
 
     def stop(self) -> None:
         self._process.kill()
@@ -130,7 +155,7 @@ class _Worker:
         ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
         output = self._log.read().decode(errors="replace")
-        return InternalError(f"A compile worker {ending}.\n{output}".rstrip())
+        return InternalError(f"A worker process {ending}.\n{output}".rstrip())
 
 
 class _Pool:
@@ -139,8 +164,8 @@ class _Pool:
     def __init__(self) -> None:
         # Re-entrant, because collecting an abandoned iterator discards workers at any moment.
         self._lock = threading.RLock()
-        self._workers: set[_Worker] = set()
-        self._idle: list[_Worker] = []
+        self._workers: set[Worker] = set()
+        self._idle: list[Worker] = []
         atexit.register(self._stop_idle)
         os.register_at_fork(
             before=self._lock.acquire,
@@ -148,7 +173,7 @@ class _Pool:
             after_in_child=self._start_afresh,
         )
 
-    def acquire(self, size: int, *, insist: bool) -> _Worker | None:
+    def acquire(self, size: int, *, insist: bool) -> Worker | None:
         """A free worker. A caller that has none insists, and may exceed `size` rather than wait."""
         with self._lock:
             while self._idle:
@@ -158,18 +183,18 @@ class _Pool:
                 self.discard(worker)
             if len(self._workers) >= size and not insist:
                 return None
-            worker = _Worker()
+            worker = Worker()
             self._workers.add(worker)
             return worker
 
-    def release(self, worker: _Worker, size: int) -> None:
+    def release(self, worker: Worker, size: int) -> None:
         with self._lock:
-            if len(self._idle) < size:
+            if len(self._idle) < size and worker.is_alive:
                 self._idle.append(worker)
             else:
                 self.discard(worker)
 
-    def discard(self, worker: _Worker) -> None:
+    def discard(self, worker: Worker) -> None:
         with self._lock:
             if worker in self._workers:
                 self._workers.remove(worker)

@@ -30,6 +30,16 @@ def describe_package(package: Package) -> Report:
     }
 
 
+def describe_tuning(package: Package) -> Report:
+    calls = package.manifest.calls
+    return {
+        "kernels_with_records": len(
+            {call.kernel for call in calls if call.chosen_by != "estimate"}
+        ),
+        "plan_applied": any(call.chosen_by == "plan" for call in calls),
+    }
+
+
 def _describe_tensor(spec: TensorSpec) -> Report:
     return {"name": spec.name, "dtype": spec.dtype, "shape": spec.shape}
 
@@ -39,6 +49,9 @@ def show_compile(report: Report) -> None:
         f"Wrote {report['package']} for {report['target']} in {report['seconds']:.1f} s: "
         f"{_count(report['kernels'], 'kernel')}, {_size(report['weight_bytes'])} of weights."
     )
+    if tuning := report.get("tuning"):
+        plan = ", and the graph plan was applied" if tuning["plan_applied"] else ""
+        say(f"{tuning['kernels_with_records']} of {report['kernels']} had a tuning record{plan}.")
     for path in report["dumps"].values():
         say(f"Wrote {path}.")
 

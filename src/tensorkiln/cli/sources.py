@@ -8,10 +8,10 @@ from tensorkiln.base.dtypes import Array
 from tensorkiln.base.errors import PackageError, TargetError, TensorkilnError, UnsupportedError
 from tensorkiln.base.target import Target
 from tensorkiln.base.text import quote_all
-from tensorkiln.cli.feeds import checked_feeds, seeded_feeds
 from tensorkiln.cli.npz import read_npz
 from tensorkiln.cli.shapes import Shapes
 from tensorkiln.cli.terminal import progress_bar
+from tensorkiln.runtime.feeds import checked_feeds, seeded_feeds
 from tensorkiln.runtime.library import host_mismatch
 from tensorkiln.runtime.manifest import Package
 from tensorkiln.runtime.model import Model, package_of
@@ -38,12 +38,20 @@ def make_target(description: str | None, threads: int | None = None) -> Target:
 
 
 def compile_file(
-    path: Path, target: Target, shapes: Shapes, dump: Collection[str] = ()
+    path: Path,
+    target: Target,
+    shapes: Shapes,
+    dump: Collection[str] = (),
+    database: Path | None = None,
 ) -> tuple[Package, dict[str, str]]:
     with progress_bar() as progress:
+        from tensorkiln.database.store import Database
         from tensorkiln.pipeline import compile_model
 
-        compiled = compile_model(path, target, shapes or None, progress=progress, dump=dump)
+        records = Database.open(database) if database else None
+        compiled = compile_model(
+            path, target, shapes or None, database=records, progress=progress, dump=dump
+        )
     return compiled.package, compiled.dumps
 
 
@@ -63,17 +71,23 @@ def _not_tensors(names: Sequence[str]) -> TensorkilnError:
 
 
 def _package_for(
-    path: Path, target: Target, shapes: Shapes, arrays: dict[str, Array] | None
+    path: Path,
+    target: Target,
+    shapes: Shapes,
+    arrays: dict[str, Array] | None,
+    database: Path | None,
 ) -> Package:
     """A model whose ranks or axes depend on its inputs is specialised on these."""
+    from tensorkiln.database.store import Database
     from tensorkiln.frontend import NeedsSpecialisingError
     from tensorkiln.frontend.loading import load_model
     from tensorkiln.specialising import SpecialisingModel
 
     try:
-        return compile_file(path, target, shapes)[0]
+        return compile_file(path, target, shapes, (), database)[0]
     except NeedsSpecialisingError as error:
-        model = SpecialisingModel(load_model(path), target, shapes, str(error))
+        records = Database.open(database) if database else None
+        model = SpecialisingModel(load_model(path), target, shapes, str(error), records)
         if others := [spec.name for spec in model.inputs if spec.kind != "tensor"]:
             raise _not_tensors(others) from None
         if arrays is None:
@@ -82,15 +96,22 @@ def _package_for(
 
 
 def open_session(
-    path: Path, target: str | None, threads: int | None, shapes: Shapes, inputs: Path | None
+    path: Path,
+    target: str | None,
+    threads: int | None,
+    shapes: Shapes,
+    inputs: Path | None,
+    database: Path | None,
 ) -> Session:
     arrays = None if inputs is None else read_npz(inputs)
     if is_package(path):
-        refuse_for_package(path, {"--target": target})
+        refuse_for_package(path, {"--target": target, "--database": database})
         package = read_package(path)
     else:
         given_shapes = {name: array.shape for name, array in (arrays or {}).items()}
-        package = _package_for(path, make_target(target, threads), given_shapes | shapes, arrays)
+        package = _package_for(
+            path, make_target(target, threads), given_shapes | shapes, arrays, database
+        )
     if mismatch := host_mismatch(package.manifest):
         raise PackageError(mismatch)
 

@@ -6,6 +6,7 @@ process or stored.
 
 from __future__ import annotations
 
+import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from typing import Any
 from tensorkiln.base.dtypes import DTYPES, DType
 from tensorkiln.base.errors import InternalError
 from tensorkiln.graph.inference import results_of
-from tensorkiln.graph.ir import Node, indices_in
+from tensorkiln.graph.ir import Graph, Node, TensorType, Value, indices_in
 from tensorkiln.graph.operator import OPERATORS, Compute, Kind, Operator
 from tensorkiln.ir.expr import Fail
 from tensorkiln.ir.index import Symbol, SymInt, symbol
@@ -80,7 +81,15 @@ class Workload:
             ],
             "outputs": [number[value] for value in body.outputs],
         }
-        return cls(json.dumps(data, sort_keys=True, separators=(",", ":"))), tuple(found)
+        return cls.from_json(data), tuple(found)
+
+    @classmethod
+    def from_json(cls, data: Any) -> Workload:
+        return cls(json.dumps(data, sort_keys=True, separators=(",", ":")))
+
+    @cached_property
+    def key(self) -> str:
+        return hashlib.sha256(self.text.encode()).hexdigest()[:32]
 
     @cached_property
     def _data(self) -> Any:
@@ -94,6 +103,19 @@ class Workload:
     def reference(self) -> Expression:
         """The operators' own definitions, to look at. Schedule a fresh `express()` instead."""
         return self.express()
+
+    @cached_property
+    def body(self) -> Graph:
+        """The subgraph of a kernel node that has this workload, over its own symbols."""
+        expression = self.reference
+        inputs = tuple(Value(TensorType(x.dtype, x.shape)) for x in expression.inputs)
+        values, nodes = list(inputs), []
+        for step, (_, positions, _) in zip(expression.steps, self._data["steps"], strict=True):
+            node = Node(step.op, tuple(values[at] for at in positions), step.attributes)
+            node.outputs = tuple(Value(TensorType(x.dtype, x.shape), node) for x in step.results)
+            nodes.append(node)
+            values += node.outputs
+        return Graph(inputs, tuple(nodes), tuple(values[at] for at in self._data["outputs"]))
 
     def express(self, alternatives: Mapping[str, Compute] | None = None) -> Expression:
         """`alternatives` replace the definitions of the operators that they name."""

@@ -105,11 +105,21 @@ class Layout:
         """A view or copy of `array` whose row-major order is this layout, padded with zeros."""
         physical = [extent for extent in self.shape(array.shape) if isinstance(extent, int)]
         by_axis = sorted(range(len(self.parts)), key=lambda position: self.parts[position][0])
-        padded = [1] * self.rank
-        for (axis, _), extent in zip(self.parts, physical, strict=True):
-            padded[axis] *= extent
-        if tuple(padded) != array.shape:
+        if (padded := self._padded(physical)) != array.shape:
             whole = np.zeros(padded, array.dtype)
             whole[tuple(map(slice, array.shape))] = array
             array = whole
         return array.reshape([physical[p] for p in by_axis]).transpose(np.argsort(by_axis))
+
+    def unpack(self, packed: Array, shape: Sequence[int]) -> Array:
+        """Undoes `pack`, for a tensor of this logical shape."""
+        physical = [extent for extent in self.shape(shape) if isinstance(extent, int)]
+        by_axis = sorted(range(len(self.parts)), key=lambda position: self.parts[position][0])
+        whole = packed.reshape(physical).transpose(by_axis).reshape(self._padded(physical))
+        return np.asarray(whole[tuple(map(slice, shape))])
+
+    def _padded(self, physical: Sequence[int]) -> tuple[int, ...]:
+        padded = [1] * self.rank
+        for (axis, _), extent in zip(self.parts, physical, strict=True):
+            padded[axis] *= extent
+        return tuple(padded)

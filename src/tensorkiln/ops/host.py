@@ -30,7 +30,8 @@ DRAW = host_operator("draw")
 numbers also differ from one load of the model to the next."""
 
 KERNEL = host_operator("kernel")
-"""Runs its subgraph as one kernel. Once selected, it has an `algorithm`."""
+"""Runs its subgraph as one kernel. Once selected, it has an `algorithm`, and in `sizes` the value
+of each of its workload's symbols."""
 
 ALIAS = host_operator("alias")
 """Its operand's memory, under another shape."""

@@ -5,7 +5,7 @@ import itertools
 import os
 import struct
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -62,6 +62,8 @@ class Executable:
             raise PackageError(mismatch)
         self.manifest = manifest
         self.threads = threads
+        self.allocate: Callable[[tuple[int, ...], np.dtype[Any]], Array] = np.empty
+        """Gives the memory for a result whose shape is known before the run."""
         self._weights = package.weights
         self._signature = Signature(manifest.inputs)
 
@@ -114,7 +116,7 @@ class Executable:
                 shape = output.shape
                 if output.is_symbolic:
                     shape = tuple(sizes.get(size, size) for size in shape)
-                result = np.empty(shape, output.dtype)
+                result = self.allocate(shape, output.dtype)
                 words.append(address_of(result))
                 words += shape
                 results.append(result)

@@ -1,13 +1,12 @@
-"""The inputs that a command runs a model on: the user's, or seeded ones."""
+"""The inputs that a model is run or tuned on: the user's, or seeded ones."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from tensorkiln.base.dtypes import DTYPES, Array, DType
 from tensorkiln.base.errors import InputError
 from tensorkiln.base.text import format_shape, quote_all
-from tensorkiln.cli.shapes import Shapes
 from tensorkiln.runtime.manifest import TensorSpec
 from tensorkiln.runtime.signature import Signature
 
@@ -15,7 +14,7 @@ _SEED = 0
 
 
 def checked_feeds(
-    inputs: Sequence[TensorSpec], arrays: dict[str, Array], shapes: Shapes
+    inputs: Sequence[TensorSpec], arrays: dict[str, Array], shapes: Mapping[str, tuple[int, ...]]
 ) -> dict[str, Array]:
     """The user's arrays in the form that the model takes, so that no timed call converts them."""
     signature = Signature(inputs)
@@ -37,7 +36,9 @@ def _typed(array: Array, dtype: DType | None) -> Array:
     return array.view(dtype.numpy) if dtype and is_raw else array
 
 
-def seeded_feeds(inputs: Sequence[TensorSpec], shapes: Shapes) -> dict[str, Array]:
+def seeded_feeds(
+    inputs: Sequence[TensorSpec], shapes: Mapping[str, tuple[int, ...]]
+) -> dict[str, Array]:
     """Valid inputs, the same on every run. A shape for one input fixes its symbols in all."""
     signature = Signature(inputs)
     signature.check_known(shapes)

@@ -62,6 +62,13 @@ class KernelCall:
     operations: int | None = None
     traffic_bytes: int | None = None
     """The work of one launch by the operators' definitions, unless it depends on run-time sizes."""
+    is_conversion: bool = False
+    """Whether it only changes a tensor's layout."""
+    chosen_by: str = "estimate"
+    """Or by a tuning `record`, or by a `plan` for the whole graph."""
+    nanoseconds: int | None = None
+    runner_up: str | None = None
+    """What a plan expects of it, and the next best candidate."""
 
 
 @dataclass(frozen=True)

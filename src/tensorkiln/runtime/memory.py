@@ -1,7 +1,9 @@
 """Moves between NumPy arrays and the addresses that generated code uses."""
 
+import contextlib
 import ctypes
 import math
+import mmap
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +22,15 @@ def address_of(array: Array) -> int:
         return ctypes.addressof(_first_byte(array))
     except (TypeError, ValueError):  # It is read-only or empty, or its type is from ml_dtypes.
         return array.ctypes.data
+
+
+def weight_memory(size: int) -> Array:
+    """Zeroed bytes that start on a page."""
+    memory = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if hasattr(mmap, "MADV_HUGEPAGE"):  # Streaming weights then needs far fewer page walks.
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8, size)
 
 
 def adopt(allocation: int, data: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 from tensorkiln.base.errors import ScheduleError
 from tensorkiln.graph.operator import Compute
 from tensorkiln.graph.workload import Expression
+from tensorkiln.ir.index import Index
 from tensorkiln.ir.layout import Layout
 from tensorkiln.schedule import Schedule
 from tensorkiln.strategy.problem import Problem
 
 Decisions: TypeAlias = Mapping[str, int]
+Footprints: TypeAlias = Mapping[str, float]
+Sizer: TypeAlias = Callable[[Index], int]
+"""Gives an extent at the sizes that a kernel is tuned for."""
 
 
 class Algorithm(ABC):
@@ -44,6 +48,17 @@ class Algorithm(ABC):
         return {}
 
     def default_decisions(self, problem: Problem) -> Decisions:
+        return {}
+
+    def space(self, problem: Problem, size: Sizer) -> Mapping[str, Sequence[int]]:
+        """For each decision that a tuner may change, the values to try, in ascending order."""
+        return {}
+
+    def footprints(self, problem: Problem, decisions: Decisions, size: Sizer) -> Footprints | None:
+        """What a cost model should know of these decisions, worked out without scheduling.
+
+        None means that they are not worth a trial, as when a tile would spill.
+        """
         return {}
 
     def unscheduled(self, problem: Problem) -> tuple[Schedule, Expression]:

@@ -1,4 +1,4 @@
-"""Chooses each kernel's algorithm and the layout of its result, by estimate and in graph order.
+"""Gives each kernel an algorithm and layouts: a plan's, or else by estimate and in graph order.
 
 Any kernel can read and write any layout, so a conversion is usually part of a neighbour, and a
 cost in that neighbour's estimate. It is a kernel of its own only where that is cheaper.
@@ -6,7 +6,7 @@ cost in that neighbour's estimate. It is a kernel of its own only where that is 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -46,69 +46,119 @@ def candidates(problem: Problem, any_layout: bool) -> tuple[Candidate, ...]:
     return tuple(sorted(found, key=lambda candidate: candidate.cycles))
 
 
-def select(graph: Graph, target: Target) -> tuple[Graph, dict[Node, Choice]]:
-    """The graph with layouts in its types, and the choice for each of its kernel nodes."""
-    choices: dict[Node, Choice] = {}
-    return _select(graph, target, choices), choices
+@dataclass
+class Selection:
+    graph: Graph
+    """With layouts in its types."""
+    choices: dict[Node, Choice]
+    """For each of its kernel nodes."""
+    origins: dict[Node, Node]
+    """The fused node that each kernel or alias came from. Conversions have none."""
 
 
-def _select(graph: Graph, target: Target, choices: dict[Node, Choice]) -> Graph:
-    b = Builder()
-    new = {value: b.input(value.name, value.type) for value in graph.inputs}
-    users, uses, results = graph.users(), graph.use_counts(), set(graph.outputs)
+def select(graph: Graph, target: Target, planned: Mapping[Node, Choice] | None = None) -> Selection:
+    """The kernel nodes in `planned` get those choices, with the conversions that they need."""
+    selection = Selection(graph, {}, {})
+    selection.graph = _Selector(target, planned or {}, selection).run(graph)
+    return selection
 
-    def add_kernel(inputs: Sequence[Value], body: Graph, choice: Choice) -> Node:
-        layouts = zip(body.outputs, choice.problem.output_layouts, strict=True)
-        types = [value.type.with_layout(layout) for value, layout in layouts]
-        kernel = b.add(KERNEL, inputs, {"algorithm": choice.algorithm}, types, [body])
-        choices[kernel] = choice
-        return kernel
 
-    for node in graph.nodes:
-        b.sources = node.sources
-        inputs, types = [new.get(x, x) for x in node.inputs], [x.type for x in node.outputs]
-        if node.op is not KERNEL:
-            subgraphs = [_select(subgraph, target, choices) for subgraph in node.subgraphs]
-            made = b.add(node.op, inputs, node.attributes, types, subgraphs)
-        elif inputs and _is_alias(node, inputs, node.outputs[0] in results, uses[node.inputs[0]]):
-            made = b.add(ALIAS, inputs, {}, types)
-        else:
-            problem, (body,) = _problem(node, inputs, target), node.subgraphs
-            value, readers = node.outputs[0], users.get(node.outputs[0], [])
-            plain, free = candidates(problem, False)[0], candidates(problem, len(types) == 1)[0]
-            if len(types) == 1 and value not in results and all(x.op is KERNEL for x in readers):
-                made = add_kernel(inputs, body, _for_readers(free.choice, value, readers))
-            elif free.cycles + conversion_cycles(value.shape) < plain.cycles:
-                made = add_kernel(inputs, body, free.choice)
-                copy = _conversion(value.type, made.outputs[0])
-                choice = candidates(_problem(copy, made.outputs, target), False)[0].choice
-                made = add_kernel(made.outputs, copy.subgraphs[0], choice)
+class _Selector:
+    def __init__(self, target: Target, planned: Mapping[Node, Choice], into: Selection) -> None:
+        self._target, self._planned, self._into = target, planned, into
+        self._b = Builder()
+        self._converted: dict[tuple[Value, Layout], Value] = {}
+
+    def run(self, graph: Graph) -> Graph:
+        b = self._b
+        new = {value: b.input(value.name, value.type) for value in graph.inputs}
+        users, uses, results = graph.users(), graph.use_counts(), set(graph.outputs)
+        made: Sequence[Value]
+        for node in graph.nodes:
+            b.sources = node.sources
+            inputs, types = [new.get(x, x) for x in node.inputs], [x.type for x in node.outputs]
+            if choice := self._planned.get(node):
+                inputs = list(map(self._laid_out, inputs, choice.problem.input_layouts))
+            if node.op is not KERNEL:
+                subgraphs = [
+                    _Selector(self._target, {}, self._into).run(each) for each in node.subgraphs
+                ]
+                operands = list(map(self._laid_out, inputs))
+                made = b.add(node.op, operands, node.attributes, types, subgraphs).outputs
+            elif is_alias(node, [x.type.layout for x in inputs], results, uses):
+                alias = b.add(ALIAS, inputs, {}, types)
+                self._into.origins[alias], made = node, alias.outputs
+            elif choice:
+                made = self._add_kernel(node, inputs, choice)
             else:
-                made = add_kernel(inputs, body, plain.choice)
-        new.update(zip(node.outputs, made.outputs, strict=True))
-    return b.finish([new[value] for value in graph.outputs], graph.output_names)
+                value, readers = node.outputs[0], users.get(node.outputs[0], [])
+                is_private = value not in results and all(x.op is KERNEL for x in readers)
+                made = self._by_estimate(node, inputs, readers if is_private else None)
+            new.update(zip(node.outputs, made, strict=True))
+        return b.finish([self._laid_out(new[x]) for x in graph.outputs], graph.output_names)
+
+    def _by_estimate(
+        self, node: Node, inputs: list[Value], readers: list[Node] | None
+    ) -> Sequence[Value]:
+        """`readers` is None if the result is needed in the plain layout."""
+        layouts = (tuple(x.type.layout for x in values) for values in (inputs, node.outputs))
+        problem = Problem(Workload.of(node)[0], self._target, *layouts)
+        value, is_single = node.outputs[0], len(node.outputs) == 1
+        plain, free = candidates(problem, False)[0], candidates(problem, is_single)[0]
+        if is_single and readers is not None:
+            return self._add_kernel(node, inputs, _for_readers(free.choice, value, readers))
+        if free.cycles + conversion_cycles(value.shape) < plain.cycles:
+            return [self._laid_out(x) for x in self._add_kernel(node, inputs, free.choice)]
+        return self._add_kernel(node, inputs, plain.choice)
+
+    def _add_kernel(self, node: Node, inputs: Sequence[Value], choice: Choice) -> Sequence[Value]:
+        layouts = zip(node.outputs, choice.problem.output_layouts, strict=True)
+        types = [value.type.with_layout(layout) for value, layout in layouts]
+        attributes = {"algorithm": choice.algorithm, "sizes": Workload.of(node)[1]}
+        kernel = self._b.add(KERNEL, inputs, attributes, types, node.subgraphs)
+        self._into.choices[kernel], self._into.origins[kernel] = choice, node
+        return kernel.outputs
+
+    def _laid_out(self, value: Value, layout: Layout | None = None) -> Value:
+        """The value in this layout, or the plain one. Its readers share a conversion."""
+        layout = layout or Layout.plain(value.rank)
+        if value.type.layout == layout:
+            return value
+        if (value, layout) not in self._converted:
+            copy, choice = conversion(value.type, layout, self._target)
+            (converted,) = self._add_kernel(copy, [value], choice)
+            assert converted.node
+            del self._into.origins[converted.node]
+            self._converted[value, layout] = converted
+        return self._converted[value, layout]
 
 
-def _problem(kernel: Node, inputs: Sequence[Value], target: Target) -> Problem:
-    layouts = (tuple(x.type.layout for x in values) for values in (inputs, kernel.outputs))
-    return Problem(Workload.of(kernel)[0], target, *layouts)
-
-
-def _conversion(type: TensorType, source: Value) -> Node:
-    """A kernel that copies a value into the plain layout."""
-    b = Builder()
+def conversion(source: TensorType, layout: Layout, target: Target) -> tuple[Node, Choice]:
+    """A kernel that copies a tensor into another layout."""
+    b, type = Builder(), TensorType(source.dtype, source.shape)
     body = b.finish([b.apply("copy", b.input(None, type))])
-    return b.add(KERNEL, [source], {}, [type], [body])
+    node = b.add(KERNEL, [Value(source)], {}, [type], [body])
+    problem = Problem(Workload.of(node)[0], target, (source.layout,), (layout,))
+    return node, candidates(problem, False)[0].choice
 
 
-def _is_alias(kernel: Node, inputs: list[Value], is_result: bool, operand_uses: int) -> bool:
-    """A result can be an alias only of a value that may be written straight to its memory."""
-    if len(inputs) != 1 or any(node.op.name != "reshape" for node in kernel.subgraphs[0].nodes):
+def is_alias(
+    kernel: Node, layouts: Sequence[Layout], results: Container[Value], uses: Mapping[Value, int]
+) -> bool:
+    """Whether a fused node needs no code if its operands have these layouts.
+
+    A result can be an alias only of a value that may be written straight to its memory.
+    """
+    if len(layouts) != 1 or any(node.op.name != "reshape" for node in kernel.subgraphs[0].nodes):
         return False
-    (operand,) = inputs
-    if operand.data is not None or not operand.type.layout.is_row_major(operand.shape):
+    (operand,) = kernel.inputs
+    if operand.data is not None or not layouts[0].is_row_major(operand.shape):
         return False
-    return not is_result or (operand.producer("kernel") is not None and operand_uses == 1)
+    if kernel.outputs[0] not in results:
+        return True
+    producer = operand.producer("kernel")
+    computes = producer and any(x.op.name != "reshape" for x in producer.subgraphs[0].nodes)
+    return bool(computes) and uses[operand] == 1
 
 
 def _for_readers(choice: Choice, value: Value, readers: list[Node]) -> Choice:

@@ -6,7 +6,7 @@ the sequence length.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from tensorkiln import schedule as step
@@ -17,7 +17,8 @@ from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.tensor import Tensor, stages_of
 from tensorkiln.ops.reduction import normalised, softmax_of
 from tensorkiln.schedule import Schedule
-from tensorkiln.strategy.algorithm import Algorithm, Decisions
+from tensorkiln.strategy.algorithm import Algorithm, Decisions, Footprints, Sizer
+from tensorkiln.strategy.cpu import spaces
 from tensorkiln.strategy.cpu.access import contiguous_axis, is_plain_read
 from tensorkiln.strategy.cpu.arithmetic import Arithmetic
 from tensorkiln.strategy.cpu.elements import (
@@ -29,7 +30,7 @@ from tensorkiln.strategy.cpu.elements import (
 )
 from tensorkiln.strategy.cpu.gemm import matmul_as_product, matrix_panels
 from tensorkiln.strategy.cpu.heavy import has_work
-from tensorkiln.strategy.cpu.machine import Machine, even_size, parts, typical
+from tensorkiln.strategy.cpu.machine import Machine, Tile, even_size, parts, typical
 from tensorkiln.strategy.cpu.tiles import Product, accumulate_tile, reduction_unroll, store_tile
 from tensorkiln.strategy.problem import Problem
 
@@ -93,6 +94,38 @@ class Attention(Algorithm):
             "mix_vectors": second.vectors,
             "mix_unroll": reduction_unroll(keys, second),
         }
+
+    def space(self, problem: Problem, size: Sizer) -> Mapping[str, Sequence[int]]:
+        machine, queries = Machine.of(problem.target), problem.heavy[0].results[0].shape[-2]
+        groups = (1, 2, 4, 6, 7, 8, 10, 12, 14, 16, 18, 24, 32, 48, 64)
+        space: dict[str, Sequence[int]] = {
+            "group_rows": [rows for rows in groups if rows <= max(size(queries), 1)],
+            "task_groups": spaces.block_sizes(parts(size(queries), 4)),
+        }
+        for which, each in zip(("score", "mix"), problem.heavy, strict=True):
+            vectors = parts(size(each.results[0].shape[-1]), machine.lanes(each.results[0].dtype))
+            space[f"{which}_rows"] = spaces.tile_heights(machine, queries, size)[:16]
+            space[f"{which}_vectors"] = spaces.tile_widths(vectors)
+            space[f"{which}_unroll"] = spaces.unrollings(each.operands[0].shape[-1])
+        return space
+
+    def footprints(self, problem: Problem, decisions: Decisions, size: Sizer) -> Footprints | None:
+        machine, scores = Machine.of(problem.target), problem.heavy[0].results[0]
+        heads, (queries, keys) = size(product(scores.shape[:-2])), map(size, scores.shape[-2:])
+        group, task = decisions["group_rows"], decisions["group_rows"] * decisions["task_groups"]
+        if task >= 2 * queries + group:
+            return None
+        blocks = parts(queries, task)
+        found = spaces.task_footprints(machine, heads * blocks, queries / (blocks * task))
+        for which, each in zip(("score", "mix"), problem.heavy, strict=True):
+            tile = Tile(decisions[f"{which}_rows"], decisions[f"{which}_vectors"])
+            unroll = decisions[f"{which}_unroll"]
+            if tile.rows > group or not spaces.is_worth_trying(machine, tile, unroll):
+                return None
+            vectors = parts(size(each.results[0].shape[-1]), machine.lanes(scores.dtype))
+            found |= spaces.tile_footprints(machine, tile, unroll, group, vectors, f"{which}_")
+        scores_bytes = group * keys * scores.dtype.size
+        return found | {"tile_l1": scores_bytes / machine.l1_bytes, "weight_passes": blocks}
 
     def schedule(
         self, s: Schedule, expression: Expression, problem: Problem, decisions: Decisions

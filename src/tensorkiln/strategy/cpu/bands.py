@@ -6,7 +6,7 @@ depthwise window share, which a 1x1 before it computes twice.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensorkiln import schedule as step
@@ -17,10 +17,11 @@ from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.tensor import Tensor, compute, reduce
 from tensorkiln.ops import window
 from tensorkiln.schedule import Schedule
-from tensorkiln.strategy.algorithm import Algorithm, Decisions
+from tensorkiln.strategy.algorithm import Algorithm, Decisions, Footprints, Sizer
+from tensorkiln.strategy.cpu import spaces
 from tensorkiln.strategy.cpu.elements import arrange, inline_all_but
 from tensorkiln.strategy.cpu.heavy import has_work, scatter_cycles, stage_channels_last
-from tensorkiln.strategy.cpu.machine import Machine, even_size, parts, typical
+from tensorkiln.strategy.cpu.machine import Machine, Tile, even_size, parts, typical
 from tensorkiln.strategy.cpu.stencil import accumulate_window, staged
 from tensorkiln.strategy.cpu.tiles import accumulate_tile, reduction_unroll, store_tile
 from tensorkiln.strategy.problem import Problem
@@ -82,6 +83,38 @@ class Bands(Algorithm):
         while rows > 2 and not machine.is_balanced(images * parts(height, rows)):
             rows -= 1
         return decisions | {"band_rows": rows}
+
+    def space(self, problem: Problem, size: Sizer) -> Mapping[str, Sequence[int]]:
+        machine, space = Machine.of(problem.target), dict[str, Sequence[int]]()
+        for number, conv in enumerate(problem.heavy):
+            result = conv.results[0]
+            space[f"pixels{number}"] = spaces.tile_heights(machine, result.shape[3], size)[:16]
+            if _is_pointwise(conv):
+                vectors = parts(size(result.shape[1]), machine.lanes(result.dtype))
+                space[f"vectors{number}"] = spaces.tile_widths(vectors)
+                space[f"unroll{number}"] = spaces.unrollings(conv.operands[1].shape[1])
+        return space | {
+            "band_rows": spaces.block_sizes(size(problem.heavy[-1].results[0].shape[2]))
+        }
+
+    def footprints(self, problem: Problem, decisions: Decisions, size: Sizer) -> Footprints | None:
+        machine, rows = Machine.of(problem.target), decisions["band_rows"]
+        images, _, height, _ = map(size, problem.heavy[-1].results[0].shape)
+        bands = parts(height, rows)
+        found = spaces.task_footprints(machine, images * bands, height / (bands * rows))
+        for number, conv in enumerate(problem.heavy):
+            result, unroll = conv.results[0], decisions.get(f"unroll{number}", 1)
+            tile = Tile(decisions[f"pixels{number}"], decisions.get(f"vectors{number}", 1))
+            if not spaces.is_worth_trying(machine, tile, unroll):
+                return None
+            vectors = parts(size(result.shape[1]), machine.lanes(result.dtype))
+            width = size(result.shape[3])
+            found |= spaces.tile_footprints(machine, tile, unroll, width, vectors, f"conv{number}_")
+            if not _is_pointwise(conv):
+                source = conv.operands[0]
+                band_bytes = size(product(source.shape[1:])) * source.dtype.size * rows / height
+                found["block_l2"] = band_bytes / machine.l2_bytes
+        return found
 
     def schedule(
         self, s: Schedule, expression: Expression, problem: Problem, decisions: Decisions

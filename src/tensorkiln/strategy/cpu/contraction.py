@@ -7,7 +7,9 @@ while each panel streams past it, and the next panel is prefetched meanwhile.
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from tensorkiln import schedule as step
 from tensorkiln.graph.workload import Expression
@@ -15,7 +17,8 @@ from tensorkiln.ir.index import Index, ceil_div
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.tensor import Tensor
 from tensorkiln.schedule import Schedule
-from tensorkiln.strategy.algorithm import Algorithm, Decisions
+from tensorkiln.strategy.algorithm import Algorithm, Decisions, Footprints, Sizer
+from tensorkiln.strategy.cpu import spaces
 from tensorkiln.strategy.cpu.access import contiguous_axis, is_plain_read
 from tensorkiln.strategy.cpu.arithmetic import COLUMN_SUMS, Arithmetic
 from tensorkiln.strategy.cpu.elements import (
@@ -87,15 +90,9 @@ class Contraction(Algorithm):
         return cycles + scatter_cycles(problem, sizes.column_axis)
 
     def default_decisions(self, problem: Problem) -> Decisions:
-        machine, sizes, arithmetic = (
-            Machine.of(problem.target),
-            self.sizes(problem),
-            Arithmetic.of(problem),
-        )
+        machine, sizes, arithmetic = _facts(self, problem)
         lanes, element = machine.lanes(arithmetic.sum_type), arithmetic.operand_type.size
         vectors, depth = parts(typical(sizes.columns), lanes), typical(sizes.depth)
-        # A product that is added by a second instruction needs a register to wait in.
-        machine = replace(machine, registers=machine.registers - arithmetic.adds_apart)
         tile = machine.best_tile(sizes.rows, vectors, 14 if sizes.has_even_rows else 8)
         is_deep = (
             depth * tile.vectors * lanes * element > machine.block_bytes
@@ -120,6 +117,57 @@ class Contraction(Algorithm):
                 sizes.rows != 1 and depth * vectors * lanes * element > machine.l1_bytes
             ),
             "threaded": int(machine.is_threaded and not is_small),
+        }
+
+    def space(self, problem: Problem, size: Sizer) -> Mapping[str, Sequence[int]]:
+        machine, sizes, arithmetic = _facts(self, problem)
+        vectors = parts(size(sizes.columns), machine.lanes(arithmetic.sum_type))
+        can_block = sizes.depth == sizes.inner_depth and not arithmetic.dot
+        depths = [n for n in (64, 128, 192, 256, 384, 512, 768, 1024) if n < size(sizes.depth)]
+        return {
+            "tile_rows": spaces.tile_heights(machine, sizes.rows, size),
+            "tile_vectors": spaces.tile_widths(vectors),
+            "block_tiles": spaces.block_sizes(parts(size(sizes.rows), 4)),
+            "task_panels": spaces.block_sizes(vectors),
+            "share_blocks": (0, 1),
+            "depth_block": (0, *depths) if can_block else (0,),
+            "unroll": spaces.unrollings(ceil_div(sizes.inner_depth, arithmetic.group)),
+            "prefetch": (0, 1, 2),
+            "threaded": (0, 1) if machine.is_threaded else (0,),
+        }
+
+    def footprints(self, problem: Problem, decisions: Decisions, size: Sizer) -> Footprints | None:
+        machine, sizes, arithmetic = _facts(self, problem)
+        batch, rows, columns, depth = map(
+            size, (sizes.batch, sizes.rows, sizes.columns, sizes.depth)
+        )
+        lanes, element = machine.lanes(arithmetic.sum_type), arithmetic.operand_type.size
+        tile, vectors = (
+            Tile(decisions["tile_rows"], decisions["tile_vectors"]),
+            parts(columns, lanes),
+        )
+        block, panels = decisions["block_tiles"] * tile.rows, parts(vectors, tile.vectors)
+        strip, stretch = decisions["task_panels"], decisions["depth_block"] or depth
+        if block >= 2 * rows + tile.rows or strip >= 2 * panels:
+            return None  # A smaller block gives the same code.
+        if not spaces.is_worth_trying(machine, tile, decisions["unroll"]):
+            return None
+        blocks, strips = parts(rows, block), parts(panels, strip)
+        tasks = strips * (batch * blocks if decisions["share_blocks"] else 1)
+        fill = min(rows / (blocks * block), 1) if blocks > 1 and decisions["share_blocks"] else 1
+        fill *= panels / (strips * strip) if strips > 1 else 1
+        panel_bytes = stretch * tile.vectors * lanes * element
+        return {
+            **spaces.tile_footprints(machine, tile, decisions["unroll"], rows, vectors),
+            **spaces.task_footprints(machine, tasks if decisions["threaded"] else 1, fill),
+            "panel_l1": panel_bytes / machine.l1_bytes,
+            "tile_l1": stretch * tile.rows * element / machine.l1_bytes,
+            "block_l2": min(block, rows) * size(sizes.row_elements) * element / machine.l2_bytes,
+            "weights_l2": depth * columns * element / machine.l2_bytes,
+            "weight_passes": blocks,
+            "row_passes": strips,
+            "panel_uses": min(block, rows) / tile.rows,
+            "depth": depth,
         }
 
     def schedule(
@@ -208,6 +256,14 @@ class Contraction(Algorithm):
     @abstractmethod
     def depth_axis(self, rows: Tensor) -> int:
         """The axis of `rows` that the innermost reduction loop runs along."""
+
+
+@lru_cache(maxsize=256)
+def _facts(algorithm: Contraction, problem: Problem) -> tuple[Machine, Sizes, Arithmetic]:
+    machine, arithmetic = Machine.of(problem.target), Arithmetic.of(problem)
+    # A product that is added by a second instruction needs a register to wait in.
+    machine = replace(machine, registers=machine.registers - arithmetic.adds_apart)
+    return machine, algorithm.sizes(problem), arithmetic
 
 
 def _default_tasks(

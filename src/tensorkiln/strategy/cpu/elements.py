@@ -11,7 +11,7 @@ from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.node import walk
 from tensorkiln.schedule import Nest, Schedule
 from tensorkiln.strategy.cpu.access import contiguous_axis, continues, innermost_axis, offset_of
-from tensorkiln.strategy.cpu.machine import TASK_CYCLES, Machine, typical
+from tensorkiln.strategy.cpu.machine import Machine, typical
 
 _REDUCTION_VECTORS = 2
 """Independent chains that a long reduction is cut into, to hide the latency of each step."""
@@ -67,10 +67,10 @@ def share_out(
     s: Schedule, machine: Machine, loops: Sequence[str], count: Index, cycles: float
 ) -> None:
     """Runs `count` iterations of these adjacent loops on threads, if that may be worth it."""
-    is_small = isinstance(count, int) and count * cycles < 2 * TASK_CYCLES
+    is_small = isinstance(count, int) and count * cycles < 2 * machine.task_cycles
     if not loops or not machine.is_threaded or is_small:
         return
-    loop, batch = step.fuse(s, loops), int(TASK_CYCLES / 4 / cycles)
+    loop, batch = step.fuse(s, loops), int(machine.task_cycles / 4 / cycles)
     step.parallel(s, step.split(s, loop, batch)[0] if batch > 1 else loop)
 
 
@@ -93,13 +93,13 @@ def map_elements(s: Schedule, machine: Machine, name: str, threaded: bool) -> No
     length, count = (product(axis.extent for axis in part) for part in (axes[-run:], axes[:-run]))
     row, lane = step.split(s, step.fuse(s, loops[-run:]), lanes)
     outer, cycles = loops[:-run], typical(length) * element_cycles(machine, nest)
-    if threaded and (cycles > TASK_CYCLES or (not outer and not isinstance(length, int))):
-        vectors = max(int(TASK_CYCLES / 4 / element_cycles(machine, nest)) // lanes, 1)
+    if threaded and (cycles > machine.task_cycles or (not outer and not isinstance(length, int))):
+        vectors = max(int(machine.task_cycles / 4 / element_cycles(machine, nest)) // lanes, 1)
         piece, row = step.split(s, row, vectors)
         outer, count, cycles = (
             [*outer, piece],
             count * ceil_div(length, vectors * lanes),
-            TASK_CYCLES / 4,
+            machine.task_cycles / 4,
         )
     if threaded:
         share_out(s, machine, outer, count, cycles)

@@ -6,6 +6,9 @@ stage that reads them, which makes one pass over memory of a softmax or a normal
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
 from tensorkiln import schedule as step
 from tensorkiln.graph.workload import Expression
 from tensorkiln.ir.expr import Call, Load
@@ -14,7 +17,7 @@ from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.node import walk
 from tensorkiln.ir.scalar_ops import SCALAR_OPS
 from tensorkiln.schedule import Nest, Schedule
-from tensorkiln.strategy.algorithm import Algorithm, Decisions
+from tensorkiln.strategy.algorithm import Algorithm, Decisions, Sizer
 from tensorkiln.strategy.cpu.access import innermost_axis, offset_of
 from tensorkiln.strategy.cpu.elements import (
     arrange,
@@ -71,10 +74,18 @@ class Generic(Algorithm):
             cycles += _UNTILED_SLOWDOWN * (typical(terms) + (1 << 20))
         return cycles
 
+    def default_decisions(self, problem: Problem) -> Decisions:
+        return {"task_cycles": TASK_CYCLES}
+
+    def space(self, problem: Problem, size: Sizer) -> Mapping[str, Sequence[int]]:
+        if not Machine.of(problem.target).is_threaded:
+            return {}
+        return {"task_cycles": [TASK_CYCLES * 4**power // 16 for power in range(6)]}
+
     def schedule(
         self, s: Schedule, expression: Expression, problem: Problem, decisions: Decisions
     ) -> None:
-        machine = Machine.of(problem.target)
+        machine = replace(Machine.of(problem.target), task_cycles=max(decisions["task_cycles"], 4))
         _settle_stages(s)
         waiting = [nest.name for nest in s.nests.values() if not nest.routine]
         while waiting:
@@ -202,7 +213,9 @@ def _family(
             if len(positions) == 1 and (position := positions.pop()) is not None:
                 own[axis] = nest.axes[position]
         tasks = typical(product(head.axes[axis].extent for axis in own))
-        is_starved = tasks < machine.cores and _total_cycles(machine, nest) > 4 * TASK_CYCLES
+        is_starved = (
+            tasks < machine.cores and _total_cycles(machine, nest) > 4 * machine.task_cycles
+        )
         if own and (len(own) == len(memory_order(s, head)) or not is_starved):
             follows[name], shared = dict(own), set(own)
     return list(follows)[1:], shared

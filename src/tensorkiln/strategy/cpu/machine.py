@@ -15,7 +15,7 @@ from tensorkiln.ir.node import substitute, variables_of
 _TYPICAL_SIZE = 64
 _LIKELY_ROWS = (*range(4, 17), *range(57, 72), *range(250, 265))
 _MOST_VECTORS = 4
-_MOST_TAILS = 8
+MOST_TAILS = 8
 """Each size that the last tile of a symbolic extent can have is another copy of the code."""
 
 _FMA_PORTS, _LOAD_PORTS, _FMA_LATENCY = 2, 2, 4
@@ -68,6 +68,7 @@ class Machine:
     cores: int
     is_threaded: bool
     """A package without `-num-cores` may be loaded on a machine with more cores than this one."""
+    task_cycles: int = TASK_CYCLES
 
     @classmethod
     def of(cls, target: Target) -> Machine:
@@ -117,7 +118,11 @@ class Machine:
         """For rows that are not known, the tile that loses least over a range of counts."""
         if isinstance(rows, int):
             return _best_tile(self, (max(rows, 1),), vectors, most_rows)
-        return _best_tile(self, _LIKELY_ROWS, vectors, min(most_rows, _MOST_TAILS))
+        return _best_tile(self, _LIKELY_ROWS, vectors, min(most_rows, MOST_TAILS))
+
+    def holds(self, tile: Tile) -> bool:
+        """Whether the tile and its operands fit in the registers."""
+        return tile.rows * tile.vectors + (tile.vectors if tile.rows > 1 else 1) < self.registers
 
     def is_balanced(self, tasks: float) -> bool:
         """Whether this many equal tasks, the last perhaps a fraction, keep every core busy."""

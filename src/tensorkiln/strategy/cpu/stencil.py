@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tensorkiln import schedule as step
@@ -14,10 +15,11 @@ from tensorkiln.ir.tensor import Tensor, compute
 from tensorkiln.ops import window
 from tensorkiln.ops.quantised import integer_conv
 from tensorkiln.schedule import Schedule
-from tensorkiln.strategy.algorithm import Algorithm, Decisions
+from tensorkiln.strategy.algorithm import Algorithm, Decisions, Sizer
+from tensorkiln.strategy.cpu import spaces
 from tensorkiln.strategy.cpu.elements import arrange, inline_all_but, map_elements, share_out
 from tensorkiln.strategy.cpu.heavy import has_work, scatter_cycles, stage_channels_last
-from tensorkiln.strategy.cpu.machine import Machine, even_size, parts, typical
+from tensorkiln.strategy.cpu.machine import TASK_CYCLES, Machine, even_size, parts, typical
 from tensorkiln.strategy.problem import Problem
 
 _LONGEST_UNROLLED_ROW = 7
@@ -64,12 +66,21 @@ class Stencil(Algorithm):
 
     def default_decisions(self, problem: Problem) -> Decisions:
         width = problem.heavy[0].results[0].shape[-1]
-        return {"tile_pixels": even_size(width, 8) if isinstance(width, int) else 4}
+        pixels = even_size(width, 8) if isinstance(width, int) else 4
+        return {"tile_pixels": pixels, "task_cycles": TASK_CYCLES}
+
+    def space(self, problem: Problem, size: Sizer) -> Mapping[str, Sequence[int]]:
+        machine, width = Machine.of(problem.target), problem.heavy[0].results[0].shape[-1]
+        return {
+            "tile_pixels": spaces.tile_heights(machine, width, size)[:16],
+            "task_cycles": [TASK_CYCLES * 4**power // 16 for power in range(5)],
+        }
 
     def schedule(
         self, s: Schedule, expression: Expression, problem: Problem, decisions: Decisions
     ) -> None:
-        machine, (heavy,) = Machine.of(problem.target), expression.heavy
+        machine = replace(Machine.of(problem.target), task_cycles=max(decisions["task_cycles"], 4))
+        (heavy,) = expression.heavy
         shape = heavy.results[0].shape
         lanes = machine.lanes(heavy.results[0].dtype)
         sums = s.nest(heavy.results[0].name).inputs[0]

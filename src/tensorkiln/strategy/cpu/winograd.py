@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensorkiln import schedule as step
@@ -13,7 +13,8 @@ from tensorkiln.ir.index import Index, Shape, ceil_div, product
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.tensor import Tensor, compute
 from tensorkiln.schedule import Schedule
-from tensorkiln.strategy.algorithm import Algorithm, Decisions
+from tensorkiln.strategy.algorithm import Algorithm, Decisions, Footprints, Sizer
+from tensorkiln.strategy.cpu import spaces
 from tensorkiln.strategy.cpu.elements import arrange, inline_all_but
 from tensorkiln.strategy.cpu.heavy import has_work, scatter_cycles, stage_channels_last
 from tensorkiln.strategy.cpu.machine import (
@@ -113,6 +114,39 @@ class Winograd(Algorithm):
             "share_input": int(is_shared),
             "prefetch": 2,
             "unroll": reduction_unroll(channels, tile),
+        }
+
+    def space(self, problem: Problem, size: Sizer) -> Mapping[str, Sequence[int]]:
+        machine, (tiles, channels, filters) = Machine.of(problem.target), self._sizes(problem)
+        return {
+            "tile_rows": spaces.tile_heights(machine, tiles, size),
+            "tile_vectors": spaces.tile_widths(parts(filters, machine.lanes(FLOAT32))),
+            "block_tiles": spaces.block_sizes(min(parts(size(tiles), 4), 32)),
+            "share_input": (0, 1),
+            "prefetch": (0, 1, 2, 3),
+            "unroll": spaces.unrollings(channels),
+        }
+
+    def footprints(self, problem: Problem, decisions: Decisions, size: Sizer) -> Footprints | None:
+        machine, (tiles, channels, filters) = Machine.of(problem.target), self._sizes(problem)
+        tile, count = Tile(decisions["tile_rows"], decisions["tile_vectors"]), size(tiles)
+        lanes, block = machine.lanes(FLOAT32), decisions["block_tiles"] * tile.rows
+        if block >= 2 * count + tile.rows or not spaces.is_worth_trying(
+            machine, tile, decisions["unroll"]
+        ):
+            return None
+        vectors, blocks, block = parts(filters, lanes), parts(count, block), min(block, count)
+        tasks = blocks * (parts(vectors, tile.vectors) if decisions["share_input"] else 1)
+        width, point_bytes = tile.vectors * lanes, self._points * FLOAT32.size
+        return {
+            **spaces.tile_footprints(machine, tile, decisions["unroll"], block, vectors),
+            **spaces.task_footprints(machine, tasks, count / (blocks * block)),
+            "panel_l1": channels * width * FLOAT32.size / machine.l1_bytes,
+            "block_l2": block * (channels + width) * point_bytes / machine.l2_bytes,
+            "weights_l2": channels * filters * point_bytes / machine.l2_bytes,
+            "weight_passes": blocks,
+            "panel_uses": block / tile.rows,
+            "depth": channels,
         }
 
     def schedule(

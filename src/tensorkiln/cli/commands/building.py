@@ -1,0 +1,94 @@
+"""`compile` and `inspect`."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tensorkiln.base.errors import TensorkilnError
+from tensorkiln.base.files import atomic_write
+from tensorkiln.base.target_syntax import format_target
+from tensorkiln.cli import reports
+from tensorkiln.cli.options import (
+    DatabaseOption,
+    DumpOption,
+    JsonOption,
+    ModelArgument,
+    OnnxArgument,
+    ShapesOption,
+    TargetOption,
+    ThreadsOption,
+    check_destination,
+    code_forms,
+    publish,
+    shapes_of,
+)
+from tensorkiln.cli.sources import compile_file, make_target, refuse_for_package
+from tensorkiln.hub import local_path
+from tensorkiln.runtime.package_file import is_package, read_package, write_package
+
+
+def compile(
+    model: OnnxArgument,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="Default: the model's name with .tkm, in this folder."),
+    ] = None,
+    target: TargetOption = None,
+    input_shapes: ShapesOption = None,
+    threads: ThreadsOption = None,
+    database: DatabaseOption = None,
+    dump_code: DumpOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Compile a model into a package."""
+    parsed_target = make_target(target, threads)
+    shapes, forms = shapes_of(input_shapes), code_forms(dump_code)
+    path = local_path(model)
+    if is_package(path):
+        raise TensorkilnError(f"{path} is a package, and compile takes an ONNX model.")
+    output = output or Path(f"{path.stem}.tkm")
+    dump_paths = {form: Path(f"{output}.{form}") for form in forms}
+    for destination in (output, *dump_paths.values()):
+        check_destination(destination, path)
+
+    start = time.perf_counter()
+    package, dumps = compile_file(path, parsed_target, shapes, forms, database)
+    write_package(package, output)
+    for form, destination in dump_paths.items():
+        with atomic_write(destination) as file:
+            file.write(dumps[form].encode(errors="backslashreplace"))
+    report = {
+        "package": str(output),
+        "target": format_target(package.manifest.target),
+        "kernels": len({call.kernel for call in package.manifest.calls}),
+        **({"tuning": reports.describe_tuning(package)} if database else {}),
+        "weight_bytes": package.weights.nbytes,
+        "seconds": time.perf_counter() - start,
+        "dumps": {form: str(destination) for form, destination in dump_paths.items()},
+    }
+    publish(report, reports.show_compile, as_json)
+
+
+def inspect(
+    model: ModelArgument,
+    target: TargetOption = None,
+    input_shapes: ShapesOption = None,
+    database: DatabaseOption = None,
+    dump_code: DumpOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show a model's inputs, outputs, kernels and memory."""
+    shapes, forms = shapes_of(input_shapes), code_forms(dump_code)
+    path = local_path(model)
+    if is_package(path):
+        flags = {"--target": target, "--input-shapes": input_shapes, "--dump-code": dump_code}
+        refuse_for_package(path, flags | {"--database": database})
+        report = reports.describe_package(read_package(path))
+    else:
+        package, dumps = compile_file(path, make_target(target), shapes, forms, database)
+        report = reports.describe_package(package)
+        if forms:
+            report["code"] = {form: dumps[form] for form in forms}
+    publish(report, reports.show_inspect, as_json)

@@ -1,0 +1,1 @@
+"""Workloads, tuning records and graph plans on disk. docs/database-format.md has the format."""

@@ -1,0 +1,124 @@
+"""What a database has to say about one compile."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tensorkiln.base.errors import DatabaseError
+from tensorkiln.base.target import Target
+from tensorkiln.base.target_syntax import format_target
+from tensorkiln.build.kernels import KernelRequest
+from tensorkiln.database.records import Plan, Record, Step, device_of, place_of
+from tensorkiln.database.store import Database
+from tensorkiln.database.structure import structural_keys
+from tensorkiln.graph.ir import Graph, Node
+from tensorkiln.graph.workload import Workload
+from tensorkiln.strategy import Problem
+from tensorkiln.strategy.select import Choice, Selection
+
+_PLAN_OPTIONS = {"libs": [], "winograd": 1}
+"""The options, with their defaults, that change what a plan may choose from."""
+
+
+@dataclass(frozen=True)
+class Pick:
+    request: KernelRequest
+    chosen_by: str = "estimate"
+    step: Step | None = None
+
+
+@dataclass(frozen=True)
+class Advice:
+    database: Database = field(default_factory=Database)
+    plan: Plan | None = None
+    planned: Mapping[Node, Pick] = field(default_factory=dict)
+
+    @classmethod
+    def following(cls, plan: Plan, database: Database, fused: Graph, target: Target) -> Advice:
+        """Raises `DatabaseError` if the plan does not fit the graph."""
+        planned = {}
+        for node, key in structural_keys(fused)[1].items():
+            workload, step = Workload.of(node)[0], plan.steps.get(key)
+            if step is None or plan.kernels[step.kernel].workload != workload.key:
+                raise DatabaseError(f"it has no step for {', '.join(node.sources)}")
+            planned[node] = Pick(plan.kernels[step.kernel].request(workload, target), "plan", step)
+        return cls(database, plan, planned)
+
+    @classmethod
+    def from_database(cls, database: Database, fused: Graph, target: Target) -> Advice:
+        """With the latest plan for this graph and target. It warns of any that it cannot use."""
+        if not database.plans:
+            return cls(database)
+        key = structural_keys(fused)[0]
+        for_graph = [plan for plan in database.plans if plan.graph == key]
+        usable = [plan for plan in for_graph if _is_for(plan, target)]
+        if usable:
+            plan = max(reversed(usable), key=lambda plan: plan.timestamp)
+            try:
+                return cls.following(plan, database, fused, target) if plan.steps else cls(database)
+            except DatabaseError as error:
+                reason = f"the one at {database.source_of(plan)} is damaged: {error}"
+        elif for_graph:
+            other = for_graph[-1]
+            reason = (
+                f"this model's is for another target, {format_target({'kind': '?'} | other.target)}"
+                f" ({other.machine.cpu}, {other.machine.cores} cores)"
+            )
+        else:
+            reason = "those in the database are for another model, input shapes or target"
+        warnings.warn(f"No graph plan was applied: {reason}.", stacklevel=2)
+        return cls(database)
+
+    @property
+    def choices(self) -> dict[Node, Choice]:
+        requests = ((node, pick.request) for node, pick in self.planned.items())
+        return {node: Choice(request.problem, request.algorithm) for node, request in requests}
+
+    def picks(self, selection: Selection) -> dict[Node, Pick]:
+        """The schedule of each kernel. A record that won after the plan was made overrides it."""
+        best: dict[Problem, tuple[Record, KernelRequest] | None] = {}
+        picks = {}
+        for node, choice in selection.choices.items():
+            if choice.problem not in best:
+                best[choice.problem] = best_record(self.database, choice.problem)
+            origin, won = selection.origins.get(node), best[choice.problem]
+            planned = self.planned.get(origin) if origin else self._conversion(choice)
+            if planned and self.plan and not (won and _overrides(won[0], self.plan, planned)):
+                picks[node] = planned
+            else:
+                picks[node] = Pick(won[1], "record") if won else Pick(KernelRequest(*choice))
+        return picks
+
+    def _conversion(self, choice: Choice) -> Pick | None:
+        for step in self.plan.conversions if self.plan else ():
+            assert self.plan
+            kernel = self.plan.kernels[step.kernel]
+            place = kernel.workload, kernel.input_layouts, kernel.output_layouts
+            if place == place_of(choice.problem):
+                return Pick(KernelRequest(*choice), "plan", step)
+        return None
+
+
+def best_record(database: Database, problem: Problem) -> tuple[Record, KernelRequest] | None:
+    """The fastest winner that the target allows."""
+    for record in database.winners(problem):
+        try:
+            return record, record.kernel.request(problem.workload, problem.target)
+        except DatabaseError:
+            continue
+    return None
+
+
+def _overrides(record: Record, plan: Plan, planned: Pick) -> bool:
+    is_library = planned.request.trace is None
+    return record.timestamp > plan.timestamp and not is_library
+
+
+def _is_for(plan: Plan, target: Target) -> bool:
+    def options(fields: Mapping[str, Any]) -> list[Any]:
+        return [fields.get(name, default) for name, default in _PLAN_OPTIONS.items()]
+
+    return plan.device == device_of(target) and options(plan.target) == options(target.to_json())

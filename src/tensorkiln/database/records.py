@@ -1,0 +1,185 @@
+"""What the lines of a database hold. These classes are the schema."""
+
+from __future__ import annotations
+
+import json
+import statistics
+from collections.abc import Hashable, Sequence
+from typing import Annotated, Any, Literal, TypeAlias
+
+from msgspec import Meta, Raw, Struct
+
+from tensorkiln.base.errors import DatabaseError
+from tensorkiln.base.target import Target
+from tensorkiln.build.kernels import KernelRequest
+from tensorkiln.graph.workload import Workload
+from tensorkiln.ir.layout import Layout
+from tensorkiln.strategy import ALGORITHMS, Problem
+
+FORMAT_VERSION = 1
+
+Seconds: TypeAlias = Annotated[float, Meta(gt=0)]
+Status: TypeAlias = Literal["measured", "failed", "won", "lost"]
+
+
+class Line(Struct, gc=False):
+    version: Annotated[int, Meta(ge=1)]
+
+
+class StoredWorkload(Line, gc=False):
+    key: str
+    workload: Raw
+
+
+class Machine(Struct, frozen=True, gc=False):
+    """What a target came to where it was tuned: `llvm` is another CPU on every machine."""
+
+    triple: str
+    cpu: str
+    features: tuple[str, ...]
+    cores: int
+
+    @classmethod
+    def of(cls, target: Target) -> Machine:
+        return cls(target.cpu.triple, target.cpu.name, target.cpu.features, target.cores)
+
+
+class Measured(Line, gc=False):
+    target: dict[str, Any]
+    machine: Machine
+    timestamp: float
+
+    @property
+    def device(self) -> Hashable:
+        """Equal wherever one measurement of a kernel can stand for another."""
+        return self.machine, str(self.target.get("kind")), str(self.target.get("device"))
+
+    def resolved_target(self) -> Target:
+        """Its target, with the CPU spelled out if the options alone mean another one here."""
+        target, machine = Target(self.target), self.machine
+        if Machine.of(target) == machine:
+            return target
+        options = {"mtriple": machine.triple, "mcpu": machine.cpu, "num-cores": machine.cores}
+        implied = Target({**self.target, **options, "mattr": []}).cpu.features
+        changes = [f"-{feature}" for feature in implied if feature not in machine.features]
+        changes += [f"+{feature}" for feature in machine.features]
+        return Target({**self.target, **options, "mattr": changes})
+
+
+def device_of(target: Target) -> Hashable:
+    return Machine.of(target), target.kind, str(target.to_json().get("device"))
+
+
+class Scheduled(Struct, gc=False):
+    """One way to compute a workload."""
+
+    workload: str
+    input_layouts: tuple[str, ...]
+    output_layouts: tuple[str, ...]
+    algorithm: str
+    trace: Raw
+    """Left as text: traces are most of a database, and few are ever replayed."""
+    sizes: tuple[Annotated[int, Meta(ge=0)], ...] = ()
+
+    @classmethod
+    def of(cls, request: KernelRequest, sizes: Sequence[int]) -> Scheduled:
+        key, inputs, outputs = place_of(request.problem)
+        trace = Raw((request.trace or "[]").encode())
+        return cls(key, inputs, outputs, request.algorithm, trace, tuple(sizes))
+
+    def request(self, workload: Workload, target: Target) -> KernelRequest:
+        """Raises `DatabaseError` if it does not fit the workload, or the target rules it out."""
+        expression, layouts = workload.reference, []
+        for texts, tensors in (
+            (self.input_layouts, expression.inputs),
+            (self.output_layouts, expression.outputs),
+        ):
+            try:
+                layouts.append(tuple(map(Layout.parse, texts)))
+            except ValueError as error:
+                raise DatabaseError(f"a layout is malformed: {error}") from None
+            if [layout.rank for layout in layouts[-1]] != [tensor.rank for tensor in tensors]:
+                raise DatabaseError("the layouts do not fit the workload")
+        problem = Problem(workload, target, *layouts)
+        if self.algorithm not in ALGORITHMS or not ALGORITHMS[self.algorithm].applies(problem):
+            raise DatabaseError(f"{self.algorithm!r} cannot compute this workload on {target}")
+        return KernelRequest(problem, self.algorithm, trace_text(json.loads(bytes(self.trace))))
+
+
+def trace_text(trace: Any) -> str:
+    return json.dumps(trace, sort_keys=True, separators=(",", ":"))
+
+
+Place: TypeAlias = tuple[str, tuple[str, ...], tuple[str, ...]]
+
+
+def place_of(problem: Problem) -> Place:
+    """Kernels of one place can replace each other: they have one workload and equal layouts."""
+    inputs, outputs = problem.input_layouts, problem.output_layouts
+    return problem.workload.key, tuple(map(str, inputs)), tuple(map(str, outputs))
+
+
+class Record(Measured, gc=False, omit_defaults=True):
+    """One measurement of one kernel."""
+
+    workload: str
+    input_layouts: tuple[str, ...]
+    output_layouts: tuple[str, ...]
+    algorithm: str
+    decisions: dict[str, int]
+    status: Status
+    run_secs: list[Seconds]
+    trace: Raw
+    sizes: tuple[Annotated[int, Meta(ge=0)], ...] = ()
+    anchor: str | None = None
+    anchor_secs: Seconds | None = None
+    """The default kernel that was timed in turns with this one, and its median."""
+    error: str | None = None
+
+    def __post_init__(self) -> None:
+        if not self.run_secs and self.status != "failed":
+            raise ValueError("`run_secs` is empty, and the status is not `failed`")
+
+    @property
+    def place(self) -> Place:
+        return self.workload, self.input_layouts, self.output_layouts
+
+    @property
+    def kernel(self) -> Scheduled:
+        return Scheduled(*self.place, self.algorithm, self.trace, self.sizes)
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.run_secs) if self.run_secs else float("inf")
+
+    @property
+    def ratio(self) -> float:
+        """Its time over its anchor's, which a busier moment or another day does not change."""
+        return self.seconds / (self.anchor_secs or self.seconds) if self.run_secs else float("inf")
+
+
+class Step(Struct, gc=False, omit_defaults=True):
+    """What a plan has for one fused node."""
+
+    kernel: int
+    """A position in the plan's `kernels`."""
+    seconds: float = 0.0
+    runner_up: str | None = None
+
+
+class Plan(Measured, gc=False):
+    """The choice for every kernel of one graph."""
+
+    graph: str
+    kernels: list[Scheduled]
+    steps: dict[str, Step]
+    """By structural key. Empty if the default choices measured faster."""
+    conversions: list[Step]
+    is_optimal: bool
+    predicted_secs: float
+    run_secs: list[Seconds]
+
+    def __post_init__(self) -> None:
+        for step in (*self.steps.values(), *self.conversions):
+            if not 0 <= step.kernel < len(self.kernels) or not 0 <= step.seconds < 1e6:
+                raise ValueError("a step's kernel or time is out of range")

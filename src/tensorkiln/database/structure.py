@@ -1,0 +1,36 @@
+"""Keys for a fused graph and its nodes, which depend on neither names, order nor weight values."""
+
+from __future__ import annotations
+
+import hashlib
+
+from tensorkiln.graph.ir import Graph, Node, Value
+from tensorkiln.graph.workload import Workload
+from tensorkiln.ops.host import KERNEL
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
+
+
+def structural_keys(graph: Graph) -> tuple[str, dict[Node, str]]:
+    """The graph's key, and each kernel's, which covers all that comes before it and after it."""
+    own = {
+        node: Workload.of(node)[0].key if node.op is KERNEL else node.op.name
+        for node in graph.nodes
+    }
+    before: dict[Value, str] = {}
+    for node in graph.nodes:
+        operands = [before.get(value, value.data is None) for value in node.inputs]
+        before |= {x: _digest(own[node], operands, n) for n, x in enumerate(node.outputs)}
+
+    after: dict[Value, list[str]] = {value: ["result"] for value in graph.outputs}
+    keys = {}
+    for node in reversed(graph.nodes):
+        uses = [(before[value], sorted(after.get(value, ()))) for value in node.outputs]
+        key = _digest(own[node], uses)
+        for position, value in enumerate(node.inputs):
+            after.setdefault(value, []).append(f"{key}.{position}")
+        if node.op is KERNEL:
+            keys[node] = key
+    return _digest(sorted(keys.values())), keys

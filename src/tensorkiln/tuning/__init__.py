@@ -1,0 +1,1 @@
+"""Tasks, search, measurement, validation and the graph tuner."""
