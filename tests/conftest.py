@@ -15,6 +15,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--conformance", action="store_true", help="run all of ONNX's node cases, not a sample"
     )
+    parser.addoption("--no-skips", action="store_true", help="fail each test that would skip")
     parser.addoption(
         "--seeds", type=seed_range, metavar="FIRST:END", help="the random graphs to run"
     )
@@ -40,6 +41,22 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("full"):
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("full")])
         items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
+def _fail_if_skipped(report, config):
+    if report.skipped and config.getoption("no_skips") and not hasattr(report, "wasxfail"):
+        report.outcome, report.longrepr = "failed", f"--no-skips: {report.longrepr[2]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item):
+    return _fail_if_skipped((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report(collector):
+    return _fail_if_skipped((yield), collector.config)
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import pytest
 
 from tensorkiln.cli.commands import running
 from tests.cli.models import INPUT, OUTPUT, WEIGHT, dense_model, embedding_model
+from tests.support.tools import CORTEX_A72, needs_emulator
 
 SHAPES = ("--input-shapes", f"{INPUT}:[3,4]")
 
@@ -84,6 +85,18 @@ def test_a_cross_compiled_package_records_its_machine(cli):
     report = cli("compile", "dense.onnx", *SHAPES, "--target", target, "--json").report()
     package = cli("inspect", report["package"], "--json").report()
     assert (package["target"], package["architecture"]) == (target, "aarch64")
+
+
+@needs_emulator
+def test_a_model_for_arm_runs_under_qemu_and_is_never_benchmarked(cli):
+    ran = cli("run", "dense.onnx", *SHAPES, "--target", CORTEX_A72, "--check")
+    assert ran.status == 0, ran.stderr
+    assert "The outputs match" in ran.stdout
+    assert "under qemu, so this time means nothing" in ran.stdout
+    cli("compile", "dense.onnx", *SHAPES, "--target", CORTEX_A72)
+    assert cli("run", "dense.tkm", "--json").report()["emulated"]
+    for command in ("bench", "profile"):
+        assert "nothing of its speed" in cli(command, "dense.tkm").refusal()
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
-import tensorkiln as tk
 from tests.support.models import Fed, compile_for, make_model, node, single_node
 
 COUNT = 40_000
@@ -71,8 +70,8 @@ def test_dropout_follows_its_mode_at_run_time(target):
 def test_draws_are_never_shared_and_only_a_seed_repeats_them(target, seed):
     nodes = [node("RandomUniform", [], name, shape=[COUNT], **seed) for name in "ab"]
     model = make_model(nodes, {}, "a b")
-    first, second = tk.compile(model, target), tk.compile(model, target)
-    draws, again = (np.stack([*each.run({}), *each.run({})]) for each in (first, second))
+    first, second = compile_for(model, target), compile_for(model, target)
+    draws, again = (np.stack([*run({}), *run({})]) for run in (first, second))
     assert np.abs(np.corrcoef(draws) - np.eye(4)).max() < NOISE
     assert np.array_equal(draws, again) == bool(seed)
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
+from tensorkiln.export.emulated import emulate_if_foreign
 from tensorkiln.frontend import import_model
 from tests.support.models import (
     Fed,
@@ -130,7 +131,7 @@ def test_non_zero_in_the_middle_of_a_model(target):
 def test_non_zero_of_a_scalar(target, value):
     expected = np.empty((0, int(value != 0)), np.int64)
     model, feeds = single_node("NonZero", Fed(np.float32(value)))
-    assert_matches(tk.compile(model, target=target).run(feeds), [expected])
+    assert_matches(emulate_if_foreign(tk.compile(model, target)).run(feeds), [expected])
 
 
 def test_compress_takes_a_short_condition_and_refuses_one_that_selects_too_far(target):

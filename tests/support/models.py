@@ -9,6 +9,7 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import tensorkiln as tk
+from tensorkiln.export.emulated import emulate_if_foreign
 from tensorkiln.runtime.model import executable_of, package_of
 from tensorkiln.specialising import SpecialisingModel
 
@@ -125,7 +126,8 @@ def compile_for(model, target, input_shapes=None):
 
     def run(feeds):
         variant = compiled.variant_for(feeds) if type(compiled) is SpecialisingModel else compiled
-        manifest, executable = package_of(variant).manifest, executable_of(variant)
+        executable = executable_of(emulate_if_foreign(variant))
+        manifest = package_of(variant).manifest
         assert manifest.target == target.to_json()
         assert {call.device for call in manifest.calls} <= {target.kind}
         before = executable.launches

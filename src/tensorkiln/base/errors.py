@@ -37,5 +37,9 @@ class DeviceError(TensorkilnError):
     """The machine to measure on cannot be reached, or cannot run the target."""
 
 
+class ToolError(TensorkilnError):
+    """A program that the work needs, such as a linker or an emulator, is missing or has failed."""
+
+
 class InternalError(Exception):
     """The compiler broke one of its own invariants."""

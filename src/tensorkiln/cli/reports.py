@@ -66,6 +66,8 @@ def show_run(report: Report) -> None:
             row.append(f"MISMATCH: {output['mismatch']}" if output["mismatch"] else "ok")
     say_table(headings, rows)
     say(f"\nLatency: {_duration(report['latency_ms'])} (median of {_conditions(report)})")
+    if report.get("emulated"):
+        say("It ran under qemu, so this time means nothing.")
     if check:
         verdict = "match" if check["passed"] else "DO NOT match"
         say(f"The outputs {verdict} {check['reference']} (tolerance {check['tolerance']:g}).")

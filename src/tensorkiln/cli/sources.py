@@ -11,6 +11,7 @@ from tensorkiln.base.text import quote_all
 from tensorkiln.cli.npz import read_npz
 from tensorkiln.cli.shapes import Shapes
 from tensorkiln.cli.terminal import progress_bar
+from tensorkiln.export.emulated import emulate_if_foreign, needs_emulation
 from tensorkiln.runtime.feeds import checked_feeds, seeded_feeds
 from tensorkiln.runtime.library import host_mismatch
 from tensorkiln.runtime.manifest import Package
@@ -25,6 +26,7 @@ class Session:
 
     model: Model
     feeds: dict[str, Array]
+    is_emulated: bool = False
 
 
 def make_target(description: str | None, threads: int | None = None) -> Target:
@@ -102,6 +104,8 @@ def open_session(
     shapes: Shapes,
     inputs: Path | None,
     database: Path | None,
+    *,
+    may_emulate: bool = False,
 ) -> Session:
     arrays = None if inputs is None else read_npz(inputs)
     if is_package(path):
@@ -112,11 +116,13 @@ def open_session(
         package = _package_for(
             path, make_target(target, threads), given_shapes | shapes, arrays, database
         )
-    if mismatch := host_mismatch(package.manifest):
-        raise PackageError(mismatch)
+    is_emulated = needs_emulation(package.manifest)
+    if (mismatch := host_mismatch(package.manifest)) and not (is_emulated and may_emulate):
+        aside = " `tensorkiln run` can emulate it, but that tells nothing of its speed."
+        raise PackageError(mismatch + aside * is_emulated)
 
     if others := [spec.name for spec in output_specs(package.manifest) if spec.kind != "tensor"]:
         raise _not_tensors(others)
     specs = package.manifest.inputs
     feeds = seeded_feeds(specs, shapes) if arrays is None else checked_feeds(specs, arrays, shapes)
-    return Session(Model(package, threads), feeds)
+    return Session(emulate_if_foreign(Model(package, threads)), feeds, is_emulated)

@@ -5,8 +5,8 @@ import itertools
 import os
 import struct
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -14,9 +14,24 @@ from tensorkiln.base.dtypes import DTYPES, Array
 from tensorkiln.base.errors import InputError, InternalError, PackageError
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.library import Library, host_mismatch
-from tensorkiln.runtime.manifest import Package, TensorSpec
+from tensorkiln.runtime.manifest import Manifest, Package, TensorSpec
 from tensorkiln.runtime.memory import address_of, adopt, free
 from tensorkiln.runtime.signature import Signature
+
+
+class Runnable(Protocol):
+    """What `Executable` shares with its counterpart under an emulator."""
+
+    manifest: Manifest
+    threads: int
+    allocate: Callable[[tuple[int, ...], np.dtype[Any]], Array]
+
+    @property
+    def launches(self) -> int: ...
+
+    def time_calls(self, feeds: Mapping[str, Any]) -> Array: ...
+
+    def run(self, feeds: Mapping[str, Any]) -> list[Array]: ...
 
 
 class _Context:
@@ -149,14 +164,19 @@ class Executable:
 
     def _failure(self, context: _Context, status: int) -> Exception:
         context.words[abi.Context.FAILED_CHECK] = 0
-        if not 1 <= status <= len(self.manifest.failures):
-            return InternalError(f"Generated code returned the unknown status {status}.")
-        return InputError(
-            "".join(
-                piece if isinstance(piece, str) else str(context.words[abi.Context.DETAILS + piece])
-                for piece in self.manifest.failures[status - 1].message
-            )
+        return failure_of(self.manifest, status, context.words[:])
+
+
+def failure_of(manifest: Manifest, status: int, context: Sequence[int]) -> Exception:
+    """The error for a status that `tk_run` returned, from the words that it left in its context."""
+    if not 1 <= status <= len(manifest.failures):
+        return InternalError(f"Generated code returned the unknown status {status}.")
+    return InputError(
+        "".join(
+            piece if isinstance(piece, str) else str(context[abi.Context.DETAILS + piece])
+            for piece in manifest.failures[status - 1].message
         )
+    )
 
 
 def _take_output(context: _Context, slot: int, output: _Output) -> Array:

@@ -1,7 +1,7 @@
 """The compiled model that users hold."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 from tensorkiln.base import host
 from tensorkiln.base.errors import InternalError, PackageError, TensorkilnError
 from tensorkiln.base.target_syntax import MAX_CORES
-from tensorkiln.runtime.executable import Executable
+from tensorkiln.runtime.executable import Executable, Runnable
 from tensorkiln.runtime.library import host_mismatch
 from tensorkiln.runtime.manifest import Package, TensorSpec
 from tensorkiln.runtime.manifest_json import check_manifest
@@ -36,8 +36,10 @@ class Model:
                 f"threads must be a whole number from 1 to {MAX_CORES}, not {threads!r}."
             )
         self._package = package
-        is_foreign = host_mismatch(package.manifest) is not None
-        self._executable = None if is_foreign else Executable(package, int(threads))
+        self._threads = int(threads)
+        self._executable: Runnable | None = None
+        if host_mismatch(package.manifest) is None:
+            self._executable = Executable(package, self._threads)
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -75,7 +77,14 @@ def package_of(model: Model) -> Package:
     return model._compiled()._package
 
 
-def executable_of(model: Model) -> Executable:
+def open_with(model: Model, opener: Callable[[Package, int], Runnable]) -> None:
+    """Internal: gives a model that has no way to run on this machine another one."""
+    model = model._compiled()
+    if model._executable is None:
+        model._executable = opener(model._package, model._threads)
+
+
+def executable_of(model: Model) -> Runnable:
     """Internal: the model's running half, which counts launches and times calls.
 
     Raises `PackageError` if this machine cannot run the model.

@@ -63,7 +63,7 @@ def run(
     if outputs is not None:
         check_destination(outputs, path, inputs)
 
-    session = open_session(path, target, threads, shapes, inputs, database)
+    session = open_session(path, target, threads, shapes, inputs, database, may_emulate=True)
     results = session.model.run(session.feeds)
     names = [spec.name for spec in session.model.outputs]
     times = time_runs(session.model, session.feeds, at_least=1, seconds=0.2)
@@ -75,6 +75,7 @@ def run(
         "latency_ms": summarise(times)["median"],
         "runs": len(times),
         "threads": executable_of(session.model).threads,
+        **({"emulated": True} if session.is_emulated else {}),
     }
     if check:
         reference, expected = reference_outputs(path, session.feeds)

@@ -1,0 +1,1 @@
+"""Runs a package outside this process: as a C library, or under an emulator."""

@@ -1,0 +1,80 @@
+"""Finds a C compiler for an architecture, and links a package's code with it."""
+
+import importlib.util
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+
+from tensorkiln.base import host
+from tensorkiln.base.errors import ToolError
+from tensorkiln.runtime.manifest import Package
+
+_OLDEST_GLIBC = "2.17"
+_DIAGNOSTIC_LINES = 20
+
+
+@dataclass(frozen=True)
+class Compiler:
+    """A C compiler that takes GCC's flags, and links."""
+
+    name: str
+    command: tuple[str, ...]
+
+    def run(self, folder: Path, *arguments: str) -> None:
+        """Runs in `folder`, so that no path of the user's has to survive a compiler's quoting."""
+        try:
+            outcome = subprocess.run(
+                [*self.command, *arguments],
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                check=False,
+            )
+        except OSError as error:
+            raise ToolError(f"Cannot run {self.name}: {error.strerror}.") from None
+        if outcome.returncode:
+            said = "\n".join(outcome.stderr.splitlines()[-_DIAGNOSTIC_LINES:])
+            raise ToolError(f"Linking with {self.name} failed:\n{said}")
+
+
+def system_compiler(architecture: str) -> Compiler | None:
+    names = [f"{architecture}-linux-gnu-gcc"]
+    if architecture == host.architecture():
+        names = ["cc", "gcc", "clang", *names]
+    for name in names:
+        if path := shutil.which(name):
+            return Compiler(name, (str(Path(path).absolute()),))
+    return None
+
+
+def find_compiler(architecture: str) -> Compiler:
+    """The system's, else the one in the `export` extra."""
+    if compiler := system_compiler(architecture):
+        return compiler
+    if importlib.util.find_spec("ziglang"):
+        triple = f"{architecture}-linux-gnu.{_OLDEST_GLIBC}"
+        return Compiler("zig", (sys.executable, "-P", "-m", "ziglang", "cc", "-target", triple))
+    is_native = architecture == host.architecture()
+    debian = "gcc" if is_native else f"g++-{architecture.replace('_', '-')}-linux-gnu"
+    raise ToolError(
+        f"No C compiler for {architecture} was found to link with. Install one (on Debian, "
+        f"`apt-get install {debian}`), or `pip install 'tensorkiln[export]'`."
+    )
+
+
+def c_source(name: str) -> str:
+    return files(__package__).joinpath("c", name).read_text()
+
+
+def link_arguments(package: Package, folder: Path) -> Sequence[str]:
+    """Writes the package's objects into `folder`, and names them with all that they call."""
+    names = [f"object{number}.o" for number in range(len(package.objects))]
+    for name, image in zip(names, package.objects, strict=True):
+        (folder / name).write_bytes(image)
+    return [*names, "-pthread", "-lm", "-Wl,-z,noexecstack"]

@@ -1,0 +1,44 @@
+"""Tests that need a program or a library which `uv sync` alone does not install.
+
+Without it they skip, and say what to install. Under `--no-skips`, as in CI, every skip fails.
+"""
+
+import importlib.util
+
+import pytest
+
+from tensorkiln.base import host
+from tensorkiln.base.errors import TensorkilnError
+from tensorkiln.export.qemu import qemu_command
+from tensorkiln.export.toolchain import system_compiler
+
+CORTEX_A72 = "llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a72"
+NEOVERSE_N1 = "llvm -mtriple=aarch64-linux-gnu -mcpu=neoverse-n1"
+
+
+def needs(is_present, what):
+    """A mark for a test, or for `pytestmark`. `what` names the thing and how to get it."""
+    return pytest.mark.skipif(not is_present, reason=f"needs {what}")
+
+
+def succeeds(probe, *arguments):
+    """Whether a function that looks for something finds it, rather than raise our error."""
+    try:
+        probe(*arguments)
+    except TensorkilnError:
+        return False
+    return True
+
+
+def needs_extra(extra, module):
+    return needs(importlib.util.find_spec(module), f"the {extra} extra: uv sync --all-extras")
+
+
+needs_c_compiler = needs(system_compiler(host.architecture()), "a C compiler: apt-get install gcc")
+needs_arm = needs(
+    system_compiler("aarch64") and succeeds(qemu_command, ()),
+    "qemu and a compiler for aarch64: apt-get install qemu-user g++-aarch64-linux-gnu",
+)
+needs_emulator = (
+    needs_arm if host.architecture() != "aarch64" else needs(False, "a machine that is not aarch64")
+)
