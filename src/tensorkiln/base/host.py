@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
-_AARCH64_CAPABILITY_BITS = {
+AARCH64_CAPABILITY_BITS = {
     "neon": (_AT_HWCAP, 1),
     "lse": (_AT_HWCAP, 8),
     "fullfp16": (_AT_HWCAP, 10),
@@ -46,7 +46,7 @@ def _aarch64_features() -> frozenset[str]:
     # The kernel's capability words are the authority on AArch64, and emulators fill them in too.
     getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
     return frozenset(
-        name for name, (word, bit) in _AARCH64_CAPABILITY_BITS.items() if getauxval(word) >> bit & 1
+        name for name, (word, bit) in AARCH64_CAPABILITY_BITS.items() if getauxval(word) >> bit & 1
     )
 
 

@@ -3,7 +3,6 @@
 import importlib.util
 import shutil
 import subprocess
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.resources import files
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from tensorkiln.base import host
 from tensorkiln.base.errors import ToolError
+from tensorkiln.base.interpreter import python_command
 from tensorkiln.runtime.manifest import Package
 
 _OLDEST_GLIBC = "2.17"
@@ -59,7 +59,9 @@ def find_compiler(architecture: str) -> Compiler:
         return compiler
     if importlib.util.find_spec("ziglang"):
         triple = f"{architecture}-linux-gnu.{_OLDEST_GLIBC}"
-        return Compiler("zig", (sys.executable, "-P", "-m", "ziglang", "cc", "-target", triple))
+        # Our code calls nothing in Zig's own libraries, which take it half a minute to build.
+        flags = ("-target", triple, "-rtlib=none", "-fno-sanitize=undefined", "-s")
+        return Compiler("zig", (*python_command("ziglang"), "cc", *flags))
     is_native = architecture == host.architecture()
     debian = "gcc" if is_native else f"g++-{architecture.replace('_', '-')}-linux-gnu"
     raise ToolError(

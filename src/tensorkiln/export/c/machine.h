@@ -1,0 +1,58 @@
+/* What the machine that runs an exported library has: `base/host.py`, in C. */
+#include <sched.h>
+#include <stdio.h>
+#include <unistd.h>
+
+/* `place` says where the CPU reports the feature. See `_FEATURE_PLACES` in description.py. */
+struct feature {
+    const char *name;
+    unsigned place[5];
+};
+
+#ifdef __x86_64__
+#include <cpuid.h>
+
+static int has_feature(const struct feature *feature) {
+    enum { LEAF, SUBLEAF, REGISTER, BIT, SAVED_STATE };
+    const unsigned *place = feature->place;
+    unsigned r[4];
+    if (place[SAVED_STATE]) { /* Wide registers are of no use unless the kernel saves them. */
+        if (!__get_cpuid(1, r, r + 1, r + 2, r + 3) || !(r[2] & bit_OSXSAVE)) return 0;
+        __asm__ volatile("xgetbv" : "=a"(r[0]), "=d"(r[3]) : "c"(0));
+        if ((r[0] & place[SAVED_STATE]) != place[SAVED_STATE]) return 0;
+    }
+    return __get_cpuid_count(place[LEAF], place[SUBLEAF], r, r + 1, r + 2, r + 3) &&
+           (r[place[REGISTER]] >> place[BIT] & 1);
+}
+#else
+#include <sys/auxv.h>
+
+static int has_feature(const struct feature *feature) {
+    return getauxval(feature->place[0]) >> feature->place[1] & 1;
+}
+#endif
+
+/* Leaves the numbers as they are where the file is missing, or says "max". */
+static void read_numbers(const char *path, long *first, long *second) {
+    FILE *file = fopen(path, "re");
+    if (!file) return;
+    long numbers[2];
+    int count = fscanf(file, "%ld %ld", numbers, numbers + 1);
+    if (count > 0) *first = numbers[0];
+    if (count > 1 && second) *second = numbers[1];
+    fclose(file);
+}
+
+/* By the CPU affinity, and by the quota of the control group that a container sees as its root. */
+static long usable_cores(void) {
+    cpu_set_t allowed;
+    long cores = sched_getaffinity(0, sizeof allowed, &allowed) ? sysconf(_SC_NPROCESSORS_ONLN)
+                                                                : CPU_COUNT(&allowed);
+    long quota = 0, period = 0;
+    read_numbers("/sys/fs/cgroup/cpu/cpu.cfs_quota_us", &quota, NULL);
+    read_numbers("/sys/fs/cgroup/cpu/cpu.cfs_period_us", &period, NULL);
+    read_numbers("/sys/fs/cgroup/cpu.max", &quota, &period);
+    if (quota > 0 && period > 0 && (quota + period - 1) / period < cores)
+        cores = (quota + period - 1) / period;
+    return cores < 1 ? 1 : cores;
+}
