@@ -1,6 +1,7 @@
 """Whole models for Arm CPUs, under qemu."""
 
 import numpy as np
+import pytest
 
 import tensorkiln as tk
 from benchmarks.mobilenet import mobilenet_v2
