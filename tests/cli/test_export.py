@@ -58,6 +58,17 @@ def test_the_example_computes_the_model(cli, tmp_path, monkeypatch, linker, mach
     check_example([*emulator, moved / "look_up_example"], tmp_path)
 
 
+@needs_zig
+def test_new_weights_replace_the_old_under_the_same_code(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    retrained = onnx.load("look-up.onnx")
+    retrained.graph.initializer[0].raw_data = random(5, 3, seed=2).tobytes()
+    onnx.save(retrained, "retrained.onnx")
+    for model in ("retrained.onnx", "look-up.onnx"):
+        assert cli("export", model, "-o", "out", "--name", "net").status == 0
+    check_example([tmp_path / "out/net_example"], tmp_path)
+
+
 @needs_c_compiler
 def test_a_package_exports_beside_other_files(cli, tmp_path):
     cli("compile", "look-up.onnx")

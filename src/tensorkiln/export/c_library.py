@@ -13,7 +13,7 @@ import numpy as np
 from tensorkiln.base.errors import TensorkilnError, UnsupportedError
 from tensorkiln.base.files import TEMPORARY_PREFIX
 from tensorkiln.base.text import quote_all
-from tensorkiln.export.description import INTERFACE_FILE, WEIGHTS_FILE, describe
+from tensorkiln.export.description import INTERFACE_FILE, describe
 from tensorkiln.export.names import check_name, public_symbols
 from tensorkiln.export.toolchain import Compiler, c_source, find_compiler, link_arguments
 from tensorkiln.runtime.manifest import Package
@@ -94,15 +94,14 @@ def _build(package: Package, name: str, compiler: Compiler, scratch: Path) -> Ex
         results.header: header,
         results.example_source: example,
         INTERFACE_FILE: header,
-        "library.c": c_source("library.c"),
-        "machine.h": c_source("machine.h"),
+        **{file: c_source(file) for file in ("library.c", "machine.h", "weights.ld")},
         "description.h": describe(package.manifest, name),
         # All else is local, or two models in one process would call each other's kernels.
         "symbols.map": f"{{ global: {'; '.join(public_symbols(name))}; local: *; }};\n",
     }
     for path, text in sources.items():
         (scratch / path).write_text(text)
-    (scratch / WEIGHTS_FILE).write_bytes(np.ascontiguousarray(package.weights).data)
+    (scratch / "weights.bin").write_bytes(np.ascontiguousarray(package.weights).data)
 
     compiler.run(
         scratch,
@@ -110,6 +109,7 @@ def _build(package: Package, name: str, compiler: Compiler, scratch: Path) -> Ex
         *link_arguments(package, scratch),
         f"-Wl,-soname,{results.library.name}",
         "-Wl,--version-script=symbols.map",
+        "-Wl,-T,weights.ld",
         "-Wl,-z,defs",
     )
     compiler.run(

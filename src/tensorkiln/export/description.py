@@ -11,7 +11,6 @@ from tensorkiln.runtime import abi
 from tensorkiln.runtime.manifest import Failure, Manifest, TensorSpec
 
 INTERFACE_FILE = "interface.h"
-WEIGHTS_FILE = "weights.bin"
 
 _MOST_BYTES = 1 << 47
 """The address space of a process, and the largest size that generated code allows for."""
@@ -93,7 +92,6 @@ def describe(manifest: Manifest, name: str) -> str:
         f"#define PUBLIC(suffix) {name}_##suffix",
         *(f"#define {constant} {value}" for constant, value in numbers.items()),
         *(f"static const {table}[] = {_braced(entries)};" for table, entries in tables.items()),
-        *_weights(manifest.architecture),
     ]
     return "\n".join(lines) + "\n"
 
@@ -141,21 +139,3 @@ def _features(manifest: Manifest) -> Sequence[str]:
             "cannot check for. Upgrade Tensorkiln, or compile the model again."
         )
     return [_braced((string_literal(x), _braced(places[x]))) for x in manifest.cpu_features]
-
-
-def _weights(architecture: str) -> Sequence[str]:
-    """Code reaches its data by 32-bit offsets, so the weights lie apart, behind a full pointer."""
-    section = '.lrodata,"a"' if architecture == "x86_64" else '.tk_weights,"a"'
-    assembly = [
-        f".pushsection {section}",
-        ".balign 4096",
-        "tk_weights:",
-        f'.incbin "{WEIGHTS_FILE}"',
-        f".zero {abi.ALIGNMENT}",
-        ".popsection",
-    ]
-    return [
-        f"__asm__({string_literal(chr(10).join(assembly))});",
-        'extern const char tk_weights[] __attribute__((visibility("hidden")));',
-        "static const char *const volatile WEIGHTS = tk_weights;",
-    ]

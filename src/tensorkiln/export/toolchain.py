@@ -1,6 +1,7 @@
 """Finds a C compiler for an architecture, and links a package's code with it."""
 
 import importlib.util
+import os
 import shutil
 import subprocess
 from collections.abc import Sequence
@@ -26,10 +27,13 @@ class Compiler:
 
     def run(self, folder: Path, *arguments: str) -> None:
         """Runs in `folder`, so that no path of the user's has to survive a compiler's quoting."""
+        # Zig's own cache would keep a copy of the weights, and not notice when they change.
+        environment = {**os.environ, "ZIG_LOCAL_CACHE_DIR": str(folder.absolute() / "zig-cache")}
         try:
             outcome = subprocess.run(
                 [*self.command, *arguments],
                 cwd=folder,
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 text=True,

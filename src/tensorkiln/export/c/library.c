@@ -16,8 +16,16 @@ struct piece {
     int detail;
 };
 
-/* Written by description.py. It includes the public header, and defines all that is in capitals. */
+/* Written by description.py. It includes the public header, and defines the constants. */
 #include "description.h"
+
+__asm__(".pushsection .tk_weights, \"a\"\n"
+        ".balign 4096\n"
+        "tk_weights:\n"
+        ".incbin \"weights.bin\"\n"
+        ".zero 64\n"
+        ".popsection");
+extern const char tk_weights[] __attribute__((visibility("hidden")));
 
 void *tk_pool_create(int64_t threads);
 void tk_pool_destroy(void *pool);
@@ -205,7 +213,7 @@ tkm_status PUBLIC(create)(int threads, instance **model) {
         return FAIL(TKM_OUT_OF_MEMORY, "There is no memory for a new instance.");
     }
     self->context.words[CONTEXT_POOL] = (int64_t)pool;
-    self->context.words[CONTEXT_WEIGHTS] = (int64_t)WEIGHTS;
+    self->context.words[CONTEXT_WEIGHTS] = (int64_t)tk_weights;
     self->context.words[CONTEXT_ENTROPY] = entropy(self);
     *model = self;
     return TKM_OK;
