@@ -24,6 +24,8 @@ from tensorkiln.frontend.loading import LoadedModel, Source
 from tensorkiln.graph.ir import Graph, Node
 from tensorkiln.graph.printer import format_graph
 from tensorkiln.graph.verifier import verify
+from tensorkiln.offload.partition import Placement, partition
+from tensorkiln.offload.registry import backends_of
 from tensorkiln.passes.fold_scales import fold_scales
 from tensorkiln.passes.fuse import fuse
 from tensorkiln.passes.index_limits import index_limits
@@ -55,6 +57,8 @@ class Compiled:
     selection: Selection
     launches: tuple[tuple[Node, KernelRequest], ...]
     """The node and the kernel behind each of the manifest's `calls`."""
+    placements: tuple[Placement, ...] = ()
+    """What the partitioner decided for each node, if it ran."""
 
 
 def compile_model(
@@ -68,6 +72,7 @@ def compile_model(
     dump: Collection[str] = (),
 ) -> Compiled:
     """`dump` names the listings to keep: `graph`, `loops`, `ll` and `asm`."""
+    backends_of(target)  # A library that is missing is reported before any work is done.
     progress("Reading the model", 0, 1)
     graph, results = read_model(source, input_shapes, known)
     compiled = compile_graph(
@@ -93,6 +98,7 @@ def optimise(graph: Graph, progress: Progress = quietly) -> Graph:
 
 
 def form_kernels(graph: Graph, target: Target) -> Graph:
+    backends_of(target)
     graph = fuse(graph, cache_bytes=target.cpu.l2_bytes * target.cores // 2)
     verify(graph)
     return graph
@@ -108,6 +114,10 @@ def compile_graph(
 ) -> Compiled:
     fused = form_kernels(optimised, target)
     advice = Advice.from_database(database, fused, target) if database else Advice()
+    placements: list[Placement] = []
+    if target.libs and advice.plan is None:  # A plan has its own say on each kernel.
+        partitioned, placements = partition(optimised, backends_of(target))
+        fused = form_kernels(partitioned, target)
     compiled = build_package(fused, target, advice, progress, dump)
     if database and all(call.chosen_by == "estimate" for call in compiled.package.manifest.calls):
         warnings.warn(
@@ -115,7 +125,7 @@ def compile_graph(
             "input shapes, that they were tuned for.",
             stacklevel=2,
         )
-    return compiled
+    return replace(compiled, placements=tuple(placements))
 
 
 def build_package(

@@ -91,7 +91,6 @@ def test_a_feature_is_removed_from_this_machine_with_all_that_needs_it():
         ("", "empty"),
         (None, "not NoneType"),
         ("cuda -arch=sm_90", "'cuda' is not offered"),
-        ("llvm -libs=dnnl, acl", "'dnnl' is not offered"),
         ("llvm haswell", "Expected a target option"),
         ("llvm -cpu=haswell", "Did you mean 'mcpu'"),
         ("llvm -mcpu", "takes a name"),

@@ -37,11 +37,6 @@ class Target:
                 f"A target is a string, a dict or a Target, not {type(description).__name__}."
             )
         kind, options = parse_target(description)
-        if libraries := options.get("libs"):
-            raise TargetError(
-                f"The library {libraries[0]!r} is not offered. Leave out -libs, and Tensorkiln "
-                "generates every kernel itself."
-            )
         cpu = resolve_cpu(options.get("mtriple"), options.get("mcpu"), options.get("mattr", ()))
         self._initialise(kind, options, cpu, options.get("num-cores") or host.usable_cores())
 
@@ -52,6 +47,11 @@ class Target:
     def num_cores(self) -> int | None:
         """`-num-cores` as it was given."""
         return self.cores if "num-cores" in dict(self._options) else None
+
+    @property
+    def libs(self) -> tuple[str, ...]:
+        """The libraries to offload to, in priority order. They are looked up when compiling."""
+        return tuple(dict.fromkeys(dict(self._options).get("libs", ())))
 
     def __str__(self) -> str:
         return format_target(self.to_json())

@@ -56,6 +56,8 @@ class HostProgram:
         self.failures = self._code.failures
         self.output_slots: list[int | None] = []
         self._requests, self._kernels = requests, kernels
+        offloaded = (node for node, request in requests.items() if request.is_library)
+        self._sites = {node: number for number, node in enumerate(offloaded)}
         self._control = ControlFlow(self._code, self.memory, self._run)
 
         code = self._code
@@ -155,9 +157,13 @@ class HostProgram:
             substitute(index_from_json(x), own) for x in (kernel.shared_bytes, kernel.thread_bytes)
         )
         size = shared + each * _THREADS
-        workspace = (
-            const(0, INT64) if size == 0 else code.reserve(WORKSPACE_SLOT, size, node.sources)
-        )
+        if request.is_library:
+            workspace = code.invoke(support.SITE, self._sites[node], len(self._sites))
+            code.fail_unless(~workspace.equal(0), node.sources, "there is no memory")
+        elif size == 0:
+            workspace = const(0, INT64)
+        else:
+            workspace = code.reserve(WORKSPACE_SLOT, size, node.sources)
 
         arguments = [address_of(code.context), workspace]
         inputs = {f"in{number}": value for number, value in enumerate(node.inputs)}

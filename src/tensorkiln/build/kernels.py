@@ -13,6 +13,7 @@ from functools import cache, cached_property, partial
 from typing import Any
 
 from tensorkiln.base.cpu import Cpu
+from tensorkiln.base.errors import TargetError, TensorkilnError
 from tensorkiln.build.cache import KernelCache, compiler_fingerprint
 from tensorkiln.build.workers import attempt_jobs, run_jobs
 from tensorkiln.codegen.llvm.statements import emit_kernel
@@ -20,8 +21,11 @@ from tensorkiln.codegen.llvm.support import support_ir
 from tensorkiln.codegen.llvm.toolchain import compile_ir
 from tensorkiln.ir.index_json import index_to_json
 from tensorkiln.ir.printer import format_function
+from tensorkiln.offload.glue import failures_of, kernel_ir
+from tensorkiln.offload.registry import backend_for
 from tensorkiln.schedule import Schedule, lower, replay
 from tensorkiln.strategy import ALGORITHMS, Problem
+from tensorkiln.strategy.libraries import required_coverage
 
 BUILD_SECONDS = 60
 """The longest that a stored trace may take to build."""
@@ -46,6 +50,10 @@ class KernelRequest:
     def from_text(cls, text: str) -> KernelRequest:
         problem, algorithm, trace = json.loads(text)
         return cls(Problem.from_json(problem), algorithm, trace)
+
+    @property
+    def is_library(self) -> bool:
+        return self.algorithm in self.problem.target.libs
 
     @property
     def symbol(self) -> str:
@@ -97,7 +105,32 @@ def schedule_of(request: KernelRequest) -> Schedule:
 
 
 def build_kernel(request: KernelRequest, listings: bool = False) -> Kernel:
+    if request.is_library:
+        return _build_region(request, listings)
     return build_schedule(request, schedule_of(request), listings)
+
+
+def _build_region(request: KernelRequest, listings: bool) -> Kernel:
+    problem, library, target = request.problem, request.algorithm, request.problem.target
+    layouts = problem.input_layouts + problem.output_layouts
+    with deep_recursion():
+        coverage = required_coverage(problem.workload, library, target)
+    if not coverage.accepts(layouts):
+        raise TargetError(f"-libs={library} cannot take the layouts {' '.join(map(str, layouts))}.")
+    region = coverage.region(request.symbol, layouts)
+    generated = backend_for(library, target).generate(region)
+    code = compile_ir(kernel_ir(region, generated, target.cpu), target.cpu, listings=listings)
+    patterns = ", ".join(match.pattern for match in region.matches)
+    loops = {"loops": f"# {request.symbol} calls {library}: {patterns}\n"} if listings else {}
+    last_step = len(problem.workload.reference.steps) - 1
+    return Kernel(
+        operands=[[f"in{n}", region.layouts[tensor]] for n, tensor in enumerate(region.inputs)],
+        shared_bytes=0,
+        thread_bytes=0,
+        checks=[[last_step, message] for message in failures_of(library, generated)],
+        listings={**loops, **code.listings},
+        code=code.data,
+    )
 
 
 def build_schedule(request: KernelRequest, schedule: Schedule, listings: bool = False) -> Kernel:
@@ -151,9 +184,18 @@ def _build(
     distinct, store = list(dict.fromkeys(requests)), KernelCache()
     jobs = {request: json.dumps([request.text, listings]) for request in distinct}
     keys = {request: compiler_fingerprint() + job for request, job in jobs.items()}
-    built = {request: data for request in distinct if (data := store.get(keys[request]))}
-    missing = [request for request in distinct if request not in built]
+    ours = [request for request in distinct if not request.is_library]
+    built = {request: data for request in ours if (data := store.get(keys[request]))}
+    missing = [request for request in ours if request not in built]
     errors: dict[KernelRequest, Exception] = {}
+    # A back end can change while our fingerprint does not, so its kernels are never cached.
+    for request in [each for each in distinct if each.is_library]:
+        try:
+            built[request] = build_kernel(request, listings).to_bytes()
+        except TensorkilnError as error:
+            if run is run_jobs:
+                raise
+            errors[request] = error
     progress(len(built), len(distinct))
     for position, result in run(run_job, [jobs[request].encode() for request in missing]):
         if isinstance(result, Exception):
@@ -166,10 +208,10 @@ def _build(
 
 
 @cache
-def support_code(cpu: Cpu) -> bytes:
-    store, key = KernelCache(), f"{compiler_fingerprint()} support {cpu}"
+def support_code(cpu: Cpu, openmp: bool = False) -> bytes:
+    store, key = KernelCache(), f"{compiler_fingerprint()} support {cpu} {openmp}"
     code = store.get(key)
     if code is None:
-        code = compile_ir(support_ir(cpu), cpu).data
+        code = compile_ir(support_ir(cpu, openmp), cpu).data
         store.put(key, code)
     return code

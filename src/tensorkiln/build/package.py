@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from tensorkiln.base.target import Target
@@ -13,7 +13,9 @@ from tensorkiln.codegen.llvm.toolchain import compile_ir
 from tensorkiln.graph.ir import Graph, Node, Value
 from tensorkiln.ir.index import Symbol
 from tensorkiln.ir.printer import format_function
-from tensorkiln.runtime.manifest import Manifest, TensorSpec
+from tensorkiln.offload.registry import backend_for
+from tensorkiln.runtime.abi import OPENMP
+from tensorkiln.runtime.manifest import Manifest, SharedLibrary, TensorSpec
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,9 @@ def assemble(
     kernels: Mapping[KernelRequest, Kernel],
     listings: bool = False,
 ) -> Assembly:
-    program = HostProgram(graph, requests, kernels)
-    # The host program is straight-line glue: optimising it would cost more than it could save.
     with deep_recursion():
+        program = HostProgram(graph, requests, kernels)
+        # The host program is straight-line glue: optimising it would cost more than it could save.
         host = compile_ir(emit_host(program.function, target.cpu), target.cpu, False, listings)
         loops = {"loops": format_function(program.function)} if listings else {}
     results = zip(graph.outputs, graph.output_names, program.output_slots, strict=True)
@@ -54,10 +56,20 @@ def assemble(
         slots=program.memory.slots,
         arena_bytes=program.memory.arena.size,
         unplanned_bytes=program.memory.arena.requested,
+        libraries=_shared_libraries(requests.values(), target),
     )
     code = (kernels[request].code for request in dict.fromkeys(requests.values()))
-    objects = (support_code(target.cpu), host.data, *code)
+    openmp = any(library.soname == OPENMP for library in manifest.libraries)
+    objects = (support_code(target.cpu, openmp), host.data, *code)
     return Assembly(manifest, objects, program, loops | host.listings)
+
+
+def _shared_libraries(
+    requests: Iterable[KernelRequest], target: Target
+) -> tuple[SharedLibrary, ...]:
+    used = {request.algorithm for request in requests if request.is_library}
+    backends = (backend_for(name, target) for name in target.libs if name in used)
+    return tuple({x.soname: x for each in backends for x in each.shared_libraries()}.values())
 
 
 def input_spec(value: Value) -> TensorSpec:

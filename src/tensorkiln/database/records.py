@@ -15,6 +15,7 @@ from tensorkiln.build.kernels import KernelRequest
 from tensorkiln.graph.workload import Workload
 from tensorkiln.ir.layout import Layout
 from tensorkiln.strategy import ALGORITHMS, Problem
+from tensorkiln.strategy.libraries import libraries_for
 
 FORMAT_VERSION = 1
 
@@ -101,6 +102,8 @@ class Scheduled(Struct, gc=False):
             if [layout.rank for layout in layouts[-1]] != [tensor.rank for tensor in tensors]:
                 raise DatabaseError("the layouts do not fit the workload")
         problem = Problem(workload, target, *layouts)
+        if self.algorithm in target.libs and self.algorithm in libraries_for(problem):
+            return KernelRequest(problem, self.algorithm)
         if self.algorithm not in ALGORITHMS or not ALGORITHMS[self.algorithm].applies(problem):
             raise DatabaseError(f"{self.algorithm!r} cannot compute this workload on {target}")
         return KernelRequest(problem, self.algorithm, trace_text(json.loads(bytes(self.trace))))

@@ -23,14 +23,17 @@ def fuse(graph: Graph, cache_bytes: int | None = None) -> Graph:
     b = Builder()
     new = {value: b.input(value.name, value.type) for value in graph.inputs}
     for node in graph.nodes:
-        if node.op.kind is Kind.HOST:
+        if node.op is KERNEL:
+            op, attributes, operands = node.op, node.attributes, list(node.inputs)
+            subgraphs, b.sources = list(node.subgraphs), node.sources
+        elif node.op.kind is Kind.HOST:
             op, attributes, operands = node.op, node.attributes, list(node.inputs)
             subgraphs, b.sources = (
                 [fuse(subgraph, cache_bytes) for subgraph in node.subgraphs],
                 node.sources,
             )
         elif node in groups:
-            body, operands = _outline(groups[node])
+            body, operands = outline(groups[node], node.outputs)
             op, attributes, subgraphs = KERNEL, {}, [body]
             b.sources = tuple(dict.fromkeys(s for member in groups[node] for s in member.sources))
         else:
@@ -45,7 +48,10 @@ def _with_own_results(graph: Graph) -> Graph:
     """Copies each result that no kernel would write, or that is returned twice."""
     nodes, outputs, seen = list(graph.nodes), [], set()
     for value in graph.outputs:
-        if value in seen or value.node is None or value.node.op.kind is Kind.HOST:
+        is_computed = value.node and (
+            value.node.op.kind is not Kind.HOST or value.node.op is KERNEL
+        )
+        if value in seen or not is_computed:
             copy = Node(OPERATORS["copy"], (value,))
             copy.outputs = (value := Value(value.type, copy),)
             nodes.append(copy)
@@ -54,7 +60,7 @@ def _with_own_results(graph: Graph) -> Graph:
     return Graph(graph.inputs, tuple(nodes), tuple(outputs), graph.output_names)
 
 
-def _outline(members: Sequence[Node]) -> tuple[Graph, list[Value]]:
+def outline(members: Sequence[Node], results: Sequence[Value]) -> tuple[Graph, list[Value]]:
     """The group as a graph, and the values that its inputs stand for. Scalars become code."""
     b = Builder()
     inner: dict[Value, Value] = {}
@@ -74,4 +80,4 @@ def _outline(members: Sequence[Node]) -> tuple[Graph, list[Value]]:
         inputs, types = [inner[x] for x in member.inputs], [x.type for x in member.outputs]
         copied = b.add(member.op, inputs, member.attributes, types)
         inner.update(zip(member.outputs, copied.outputs, strict=True))
-    return b.finish([inner[value] for value in members[-1].outputs]), operands
+    return b.finish([inner[value] for value in results]), operands

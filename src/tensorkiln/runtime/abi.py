@@ -6,6 +6,8 @@ A package's code exports three C functions::
     void    tk_pool_destroy(void *pool);        /* joins the workers; safe after fork */
     int64_t tk_run(int64_t *context, int64_t *frame);
 
+A pool belongs to one loaded model and its weights: it also holds what libraries have prepared.
+
 `tk_run` returns 0, or the number (from 1) of an entry in the manifest's `failures`.
 
 A *context* holds the state of one call at a time: the words of `Context`, then a (pointer,
@@ -27,6 +29,9 @@ from enum import IntEnum
 RUN = "tk_run"
 POOL_CREATE = "tk_pool_create"
 POOL_DESTROY = "tk_pool_destroy"
+
+OPENMP = "libgomp.so.1"
+"""A package that needs this library runs its own parallel loops on OpenMP's threads too."""
 
 ALIGNMENT = 64
 """The weights, and every buffer that generated code allocates, start on such a boundary."""

@@ -16,6 +16,7 @@ from tensorkiln.runtime import abi
 from tensorkiln.runtime.library import Library, host_mismatch
 from tensorkiln.runtime.manifest import Manifest, Package, TensorSpec
 from tensorkiln.runtime.memory import address_of, adopt, free
+from tensorkiln.runtime.shared_libraries import library_files
 from tensorkiln.runtime.signature import Signature
 
 
@@ -94,7 +95,7 @@ class Executable:
             if output.slot is not None
         ]
 
-        library = Library(package.objects)
+        library = Library(package.objects, library_files(manifest))
         self._native_run = library.run
         self._pool: int = library.pool_create(threads)
         if not self._pool:

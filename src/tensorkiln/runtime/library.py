@@ -1,18 +1,23 @@
 """Links a package's objects into this process."""
 
 import ctypes
+import os
 from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
 
 import llvmlite.binding as llvm
 
 from tensorkiln.base import host
 from tensorkiln.base.errors import PackageError
 from tensorkiln.runtime import abi
+from tensorkiln.runtime.elf import global_symbols
 from tensorkiln.runtime.manifest import Manifest
 
 _Run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
 _PoolCreate = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64)
 _PoolDestroy = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_OPENMP_PAUSE_SOFT = 1
 
 
 def host_mismatch(manifest: Manifest) -> str | None:
@@ -29,12 +34,14 @@ def host_mismatch(manifest: Manifest) -> str | None:
 class Library:
     """The three functions of `abi.py`, callable until `close`. Calls release the GIL."""
 
-    def __init__(self, objects: Sequence[bytes]) -> None:
+    def __init__(self, objects: Sequence[bytes], shared: Sequence[Path] = ()) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         builder = llvm.JITLibraryBuilder().add_current_process()
         for image in objects:
             builder.add_object_img(image)
+        for symbol, address in _imports(objects, shared).items():
+            builder.import_symbol(symbol, address)
         for symbol in (abi.RUN, abi.POOL_CREATE, abi.POOL_DESTROY):
             builder.export_symbol(symbol)
 
@@ -52,3 +59,29 @@ class Library:
     def close(self) -> None:
         self._symbols.close()
         self._jit.close()
+
+
+def _imports(objects: Sequence[bytes], shared: Sequence[Path]) -> dict[str, int]:
+    """Libraries stay out of the global scope, where they could displace another package's copy."""
+    if not shared:
+        return {}
+    symbols = [symbol for image in objects for symbol in global_symbols(image)]
+    needed = {name for name, _ in symbols} - {name for name, is_defined in symbols if is_defined}
+    addresses = {}
+    for library in map(_opened, shared):
+        for name in needed:
+            if function := getattr(library, name, None):
+                addresses[name] = ctypes.cast(function, ctypes.c_void_p).value or 0
+    return addresses
+
+
+@cache
+def _opened(path: Path) -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise PackageError(f"Cannot load {path}: {error}. Install what it needs.") from None
+    if path.name == abi.OPENMP and (pause := getattr(library, "omp_pause_resource_all", None)):
+        # A child would wait for ever for the threads of its parent's team, unless that is ended.
+        os.register_at_fork(before=lambda: pause(_OPENMP_PAUSE_SOFT))
+    return library

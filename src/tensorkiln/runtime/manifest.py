@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tensorkiln.base.dtypes import Array
@@ -72,6 +72,20 @@ class KernelCall:
 
 
 @dataclass(frozen=True)
+class SharedLibrary:
+    """A library that a package's code calls."""
+
+    soname: str
+    """Its file name, as in `libdnnl.so.3`."""
+    advice: str = ""
+    """A sentence that says how to install it."""
+    distribution: str | None = None
+    """A Python distribution whose files may include it."""
+    content: bytes | None = field(default=None, repr=False)
+    """The library itself, if it travels in the package, as a back end's own shim does."""
+
+
+@dataclass(frozen=True)
 class Manifest:
     target: dict[str, Any]
     """`Target.to_json()` of the target that it was built for."""
@@ -92,12 +106,14 @@ class Manifest:
     """What those tensors would take if none shared memory."""
     results: tuple[ResultSpec, ...] = ()
     """Empty if each of the model's outputs is a tensor."""
+    libraries: tuple[SharedLibrary, ...] = ()
+    """Each comes after those that it depends on. `shared_libraries.library_files` finds them."""
 
 
 @dataclass(frozen=True)
 class Package:
     manifest: Manifest
     objects: tuple[bytes, ...]
-    """Relocatable ELF objects that link with each other, libc and libm."""
+    """Relocatable ELF objects that link with each other, libc, libm and its `libraries`."""
     weights: Array
     """Bytes, aligned to `abi.ALIGNMENT`."""

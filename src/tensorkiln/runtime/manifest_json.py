@@ -1,7 +1,9 @@
 """A manifest as JSON. The dataclasses in `manifest.py` are the schema."""
 
+import base64
 import dataclasses
 import json
+import re
 import types
 import typing
 from functools import cache
@@ -15,7 +17,11 @@ _field_types = cache(typing.get_type_hints)
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
-    return json.dumps(manifest, default=vars, separators=(",", ":")).encode()
+    return json.dumps(manifest, default=_encode, separators=(",", ":")).encode()
+
+
+def _encode(item: Any) -> Any:
+    return base64.b64encode(item).decode() if isinstance(item, bytes) else vars(item)
 
 
 def decode_manifest(data: bytes) -> Manifest:
@@ -49,6 +55,10 @@ def check_manifest(manifest: Manifest) -> None:
     if manifest.results and sum(x.tensors for x in manifest.results) != len(manifest.outputs):
         raise ValueError("the results do not account for the outputs")
 
+    for library in manifest.libraries:
+        if not re.fullmatch(r"\w[\w.+-]*", library.soname):
+            raise ValueError(f"{library.soname!r} is not the file name of a library")
+
     for failure in manifest.failures:
         if any(isinstance(piece, int) and piece >= DETAIL_WORDS for piece in failure.message):
             raise ValueError("a failure quotes a detail that does not exist")
@@ -62,6 +72,8 @@ def _decode(expected: Any, value: Any, where: str) -> Any:
         return value
     if isinstance(value, list) and origin is tuple:
         return tuple(_decode(arguments[0], entry, where) for entry in value)
+    if isinstance(value, str) and bytes in arguments:
+        return base64.b64decode(value, validate=True)
     if type(value) in (arguments if origin is types.UnionType else (expected,)):
         if type(value) is int and not 0 <= value < 1 << 63:
             raise ValueError(f"{where} is out of range")

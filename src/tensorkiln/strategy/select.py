@@ -19,6 +19,7 @@ from tensorkiln.ir.layout import Layout
 from tensorkiln.ops.host import ALIAS, KERNEL
 from tensorkiln.strategy import ALGORITHMS
 from tensorkiln.strategy.cpu.machine import conversion_cycles
+from tensorkiln.strategy.libraries import required_coverage
 from tensorkiln.strategy.problem import Problem
 
 
@@ -85,15 +86,18 @@ class _Selector:
                 ]
                 operands = list(map(self._laid_out, inputs))
                 made = b.add(node.op, operands, node.attributes, types, subgraphs).outputs
+            elif "library" in node.attributes:
+                made = self._offloaded(
+                    node, inputs, [_is_private(x, users, results) for x in node.outputs]
+                )
             elif is_alias(node, [x.type.layout for x in inputs], results, uses):
                 alias = b.add(ALIAS, inputs, {}, types)
                 self._into.origins[alias], made = node, alias.outputs
             elif choice:
                 made = self._add_kernel(node, inputs, choice)
             else:
-                value, readers = node.outputs[0], users.get(node.outputs[0], [])
-                is_private = value not in results and all(x.op is KERNEL for x in readers)
-                made = self._by_estimate(node, inputs, readers if is_private else None)
+                is_private = _is_private(value := node.outputs[0], users, results)
+                made = self._by_estimate(node, inputs, users.get(value, []) if is_private else None)
             new.update(zip(node.outputs, made, strict=True))
         return b.finish([self._laid_out(new[x]) for x in graph.outputs], graph.output_names)
 
@@ -106,10 +110,29 @@ class _Selector:
         value, is_single = node.outputs[0], len(node.outputs) == 1
         plain, free = candidates(problem, False)[0], candidates(problem, is_single)[0]
         if is_single and readers is not None:
-            return self._add_kernel(node, inputs, _for_readers(free.choice, value, readers))
+            choice = _for_libraries(_for_readers(free.choice, value, readers), value, readers)
+            return self._add_kernel(node, inputs, choice)
         if free.cycles + conversion_cycles(value.shape) < plain.cycles:
             return [self._laid_out(x) for x in self._add_kernel(node, inputs, free.choice)]
         return self._add_kernel(node, inputs, plain.choice)
+
+    def _offloaded(self, node: Node, inputs: list[Value], private: list[bool]) -> Sequence[Value]:
+        """Operands stay as they are if the library can read them so."""
+        library, workload = node.attributes["library"], Workload.of(node)[0]
+        coverage = required_coverage(workload, library, self._target)
+        inputs = [
+            x if port.accepts(x.type.layout) else self._laid_out(x, port.layouts[0])
+            for x, port in zip(inputs, coverage.inputs, strict=True)
+        ]
+        written = []
+        for value, port, is_private in zip(node.outputs, coverage.outputs, private, strict=True):
+            plain = value.type.layout
+            is_free = port.spelling(plain) == port.layouts[0]
+            stays_plain = port.accepts(plain) and (is_free or not is_private)
+            written.append(plain if stays_plain else port.layouts[0])
+        read = tuple(x.type.layout for x in inputs)
+        problem = Problem(workload, self._target, read, tuple(written))
+        return self._add_kernel(node, inputs, Choice(problem, library))
 
     def _add_kernel(self, node: Node, inputs: Sequence[Value], choice: Choice) -> Sequence[Value]:
         layouts = zip(node.outputs, choice.problem.output_layouts, strict=True)
@@ -159,6 +182,23 @@ def is_alias(
     producer = operand.producer("kernel")
     computes = producer and any(x.op.name != "reshape" for x in producer.subgraphs[0].nodes)
     return bool(computes) and uses[operand] == 1
+
+
+def _is_private(value: Value, users: Mapping[Value, list[Node]], results: Container[Value]) -> bool:
+    """Whether only kernels read it, so that it may have any layout."""
+    return value not in results and all(x.op is KERNEL for x in users.get(value, ()))
+
+
+def _for_libraries(choice: Choice, value: Value, readers: list[Node]) -> Choice:
+    """Stores a result as a library that reads it wants it, which saves a conversion."""
+    problem = choice.problem
+    for reader in readers:
+        if library := reader.attributes.get("library"):
+            coverage = required_coverage(Workload.of(reader)[0], library, problem.target)
+            port = coverage.inputs[reader.inputs.index(value)]
+            if not port.accepts(problem.output_layouts[0]):
+                return Choice(replace(problem, output_layouts=port.layouts[:1]), choice.algorithm)
+    return choice
 
 
 def _for_readers(choice: Choice, value: Value, readers: list[Node]) -> Choice:

@@ -5,6 +5,9 @@
 ; bytes apart. A parallel loop gives each thread its own range of iterations, which keeps data in
 ; that thread's cache from one kernel to the next. A thread that finishes takes from the others, so
 ; a worker that is asleep or descheduled delays nobody.
+;
+; Beside a library that uses OpenMP, the pool starts no workers and borrows OpenMP's, because two
+; sets of spinning threads would fight for the cores. Otherwise those calls are optimised away.
 
 %range = type { i64, i64, i64, ptr, [12 x i64] }  ; next, stop, pthread, pool
 %pool = type {
@@ -12,7 +15,7 @@
   i64,          ; 1: the process that the workers belong to, or 0
   i64,          ; 2: threads wanted
   i64,          ; 3: threads running, the caller included
-  [12 x i64],
+  [12 x i64],   ; 4: the first word is the table of sites.ll
   i64,          ; 5: generation: odd while a loop is open, negative to quit
   ptr,          ; 6: task
   ptr,          ; 7: closure
@@ -42,6 +45,8 @@ declare i32 @pthread_mutex_unlock(ptr)
 declare i32 @pthread_cond_init(ptr, ptr)
 declare i32 @pthread_cond_wait(ptr, ptr)
 declare i32 @pthread_cond_broadcast(ptr)
+declare void @GOMP_parallel(ptr, ptr, i32, i32)
+declare i32 @omp_get_thread_num()
 declare i64 @tk_main(ptr, ptr)
 declare i64 @llvm.smin.i64(i64, i64)
 declare i64 @llvm.smax.i64(i64, i64)
@@ -163,6 +168,7 @@ done:
 
 define void @tk_pool_destroy(ptr %pool) #0 {
 entry:
+  call void @release_sites(ptr %pool)
   %home.at = getelementptr %pool, ptr %pool, i64 0, i32 1
   %home = load i64, ptr %home.at
   %pid = call i64 @process()
@@ -257,6 +263,13 @@ open:
   store ptr %closure, ptr %closure.at
   store i64 %chunk, ptr %chunk.at
   store i64 %threads, ptr %sharing.at
+  br i1 $OPENMP, label %borrow, label %own
+borrow:
+  ; Always the whole team: OpenMP ends the threads that a smaller one leaves out.
+  %team = trunc i64 %running to i32
+  call void @GOMP_parallel(ptr @borrowed_worker, ptr %pool, i32 %team, i32 0)
+  br label %done
+own:
   %generation.at = getelementptr %pool, ptr %pool, i64 0, i32 5
   %generation = load atomic i64, ptr %generation.at monotonic, align 8
   %opened = add i64 %generation, 1
@@ -268,7 +281,7 @@ open:
   %inside.at = getelementptr %pool, ptr %pool, i64 0, i32 11
   br label %wait
 wait:
-  %spins = phi i64 [0, %open], [%spun, %rest]
+  %spins = phi i64 [0, %own], [%spun, %rest]
   %inside = load atomic i64, ptr %inside.at seq_cst, align 8
   %finished = icmp eq i64 %inside, 0
   br i1 %finished, label %done, label %rest
@@ -277,6 +290,13 @@ rest:
   call i1 @relax(i64 %spun)
   br label %wait
 done:
+  ret void
+}
+
+define internal void @borrowed_worker(ptr %pool) #0 {
+  %number = call i32 @omp_get_thread_num()
+  %thread = zext i32 %number to i64
+  call void @work(ptr %pool, i64 %thread)
   ret void
 }
 
@@ -320,6 +340,12 @@ done:
 ; Starts the workers at the first loop in each process. Returns how many threads there are.
 define internal i64 @start_workers(ptr %pool) #0 {
 entry:
+  %wanted.at = getelementptr %pool, ptr %pool, i64 0, i32 2
+  %wanted = load i64, ptr %wanted.at
+  br i1 $OPENMP, label %borrow, label %own
+borrow:
+  ret i64 %wanted
+own:
   %home.at = getelementptr %pool, ptr %pool, i64 0, i32 1
   %running.at = getelementptr %pool, ptr %pool, i64 0, i32 3
   %pid = load atomic i64, ptr %pool monotonic, align 8
@@ -332,8 +358,6 @@ reset:
   %asleep.at = getelementptr %pool, ptr %pool, i64 0, i32 13
   %mutex = getelementptr %pool, ptr %pool, i64 0, i32 15
   %condition = getelementptr %pool, ptr %pool, i64 0, i32 16
-  %wanted.at = getelementptr %pool, ptr %pool, i64 0, i32 2
-  %wanted = load i64, ptr %wanted.at
   store i64 %pid, ptr %home.at
   store i64 0, ptr %generation.at
   store i64 0, ptr %inside.at

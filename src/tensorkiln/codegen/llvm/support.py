@@ -14,6 +14,7 @@ MAIN = "tk_main"
 """The host program, which `tk_run` calls with its own arguments."""
 RESERVE = "tk_reserve"
 LAP = "tk_lap"
+SITE = "tk_site"
 
 _SPIN_NANOSECONDS = 2_000_000
 """Long enough to bridge serial kernels and back-to-back calls, as waking a thread is slow."""
@@ -25,14 +26,16 @@ _PAUSES = {
 }
 
 
-def support_ir(cpu: Cpu) -> str:
+def support_ir(cpu: Cpu, openmp: bool = False) -> str:
+    text = "".join(files(__package__).joinpath(x).read_text() for x in ("support.ll", "sites.ll"))
     declaration, pause = _PAUSES[cpu.architecture]
     module = Module(cpu)
     module.definitions.append(
-        Template(files(__package__).joinpath("support.ll").read_text()).substitute(
+        Template(text).substitute(
             {word.name: word.value for word in Context},
             DECLARE_PAUSE=declaration,
             PAUSE=pause,
+            OPENMP=str(openmp).lower(),
             ALIGNMENT=ALIGNMENT,
             ALIGNMENT_MASK=ALIGNMENT - 1,
             MOST_BYTES=LIMIT,

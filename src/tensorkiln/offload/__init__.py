@@ -1,0 +1,18 @@
+"""The public interface through which a library takes over parts of a model: docs/offload.md."""
+
+from tensorkiln.graph.pattern import Pattern, anything, constant, op
+from tensorkiln.offload.interface import Backend, Code, Match, Region, Tensor
+from tensorkiln.runtime.manifest import SharedLibrary
+
+__all__ = [
+    "Backend",
+    "Code",
+    "Match",
+    "Pattern",
+    "Region",
+    "SharedLibrary",
+    "Tensor",
+    "anything",
+    "constant",
+    "op",
+]

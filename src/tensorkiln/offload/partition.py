@@ -1,0 +1,162 @@
+"""Replaces what libraries accept with kernel nodes, each of which is one region."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from tensorkiln.graph.builder import Builder
+from tensorkiln.graph.ir import Graph, Node, Value
+from tensorkiln.offload.interface import Backend
+from tensorkiln.offload.matching import Claims, claim_nodes
+from tensorkiln.ops.host import KERNEL
+from tensorkiln.passes.fuse import outline
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where one node runs."""
+
+    operator: str
+    nodes: tuple[str, ...]
+    """The ONNX nodes that it came from."""
+    library: str | None
+    region: int | None
+    declines: Mapping[str, str]
+    """The reason of each library that came first, and did not take it."""
+
+
+@dataclass(eq=False)
+class _Unit:
+    """Nodes that run together: a region, or one node that stays with us."""
+
+    library: str | None
+    nodes: list[Node]
+    before: set[_Unit] = field(default_factory=set)
+    after: set[_Unit] = field(default_factory=set)
+
+
+def partition(graph: Graph, backends: Mapping[str, Backend]) -> tuple[Graph, list[Placement]]:
+    """A region's node has the attribute `library`. Back ends are in priority order."""
+    partitioner = _Partitioner(backends)
+    return partitioner.run(graph), partitioner.placements
+
+
+class _Partitioner:
+    def __init__(self, backends: Mapping[str, Backend]) -> None:
+        self.placements: list[Placement] = []
+        self._backends = backends
+        self._regions = 0
+
+    def run(self, graph: Graph) -> Graph:
+        claims = claim_nodes(graph, self._backends)
+        units = _units(graph, claims)
+        _merge(units, {name for name, backend in self._backends.items() if backend.merges})
+        position = {node: number for number, node in enumerate(graph.nodes)}
+        users, results, b = graph.users(), set(graph.outputs), Builder()
+        new = {value: b.input(value.name, value.type) for value in graph.inputs}
+        for unit in _in_order(units, position):
+            nodes = sorted(unit.nodes, key=position.__getitem__)
+            self._record(unit.library, nodes, claims)
+            if unit.library is None:
+                (node,) = nodes
+                op, attributes, subgraphs = node.op, node.attributes, map(self.run, node.subgraphs)
+                operands, outputs, bodies = list(node.inputs), list(node.outputs), list(subgraphs)
+            else:
+                outputs = _read_outside(nodes, users, results)
+                body, operands = outline(nodes, outputs)
+                op, attributes, bodies = KERNEL, {"library": unit.library}, [body]
+            b.sources = tuple(dict.fromkeys(source for node in nodes for source in node.sources))
+            inputs, types = [new.get(x, x) for x in operands], [x.type for x in outputs]
+            made = b.add(op, inputs, attributes, types, bodies)
+            new.update(zip(outputs, made.outputs, strict=True))
+        return b.finish([new.get(x, x) for x in graph.outputs], graph.output_names)
+
+    def _record(self, library: str | None, nodes: list[Node], claims: Claims) -> None:
+        self._regions += library is not None
+        names = list(self._backends)
+        asked = names[: names.index(library)] if library else names
+        for node in nodes:
+            declines = {name: reason_of(claims, node, name) for name in asked}
+            region = self._regions if library else None
+            self.placements.append(Placement(node.op.name, node.sources, library, region, declines))
+
+
+def reason_of(claims: Claims, node: Node, library: str) -> str:
+    return claims.declines.get(node, {}).get(library, "no pattern matches")
+
+
+def _read_outside(
+    nodes: list[Node], users: Mapping[Value, list[Node]], results: set[Value]
+) -> list[Value]:
+    inside, values = set(nodes), (value for node in nodes for value in node.outputs)
+    return [x for x in values if x in results or not inside.issuperset(users.get(x, ()))]
+
+
+def _units(graph: Graph, claims: Claims) -> dict[_Unit, None]:
+    unit_of: dict[Node, _Unit] = {}
+    effect: Node | None = None
+    for node in graph.nodes:
+        if node not in unit_of:
+            claim = claims.of.get(node)
+            unit = _Unit(claim.library, list(claim.nodes)) if claim else _Unit(None, [node])
+            unit_of.update(dict.fromkeys(unit.nodes, unit))
+        unit, needed = unit_of[node], [value.node for value in node.inputs]
+        # Our nodes may rely on symbols that were bound or checked before them. Regions have none.
+        if unit.library is None:
+            needed.append(effect)
+        for earlier in {unit_of[each] for each in needed if each} - {unit}:
+            unit.before.add(earlier)
+            earlier.after.add(unit)
+        effect = node if node.has_effect else effect
+    return dict.fromkeys(unit_of.values())
+
+
+def _merge(units: dict[_Unit, None], libraries: set[str]) -> None:
+    """Joins neighbours of one library until each remaining pair has another path between them."""
+    rank = {unit: number for number, unit in enumerate(units)}
+    count = len(units) + 1
+    while len(units) < count:
+        count = len(units)
+        for unit in [each for each in units if each.library in libraries]:
+            for earlier in sorted(unit.before, key=rank.__getitem__) if unit in units else ():
+                if earlier.library == unit.library and not _has_detour(earlier, unit):
+                    _absorb(unit, earlier)
+                    del units[earlier]
+
+
+def _has_detour(first: _Unit, second: _Unit) -> bool:
+    waiting = list(second.before - {first})
+    seen = set(waiting)
+    while waiting:
+        before = waiting.pop().before
+        if first in before:
+            return True
+        waiting += before - seen
+        seen |= before
+    return False
+
+
+def _absorb(unit: _Unit, other: _Unit) -> None:
+    unit.nodes += other.nodes
+    for neighbour in other.before:
+        neighbour.after = neighbour.after - {other} | {unit}
+    for neighbour in other.after:
+        neighbour.before = neighbour.before - {other} | {unit}
+    unit.before = (unit.before | other.before) - {unit, other}
+    unit.after = (unit.after | other.after) - {unit, other}
+
+
+def _in_order(units: Mapping[_Unit, None], position: Mapping[Node, int]) -> Iterator[_Unit]:
+    """As close to the graph's own order as the regions allow."""
+    places = {unit: max(position[node] for node in unit.nodes) for unit in units}
+    missing = {unit: len(unit.before) for unit in units}
+    ready = sorted((places[unit], unit) for unit in units if not unit.before)
+    while ready:
+        _, unit = heapq.heappop(ready)
+        yield unit
+        for later in unit.after:
+            missing[later] -= 1
+            if not missing[later]:
+                heapq.heappush(ready, (places[later], later))
