@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from tests.support.models import check, ints, make_model, node, random
+from tests.support.models import check, ints, make_model, node, random, run_anywhere
 
 
 @pytest.mark.parametrize("layer", ["MatMul", "Conv"])
@@ -36,7 +36,7 @@ def test_proofs_about_a_transposed_product_of_open_size_come_to_an_end(target):
 def test_adding_zero_leaves_the_sign_that_arithmetic_gives(op_type, function, zero, target):
     x, zero = np.array([0.0, -0.0], np.float32), np.float32(zero)
     model = make_model([node(op_type, "x zero", "y")], {"x": x}, constants={"zero": zero})
-    (y,) = tk.compile(model, target).run({"x": x})
+    (y,) = run_anywhere(tk.compile(model, target), {"x": x})
     np.testing.assert_array_equal(np.signbit(y), np.signbit(function(x, zero)))
 
 

@@ -5,6 +5,7 @@ import onnx
 import tensorkiln as tk
 from tests.fuzz.draft import assert_close
 from tests.fuzz.graphs import random_graph
+from tests.support.models import run_anywhere
 
 EVERYDAY_SEEDS, FULL_SEEDS = range(16), range(200)
 
@@ -20,8 +21,8 @@ def test_a_random_graph_matches_both_oracles_compiled_and_folded(seed, target):
     print(onnx.printer.to_text(_without_weights(graph.model)))
     compiled = tk.compile(graph.model, target)
     for feeds, expected in zip(graph.feeds, graph.expected, strict=True):
-        assert_close(compiled.run(feeds), expected)
-    assert_close(tk.compile(graph.closed, target).run({}), graph.expected[0])
+        assert_close(run_anywhere(compiled, feeds), expected)
+    assert_close(run_anywhere(tk.compile(graph.closed, target), {}), graph.expected[0])
 
 
 def test_a_seed_always_gives_the_same_graph():

@@ -2,10 +2,18 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from tensorkiln.export.emulated import emulate_if_foreign
 from tensorkiln.frontend import import_model
 from tensorkiln.runtime.model import package_of
-from tests.support.models import Fed, assert_matches, check, ints, random, reference, single_node
+from tests.support.models import (
+    Fed,
+    assert_matches,
+    check,
+    ints,
+    random,
+    reference,
+    run_anywhere,
+    single_node,
+)
 
 
 def operands(heads=4, queries=5, keys=21, dtype=np.float32):
@@ -37,8 +45,8 @@ def mask_with_a_blind_row():
 )
 def test_it_is_one_attention_kernel(target, inputs, attributes):
     model, feeds = single_node("Attention", *inputs, opset=25, **attributes)
-    compiled = emulate_if_foreign(tk.compile(model, target))
-    assert_matches(compiled.run(feeds), reference(model, feeds))
+    compiled = tk.compile(model, target)
+    assert_matches(run_anywhere(compiled, feeds), reference(model, feeds))
     calls = [call for call in package_of(compiled).manifest.calls if "matmul" in call.operators]
     assert [call.algorithm for call in calls] == ["attention"]
 

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from tensorkiln.export.emulated import emulate_if_foreign
 from tensorkiln.frontend import import_model
 from tests.support.models import (
     Fed,
@@ -17,6 +16,7 @@ from tests.support.models import (
     onnx_runtime,
     random,
     reference,
+    run_anywhere,
     single_node,
 )
 
@@ -131,7 +131,7 @@ def test_non_zero_in_the_middle_of_a_model(target):
 def test_non_zero_of_a_scalar(target, value):
     expected = np.empty((0, int(value != 0)), np.int64)
     model, feeds = single_node("NonZero", Fed(np.float32(value)))
-    assert_matches(emulate_if_foreign(tk.compile(model, target)).run(feeds), [expected])
+    assert_matches(run_anywhere(tk.compile(model, target), feeds), [expected])
 
 
 def test_compress_takes_a_short_condition_and_refuses_one_that_selects_too_far(target):

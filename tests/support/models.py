@@ -120,14 +120,24 @@ def _tensors(items):
     return [tensor for each in nested for tensor in each]
 
 
+def _runnable_variant(compiled, feeds):
+    variant = compiled.variant_for(feeds) if type(compiled) is SpecialisingModel else compiled
+    return emulate_if_foreign(variant)
+
+
+def run_anywhere(compiled, feeds):
+    """`compiled.run(feeds)`, under qemu if it is for Arm and this machine is not."""
+    _runnable_variant(compiled, feeds)
+    return compiled.run(feeds)
+
+
 def compile_for(model, target, input_shapes=None):
     """A function from feeds to outputs, which proves each time that they came from `target`."""
     compiled = tk.compile(model, target=target, input_shapes=input_shapes)
 
     def run(feeds):
-        variant = compiled.variant_for(feeds) if type(compiled) is SpecialisingModel else compiled
-        executable = executable_of(emulate_if_foreign(variant))
-        manifest = package_of(variant).manifest
+        variant = _runnable_variant(compiled, feeds)
+        manifest, executable = package_of(variant).manifest, executable_of(variant)
         assert manifest.target == target.to_json()
         assert {call.device for call in manifest.calls} <= {target.kind}
         before = executable.launches
