@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import tensorkiln as tk
-from tensorkiln.cli.npz import write_npz
+from tensorkiln.base.npz import write_npz
 from tests.support.models import ints, make_model, node, random
 
 NAMES = [

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tensorkiln.base.errors import InputError
-from tensorkiln.cli.npz import read_npz, write_npz
+from tensorkiln.base.npz import read_npz, write_npz
 
 NAMES = ["file", "allow_pickle", "/layer.0/Add:0", "a", "a.npy", "../输入 'x'"]
 

@@ -7,7 +7,7 @@ from onnx import helper, numpy_helper
 
 import tensorkiln as tk
 from tensorkiln.base.dtypes import DTYPES, dtype_of
-from tensorkiln.cli.npz import read_npz, write_npz
+from tensorkiln.base.npz import read_npz, write_npz
 from tensorkiln.frontend import import_model
 from tensorkiln.ir.scalar_ops import convert
 from tensorkiln.pipeline import compile_model

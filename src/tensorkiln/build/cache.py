@@ -97,7 +97,12 @@ def compiler_fingerprint() -> str:
     """Changes whenever the compiler's source or LLVM does."""
     import llvmlite.binding as llvm
 
-    digest = hashlib.sha256(f"{llvmlite.__version__} {llvm.llvm_version_info}".encode())
+    return f"{source_fingerprint()} {llvmlite.__version__} {llvm.llvm_version_info}"
+
+
+@cache
+def source_fingerprint() -> str:
+    digest = hashlib.sha256()
     package = Path(__file__).parents[1]
     for path in sorted(package.rglob("*")):
         if path.is_file() and path.parent.name != "__pycache__":

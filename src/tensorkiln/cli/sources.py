@@ -8,7 +8,7 @@ from tensorkiln.base.dtypes import Array
 from tensorkiln.base.errors import PackageError, TargetError, TensorkilnError, UnsupportedError
 from tensorkiln.base.target import Target
 from tensorkiln.base.text import quote_all
-from tensorkiln.cli.npz import read_npz
+from tensorkiln.base.npz import read_npz
 from tensorkiln.cli.shapes import Shapes
 from tensorkiln.cli.terminal import progress_bar
 from tensorkiln.export.emulated import emulate_if_foreign, needs_emulation

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +17,7 @@ from tensorkiln.database.store import Database
 from tensorkiln.database.structure import structural_keys
 from tensorkiln.graph.ir import Graph, Node
 from tensorkiln.graph.workload import Workload
-from tensorkiln.strategy import Problem
+from tensorkiln.strategy import ALGORITHMS, Problem
 from tensorkiln.strategy.select import Choice, Selection
 
 _PLAN_OPTIONS = {"libs": [], "winograd": 1}
@@ -98,7 +99,9 @@ class Advice:
             kernel = self.plan.kernels[step.kernel]
             place = kernel.workload, kernel.input_layouts, kernel.output_layouts
             if place == place_of(choice.problem):
-                return Pick(KernelRequest(*choice), "plan", step)
+                with suppress(DatabaseError):
+                    request = kernel.request(choice.problem.workload, choice.problem.target)
+                    return Pick(request, "plan", step)
         return None
 
 
@@ -113,8 +116,7 @@ def best_record(database: Database, problem: Problem) -> tuple[Record, KernelReq
 
 
 def _overrides(record: Record, plan: Plan, planned: Pick) -> bool:
-    is_library = planned.request.trace is None
-    return record.timestamp > plan.timestamp and not is_library
+    return record.timestamp > plan.timestamp and planned.request.algorithm in ALGORITHMS
 
 
 def _is_for(plan: Plan, target: Target) -> bool:

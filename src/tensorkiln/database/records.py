@@ -79,13 +79,14 @@ class Scheduled(Struct, gc=False):
     output_layouts: tuple[str, ...]
     algorithm: str
     trace: Raw
-    """Left as text: traces are most of a database, and few are ever replayed."""
+    """Left as text: traces are most of a database, and few are ever replayed. `null` stands for
+    the algorithm's default schedule."""
     sizes: tuple[Annotated[int, Meta(ge=0)], ...] = ()
 
     @classmethod
     def of(cls, request: KernelRequest, sizes: Sequence[int]) -> Scheduled:
         key, inputs, outputs = place_of(request.problem)
-        trace = Raw((request.trace or "[]").encode())
+        trace = Raw((request.trace or "null").encode())
         return cls(key, inputs, outputs, request.algorithm, trace, tuple(sizes))
 
     def request(self, workload: Workload, target: Target) -> KernelRequest:
@@ -106,7 +107,8 @@ class Scheduled(Struct, gc=False):
             return KernelRequest(problem, self.algorithm)
         if self.algorithm not in ALGORITHMS or not ALGORITHMS[self.algorithm].applies(problem):
             raise DatabaseError(f"{self.algorithm!r} cannot compute this workload on {target}")
-        return KernelRequest(problem, self.algorithm, trace_text(json.loads(bytes(self.trace))))
+        trace = json.loads(bytes(self.trace))
+        return KernelRequest(problem, self.algorithm, None if trace is None else trace_text(trace))
 
 
 def trace_text(trace: Any) -> str:

@@ -2,25 +2,36 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import lru_cache
 
 from tensorkiln.graph.workload import Workload
 from tensorkiln.ir.expr import Call
 from tensorkiln.ir.index import Index, product, total
-from tensorkiln.ir.node import walk
+from tensorkiln.ir.node import substitute, walk
 from tensorkiln.ir.tensor import Stage, Tensor, stages_of
 
 
-@lru_cache(maxsize=1024)
 def operations(workload: Workload) -> int | None:
     """Scalar operations, of which a multiply-add is two. None if that depends on run-time sizes."""
+    return _fixed(_operations(workload))
+
+
+def operations_at(workload: Workload, sizes: Sequence[int]) -> int:
+    """The same, for these values of the workload's symbols."""
+    values = dict(zip(workload.symbols, sizes, strict=True))
+    return _fixed(substitute(_operations(workload), values)) or 0
+
+
+@lru_cache(maxsize=1024)
+def _operations(workload: Workload) -> Index:
     counts = []
     for stage in stages_of(workload.reference.outputs):
         if isinstance(stage, Stage):
             calls = sum(isinstance(term, Call) for term in walk(stage.values))
             points = product(axis.extent for axis in stage.axes + stage.reduce_axes)
             counts.append(points * (calls + bool(stage.reducer)))
-    return _fixed(total(counts))
+    return total(counts)
 
 
 @lru_cache(maxsize=1024)

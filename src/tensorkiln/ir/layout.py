@@ -52,6 +52,15 @@ class Layout:
     def __str__(self) -> str:
         return ",".join(f"{axis}:{block}" if block else str(axis) for axis, block in self.parts)
 
+    @property
+    def name(self) -> str:
+        """For people."""
+        if self == Layout.plain(self.rank):
+            return "plain"
+        if self.parts == (*Layout.plain(self.rank).parts, (1, self.parts[-1][1])):
+            return f"blocks of {self.parts[-1][1]}"
+        return "channels-last" if self == Layout.channels_last(self.rank) else str(self)
+
     def blocked(self, axis: int, block: int) -> Layout:
         """This layout, with a block of `axis` as a new innermost dimension."""
         return Layout((*self.parts, (axis, block)))

@@ -36,18 +36,30 @@ def _typed(array: Array, dtype: DType | None) -> Array:
     return array.view(dtype.numpy) if dtype and is_raw else array
 
 
-def seeded_feeds(
-    inputs: Sequence[TensorSpec], shapes: Mapping[str, tuple[int, ...]]
-) -> dict[str, Array]:
-    """Valid inputs, the same on every run. A shape for one input fixes its symbols in all."""
+def _bound(inputs: Sequence[TensorSpec], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
     signature = Signature(inputs)
     signature.check_known(shapes)
     sizes: dict[str, int] = {}
     for spec in inputs:
         if spec.name in shapes:
             signature.bind_shape(spec, shapes[spec.name], sizes)
+    return sizes
 
-    if unsized := [spec for spec in inputs if _open_symbols(spec) - sizes.keys()]:
+
+def open_inputs(
+    inputs: Sequence[TensorSpec], shapes: Mapping[str, tuple[int, ...]]
+) -> list[TensorSpec]:
+    """Those whose shape is still open. A shape for one input fixes its symbols in all."""
+    sizes = _bound(inputs, shapes)
+    return [spec for spec in inputs if _open_symbols(spec) - sizes.keys()]
+
+
+def seeded_feeds(
+    inputs: Sequence[TensorSpec], shapes: Mapping[str, tuple[int, ...]]
+) -> dict[str, Array]:
+    """Valid inputs, the same on every run."""
+    sizes = _bound(inputs, shapes)
+    if unsized := open_inputs(inputs, shapes):
         example = " ".join(
             f"{spec.name}:{format_shape(_fill(spec, sizes))}".replace(", ", ",") for spec in unsized
         )

@@ -27,6 +27,13 @@ class Choice(NamedTuple):
     problem: Problem
     algorithm: str
 
+    def __str__(self) -> str:
+        expression, problem = self.problem.workload.reference, self.problem
+        operands = zip(expression.inputs, problem.input_layouts, strict=True)
+        read = (layout.name for tensor, layout in operands if tensor not in expression.constants)
+        written = (layout.name for layout in problem.output_layouts)
+        return f"{self.algorithm}: {' + '.join(dict.fromkeys(read))} > {' + '.join(written)}"
+
 
 @dataclass(frozen=True)
 class Candidate:

@@ -11,7 +11,7 @@ from tensorkiln.base.errors import TensorkilnError
 from tensorkiln.base.files import atomic_write
 from tensorkiln.cli import reports
 from tensorkiln.cli.check import DEFAULT_TOLERANCE, compare, reference_outputs
-from tensorkiln.cli.npz import write_npz
+from tensorkiln.base.npz import write_npz
 from tensorkiln.cli.options import (
     FAILED_CHECK,
     DatabaseOption,

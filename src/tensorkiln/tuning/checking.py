@@ -1,0 +1,89 @@
+"""Compares a kernel's results with those of its workload, unscheduled."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln.base.dtypes import Array, dtype_of
+from tensorkiln.base.target import Target
+from tensorkiln.build.kernels import KernelRequest
+from tensorkiln.graph.operator import Kind
+from tensorkiln.graph.workload import Workload
+from tensorkiln.ir.layout import Layout
+from tensorkiln.strategy import Problem
+
+RTOL, ATOL = 1e-3, 2e-3
+_MOST_TIES = 1e-3
+"""The share of elements that may lie so near a rounding boundary that they fall either way."""
+
+
+def unscheduled(workload: Workload, target: Target) -> KernelRequest:
+    """The operators' own definitions as plain loops, in plain layouts."""
+    expression = workload.reference
+    sides = (expression.inputs, expression.outputs)
+    layouts = (tuple(Layout.plain(tensor.rank) for tensor in side) for side in sides)
+    return KernelRequest(Problem(workload, target, *layouts), "generic", "[]")
+
+
+def unfit_baseline(expected: Sequence[Array]) -> str | None:
+    """Two results that are both NaN agree, and show nothing."""
+    for number, array in enumerate(expected):
+        if dtype_of(array.dtype).is_float:
+            bad = np.count_nonzero(~np.isfinite(array.astype(np.float64)))
+            if 2 * bad > array.size:
+                return f"{bad:,} of {array.size:,} values of the baseline's output {number} are not finite"
+    return None
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    rtol: float = RTOL
+    atol: float = ATOL
+
+    def mismatch(
+        self, workload: Workload, actual: Sequence[Array], expected: Sequence[Array]
+    ) -> str | None:
+        for number, (found, wanted) in enumerate(zip(actual, expected, strict=True)):
+            wrong = self._wrong(found, wanted, _rounds_float_sums(workload))
+            if count := np.count_nonzero(wrong):
+                first = tuple(int(index) for index in np.argwhere(wrong)[0])
+                return (
+                    f"{count:,} of {wanted.size:,} values of output {number} differ, the first at "
+                    f"{list(first)}: {found[first]} in place of {wanted[first]}"
+                )
+        return None
+
+    def _wrong(self, found: Array, wanted: Array, has_ties: bool) -> Array:
+        dtype = dtype_of(wanted.dtype)
+        if dtype.is_float:
+            wide = found.astype(np.float64), wanted.astype(np.float64)
+            wrong = ~np.isclose(*wide, rtol=self.rtol, atol=self.atol, equal_nan=True)
+        else:
+            wrong = found.view(f"u{found.itemsize}") != wanted.view(f"u{wanted.itemsize}")
+        if has_ties and (dtype.is_integer or dtype.is_narrow) and _are_ties(found, wanted, wrong):
+            return np.zeros_like(wrong)
+        return np.asarray(wrong)
+
+
+def _are_ties(found: Array, wanted: Array, wrong: Array) -> bool:
+    if np.count_nonzero(wrong) > _MOST_TIES * wanted.size:
+        return False
+    codes = f"i{wanted.itemsize}" if dtype_of(wanted.dtype).is_float else wanted.dtype
+    steps = found[wrong].view(codes).astype(np.int64) - wanted[wrong].view(codes).astype(np.int64)
+    return bool(np.all(np.abs(steps) == 1))
+
+
+def _rounds_float_sums(workload: Workload) -> bool:
+    """Whether a float sum, whose order a schedule may change, is then rounded to a coarser type."""
+    summed = set()
+    for step in workload.reference.steps:
+        is_sum = step.op.kind in (Kind.HEAVY, Kind.REDUCTION) and step.attributes.get("op") != "max"
+        follows = not summed.isdisjoint(step.operands)
+        if follows and step.op.name in ("quantise", "cast", "round"):
+            return True
+        if follows or (is_sum and step.results[0].dtype.is_float):
+            summed.update(step.results)
+    return False

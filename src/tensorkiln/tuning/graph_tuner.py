@@ -1,0 +1,284 @@
+"""Measures what each layer and conversion could cost, and plans the fastest whole graph."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from tensorkiln.base.target import Target
+from tensorkiln.build.kernels import KernelRequest
+from tensorkiln.database.advice import best_record
+from tensorkiln.database.records import FORMAT_VERSION, Machine, Plan, Record, Scheduled, Step, place_of
+from tensorkiln.database.structure import structural_keys
+from tensorkiln.graph.ir import Graph, Node, Value
+from tensorkiln.graph.workload import Workload
+from tensorkiln.ir.index import Index
+from tensorkiln.ir.layout import Layout
+from tensorkiln.strategy import ALGORITHMS
+from tensorkiln.strategy.select import Choice, Selection, conversion, is_alias
+from tensorkiln.tuning import layout_problem
+from tensorkiln.tuning.lab import Candidate, Heat, Lab, failure_of
+from tensorkiln.tuning.layout_options import choices_for, default_choices, find_images
+from tensorkiln.tuning.layout_problem import Conversion, Option
+from tensorkiln.tuning.tasks import values_of
+
+SOLVING_SECONDS = 3.0
+_HANDICAP = 1.015
+"""Against all but the incumbent, so that noise alone does not change a layer."""
+_BATCH = 24
+_MOST_RETIMINGS = 5
+
+Choices: TypeAlias = Mapping[Node, Candidate]
+
+
+@dataclass(eq=False)
+class _Group:
+    """The layers that have one default kernel, and so share their measurements."""
+
+    anchor: Candidate
+    candidates: list[Candidate]
+    """The first is the incumbent: the best record in the default layouts, or else the anchor."""
+    seconds: dict[Node, float] = field(default_factory=dict)
+    """What the anchor takes in the model, at each of the layers."""
+    confirmed: set[Candidate] = field(default_factory=set)
+
+
+class GraphTuner:
+    def __init__(
+        self,
+        lab: Lab,
+        fused: Graph,
+        target: Target,
+        selection: Selection,
+        symbols: Mapping[Index, int],
+        profile: Mapping[Node, float],
+    ) -> None:
+        """`profile` has the seconds of each kernel node of `selection`, the default build's."""
+        self._lab, self._fused, self._target, self._symbols = lab, fused, target, symbols
+        self._conversions: dict[tuple[object, Layout], Candidate | None] = {}
+        self.is_optimal, self.solving_seconds = True, 0.0
+        defaults = default_choices(fused, selection, target)
+        spent = {selection.origins.get(node): seconds for node, seconds in profile.items()}
+        images, results, uses = find_images(defaults), set(fused.outputs), fused.use_counts()
+
+        groups: dict[object, _Group] = {}
+        self._groups: dict[Node, _Group] = {}
+        for node, default in defaults.items():
+            sizes = values_of(Workload.of(node)[1], symbols)
+            is_fixed = sizes is None or is_alias(node, default.problem.input_layouts, results, uses)
+            key = default, sizes, is_fixed, tuple(x in images for x in node.inputs + node.outputs)
+            if key not in groups:
+                anchor = _with_defaults(default, sizes or ())
+                groups[key] = _Group(anchor, [anchor] if is_fixed else self._offer(node, anchor, images))
+            groups[key].seconds[node], self._groups[node] = spent.get(node, 0), groups[key]
+        self._by_weight = sorted(groups.values(), key=lambda group: -sum(group.seconds.values()))
+
+        self._profiled = {
+            selection.choices[node].problem: seconds
+            for node, seconds in profile.items()
+            if node not in selection.origins
+        }
+        # Kernels in branches and loops stay as they are.
+        inner = (n for n in profile if n in selection.origins and selection.origins[n] not in defaults)
+        self._fixed_seconds = sum(profile[node] for node in inner)
+
+    def _offer(self, node: Node, anchor: Candidate, images: set[Value]) -> list[Candidate]:
+        """A layout without a record of its own borrows the incumbent's decisions."""
+        incumbent = self._best(anchor)
+        offered = [incumbent]
+        for choice in choices_for(node, anchor.problem, incumbent.algorithm, images):
+            if choice.algorithm != incumbent.algorithm:
+                offered.append(_with_defaults(choice, anchor.sizes))
+            elif choice.problem != anchor.problem:
+                borrowed = Candidate(*choice, anchor.sizes, incumbent.decisions)
+                offered.append(self._best(borrowed))
+        return list(dict.fromkeys(offered))
+
+    def _best(self, fallback: Candidate) -> Candidate:
+        won = best_record(self._lab.database, fallback.problem)
+        return Candidate.stored(*won, fallback.sizes) if won else fallback
+
+    def _record(self, candidate: Candidate, anchor: Candidate) -> Record | None:
+        """Its latest, and if possible one that was timed against this anchor."""
+        problem, key = candidate.problem, anchor.key
+        wanted = place_of(problem), candidate.algorithm, dict(candidate.decisions), candidate.sizes
+        records = self._lab.database.records_of(problem.workload, problem.target)
+        found = [r for r in records if (r.place, r.algorithm, r.decisions, r.sizes) == wanted]
+        return max(found, key=lambda r: (r.anchor in (key, None), r.timestamp), default=None)
+
+    def _cost(self, node: Node, candidate: Candidate) -> float:
+        group = self._groups[node]
+        if candidate == group.anchor:
+            return group.seconds[node]
+        record = self._record(candidate, group.anchor)
+        if record and record.anchor == group.anchor.key:
+            return group.seconds[node] * record.ratio
+        if candidate == group.candidates[0]:  # It won at other sizes.
+            return group.seconds[node]
+        return record.seconds if record else float("inf")
+
+    def _conversion(self, value: Value, source: Layout, layout: Layout) -> Candidate | None:
+        if (key := (value.type.with_layout(source), layout)) not in self._conversions:
+            node, choice = conversion(*key, self._target)
+            sizes = values_of(Workload.of(node)[1], self._symbols)
+            self._conversions[key] = None if sizes is None else _with_defaults(choice, sizes)
+        return self._conversions[key]
+
+    def _conversion_cost(self, value: Value, source: Layout, layout: Layout) -> float:
+        if (copy := self._conversion(value, source, layout)) is None:
+            return 0  # Its neighbours' sizes are unknown too, so they have no other options.
+        record = self._record(copy, copy)
+        return self._profiled.get(copy.problem, record.seconds if record else float("inf"))
+
+    @property
+    def candidate_count(self) -> int:
+        return sum(len(group.candidates) - 1 for group in self._by_weight)
+
+    def unmeasured(self) -> list[tuple[Candidate, Candidate]]:
+        """Each candidate with its anchor. First come those that pay without their neighbours."""
+        pairs = [(g.anchor, each) for g in self._by_weight for each in g.candidates[1:]]
+        pairs = [(anchor, each) for anchor, each in pairs if not self._record(each, anchor)]
+        return sorted(pairs, key=lambda pair: pair[0].problem != pair[1].problem)
+
+    def measure(self, deadline: float, progress: Callable[[str, int, int], None]) -> None:
+        """Candidates that there is no time for are left out of the plan."""
+        now = time.monotonic()
+        self._screen("layers", self.unmeasured(), now + 0.8 * (deadline - now), progress)
+        problems = {n: [x.problem for x in own] for n, own in self._options(None).items()}
+        copies = (self._conversion(*x) for x in layout_problem.conversions(self._fused, problems))
+        missing = [x for x in dict.fromkeys(copies) if x and not self._record(x, x)]
+        self._screen("conversions", [(copy, copy) for copy in missing], deadline, progress)
+
+    def _screen(
+        self,
+        what: str,
+        pairs: Sequence[tuple[Candidate, Candidate]],
+        deadline: float,
+        progress: Callable[[str, int, int], None],
+    ) -> None:
+        size = _BATCH * len(self._lab.device.hardware)
+        for start in range(0, len(pairs), size):
+            if time.monotonic() >= deadline:
+                break
+            progress(f"Measuring {what}", start, len(pairs))
+            self._lab.trials += len(self._lab.screen(self._heats(pairs[start : start + size])))
+
+    def _heats(self, pairs: Sequence[tuple[Candidate, Candidate]]) -> list[Heat]:
+        flat = [each for pair in pairs for each in pair]
+        built, heats = dict(zip(flat, self._lab.build(flat), strict=True)), {}
+        for anchor, candidate in pairs:
+            if (first := built[anchor]) and (second := built[candidate]):
+                heats.setdefault(first, []).append(second)
+        return [Heat(*heat) for heat in heats.items()]
+
+    def _options(self, only: Callable[[_Group, Candidate], bool] | None) -> dict[Node, list[Candidate]]:
+        return {
+            node: [
+                each
+                for number, each in enumerate(group.candidates)
+                if not number or (self._cost(node, each) < float("inf") and (not only or only(group, each)))
+            ]
+            for node, group in self._groups.items()
+        }
+
+    def _solve(self, offered: Mapping[Node, Sequence[Candidate]]) -> Choices:
+        options = {
+            node: [
+                Option(each.problem, self._cost(node, each) * (_HANDICAP if number else 1))
+                for number, each in enumerate(own)
+            ]
+            for node, own in offered.items()
+        }
+        start = time.monotonic()
+        found = layout_problem.choose(self._fused, options, self._conversion_cost, SOLVING_SECONDS)
+        self.is_optimal = found.is_optimal
+        self.solving_seconds = max(self.solving_seconds, time.monotonic() - start)
+        return {node: offered[node][number] for node, number in found.options.items()}
+
+    def best(self, deadline: float) -> Choices:
+        """The fastest of many noisy timings is partly lucky, so each change is timed again."""
+        for turn in range(_MOST_RETIMINGS):
+            choices = self._solve(self._options(None))
+            doubts = dict.fromkeys((self._groups[node], each) for node, each in choices.items())
+            doubtful = [(g, x) for g, x in doubts if x != g.candidates[0] and x not in g.confirmed]
+            if not doubtful:
+                return choices
+            if turn and time.monotonic() >= deadline:
+                break
+            self._confirm(doubtful)
+        return self._solve(self._options(lambda group, each: each in group.confirmed))
+
+    def _confirm(self, doubtful: Sequence[tuple[_Group, Candidate]]) -> None:
+        records = self._lab.contest(self._heats([(g.anchor, each) for g, each in doubtful]))
+        for specimen, record in records.items():
+            if record.run_secs and (fault := self._lab.check(specimen)):
+                records[specimen] = failure_of(specimen, fault)
+        self._lab.save(records)
+        for group, each in doubtful:
+            group.confirmed.add(each)
+
+    def fastest_alone(self) -> Choices:
+        """What taking each layer's fastest kernel gives, whatever its neighbours need."""
+        return {
+            node: min(own, key=lambda each: self._cost(node, each))  # noqa: B023
+            for node, own in self._options(None).items()
+        }
+
+    def untuned(self) -> Choices:
+        return {node: group.anchor for node, group in self._groups.items()}
+
+    def plan(self, choices: Choices) -> tuple[Plan, list[Workload]]:
+        """With the workloads that it names. Its `run_secs` are yet to be measured."""
+        kernels: dict[tuple[KernelRequest, tuple[int, ...]], int] = {}
+
+        def step(candidate: Candidate, seconds: float, runner_up: str | None = None) -> Step:
+            position = kernels.setdefault((self._request(candidate), candidate.sizes), len(kernels))
+            return Step(position, seconds if seconds < float("inf") else 0, runner_up)
+
+        graph, keys = structural_keys(self._fused)
+        layers = [step(x, self._cost(n, x), self._runner_up(n, x)) for n, x in choices.items()]
+        copies = [
+            step(self._best(copy), self._conversion_cost(*each))
+            for each in self._conversions_of(choices)
+            if (copy := self._conversion(*each))
+        ]
+        plan = Plan(
+            version=FORMAT_VERSION,
+            target=self._target.to_json(),
+            machine=Machine.of(self._target),
+            timestamp=time.time(),
+            graph=graph,
+            kernels=[Scheduled.of(*kernel) for kernel in kernels],
+            steps={keys[node]: layer for node, layer in zip(choices, layers, strict=True)},
+            conversions=copies,
+            is_optimal=self.is_optimal,
+            predicted_secs=self._fixed_seconds + sum(x.seconds for x in layers + copies),
+            run_secs=[],
+        )
+        return plan, [request.problem.workload for request, _ in kernels]
+
+    def _conversions_of(self, choices: Choices) -> Iterable[Conversion]:
+        return layout_problem.conversions(self._fused, {n: [x.problem] for n, x in choices.items()})
+
+    def _request(self, candidate: Candidate) -> KernelRequest:
+        choice = Choice(candidate.problem, candidate.algorithm)
+        if candidate.decisions == _with_defaults(choice, ()).decisions:
+            return KernelRequest(*choice)
+        if candidate.trace is not None:
+            return KernelRequest(*choice, candidate.trace)
+        (specimen,) = self._lab.build([candidate])
+        return specimen.request if specimen else KernelRequest(*choice)
+
+    def _runner_up(self, node: Node, chosen: Candidate) -> str | None:
+        costs = {x: self._cost(node, x) for x in self._groups[node].candidates if x != chosen}
+        second = min(costs, key=costs.__getitem__, default=None)
+        if second is None or costs[second] == float("inf"):
+            return None
+        return f"{Choice(second.problem, second.algorithm)}, {costs[second] * 1e3:.3f} ms"
+
+
+def _with_defaults(choice: Choice, sizes: tuple[int, ...]) -> Candidate:
+    algorithm = ALGORITHMS.get(choice.algorithm)
+    return Candidate.of(*choice, sizes, algorithm.default_decisions(choice.problem) if algorithm else {})

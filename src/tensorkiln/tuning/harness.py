@@ -1,0 +1,188 @@
+"""Makes trials of kernels, by putting them into small graphs of their own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, lru_cache
+
+import numpy as np
+
+from tensorkiln.base.dtypes import FLOAT32, Array, DType
+from tensorkiln.base.target import Target
+from tensorkiln.build.kernels import Kernel, KernelRequest, build_kernels
+from tensorkiln.build.package import Assembly, assemble
+from tensorkiln.graph.builder import Builder
+from tensorkiln.graph.ir import Graph, Node, TensorType, Value
+from tensorkiln.graph.workload import Workload
+from tensorkiln.ir.index import symbol
+from tensorkiln.ir.layout import Layout
+from tensorkiln.ir.tensor import Tensor
+from tensorkiln.ops.host import ALIAS, KERNEL
+from tensorkiln.runtime.manifest import Package
+from tensorkiln.strategy import Problem
+from tensorkiln.tuning.operands import seeded_operands, sizer
+from tensorkiln.tuning.trial import Noise, Timing, Trial
+
+_ROW = 4096
+"""The elements that the sweep of the caches adds up at a time."""
+
+_operands = lru_cache(maxsize=32)(seeded_operands)
+
+
+@dataclass(frozen=True)
+class Specimen:
+    """A kernel that is built, and the sizes to run it at."""
+
+    request: KernelRequest
+    sizes: tuple[int, ...]
+    kernel: Kernel = field(compare=False)
+    decisions: Mapping[str, int] = field(default_factory=dict, compare=False)
+
+    def type_of(self, tensor: Tensor, layout: Layout) -> TensorType:
+        size = sizer(self.request.problem.workload, self.sizes)
+        return TensorType(tensor.dtype, tuple(map(size, tensor.shape))).with_layout(layout)
+
+    @property
+    def output_types(self) -> list[TensorType]:
+        problem = self.request.problem
+        return list(map(self.type_of, problem.workload.reference.outputs, problem.output_layouts))
+
+    @property
+    def weight_bytes(self) -> int:
+        workload = self.request.problem.workload
+        size = sizer(workload, self.sizes)
+        return sum(math.prod(map(size, x.shape)) * x.dtype.size for x in workload.reference.constants)
+
+    def unpack(self, outputs: Sequence[Array]) -> list[Array]:
+        """Its results in their logical shapes, from those of its `checking_trial`."""
+        pairs = zip(self.output_types, outputs, strict=True)
+        return [type.layout.unpack(flat, _fixed(type)) for type, flat in pairs]
+
+
+def checking_trial(
+    specimen: Specimen, operands: Sequence[Array], limit: float, timing: Timing | None = None
+) -> Trial:
+    """Runs the kernel once on these operands, into poisoned memory, and then times it."""
+    bench = _Bench(specimen.request.problem.target)
+    results = bench.launch(specimen, bench.operands(specimen, operands))
+    assembly = bench.assemble([bench.alias(value, _flat(value.type)) for value in results])
+    weights = assembly.program.weights.pack(lambda done, total: None)
+    package = Package(assembly.manifest, assembly.objects, weights)
+    return Trial((package,), bench.feeds, bench.target.cores, limit, timing, keep_outputs=True)
+
+
+def timing_trial(
+    specimens: Sequence[Specimen], model_bytes: int, timing: Timing, limit: float
+) -> tuple[Trial, list[int]]:
+    """A model whose layers are these kernels, and the position of each among its calls.
+
+    Each finds the caches as it would in a model of `model_bytes`. Its operands have just been
+    written, and that much else has been read since it last saw its own weights and code.
+    """
+    bench, nodes = _Bench(specimens[0].request.problem.target), []
+    bench.sweep(model_bytes - sum(specimen.weight_bytes for specimen in specimens))
+    for specimen in (specimens[0], *specimens):  # The first only brings the arena into the caches.
+        arrays = _operands(specimen.request.problem.workload, specimen.sizes)
+        nodes.append(bench.launch(specimen, bench.operands(specimen, arrays, rewrite=True))[0].node)
+    assembly = bench.assemble([])
+    weights, calls = assembly.program.weights, assembly.program.launched
+    checks_data = any(specimen.kernel.checks for specimen in specimens)
+    noise = Noise(weights.size, tuple(weights.integers()) if checks_data else ())
+    package = Package(assembly.manifest, assembly.objects, np.zeros(0, np.uint8))
+    trial = Trial((package,), bench.feeds, bench.target.cores, limit, timing, noise=noise)
+    return trial, [calls.index(node) for node in nodes[1:] if node]
+
+
+class _Bench:
+    """Builds a graph of kernel nodes. Its inputs and outputs are flat, so they have any layout."""
+
+    def __init__(self, target: Target) -> None:
+        self.target, self.feeds = target, dict[str, Array]()
+        self._inputs: dict[tuple[int, Layout], tuple[Value, Array]] = {}
+        self._nodes: list[Node] = []
+        self._requests: dict[Node, KernelRequest] = {}
+        self._kernels: dict[KernelRequest, Kernel] = {}
+
+    def operands(
+        self, specimen: Specimen, arrays: Sequence[Array], rewrite: bool = False
+    ) -> list[Value]:
+        problem, values = specimen.request.problem, []
+        expression = problem.workload.reference
+        for tensor, layout, array in zip(
+            expression.inputs, problem.input_layouts, arrays, strict=True
+        ):
+            type = specimen.type_of(tensor, layout)
+            if tensor in expression.constants:
+                values.append(Value(type, data=array))
+                continue
+            value = self._input(array, type)
+            if rewrite:
+                copy = replace(_copy(type.dtype, self.target), sizes=_fixed(value.type))
+                (value,) = self.launch(copy, [value])
+            values.append(self.alias(value, type))
+        return values
+
+    def _input(self, array: Array, type: TensorType) -> Value:
+        if (key := (id(array), type.layout)) not in self._inputs:
+            name = f"in{len(self._inputs)}"
+            self.feeds[name] = np.ascontiguousarray(type.layout.pack(array)).reshape(-1)
+            self._inputs[key] = Value(_flat(type), name=name), array
+        return self._inputs[key][0]
+
+    def sweep(self, size: int) -> None:
+        if (rows := size // (_ROW * FLOAT32.size)) > 0:
+            unread = np.broadcast_to(np.float32(0), (rows, _ROW))
+            filler = Value(TensorType(FLOAT32, unread.shape), data=unread)
+            self.launch(replace(_sweep(self.target), sizes=(rows,)), [filler])
+
+    def launch(self, specimen: Specimen, operands: Sequence[Value]) -> tuple[Value, ...]:
+        request = specimen.request
+        attributes = {"algorithm": request.algorithm, "sizes": specimen.sizes}
+        node = Node(KERNEL, tuple(operands), attributes, subgraphs=(request.problem.workload.body,))
+        self._requests[node], self._kernels[request] = request, specimen.kernel
+        return self._add(node, specimen.output_types)
+
+    def alias(self, value: Value, type: TensorType) -> Value:
+        return self._add(Node(ALIAS, (value,)), [type])[0]
+
+    def _add(self, node: Node, types: Sequence[TensorType]) -> tuple[Value, ...]:
+        node.sources, node.outputs = ("the kernel",), tuple(Value(type, node) for type in types)
+        self._nodes.append(node)
+        return node.outputs
+
+    def assemble(self, outputs: Sequence[Value]) -> Assembly:
+        inputs = tuple(value for value, _ in self._inputs.values())
+        names = tuple(f"out{number}" for number in range(len(outputs)))
+        graph = Graph(inputs, tuple(self._nodes), tuple(outputs), names)
+        return assemble(graph, self.target, self._requests, self._kernels)
+
+
+def _fixed(type: TensorType) -> tuple[int, ...]:
+    return tuple(extent for extent in type.shape if isinstance(extent, int))
+
+
+def _flat(type: TensorType) -> TensorType:
+    return TensorType(type.dtype, (type.bytes // type.dtype.size,))
+
+
+@cache
+def _copy(dtype: DType, target: Target) -> Specimen:
+    b = Builder()
+    return _fixture(b, b.apply("copy", b.input(None, TensorType(dtype, (symbol("n"),)))), target)
+
+
+@cache
+def _sweep(target: Target) -> Specimen:
+    b = Builder()
+    rows = b.input(None, TensorType(FLOAT32, (symbol("n"), _ROW)))
+    return _fixture(b, b.apply("reduce", rows, axes=(1,), op="add"), target)
+
+
+def _fixture(b: Builder, result: Value, target: Target) -> Specimen:
+    body = b.finish([result])
+    workload, _ = Workload.of(Node(KERNEL, body.inputs, subgraphs=(body,)))
+    plain = (Layout.plain(result.rank),)
+    request = KernelRequest(Problem(workload, target, plain, plain), "generic")
+    return Specimen(request, (), build_kernels([request])[request])

@@ -1,0 +1,151 @@
+"""Tunes each kernel's schedule, in rounds that go where the model's latency can fall most."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tensorkiln.database.advice import best_record
+from tensorkiln.database.records import Record, place_of
+from tensorkiln.tuning.harness import Specimen
+from tensorkiln.tuning.lab import Candidate, Heat, Lab, failure_of
+from tensorkiln.tuning.search import Search
+from tensorkiln.tuning.space import Point, Space, Start, defaults
+from tensorkiln.tuning.tasks import Task
+
+ROUND_TRIALS = 10
+MARGIN = 0.985
+"""A challenger has to take less than this share of the incumbent's time, twice."""
+_HOPE = 0.1
+"""The share of its time that a task which has had no round is expected to lose in one."""
+
+
+@dataclass(eq=False)
+class TaskState:
+    task: Task
+    space: Space
+    history: dict[Point, float] = field(default_factory=dict)
+    anchor: Specimen | None = None
+    incumbent: Specimen | None = None
+    ratio: float = 1
+    """The incumbent's time over the anchor's."""
+    idle_trials: int = 0
+    """How many there have been since the incumbent won."""
+    last_gain: float = 0
+    is_exhausted: bool = False
+
+    @property
+    def promise(self) -> float:
+        """The seconds that one more round is expected to take off the model's latency."""
+        rounds, idle = len(self.history) / ROUND_TRIALS, self.idle_trials / ROUND_TRIALS
+        hope = _HOPE / ((1 + idle) * (1 + rounds / 4))
+        return self.task.seconds * self.ratio * (hope + self.last_gain / (1 + idle) ** 2)
+
+    def candidate(self, point: Point) -> Candidate:
+        return Candidate(self.task.choice.problem, point.algorithm, self.task.sizes, point.decisions)
+
+
+class KernelTuner:
+    def __init__(
+        self, lab: Lab, tasks: Sequence[Task], search: Search, start: Start = defaults
+    ) -> None:
+        self._lab, self._search = lab, search
+        self.states = [TaskState(x, Space(x.choice.problem, x.sizes, start)) for x in tasks]
+        for state in self.states:
+            self._resume(state)
+
+    def _resume(self, state: TaskState) -> None:
+        problem, sizes = state.task.choice.problem, state.task.sizes
+        for record in self._lab.database.records_of(problem.workload, problem.target):
+            point = Point.of(record.algorithm, record.decisions)
+            if (record.place, record.sizes) == (place_of(problem), sizes) and point in state.space:
+                state.history[point] = record.ratio
+                state.idle_trials = 0 if record.status == "won" else state.idle_trials + 1
+        if won := best_record(self._lab.database, problem):
+            state.ratio = min(won[0].ratio, 1)
+
+    def run_round(self, most_trials: int | None = None) -> list[TaskState]:
+        """Gives one task to each machine. Returns those tasks, or none if all are exhausted."""
+        self._search.learn((state.space, state.history) for state in self.states)
+        proposals: dict[TaskState, list[Point]] = {}
+        left = ROUND_TRIALS * len(self._lab.device.hardware) if most_trials is None else most_trials
+        for state in sorted(self.states, key=lambda state: -state.promise):
+            if left <= 0 or len(proposals) == len(self._lab.device.hardware):
+                break
+            if not state.is_exhausted and self.prepare(state):
+                points = self._search.propose(state.space, state.history, min(left, ROUND_TRIALS))
+                state.is_exhausted, left = not points, left - len(points)
+                proposals |= {state: points} if points else {}
+
+        built, heats = {}, []
+        for state, points in proposals.items():
+            assert state.anchor and state.incumbent
+            specimens = self._lab.build(map(state.candidate, points))
+            state.history |= dict.fromkeys(points, float("inf"))
+            state.idle_trials += len(points)
+            built[state] = {p: each for p, each in zip(points, specimens, strict=True) if each}
+            heats.append(Heat(state.anchor, list(built[state].values())))
+        records = self._lab.screen(heats)
+        for state, tried in built.items():
+            self._lab.trials += len(set(tried.values()))
+            state.history |= {point: records[each].ratio for point, each in tried.items()}
+            leaders = sorted(tried.values(), key=lambda each: records[each].ratio)[:2]
+            self._challenge(state, [x for x in leaders if records[x].ratio < state.ratio * MARGIN])
+        return list(proposals)
+
+    def prepare(self, state: TaskState) -> bool:
+        """Builds the task's anchor and incumbent, and says whether it can be tuned."""
+        if state.anchor:
+            return True
+        problem, first = state.task.choice.problem, state.space.starts[state.task.choice.algorithm]
+        won = best_record(self._lab.database, problem)
+        stored = [Candidate.stored(*won, state.task.sizes)] if won else []
+        anchor, *others = self._lab.build([state.candidate(first), *stored])
+        incumbent = others[0] if others else None
+        if anchor and not incumbent:
+            (record,) = self._lab.contest([Heat(anchor, [anchor])]).values()
+            self._lab.save({anchor: _with_verdict(record, True)})
+            anchor, state.ratio = (anchor if record.run_secs else None), 1
+        state.anchor, state.incumbent, state.is_exhausted = anchor, incumbent or anchor, not anchor
+        state.history[first] = 1
+        return anchor is not None
+
+    def _challenge(self, state: TaskState, challengers: Sequence[Specimen]) -> None:
+        anchor, incumbent = state.anchor, state.incumbent
+        assert anchor and incumbent
+        challengers = [each for each in challengers if each not in (anchor, incumbent)]
+        if not challengers:
+            return
+        entrants = list(dict.fromkeys([anchor, incumbent, *challengers]))
+        records = self._lab.contest([Heat(anchor, entrants)])
+        winner = incumbent if records[incumbent].ratio <= 1 else anchor
+        bar = records[winner].ratio * MARGIN
+        for each in sorted(challengers, key=lambda each: records[each].ratio):
+            if records[each].ratio >= bar:
+                break
+            if not (fault := self._lab.check(each)):
+                winner = each
+                break
+            records[each] = failure_of(each, fault)
+        for each in entrants:
+            point = Point.of(each.request.algorithm, each.decisions)
+            state.history |= {point: records[each].ratio} if point in state.history else {}
+        self._lab.save({each: _with_verdict(records[each], each == winner) for each in entrants})
+        if winner != incumbent:
+            state.last_gain = 1 - min(records[winner].ratio / records[incumbent].ratio, 1)
+            state.idle_trials = 0
+        state.incumbent, state.ratio = winner, min(records[winner].ratio, 1)
+
+    def revert(self, state: TaskState) -> None:
+        """Goes back to the anchor, because the incumbent was slower inside the model."""
+        if self.prepare(state) and state.anchor and state.incumbent:
+            entrants = list(dict.fromkeys([state.anchor, state.incumbent]))
+            records = self._lab.contest([Heat(state.anchor, entrants)])
+            self._lab.save({x: _with_verdict(records[x], x == state.anchor) for x in entrants})
+            state.incumbent, state.ratio = state.anchor, 1
+
+
+def _with_verdict(record: Record, has_won: bool) -> Record:
+    if record.status != "failed":
+        record.status = "won" if has_won else "lost"
+    return record

@@ -1,0 +1,279 @@
+"""Builds, times and checks candidates, and writes what it finds to the database."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import Raw
+
+from tensorkiln.base.dtypes import Array
+from tensorkiln.build.kernels import (
+    Kernel,
+    KernelRequest,
+    attempt_kernels,
+    build_kernel,
+    build_schedule,
+    deep_recursion,
+)
+from tensorkiln.build.workers import attempt_jobs
+from tensorkiln.database.records import (
+    FORMAT_VERSION,
+    Machine,
+    Record,
+    Status,
+    place_of,
+    trace_text,
+)
+from tensorkiln.database.store import Database
+from tensorkiln.graph import work
+from tensorkiln.graph.workload import Workload
+from tensorkiln.strategy import ALGORITHMS, Problem
+from tensorkiln.tuning.checking import Tolerance, unfit_baseline, unscheduled
+from tensorkiln.tuning.devices import Device
+from tensorkiln.tuning.harness import Specimen, checking_trial, timing_trial
+from tensorkiln.tuning.operands import seeded_operands
+from tensorkiln.tuning.trial import Failure, Timing
+
+_SCREENING = Timing(runs=7, seconds=0.08)
+_CONTEST = Timing(runs=11, seconds=0.2)
+_CONTEST_COPIES = 3
+"""Where a kernel's weights and buffers happen to lie moves its time by a few percent."""
+_MOST_PER_TRIAL = 32
+_MOST_MODEL_BYTES = 192 << 20
+"""More than this has left every cache anyway."""
+_KEPT_TIMES = 7
+_SLOWEST_OPERATIONS_PER_SECOND = 2e8
+
+
+@dataclass(frozen=True)
+class Candidate:
+    problem: Problem
+    algorithm: str
+    sizes: tuple[int, ...]
+    decisions: tuple[tuple[str, int], ...] = ()
+    trace: str | None = None
+    """For one from a record. Otherwise the decisions make it."""
+
+    @classmethod
+    def of(
+        cls, problem: Problem, algorithm: str, sizes: tuple[int, ...], decisions: Mapping[str, int]
+    ) -> Candidate:
+        return cls(problem, algorithm, sizes, tuple(sorted(decisions.items())))
+
+    @property
+    def key(self) -> str:
+        """Names it in the records that have it as their anchor."""
+        parts = [place_of(self.problem), self.algorithm, self.decisions]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:12]
+
+    @classmethod
+    def stored(cls, record: Record, request: KernelRequest, sizes: tuple[int, ...]) -> Candidate:
+        decisions = tuple(sorted(record.decisions.items()))
+        return cls(request.problem, request.algorithm, sizes, decisions, request.trace)
+
+
+class Heat(NamedTuple):
+    """Kernels to time in turns with their anchor, which is what they are all compared with."""
+
+    anchor: Specimen
+    specimens: Sequence[Specimen]
+
+
+def build_candidate(job: bytes) -> bytes:
+    """What a worker process runs. It answers with the trace, and then the kernel."""
+    text, decisions = json.loads(job)
+    request = KernelRequest.from_text(text)
+    if request.trace is None and request.algorithm in ALGORITHMS:
+        with deep_recursion():
+            schedule = ALGORITHMS[request.algorithm].scheduled(request.problem, dict(decisions))
+        request = KernelRequest(request.problem, request.algorithm, trace_text(schedule.trace))
+        kernel = build_schedule(request, schedule)
+    else:
+        kernel = build_kernel(request)
+    return json.dumps(request.trace).encode() + b"\n" + kernel.to_bytes()
+
+
+class Lab:
+    def __init__(
+        self, device: Device, database: Database, model_bytes: int, timeout: float = 10
+    ) -> None:
+        """`timeout` is for one build, and for one trial on top of what its work could take."""
+        self.device, self.database, self.timeout = device, database, timeout
+        self.trials = 0
+        """Candidates that were tried for the first time."""
+        self._model_bytes = min(model_bytes, _MOST_MODEL_BYTES)
+        self._built: dict[Candidate, Specimen | None] = {}
+        self._expected: dict[tuple[Workload, tuple[int, ...]], list[Array] | str] = {}
+
+    def build(self, candidates: Iterable[Candidate]) -> list[Specimen | None]:
+        """None for each that does not build, which is recorded as failed."""
+        candidates = list(candidates)
+        new = [each for each in dict.fromkeys(candidates) if each not in self._built]
+        requests = [KernelRequest(each.problem, each.algorithm, each.trace) for each in new]
+        jobs = [json.dumps([r.text, c.decisions]).encode() for r, c in zip(requests, new, strict=True)]
+        for position, reply in attempt_jobs(build_candidate, jobs, self.timeout):
+            each, decisions = new[position], dict(new[position].decisions)
+            if isinstance(reply, Exception):
+                self._built[each], error = None, f"does not build: {str(reply).splitlines()[-1]}"
+                self._write([_record(requests[position], each.sizes, decisions, error=error)], [each])
+                self.trials += 1
+                continue
+            trace, _, kernel = reply.partition(b"\n")
+            request = KernelRequest(each.problem, each.algorithm, json.loads(trace))
+            self._built[each] = Specimen(request, each.sizes, Kernel.from_bytes(kernel), decisions)
+        return [self._built[each] for each in candidates]
+
+    def screen(self, heats: Sequence[Heat]) -> dict[Specimen, Record]:
+        """Times each specimen once, and records that."""
+        records = self._time(heats, 1, _SCREENING)
+        self.save(records)
+        return records
+
+    def contest(self, heats: Sequence[Heat]) -> dict[Specimen, Record]:
+        """Times them more carefully. The caller saves the records, with its verdicts."""
+        return self._time(heats, _CONTEST_COPIES, _CONTEST)
+
+    def save(self, records: Mapping[Specimen, Record]) -> None:
+        self._write(list(records.values()), [specimen.request for specimen in records])
+
+    def _write(self, records: list[Record], owners: Sequence[Candidate | KernelRequest]) -> None:
+        self.database.add(records, (owner.problem.workload for owner in owners))
+
+    def _time(self, heats: Sequence[Heat], copies: int, timing: Timing) -> dict[Specimen, Record]:
+        records: dict[Specimen, Record] = {}
+        waiting = list(self._bundles(heats, copies))
+        while waiting:
+            lineups = [_lineup(bundle) * copies for bundle in waiting]
+            made = [
+                timing_trial(lineup, self._model_bytes, timing, self._limit(lineup))
+                for lineup in lineups
+            ]
+            outcomes, again = self.device.run([trial for trial, _ in made]), []
+            for bundle, lineup, (_, calls), outcome in zip(
+                waiting, lineups, made, outcomes, strict=True
+            ):
+                entries = [(heat.anchor, each) for heat in bundle for each in heat.specimens]
+                if not isinstance(outcome, Failure):
+                    records |= _records_of(entries, lineup, outcome[0].laps[:, calls])
+                elif len(entries) == 1:
+                    records[entries[0][1]] = failure_of(entries[0][1], outcome.message)
+                else:  # One at a time, to find which it was.
+                    again += [[Heat(anchor, [each])] for anchor, each in entries]
+            waiting = again
+        return records
+
+    def _bundles(self, heats: Sequence[Heat], copies: int) -> Iterator[list[Heat]]:
+        """Shares the heats out among trials whose weights are about as large as the model's."""
+        bundle, count, size = list[Heat](), 0, 0
+        for anchor, specimens in heats:
+            weight = anchor.weight_bytes * copies
+            most = min(max(self._model_bytes // max(weight, 1), 3), _MOST_PER_TRIAL // copies)
+            for start in range(0, len(specimens), most):
+                part = specimens[start : start + most]
+                count, size = count + (len(part) + 1) * copies, size + (len(part) + 1) * weight
+                if bundle and (count > _MOST_PER_TRIAL or size > self._model_bytes):
+                    yield bundle
+                    bundle, count, size = [], (len(part) + 1) * copies, (len(part) + 1) * weight
+                bundle.append(Heat(anchor, part))
+        if bundle:
+            yield bundle
+
+    def _limit(self, specimens: Sequence[Specimen]) -> float:
+        operations = sum(_operations(specimen) for specimen in specimens)
+        return self.timeout + operations / _SLOWEST_OPERATIONS_PER_SECOND
+
+    def check(self, specimen: Specimen) -> str | None:
+        """What is wrong with the kernel that its trace replays to, or None if nothing is."""
+        request, problem = specimen.request, specimen.request.problem
+        baseline, key = unscheduled(problem.workload, problem.target), (problem.workload, specimen.sizes)
+        kernels, errors = attempt_kernels([request, baseline])
+        for error in errors.values():
+            return f"does not build: {str(error).splitlines()[-1]}"
+        operands = seeded_operands(*key)
+        if key not in self._expected:
+            found = self._results(Specimen(baseline, specimen.sizes, kernels[baseline]), operands)
+            unfit = f"the baseline {found}" if isinstance(found, str) else unfit_baseline(found)
+            self._expected[key] = f"cannot be checked: {unfit}" if unfit else found
+        if isinstance(expected := self._expected[key], str):
+            return expected
+        actual = self._results(Specimen(request, specimen.sizes, kernels[request]), operands)
+        if isinstance(actual, str):
+            return actual
+        mismatch = Tolerance().mismatch(problem.workload, actual, expected)
+        return mismatch and f"gives a wrong answer: {mismatch}"
+
+    def _results(self, specimen: Specimen, operands: Sequence[Array]) -> list[Array] | str:
+        (outcome,) = self.device.run([checking_trial(specimen, operands, self._limit([specimen] * 4))])
+        return outcome.message if isinstance(outcome, Failure) else specimen.unpack(outcome[0].outputs)
+
+
+def _operations(specimen: Specimen) -> int:
+    workload = specimen.request.problem.workload
+    return work.operations_at(workload, specimen.sizes)
+
+
+def _lineup(bundle: Sequence[Heat]) -> list[Specimen]:
+    return list(dict.fromkeys(each for heat in bundle for each in (heat.anchor, *heat.specimens)))
+
+
+def _records_of(
+    entries: Sequence[tuple[Specimen, Specimen]], lineup: Sequence[Specimen], laps: Array
+) -> dict[Specimen, Record]:
+    def times(specimen: Specimen) -> Array:
+        """For each pass, the mean over its copies."""
+        found: Array = laps[:, [n for n, each in enumerate(lineup) if each == specimen]].mean(axis=1)
+        return found
+
+    records = {}
+    for anchor, specimen in entries:
+        own = times(specimen)
+        spread = np.quantile(own, (np.arange(_KEPT_TIMES) + 0.5) / _KEPT_TIMES)
+        record = _record(specimen.request, specimen.sizes, specimen.decisions, spread.tolist())
+        # The ratio within each pass leaves out whatever slowed that whole pass down.
+        first = anchor.request
+        record.anchor = Candidate.of(first.problem, first.algorithm, (), anchor.decisions).key
+        record.anchor_secs = _rounded(record.seconds / np.median(own / times(anchor)))
+        records[specimen] = record
+    return records
+
+
+def failure_of(specimen: Specimen, error: str) -> Record:
+    return _record(specimen.request, specimen.sizes, specimen.decisions, error=error)
+
+
+def _record(
+    request: KernelRequest,
+    sizes: tuple[int, ...],
+    decisions: Mapping[str, int],
+    seconds: Sequence[float] = (),
+    error: str | None = None,
+) -> Record:
+    target, (workload, inputs, outputs) = request.problem.target, place_of(request.problem)
+    status: Status = "failed" if error else "measured"
+    return Record(
+        version=FORMAT_VERSION,
+        target=target.to_json(),
+        machine=Machine.of(target),
+        timestamp=time.time(),
+        workload=workload,
+        input_layouts=inputs,
+        output_layouts=outputs,
+        algorithm=request.algorithm,
+        decisions=dict(decisions),
+        status=status,
+        run_secs=list(map(_rounded, seconds)),
+        trace=Raw((request.trace or "null").encode()),
+        sizes=sizes,
+        error=error,
+    )
+
+
+def _rounded(seconds: float) -> float:
+    return round(float(seconds), 4 - math.floor(math.log10(seconds)))

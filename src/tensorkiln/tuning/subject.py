@@ -1,0 +1,146 @@
+"""The model that is being tuned: its graph, its inputs, and races between its builds."""
+
+from __future__ import annotations
+
+import copy
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.base.dtypes import Array
+from tensorkiln.base.errors import InputError
+from tensorkiln.base.target import Target
+from tensorkiln.base.text import quote_all
+from tensorkiln.database.advice import Advice
+from tensorkiln.database.records import Plan
+from tensorkiln.database.store import Database
+from tensorkiln.frontend.importer import read_model
+from tensorkiln.frontend.inputs import check_given
+from tensorkiln.frontend.loading import Source
+from tensorkiln.ir.index import Index
+from tensorkiln.pipeline import (
+    Compiled,
+    build_package,
+    compile_graph,
+    form_kernels,
+    input_specs,
+    optimise,
+)
+from tensorkiln.runtime.feeds import checked_feeds, open_inputs, seeded_feeds
+from tensorkiln.tuning.devices import Device
+from tensorkiln.tuning.tasks import extract_tasks, size_probe, symbols_from_shapes, with_defined
+from tensorkiln.tuning.trial import Result, Timing, Trial
+
+Shapes = Mapping[str, Sequence[int]]
+
+_TURN_SECONDS = 0.03
+_LEAST_TURNS = 5
+_RUNS_PER_TURN = 2
+
+
+@dataclass(frozen=True)
+class Standing:
+    """How one build did in a race."""
+
+    seconds: float
+    laps: Array
+    """The seconds of each call, in each turn."""
+
+
+class Subject:
+    def __init__(
+        self,
+        source: Source,
+        target: Target,
+        device: Device,
+        input_shapes: Shapes | None = None,
+        sample_shapes: Shapes | None = None,
+        inputs: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.target, self._device = target, device
+        imported, _ = read_model(source, input_shapes, None)
+        specs = input_specs(imported)
+        samples, _ = check_given(sample_shapes or {}, dict.fromkeys(spec.name for spec in specs))
+        if inputs is None and (unsized := open_inputs(specs, samples)):
+            raise InputError(
+                f"The shape of {quote_all(spec.name for spec in unsized)} is open. To tune the "
+                "build that serves every size, give the sizes to tune at with --sample-shapes or "
+                "--inputs. To tune a build for one size, give --input-shapes."
+            )
+        if inputs is None:
+            self.feeds = seeded_feeds(specs, samples)
+        else:
+            self.feeds = checked_feeds(specs, {k: np.asarray(x) for k, x in inputs.items()}, samples)
+
+        self._optimised = optimise(imported)
+        self.fused = form_kernels(self._optimised, target)
+        start = time.monotonic()
+        self.native = build_package(self.fused, target, Advice())
+        """With default schedules and no library."""
+        self.build_seconds, self._run_seconds = time.monotonic() - start, 0.0
+
+        symbols: dict[Index, int] = symbols_from_shapes(self.fused, self.feeds)
+        if probe := size_probe(self._optimised):
+            package = build_package(form_kernels(probe[0], target), target, Advice()).package
+            trial = Trial((package,), self.feeds, target.cores, None, keep_outputs=True)
+            symbols |= zip(probe[1], device.results(trial)[0].outputs[0].tolist(), strict=True)
+        self.symbols = with_defined(self.fused, symbols)
+        self.tasks = extract_tasks(self.native.selection, self.symbols)
+
+    @property
+    def model_bytes(self) -> int:
+        """What one run touches. Of a table, that is only the rows that it gathers."""
+        package = self.native.package
+        traffic = [call.traffic_bytes for call in package.manifest.calls]
+        held = package.weights.nbytes + package.manifest.arena_bytes
+        return held if None in traffic else min(held, sum(filter(None, traffic)))
+
+    def build_default(self, database: Database | None = None) -> Compiled:
+        """What `compile` gives where there is no plan."""
+        if database:
+            database = copy.copy(database)
+            database.plans = []
+        elif not self.target.to_json().get("libs"):
+            return self.native
+        return compile_graph(self._optimised, self.target, database=database)
+
+    def build_native(self, database: Database) -> Compiled:
+        return build_package(self.fused, self.target, Advice(database))
+
+    def build_plan(self, plan: Plan, database: Database) -> Compiled:
+        advice = Advice.following(plan, database, self.fused, self.target)
+        return build_package(self.fused, self.target, advice)
+
+    def race_seconds(self, builds: int) -> float:
+        """The least that a race of so many builds takes."""
+        return builds * (_LEAST_TURNS * self._turn_seconds + self.model_bytes / 2e8)
+
+    @property
+    def _turn_seconds(self) -> float:
+        return self._run_seconds + max(_RUNS_PER_TURN * self._run_seconds, _TURN_SECONDS) + 0.005
+
+    def race(self, builds: Sequence[Compiled], seconds: float = 0) -> list[Standing]:
+        """Runs the builds in turns, for about that long. Equal builds get one standing."""
+        keys = [tuple(request for _, request in build.launches) for build in builds]
+        distinct = dict(zip(keys, builds, strict=True))
+        spare = max(seconds - self.race_seconds(len(distinct)), 0) / len(distinct)
+        timing = Timing(
+            _LEAST_TURNS + int(spare / self._turn_seconds), 1, _RUNS_PER_TURN, _TURN_SECONDS
+        )
+        packages = tuple(build.package for build in distinct.values())
+        results = self._device.results(Trial(packages, self.feeds, self.target.cores, None, timing))
+        times = np.array([[np.median(turn) for turn in result.turns] for result in results])
+        # Comparing within each turn leaves out whatever slowed the whole machine down.
+        pace = times.mean(axis=0)
+        latencies = np.median(times / pace, axis=1) * np.median(pace)
+        self._run_seconds = float(latencies.max())
+        standings = dict(zip(distinct, map(Standing, latencies.tolist(), map(_laps, results)), strict=True))
+        return [standings[key] for key in keys]
+
+
+def _laps(result: Result) -> Array:
+    ends = np.cumsum([len(turn) for turn in result.turns])[:-1]
+    return np.array([np.median(turn, axis=0) for turn in np.split(result.laps, ends)])

@@ -1,0 +1,213 @@
+"""The stages of tuning a model, in order, and how they share the time."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensorkiln.base.errors import TensorkilnError
+from tensorkiln.database.store import Database
+from tensorkiln.pipeline import Compiled
+from tensorkiln.tuning.devices import Device
+from tensorkiln.tuning.graph_tuner import GraphTuner
+from tensorkiln.tuning.kernel_tuner import ROUND_TRIALS, KernelTuner
+from tensorkiln.tuning.lab import Lab
+from tensorkiln.tuning.search import SEARCHES, RandomSearch, Search
+from tensorkiln.tuning.subject import Subject
+
+DEFAULT_SECONDS = 300
+_GRAPH_SHARE = 0.35
+"""The most of the time budget that the graph tuner takes from the kernel tuner."""
+_TRIAL_SECONDS = 0.2
+"""A guess, until some trials have been timed."""
+_RACE_SHARE = 0.02
+
+Report: TypeAlias = dict[str, Any]
+Observer: TypeAlias = Callable[[str, list[Report]], None]
+"""Is told what is going on, and how each task stands."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    time_budget: float | None = None
+    trials: int | None = None
+    graph_only: bool = False
+    search: str = "guided"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        budget, trials = self.time_budget, self.trials
+        if budget is not None and not (isinstance(budget, Real) and 0 < budget < math.inf):
+            raise TensorkilnError(f"The time budget is a number of seconds above 0, not {budget!r}.")
+        if trials is not None and not (isinstance(trials, Integral) and trials > 0):
+            raise TensorkilnError(f"The number of trials is a whole number above 0, not {trials!r}.")
+        if trials is not None and self.graph_only:
+            raise TensorkilnError("--trials counts the kernel search, which --graph-only leaves out.")
+        if self.search not in SEARCHES:
+            raise TensorkilnError(f"The search is {' or '.join(SEARCHES)}, not {self.search!r}.")
+        if not isinstance(self.seed, Integral) or not 0 <= self.seed < 1 << 32:
+            raise TensorkilnError(f"The seed is a whole number below 2^32, not {self.seed!r}.")
+
+    def make_search(self) -> Search:
+        search: Search = (RandomSearch if self.graph_only else SEARCHES[self.search])(self.seed)
+        return search
+
+
+class Tuner:
+    def __init__(
+        self,
+        subject: Subject,
+        device: Device,
+        database: Database,
+        settings: Settings,
+        search: Search,
+        started: float,
+        observer: Observer = lambda stage, tasks: None,
+    ) -> None:
+        """`started` is when the time budget began, by `time.monotonic`."""
+        self._subject, self._database, self._settings = subject, database, settings
+        self._started, self._observer = started, observer
+        budget = settings.time_budget or (math.inf if settings.trials else DEFAULT_SECONDS)
+        self._budget, self._end = budget, started + budget
+        self._race_seconds = min(_RACE_SHARE * budget, 6) if budget < math.inf else 0
+
+        self.lab = Lab(device, database, subject.model_bytes)
+        (standing,) = subject.race([subject.native], self._race_seconds / 3)
+        nodes = [node for node, _ in subject.native.launches]
+        self._calls = {node: position for position, node in enumerate(nodes)}
+        self._profile = dict(zip(nodes, np.median(standing.laps, axis=0).tolist(), strict=True))
+        for task in subject.tasks:
+            task.seconds = sum(self._profile[node] for node in task.nodes)
+        self._kernels = KernelTuner(self.lab, subject.tasks, search)
+        self._curve: list[tuple[float, float]] = []
+
+    def run(self) -> Report:
+        self._note("Starting")
+        start = time.monotonic()
+        if not self._settings.graph_only:
+            self._tune_kernels()
+        searching, trials = time.monotonic() - start, self.lab.trials
+        if not self._settings.graph_only:
+            self._confirm_in_model()
+        if self._budget == math.inf:
+            self._end = time.monotonic() + max(searching * _GRAPH_SHARE, 10) + self._closing_seconds
+        report = self._tune_graph()
+        scale = report.pop("native_ms")
+        return report | {
+            "trials": trials,
+            "search_seconds": searching,
+            "seconds": time.monotonic() - self._started,
+            "tasks": self._tasks(),
+            "curve": [[moment, share * scale] for moment, share in self._curve],
+        }
+
+    @property
+    def _build_seconds(self) -> float:
+        """For a build in which many kernels are new."""
+        return self._subject.build_seconds + 0.03 * len(self._subject.tasks)
+
+    @property
+    def _closing_seconds(self) -> float:
+        return 1.5 * self._build_seconds + max(self._race_seconds, self._subject.race_seconds(3))
+
+    def _tune_kernels(self) -> None:
+        start, most = time.monotonic(), self._settings.trials
+        unmeasured = len(self.graph_tuner().unmeasured())
+        confirming = self._build_seconds + max(self._race_seconds, self._subject.race_seconds(2))
+        while True:
+            trials, now = self.lab.trials, time.monotonic()
+            pace = (now - start) / trials if trials >= ROUND_TRIALS else _TRIAL_SECONDS
+            planning = min(1.5 * unmeasured * pace, _GRAPH_SHARE * self._budget)
+            left = self._end - now - planning - confirming - self._closing_seconds
+            count = min(max(left / pace, 0 if trials else 1), math.inf if most is None else most - trials)
+            if count < 1 or not self._kernels.run_round(int(min(count, 1 << 20))):
+                return
+            self._note(f"Tuning kernels: {self.lab.trials} trials")
+
+    def _confirm_in_model(self) -> None:
+        """Takes back each record that is slower inside the model than the default is."""
+        tuned = [state for state in self._kernels.states if state.ratio < 1]
+        if not tuned:
+            return
+        self._note("Timing the tuned kernels in the model")
+        subject = self._subject
+        builds = [subject.native, subject.build_native(self._database)]
+        before, after = subject.race(builds, self._race_seconds)
+        for state in tuned:
+            calls = [self._calls[node] for node in state.task.nodes]
+            if np.median(after.laps[:, calls].sum(axis=1) / before.laps[:, calls].sum(axis=1)) > 1:
+                self._kernels.revert(state)
+
+    def graph_tuner(self) -> GraphTuner:
+        subject = self._subject
+        selection = subject.native.selection
+        return GraphTuner(
+            self.lab, subject.fused, subject.target, selection, subject.symbols, self._profile
+        )
+
+    def _tune_graph(self) -> Report:
+        subject, database, graph = self._subject, self._database, self.graph_tuner()
+        now, deadline, trials = time.monotonic(), self._end - self._closing_seconds, self.lab.trials
+        graph.measure(
+            now + 0.75 * (deadline - now),
+            lambda stage, done, total: self._note(f"{stage}: {done} of {total}"),
+        )
+        self._note("Planning the graph")
+        plan, workloads = graph.plan(graph.best(deadline))
+
+        self._note("Timing the whole model")
+        builds: list[Compiled] = [
+            subject.build_default(),
+            subject.build_default(database),
+            subject.build_plan(plan, database),
+        ]
+        spare = min(self._end - time.monotonic(), 2 * self._race_seconds)
+        untuned, unplanned, planned = (x.seconds for x in subject.race(builds, spare))
+        report = {
+            "predicted_ms": plan.predicted_secs * 1e3,
+            "measured_ms": planned * 1e3,
+            "default_ms": unplanned * 1e3,
+            "is_optimal": plan.is_optimal,
+            "solving_seconds": graph.solving_seconds,
+            "conversions": len(plan.conversions),
+            "candidates": graph.candidate_count,
+            "unmeasured": len(graph.unmeasured()),
+            "trials": self.lab.trials - trials,
+        }
+
+        kept, after = ("plan", planned) if planned <= unplanned else ("default", unplanned)
+        if untuned < after and builds[0] is subject.native:
+            kept, after = "untuned", untuned
+            plan, workloads = graph.plan(graph.untuned())
+        elif kept == "default":
+            plan.kernels, plan.steps, plan.conversions = [], {}, []
+        plan.run_secs = [after]
+        database.add([plan], workloads)
+        native = untuned if builds[0] is subject.native else sum(self._profile.values())
+        latencies = {"before_ms": untuned * 1e3, "after_ms": after * 1e3, "native_ms": native * 1e3}
+        return latencies | {"kept": kept, "plan": report}
+
+    def _note(self, stage: str) -> None:
+        saved = sum(state.task.seconds * (1 - state.ratio) for state in self._kernels.states)
+        share = 1 - saved / (sum(self._profile.values()) or 1)
+        self._curve.append((time.monotonic() - self._started, share))
+        self._observer(stage, self._tasks())
+
+    def _tasks(self) -> list[Report]:
+        return [
+            {
+                "task": state.task.title,
+                "algorithm": (state.incumbent.request if state.incumbent else state.task.choice).algorithm,
+                "count": len(state.task.nodes),
+                "trials": len(state.history),
+                "before_ms": state.task.seconds * 1e3,
+                "after_ms": state.task.seconds * state.ratio * 1e3,
+            }
+            for state in sorted(self._kernels.states, key=lambda state: -state.task.seconds)
+        ]
