@@ -13,21 +13,36 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tensorkiln import backend
-    from tensorkiln.api import compile, load
+    from tensorkiln.api import compile, load, tune, validate
+    from tensorkiln.base.cluster import Cluster
     from tensorkiln.base.errors import TensorkilnError
     from tensorkiln.base.target import Target
     from tensorkiln.runtime.model import Model
 
     __version__: str
 
-__all__ = ["Model", "Target", "TensorkilnError", "__version__", "backend", "compile", "load"]
+__all__ = [
+    "Cluster",
+    "Model",
+    "Target",
+    "TensorkilnError",
+    "__version__",
+    "backend",
+    "compile",
+    "load",
+    "tune",
+    "validate",
+]
 
 _HOMES = {
+    "Cluster": "tensorkiln.base.cluster",
     "Model": "tensorkiln.runtime.model",
     "Target": "tensorkiln.base.target",
     "TensorkilnError": "tensorkiln.base.errors",
     "compile": "tensorkiln.api",
     "load": "tensorkiln.api",
+    "tune": "tensorkiln.api",
+    "validate": "tensorkiln.api",
 }
 
 

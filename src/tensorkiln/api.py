@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
-from tensorkiln.base.errors import ModelError, PackageError
+from tensorkiln.base.cluster import Cluster
+from tensorkiln.base.dtypes import Array
+from tensorkiln.base.errors import DatabaseError, ModelError, PackageError
 from tensorkiln.base.target import Target
 from tensorkiln.hub import local_path
 from tensorkiln.runtime.library import host_mismatch
@@ -43,7 +45,7 @@ def compile(
     from tensorkiln.database.store import Database
     from tensorkiln.specialising import compile_or_defer
 
-    records = None if database is None else Database.open(database)
+    records = None if database is None else Database.open(_folder(database))
     return compile_or_defer(source, parsed_target, input_shapes, records)
 
 
@@ -64,6 +66,116 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
     if mismatch := host_mismatch(package.manifest):
         raise PackageError(mismatch)
     return Model(package, threads)
+
+
+def tune(
+    model: str | os.PathLike[str] | bytes | onnx.ModelProto,
+    database: str | os.PathLike[str],
+    target: str | Mapping[str, Any] | Target = "llvm",
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    *,
+    sample_shapes: Mapping[str, Sequence[int]] | None = None,
+    inputs: Mapping[str, Any] | None = None,
+    time_budget: float | None = None,
+    trials: int | None = None,
+    graph_only: bool = False,
+    search: str = "guided",
+    seed: int = 0,
+    cluster: Cluster | None = None,
+) -> dict[str, Any]:
+    """Tunes a model's kernels and then its whole graph, and adds what it finds to a database.
+
+    Args:
+        model, target, input_shapes: As `compile` will be given them.
+        database: A folder. Tuning goes on from the records that it has.
+        sample_shapes: The shapes to tune at, for dimensions that stay open.
+        inputs: Arrays to tune on instead, where sizes depend on the data.
+        time_budget: Seconds for the whole call. The default is 300, unless `trials` is given.
+        trials: The most schedules that the kernel search measures.
+        graph_only: Leaves out the kernel search.
+        search: `guided` or `random`.
+        seed: For the search.
+        cluster: Where to measure, in place of this machine.
+
+    Returns:
+        What `tensorkiln tune --json` prints, with the latency in `before_ms` and `after_ms`.
+    """
+    from tensorkiln.tuning.api import tune_model
+    from tensorkiln.tuning.tuner import Settings
+
+    settings = Settings(time_budget, trials, graph_only, search, seed)
+    return tune_model(
+        _source_of(model),
+        _folder(database),
+        Target(target),
+        settings,
+        input_shapes=input_shapes,
+        sample_shapes=sample_shapes,
+        inputs=inputs,
+        cluster=cluster,
+    )
+
+
+def validate(
+    database: str | os.PathLike[str] | Iterable[Mapping[str, Any]],
+    target: str | Mapping[str, Any] | Target | None = None,
+    *,
+    baseline_target: str | Mapping[str, Any] | Target = "llvm -num-cores=1",
+    top_k: int | None = None,
+    rtol: float = 1e-3,
+    atol: float = 2e-3,
+    input_generator: Callable[[Any, list[Array]], Sequence[Array]] | None = None,
+    metric: Callable[[list[Array], list[Array]], bool] | None = None,
+    number: int = 3,
+    repeat: int = 1,
+    min_repeat_ms: float = 0,
+    cpu_flush: bool = False,
+    timeout: float = 60,
+    failures: str | os.PathLike[str] | None = None,
+    prune: str | os.PathLike[str] | None = None,
+    cluster: Cluster | None = None,
+) -> dict[str, Any]:
+    """Runs every record, and every kernel of every plan, against its workload unscheduled.
+
+    Args:
+        database: A folder, or from any other store, the objects that its files' lines would hold.
+        target: Only this target's records are run. The default is every record.
+        input_generator: From a workload's JSON and its seeded operands, the operands to use.
+        metric: From a record's results and the baseline's, whether they agree.
+        failures: A folder in which to save the inputs, outputs, programs and trace of each failure.
+        prune: A new folder for a copy of the database without the failures.
+
+    The others are the flags of `tensorkiln validate`.
+
+    Returns:
+        What `tensorkiln validate --json` prints. `passed` is false if anything failed.
+    """
+    from tensorkiln.database.store import Database
+    from tensorkiln.tuning.api import validate_records
+    from tensorkiln.tuning.checking import Tolerance
+    from tensorkiln.tuning.trial import Timing
+    from tensorkiln.tuning.validation import Checks
+
+    is_store = isinstance(database, Iterable) and not isinstance(database, str | bytes | Mapping)
+    records = Database.of(cast(Any, database)) if is_store else Database.open(_folder(database))
+    checks = Checks(
+        baseline_target=Target(baseline_target),
+        target=None if target is None else Target(target),
+        top_k=top_k,
+        tolerance=Tolerance(rtol, atol),
+        timing=Timing(repeat, 0, number, min_repeat_ms / 1e3, cpu_flush),
+        timeout=timeout,
+        input_generator=input_generator,
+        metric=metric,
+        failures=None if failures is None else _folder(failures),
+    )
+    return validate_records(records, checks, cluster, None if prune is None else _folder(prune))
+
+
+def _folder(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise DatabaseError(f"A folder is given as a path, not as {type(path).__name__}.")
+    return Path(path)
 
 
 def _source_of(model: object) -> Path | bytes | onnx.ModelProto:

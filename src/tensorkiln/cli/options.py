@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from tensorkiln.base.cluster import Cluster
 from tensorkiln.base.errors import TensorkilnError
 from tensorkiln.base.target_syntax import MAX_CORES
 from tensorkiln.cli.reports import Report
@@ -48,6 +49,37 @@ OnnxArgument = Annotated[
 DatabaseOption = Annotated[
     Path | None, typer.Option(help="A folder of tuning records to apply, as `tune` writes it.")
 ]
+
+
+ClusterOption = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="A Dask scheduler whose workers will measure.")
+]
+DeviceKeyOption = Annotated[
+    str | None, typer.Option(metavar="KEY", help="The resource that those workers advertise.")
+]
+CaFileOption = Annotated[Path | None, typer.Option(help="The authority that the cluster trusts.")]
+CertOption = Annotated[Path | None, typer.Option(help="Our certificate for the cluster.")]
+KeyOption = Annotated[Path | None, typer.Option(help="The private key of that certificate.")]
+InsecureOption = Annotated[
+    bool, typer.Option("--insecure", help="Allow a cluster off loopback without TLS.")
+]
+
+
+def cluster_of(
+    address: str | None,
+    device_key: str | None,
+    tls_ca_file: Path | None,
+    tls_cert: Path | None,
+    tls_key: Path | None,
+    insecure: bool,
+) -> Cluster | None:
+    if address is not None and device_key is not None:
+        return Cluster(address, device_key, tls_ca_file, tls_cert, tls_key, insecure)
+    if address is not None or device_key is not None:
+        raise TensorkilnError("--cluster and --device-key go together.")
+    if tls_ca_file or tls_cert or tls_key or insecure:
+        raise TensorkilnError("--insecure and the TLS files have no effect without --cluster.")
+    return None
 
 
 def publish(report: Report, show: Callable[[Report], None], as_json: bool) -> None:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from tensorkiln.base.dtypes import Array
 from tensorkiln.base.errors import PackageError, TargetError, TensorkilnError, UnsupportedError
+from tensorkiln.base.npz import read_npz
 from tensorkiln.base.target import Target
 from tensorkiln.base.text import quote_all
-from tensorkiln.base.npz import read_npz
 from tensorkiln.cli.shapes import Shapes
 from tensorkiln.cli.terminal import progress_bar
 from tensorkiln.export.emulated import emulate_if_foreign, needs_emulation
@@ -97,16 +97,15 @@ def _package_for(
     return package_of(model.variant_for(arrays))
 
 
-def open_session(
+def prepare(
     path: Path,
     target: str | None,
     threads: int | None,
     shapes: Shapes,
     inputs: Path | None,
     database: Path | None,
-    *,
-    may_emulate: bool = False,
-) -> Session:
+) -> tuple[Package, dict[str, Array]]:
+    """A package, and what to run it on."""
     arrays = None if inputs is None else read_npz(inputs)
     if is_package(path):
         refuse_for_package(path, {"--target": target, "--database": database})
@@ -116,13 +115,18 @@ def open_session(
         package = _package_for(
             path, make_target(target, threads), given_shapes | shapes, arrays, database
         )
-    is_emulated = needs_emulation(package.manifest)
-    if (mismatch := host_mismatch(package.manifest)) and not (is_emulated and may_emulate):
-        aside = " `tensorkiln run` can emulate it, but that tells nothing of its speed."
-        raise PackageError(mismatch + aside * is_emulated)
-
     if others := [spec.name for spec in output_specs(package.manifest) if spec.kind != "tensor"]:
         raise _not_tensors(others)
     specs = package.manifest.inputs
     feeds = seeded_feeds(specs, shapes) if arrays is None else checked_feeds(specs, arrays, shapes)
+    return package, feeds
+
+
+def open_session(
+    package: Package, feeds: dict[str, Array], threads: int | None, may_emulate: bool = False
+) -> Session:
+    is_emulated = needs_emulation(package.manifest)
+    if (mismatch := host_mismatch(package.manifest)) and not (is_emulated and may_emulate):
+        aside = " `tensorkiln run` can emulate it, but that tells nothing of its speed."
+        raise PackageError(mismatch + aside * is_emulated)
     return Session(emulate_if_foreign(Model(package, threads)), feeds, is_emulated)

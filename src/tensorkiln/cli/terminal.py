@@ -30,12 +30,17 @@ def say_json(report: dict[str, Any]) -> None:
     _write(sys.stdout, json.dumps(report, indent=2, allow_nan=False))
 
 
-def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def make_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     table = Table(box=None, pad_edge=False)
     for heading in headings:
         table.add_column(heading, overflow="fold")
     for row in rows:
         table.add_row(*(Text(_printable(str(cell))) for cell in row))
+    return table
+
+
+def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = make_table(headings, rows)
     # In a pipe, a row stays on one line so that it can be searched for.
     console = Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH)
     with console.capture() as rendered:

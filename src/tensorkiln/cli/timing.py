@@ -2,11 +2,77 @@
 
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+from tensorkiln.base.cluster import Cluster
 from tensorkiln.base.dtypes import Array
-from tensorkiln.runtime.model import Model
+from tensorkiln.base.errors import DeviceError
+from tensorkiln.cli.sources import open_session
+from tensorkiln.cli.terminal import progress_bar
+from tensorkiln.runtime.manifest import Package
+from tensorkiln.runtime.model import Model, executable_of
+
+
+class Runs(NamedTuple):
+    warmup: int
+    at_least: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Measured:
+    names: list[str]
+    outputs: list[Array]
+    feeds: Mapping[str, Array]
+    times: list[float]
+    threads: int
+    is_emulated: bool = False
+
+
+def measure(
+    prepare: Callable[[], tuple[Package, dict[str, Array]]],
+    threads: int | None,
+    cluster: Cluster | None,
+    runs: Runs,
+    may_emulate: bool = False,
+) -> Measured:
+    """Times a model, here or on a cluster's worker. The outputs are the first warm-up run's."""
+    if cluster:
+        return _measure_remotely(prepare, threads, cluster, runs)
+    session = open_session(*prepare(), threads, may_emulate)
+    model, feeds = session.model, session.feeds
+    outputs = model.run(feeds) if runs.warmup else []
+    time_runs(model, feeds, at_least=runs.warmup - 1)
+    with progress_bar() as progress:
+        times = time_runs(
+            model, feeds, at_least=runs.at_least, seconds=runs.seconds, progress=progress
+        )
+    names = [spec.name for spec in model.outputs]
+    return Measured(names, outputs, feeds, times, executable_of(model).threads, session.is_emulated)
+
+
+def _measure_remotely(
+    prepare: Callable[[], tuple[Package, dict[str, Array]]],
+    threads: int | None,
+    cluster: Cluster,
+    runs: Runs,
+) -> Measured:
+    from tensorkiln.tuning.cluster import open_device
+    from tensorkiln.tuning.trial import Timing, Trial
+
+    with open_device(cluster) as device:  # A wrong address is better found before the compile.
+        package, feeds = prepare()
+        manifest = package.manifest
+        if reason := device.lacks(manifest.architecture, manifest.cpu_features):
+            raise DeviceError(f"{reason}. {device.advice}")
+        timing = Timing(1, max(runs.warmup - 1, 0), runs.at_least, runs.seconds)
+        trial = Trial((package,), feeds, threads or manifest.threads, None, timing, runs.warmup > 0)
+        (result,) = device.results(trial)
+    names, times = [spec.name for spec in manifest.outputs], [1e3 * x for x in result.turns[0]]
+    return Measured(names, result.outputs, feeds, times, result.threads)
 
 
 def time_runs(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -51,10 +50,7 @@ class Database:
         self._by_workload: dict[str, list[Record]] = {}
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str], *, create: bool = False) -> Database:
-        if not isinstance(path, str | os.PathLike):
-            raise DatabaseError(f"A database is the path of a folder, not {type(path).__name__}.")
-        folder = Path(path)
+    def open(cls, folder: Path, *, create: bool = False) -> Database:
         if folder.exists() and not folder.is_dir():
             raise DatabaseError(f"{folder} is a file, and a tuning database is a folder.")
         if not create and not any((folder / name).exists() for name in FILES.values()):

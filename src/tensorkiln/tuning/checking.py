@@ -34,7 +34,7 @@ def unfit_baseline(expected: Sequence[Array]) -> str | None:
         if dtype_of(array.dtype).is_float:
             bad = np.count_nonzero(~np.isfinite(array.astype(np.float64)))
             if 2 * bad > array.size:
-                return f"{bad:,} of {array.size:,} values of the baseline's output {number} are not finite"
+                return f"the baseline's output {number} is mostly not finite: {bad:,} values"
     return None
 
 
@@ -78,7 +78,7 @@ def _are_ties(found: Array, wanted: Array, wrong: Array) -> bool:
 
 def _rounds_float_sums(workload: Workload) -> bool:
     """Whether a float sum, whose order a schedule may change, is then rounded to a coarser type."""
-    summed = set()
+    summed = set[object]()
     for step in workload.reference.steps:
         is_sum = step.op.kind in (Kind.HEAVY, Kind.REDUCTION) and step.attributes.get("op") != "max"
         follows = not summed.isdisjoint(step.operands)

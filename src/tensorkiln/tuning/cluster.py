@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import ipaddress
 import logging
-import os
 import pickle
 import threading
 import time
@@ -12,14 +10,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
+from tensorkiln.base.cluster import Cluster, checked_address
 from tensorkiln.base.errors import DeviceError
 from tensorkiln.base.text import quote_all
 from tensorkiln.build.cache import source_fingerprint
-from tensorkiln.tuning.devices import Cluster, Device, Hardware, LocalDevice
+from tensorkiln.tuning.devices import Device, Hardware, LocalDevice
 from tensorkiln.tuning.trial import Failure, Outcome, Trial
 
 CONNECT_SECONDS = 5.0
@@ -41,7 +38,7 @@ class ClusterDevice(Device):
     advice = "Name the workers' CPU in --target, with -mtriple, -mcpu and -num-cores."
 
     def __init__(self, cluster: Cluster) -> None:
-        self._key, self._address = cluster.device_key, _checked_address(cluster)
+        self._key, self._address = cluster.device_key, checked_address(cluster)
         try:
             import distributed
         except ImportError:
@@ -135,40 +132,6 @@ class ClusterDevice(Device):
     def close(self) -> None:
         with suppress(OSError, TimeoutError):
             self._client.close(timeout=CONNECT_SECONDS)
-
-
-def _checked_address(cluster: Cluster) -> str:
-    """Workers run the code that they are sent, and we unpickle their replies."""
-    files = (cluster.tls_ca_file, cluster.tls_cert, cluster.tls_key)
-    if any(files) and not all(files):
-        raise DeviceError("Mutual TLS needs all of --tls-ca-file, --tls-cert and --tls-key.")
-    for file in filter(None, files):
-        if not Path(file).is_file() or not os.access(file, os.R_OK):
-            raise DeviceError(f"Cannot read the TLS file {file}.")
-    scheme, text = "tls" if all(files) else "tcp", str(cluster.address)
-    address = text if "://" in text else f"{scheme}://{text}"
-    try:
-        parts = urlsplit(address)
-        is_sound = parts.hostname and parts.port and address == f"{parts.scheme}://{parts.netloc}"
-    except ValueError:
-        is_sound = False
-    if not is_sound or "@" in address or parts.scheme not in ("tcp", "tls"):
-        raise DeviceError(f"A cluster's address is tcp://HOST:PORT or tls://HOST:PORT, not {text!r}.")
-    if parts.scheme != scheme:
-        raise DeviceError("A tls:// address and the TLS files go together.")
-    if scheme == "tcp" and not cluster.insecure and not _is_loopback(parts.hostname or ""):
-        raise DeviceError(
-            f"{address} is not on loopback, so it needs mutual TLS: give a tls:// address with "
-            "--tls-ca-file, --tls-cert and --tls-key. On a network that you trust, give --insecure."
-        )
-    return address
-
-
-def _is_loopback(name: str) -> bool:
-    try:
-        return ipaddress.ip_address(name).is_loopback
-    except ValueError:
-        return name == "localhost"
 
 
 def _describe_worker() -> tuple[str, Hardware]:

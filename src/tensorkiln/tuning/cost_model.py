@@ -38,7 +38,9 @@ class CostModel:
         return self._booster is not None
 
     def learn(self, samples: Sequence[tuple[Features, float]]) -> None:
-        if len(samples) < max(_LEAST_SAMPLES, min(self._trained_on * _GROWTH, self._trained_on + 60)):
+        if len(samples) < max(
+            _LEAST_SAMPLES, min(self._trained_on * _GROWTH, self._trained_on + 60)
+        ):
             return
         rows, speeds = [row for row, _ in samples], np.array([speed for _, speed in samples])
         names = sorted({name for row in rows for name in row})

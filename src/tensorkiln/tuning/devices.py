@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -15,22 +14,8 @@ from tensorkiln.base.errors import DeviceError, TensorkilnError
 from tensorkiln.base.target import Target
 from tensorkiln.build import worker_main
 from tensorkiln.build.workers import TimeLimitError, Worker
+from tensorkiln.export import qemu
 from tensorkiln.tuning.trial import Failure, Outcome, Result, Trial, execute
-
-
-@dataclass(frozen=True)
-class Cluster:
-    """A Dask scheduler, and the resource that the workers to measure on advertise.
-
-    An address off loopback needs all three TLS files, unless `insecure` is true.
-    """
-
-    address: str
-    device_key: str
-    tls_ca_file: str | os.PathLike[str] | None = None
-    tls_cert: str | os.PathLike[str] | None = None
-    tls_key: str | os.PathLike[str] | None = None
-    insecure: bool = False
 
 
 @dataclass(frozen=True)
@@ -73,6 +58,10 @@ class Device(ABC):
         reasons = (each.lacks(architecture, features, cores) for each in self.hardware)
         return next(filter(None, reasons), None)
 
+    def emulates(self, architecture: str) -> bool:
+        """Whether it can give such code's results, though not its times."""
+        return False
+
     def require(self, target: Target) -> None:
         if reason := self.lacks(target.cpu.architecture, target.cpu.features, target.cores):
             raise DeviceError(f"{reason}. {self.advice}")
@@ -106,6 +95,14 @@ class LocalDevice(Device):
     def run(self, trials: Sequence[Trial]) -> list[Outcome]:
         replies = (self.attempt(pickle.dumps(trial), trial.limit) for trial in trials)
         return [reply if isinstance(reply, Failure) else pickle.loads(reply) for reply in replies]
+
+    def emulates(self, architecture: str) -> bool:
+        if not architecture == qemu.ARCHITECTURE != host.architecture():
+            return False
+        try:
+            return bool(qemu.qemu_command(()))
+        except TensorkilnError:
+            return False
 
     def attempt(self, job: bytes, seconds: float | None) -> bytes | Failure:
         self._worker = self._worker or Worker()

@@ -10,7 +10,15 @@ from typing import TypeAlias
 from tensorkiln.base.target import Target
 from tensorkiln.build.kernels import KernelRequest
 from tensorkiln.database.advice import best_record
-from tensorkiln.database.records import FORMAT_VERSION, Machine, Plan, Record, Scheduled, Step, place_of
+from tensorkiln.database.records import (
+    FORMAT_VERSION,
+    Machine,
+    Plan,
+    Record,
+    Scheduled,
+    Step,
+    place_of,
+)
 from tensorkiln.database.structure import structural_keys
 from tensorkiln.graph.ir import Graph, Node, Value
 from tensorkiln.graph.workload import Workload
@@ -19,6 +27,7 @@ from tensorkiln.ir.layout import Layout
 from tensorkiln.strategy import ALGORITHMS
 from tensorkiln.strategy.select import Choice, Selection, conversion, is_alias
 from tensorkiln.tuning import layout_problem
+from tensorkiln.tuning.harness import Specimen
 from tensorkiln.tuning.lab import Candidate, Heat, Lab, failure_of
 from tensorkiln.tuning.layout_options import choices_for, default_choices, find_images
 from tensorkiln.tuning.layout_problem import Conversion, Option
@@ -71,7 +80,9 @@ class GraphTuner:
             key = default, sizes, is_fixed, tuple(x in images for x in node.inputs + node.outputs)
             if key not in groups:
                 anchor = _with_defaults(default, sizes or ())
-                groups[key] = _Group(anchor, [anchor] if is_fixed else self._offer(node, anchor, images))
+                groups[key] = _Group(
+                    anchor, [anchor] if is_fixed else self._offer(node, anchor, images)
+                )
             groups[key].seconds[node], self._groups[node] = spent.get(node, 0), groups[key]
         self._by_weight = sorted(groups.values(), key=lambda group: -sum(group.seconds.values()))
 
@@ -81,7 +92,9 @@ class GraphTuner:
             if node not in selection.origins
         }
         # Kernels in branches and loops stay as they are.
-        inner = (n for n in profile if n in selection.origins and selection.origins[n] not in defaults)
+        inner = (
+            n for n in profile if n in selection.origins and selection.origins[n] not in defaults
+        )
         self._fixed_seconds = sum(profile[node] for node in inner)
 
     def _offer(self, node: Node, anchor: Candidate, images: set[Value]) -> list[Candidate]:
@@ -167,18 +180,22 @@ class GraphTuner:
 
     def _heats(self, pairs: Sequence[tuple[Candidate, Candidate]]) -> list[Heat]:
         flat = [each for pair in pairs for each in pair]
-        built, heats = dict(zip(flat, self._lab.build(flat), strict=True)), {}
+        built = dict(zip(flat, self._lab.build(flat), strict=True))
+        heats: dict[Specimen, list[Specimen]] = {}
         for anchor, candidate in pairs:
             if (first := built[anchor]) and (second := built[candidate]):
                 heats.setdefault(first, []).append(second)
         return [Heat(*heat) for heat in heats.items()]
 
-    def _options(self, only: Callable[[_Group, Candidate], bool] | None) -> dict[Node, list[Candidate]]:
+    def _options(
+        self, only: Callable[[_Group, Candidate], bool] | None
+    ) -> dict[Node, list[Candidate]]:
         return {
             node: [
                 each
                 for number, each in enumerate(group.candidates)
-                if not number or (self._cost(node, each) < float("inf") and (not only or only(group, each)))
+                if not number
+                or (self._cost(node, each) < float("inf") and (not only or only(group, each)))
             ]
             for node, group in self._groups.items()
         }
@@ -222,7 +239,7 @@ class GraphTuner:
     def fastest_alone(self) -> Choices:
         """What taking each layer's fastest kernel gives, whatever its neighbours need."""
         return {
-            node: min(own, key=lambda each: self._cost(node, each))  # noqa: B023
+            node: min(own, key=lambda each: self._cost(node, each))
             for node, own in self._options(None).items()
         }
 
@@ -281,4 +298,6 @@ class GraphTuner:
 
 def _with_defaults(choice: Choice, sizes: tuple[int, ...]) -> Candidate:
     algorithm = ALGORITHMS.get(choice.algorithm)
-    return Candidate.of(*choice, sizes, algorithm.default_decisions(choice.problem) if algorithm else {})
+    return Candidate.of(
+        *choice, sizes, algorithm.default_decisions(choice.problem) if algorithm else {}
+    )

@@ -53,7 +53,9 @@ class Specimen:
     def weight_bytes(self) -> int:
         workload = self.request.problem.workload
         size = sizer(workload, self.sizes)
-        return sum(math.prod(map(size, x.shape)) * x.dtype.size for x in workload.reference.constants)
+        return sum(
+            math.prod(map(size, x.shape)) * x.dtype.size for x in workload.reference.constants
+        )
 
     def unpack(self, outputs: Sequence[Array]) -> list[Array]:
         """Its results in their logical shapes, from those of its `checking_trial`."""

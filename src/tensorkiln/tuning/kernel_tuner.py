@@ -42,7 +42,9 @@ class TaskState:
         return self.task.seconds * self.ratio * (hope + self.last_gain / (1 + idle) ** 2)
 
     def candidate(self, point: Point) -> Candidate:
-        return Candidate(self.task.choice.problem, point.algorithm, self.task.sizes, point.decisions)
+        return Candidate(
+            self.task.choice.problem, point.algorithm, self.task.sizes, point.decisions
+        )
 
 
 class KernelTuner:

@@ -117,12 +117,16 @@ class Lab:
         candidates = list(candidates)
         new = [each for each in dict.fromkeys(candidates) if each not in self._built]
         requests = [KernelRequest(each.problem, each.algorithm, each.trace) for each in new]
-        jobs = [json.dumps([r.text, c.decisions]).encode() for r, c in zip(requests, new, strict=True)]
+        jobs = [
+            json.dumps([r.text, c.decisions]).encode() for r, c in zip(requests, new, strict=True)
+        ]
         for position, reply in attempt_jobs(build_candidate, jobs, self.timeout):
             each, decisions = new[position], dict(new[position].decisions)
             if isinstance(reply, Exception):
                 self._built[each], error = None, f"does not build: {str(reply).splitlines()[-1]}"
-                self._write([_record(requests[position], each.sizes, decisions, error=error)], [each])
+                self._write(
+                    [_record(requests[position], each.sizes, decisions, error=error)], [each]
+                )
                 self.trials += 1
                 continue
             trace, _, kernel = reply.partition(b"\n")
@@ -192,7 +196,10 @@ class Lab:
     def check(self, specimen: Specimen) -> str | None:
         """What is wrong with the kernel that its trace replays to, or None if nothing is."""
         request, problem = specimen.request, specimen.request.problem
-        baseline, key = unscheduled(problem.workload, problem.target), (problem.workload, specimen.sizes)
+        baseline, key = (
+            unscheduled(problem.workload, problem.target),
+            (problem.workload, specimen.sizes),
+        )
         kernels, errors = attempt_kernels([request, baseline])
         for error in errors.values():
             return f"does not build: {str(error).splitlines()[-1]}"
@@ -210,8 +217,12 @@ class Lab:
         return mismatch and f"gives a wrong answer: {mismatch}"
 
     def _results(self, specimen: Specimen, operands: Sequence[Array]) -> list[Array] | str:
-        (outcome,) = self.device.run([checking_trial(specimen, operands, self._limit([specimen] * 4))])
-        return outcome.message if isinstance(outcome, Failure) else specimen.unpack(outcome[0].outputs)
+        (outcome,) = self.device.run(
+            [checking_trial(specimen, operands, self._limit([specimen] * 4))]
+        )
+        return (
+            outcome.message if isinstance(outcome, Failure) else specimen.unpack(outcome[0].outputs)
+        )
 
 
 def _operations(specimen: Specimen) -> int:
@@ -228,7 +239,9 @@ def _records_of(
 ) -> dict[Specimen, Record]:
     def times(specimen: Specimen) -> Array:
         """For each pass, the mean over its copies."""
-        found: Array = laps[:, [n for n, each in enumerate(lineup) if each == specimen]].mean(axis=1)
+        found: Array = laps[:, [n for n, each in enumerate(lineup) if each == specimen]].mean(
+            axis=1
+        )
         return found
 
     records = {}

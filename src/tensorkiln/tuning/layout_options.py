@@ -1,4 +1,4 @@
-"""The layouts, algorithms and libraries that each layer of a graph could have. It needs no device."""
+"""The layouts, algorithms and libraries that each layer could have. This needs no device."""
 
 from __future__ import annotations
 
@@ -51,7 +51,10 @@ def image_layouts(image: Value, target: Target) -> list[Layout]:
     """Channels last, and in blocks of one vector and of two."""
     lanes, channels = Machine.of(target).lanes(image.dtype), image.shape[1]
     blocks = [n for n in (lanes, 2 * lanes) if isinstance(channels, int) and n < channels]
-    return [Layout.channels_last(image.rank), *(Layout.plain(image.rank).blocked(1, n) for n in blocks)]
+    return [
+        Layout.channels_last(image.rank),
+        *(Layout.plain(image.rank).blocked(1, n) for n in blocks),
+    ]
 
 
 def other_problems(node: Node, default: Problem, images: Collection[Value]) -> list[Problem]:

@@ -110,7 +110,9 @@ def _demands(
         yield operands[1], Domain((unit / 2, unit * 1.5))
         yield operands[2], Domain(is_zero_point=True)
     elif name == "mul" and magnitude:  # A scale that leaves integer sums near 1, as a model's does.
-        yield from ((x, Domain((0.5 / magnitude, 1.5 / magnitude))) for x in operands if x not in sums)
+        yield from (
+            (x, Domain((0.5 / magnitude, 1.5 / magnitude))) for x in operands if x not in sums
+        )
     elif name in ("shl", "shr"):
         yield operands[1], Domain((0, 7))
     elif name in ("div", "rem"):

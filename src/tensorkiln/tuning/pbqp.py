@@ -35,7 +35,9 @@ class Pbqp:
 
     def cost_of(self, options: Sequence[int]) -> float:
         own = sum(costs[options[a]] for a, costs in self.costs.items())
-        pairs = ((a, b, costs) for a, row in self.edges.items() for b, costs in row.items() if a < b)
+        pairs = (
+            (a, b, costs) for a, row in self.edges.items() for b, costs in row.items() if a < b
+        )
         return float(own + sum(costs[options[a], options[b]] for a, b, costs in pairs))
 
 

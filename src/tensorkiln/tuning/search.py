@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Protocol
 
@@ -86,7 +86,9 @@ class EvolutionarySearch:
         population = [space.draw(generator) for _ in range(_POPULATION // 2)]
         elite = list(parents)
         for _ in range(_GENERATIONS):
-            population += [space.mutate(generator.choice(elite), generator) for _ in range(_POPULATION)]
+            population += [
+                space.mutate(generator.choice(elite), generator) for _ in range(_POPULATION)
+            ]
             new = [point for point in dict.fromkeys(population) if point not in scores]
             rows = [space.features(point) or {} for point in new]
             scores |= zip(new, self._model.predict(rows), strict=True)
@@ -95,4 +97,7 @@ class EvolutionarySearch:
         return sorted(scores, key=lambda point: generator.gauss(0, 0.01) - scores[point])
 
 
-SEARCHES = {"guided": EvolutionarySearch, "random": RandomSearch}
+SEARCHES: dict[str, Callable[[int], Search]] = {
+    "guided": EvolutionarySearch,
+    "random": RandomSearch,
+}

@@ -48,7 +48,10 @@ class Space:
         self.starts: dict[str, Point] = {}
         """Where the search begins, for each algorithm."""
         for name in plausible_algorithms(problem):
-            first, offered = start(ALGORITHMS[name], problem), ALGORITHMS[name].space(problem, self._size)
+            first, offered = (
+                start(ALGORITHMS[name], problem),
+                ALGORITHMS[name].space(problem, self._size),
+            )
             self.starts[name] = Point.of(name, first)
             self._values[name] = {key: sorted({first[key], *offered.get(key, ())}) for key in first}
         outputs = problem.workload.reference.outputs
@@ -60,8 +63,10 @@ class Space:
     def __contains__(self, point: Point) -> bool:
         values = self._values.get(point.algorithm)
         decisions = dict(point.decisions)
-        return values is not None and decisions.keys() == values.keys() and all(
-            value in values[name] for name, value in decisions.items()
+        return (
+            values is not None
+            and decisions.keys() == values.keys()
+            and all(value in values[name] for name, value in decisions.items())
         )
 
     def features(self, point: Point) -> Features | None:
@@ -73,7 +78,9 @@ class Space:
                 return None
             own = own or dict(point.decisions)
             # How far it is from the default carries over from one kernel to the next.
-            changes = {f"{k} change": (v + 1e-3) / (first[k] + 1e-3) for k, v in own.items() if k in first}
+            changes = {
+                f"{k} change": (v + 1e-3) / (first[k] + 1e-3) for k, v in own.items() if k in first
+            }
             decided = dict(self.starts[point.algorithm].decisions).items()
             distance = len(set(point.decisions) - set(decided))
             rank = list(self.starts).index(point.algorithm)

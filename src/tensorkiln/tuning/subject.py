@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,9 @@ from tensorkiln.base.dtypes import Array
 from tensorkiln.base.errors import InputError
 from tensorkiln.base.target import Target
 from tensorkiln.base.text import quote_all
+from tensorkiln.build.kernels import KernelRequest, schedule_of
 from tensorkiln.database.advice import Advice
-from tensorkiln.database.records import Plan
+from tensorkiln.database.records import Plan, trace_text
 from tensorkiln.database.store import Database
 from tensorkiln.frontend.importer import read_model
 from tensorkiln.frontend.inputs import check_given
@@ -30,6 +32,7 @@ from tensorkiln.pipeline import (
     optimise,
 )
 from tensorkiln.runtime.feeds import checked_feeds, open_inputs, seeded_feeds
+from tensorkiln.strategy import ALGORITHMS
 from tensorkiln.tuning.devices import Device
 from tensorkiln.tuning.tasks import extract_tasks, size_probe, symbols_from_shapes, with_defined
 from tensorkiln.tuning.trial import Result, Timing, Trial
@@ -73,7 +76,9 @@ class Subject:
         if inputs is None:
             self.feeds = seeded_feeds(specs, samples)
         else:
-            self.feeds = checked_feeds(specs, {k: np.asarray(x) for k, x in inputs.items()}, samples)
+            self.feeds = checked_feeds(
+                specs, {k: np.asarray(x) for k, x in inputs.items()}, samples
+            )
 
         self._optimised = optimise(imported)
         self.fused = form_kernels(self._optimised, target)
@@ -81,6 +86,7 @@ class Subject:
         self.native = build_package(self.fused, target, Advice())
         """With default schedules and no library."""
         self.build_seconds, self._run_seconds = time.monotonic() - start, 0.0
+        self.untuned = self.build_default() if target.to_json().get("libs") else self.native
 
         symbols: dict[Index, int] = symbols_from_shapes(self.fused, self.feeds)
         if probe := size_probe(self._optimised):
@@ -103,8 +109,6 @@ class Subject:
         if database:
             database = copy.copy(database)
             database.plans = []
-        elif not self.target.to_json().get("libs"):
-            return self.native
         return compile_graph(self._optimised, self.target, database=database)
 
     def build_native(self, database: Database) -> Compiled:
@@ -124,7 +128,7 @@ class Subject:
 
     def race(self, builds: Sequence[Compiled], seconds: float = 0) -> list[Standing]:
         """Runs the builds in turns, for about that long. Equal builds get one standing."""
-        keys = [tuple(request for _, request in build.launches) for build in builds]
+        keys = [tuple(_spelled_out(request) for _, request in build.launches) for build in builds]
         distinct = dict(zip(keys, builds, strict=True))
         spare = max(seconds - self.race_seconds(len(distinct)), 0) / len(distinct)
         timing = Timing(
@@ -137,8 +141,18 @@ class Subject:
         pace = times.mean(axis=0)
         latencies = np.median(times / pace, axis=1) * np.median(pace)
         self._run_seconds = float(latencies.max())
-        standings = dict(zip(distinct, map(Standing, latencies.tolist(), map(_laps, results)), strict=True))
+        standings = dict(
+            zip(distinct, map(Standing, latencies.tolist(), map(_laps, results)), strict=True)
+        )
         return [standings[key] for key in keys]
+
+
+@lru_cache(maxsize=4096)
+def _spelled_out(request: KernelRequest) -> KernelRequest:
+    """A record may hold the default schedule, and is then the same kernel."""
+    if request.trace is not None or request.algorithm not in ALGORITHMS:
+        return request
+    return replace(request, trace=trace_text(schedule_of(request).trace))
 
 
 def _laps(result: Result) -> Array:

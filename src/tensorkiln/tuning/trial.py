@@ -13,9 +13,10 @@ import numpy as np
 
 from tensorkiln.base import host
 from tensorkiln.base.dtypes import Array
-from tensorkiln.runtime.executable import Executable
+from tensorkiln.export.emulated import open_executable
+from tensorkiln.runtime.executable import Runnable
 from tensorkiln.runtime.manifest import Package
-from tensorkiln.runtime.memory import address_of, weight_memory
+from tensorkiln.runtime.memory import weight_memory
 
 _SETTLE_SECONDS = 0.004
 """A model's threads spin for a while after a call, and must sleep before another's turn."""
@@ -70,7 +71,7 @@ class Result:
     @property
     def laps(self) -> Array:
         """Seconds, by run and by call."""
-        return np.maximum(np.array(self.clocks)[:, :, 0], 1) / 1e9
+        return np.asarray(np.maximum(np.array(self.clocks)[:, :, 0], 1) / 1e9)
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def execute(job: bytes) -> bytes:
     """Runs in a process that may be lost. The pickles never leave our own processes and workers."""
     trial: Trial = pickle.loads(job)
     threads = trial.threads or host.usable_cores()
-    executables = [Executable(_with_weights(x, trial.noise), threads) for x in trial.packages]
+    executables = [open_executable(_with_weights(x, trial.noise), threads) for x in trial.packages]
     results = [Result(threads) for _ in executables]
     for executable, result in zip(executables, results, strict=True):
         if trial.keep_outputs:
@@ -103,7 +104,7 @@ def execute(job: bytes) -> bytes:
 
 
 def _take_turn(
-    executable: Executable, feeds: Mapping[str, Array], timing: Timing, result: Result
+    executable: Runnable, feeds: Mapping[str, Array], timing: Timing, result: Result
 ) -> None:
     for _ in range(timing.warmup):
         executable.run(feeds)
@@ -111,9 +112,8 @@ def _take_turn(
     while len(times) < timing.runs or time.perf_counter() < deadline:
         if timing.flush:
             np.add(_flush_buffer(), 1, out=_flush_buffer())
-        clock = np.zeros((len(executable.manifest.calls), 2), np.int64)
-        address, start = address_of(clock), time.perf_counter()
-        executable.run(feeds, address)
+        start = time.perf_counter()
+        clock = executable.time_calls(feeds)
         times.append(time.perf_counter() - start)
         result.clocks.append(clock)
     result.turns.append(times)

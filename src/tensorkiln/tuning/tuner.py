@@ -18,7 +18,7 @@ from tensorkiln.tuning.devices import Device
 from tensorkiln.tuning.graph_tuner import GraphTuner
 from tensorkiln.tuning.kernel_tuner import ROUND_TRIALS, KernelTuner
 from tensorkiln.tuning.lab import Lab
-from tensorkiln.tuning.search import SEARCHES, RandomSearch, Search
+from tensorkiln.tuning.search import SEARCHES, Search
 from tensorkiln.tuning.subject import Subject
 
 DEFAULT_SECONDS = 300
@@ -27,6 +27,7 @@ _GRAPH_SHARE = 0.35
 _TRIAL_SECONDS = 0.2
 """A guess, until some trials have been timed."""
 _RACE_SHARE = 0.02
+_PLOT_SECONDS = 0.5
 
 Report: TypeAlias = dict[str, Any]
 Observer: TypeAlias = Callable[[str, list[Report]], None]
@@ -44,19 +45,24 @@ class Settings:
     def __post_init__(self) -> None:
         budget, trials = self.time_budget, self.trials
         if budget is not None and not (isinstance(budget, Real) and 0 < budget < math.inf):
-            raise TensorkilnError(f"The time budget is a number of seconds above 0, not {budget!r}.")
+            raise TensorkilnError(
+                f"The time budget is a number of seconds above 0, not {budget!r}."
+            )
         if trials is not None and not (isinstance(trials, Integral) and trials > 0):
-            raise TensorkilnError(f"The number of trials is a whole number above 0, not {trials!r}.")
+            raise TensorkilnError(
+                f"The number of trials is a whole number above 0, not {trials!r}."
+            )
         if trials is not None and self.graph_only:
-            raise TensorkilnError("--trials counts the kernel search, which --graph-only leaves out.")
+            raise TensorkilnError(
+                "--trials counts the kernel search, which --graph-only leaves out."
+            )
         if self.search not in SEARCHES:
             raise TensorkilnError(f"The search is {' or '.join(SEARCHES)}, not {self.search!r}.")
         if not isinstance(self.seed, Integral) or not 0 <= self.seed < 1 << 32:
             raise TensorkilnError(f"The seed is a whole number below 2^32, not {self.seed!r}.")
 
     def make_search(self) -> Search:
-        search: Search = (RandomSearch if self.graph_only else SEARCHES[self.search])(self.seed)
-        return search
+        return SEARCHES["random" if self.graph_only else self.search](self.seed)
 
 
 class Tuner:
@@ -78,7 +84,7 @@ class Tuner:
         self._race_seconds = min(_RACE_SHARE * budget, 6) if budget < math.inf else 0
 
         self.lab = Lab(device, database, subject.model_bytes)
-        (standing,) = subject.race([subject.native], self._race_seconds / 3)
+        standing, _ = subject.race([subject.native, subject.untuned], self._race_seconds / 3)
         nodes = [node for node, _ in subject.native.launches]
         self._calls = {node: position for position, node in enumerate(nodes)}
         self._profile = dict(zip(nodes, np.median(standing.laps, axis=0).tolist(), strict=True))
@@ -110,11 +116,12 @@ class Tuner:
     @property
     def _build_seconds(self) -> float:
         """For a build in which many kernels are new."""
-        return self._subject.build_seconds + 0.03 * len(self._subject.tasks)
+        return max(self._subject.build_seconds, 0.1 * len(self._subject.tasks))
 
     @property
     def _closing_seconds(self) -> float:
-        return 1.5 * self._build_seconds + max(self._race_seconds, self._subject.race_seconds(3))
+        racing = max(self._race_seconds, self._subject.race_seconds(3))
+        return 1.5 * self._build_seconds + racing + _PLOT_SECONDS
 
     def _tune_kernels(self) -> None:
         start, most = time.monotonic(), self._settings.trials
@@ -125,7 +132,9 @@ class Tuner:
             pace = (now - start) / trials if trials >= ROUND_TRIALS else _TRIAL_SECONDS
             planning = min(1.5 * unmeasured * pace, _GRAPH_SHARE * self._budget)
             left = self._end - now - planning - confirming - self._closing_seconds
-            count = min(max(left / pace, 0 if trials else 1), math.inf if most is None else most - trials)
+            count = min(
+                max(left / pace, 0 if trials else 1), math.inf if most is None else most - trials
+            )
             if count < 1 or not self._kernels.run_round(int(min(count, 1 << 20))):
                 return
             self._note(f"Tuning kernels: {self.lab.trials} trials")
@@ -163,11 +172,11 @@ class Tuner:
 
         self._note("Timing the whole model")
         builds: list[Compiled] = [
-            subject.build_default(),
+            subject.untuned,
             subject.build_default(database),
             subject.build_plan(plan, database),
         ]
-        spare = min(self._end - time.monotonic(), 2 * self._race_seconds)
+        spare = min(self._end - time.monotonic() - _PLOT_SECONDS, 2 * self._race_seconds)
         untuned, unplanned, planned = (x.seconds for x in subject.race(builds, spare))
         report = {
             "predicted_ms": plan.predicted_secs * 1e3,
@@ -203,7 +212,9 @@ class Tuner:
         return [
             {
                 "task": state.task.title,
-                "algorithm": (state.incumbent.request if state.incumbent else state.task.choice).algorithm,
+                "algorithm": (
+                    state.incumbent.request if state.incumbent else state.task.choice
+                ).algorithm,
                 "count": len(state.task.nodes),
                 "trials": len(state.history),
                 "before_ms": state.task.seconds * 1e3,

@@ -17,7 +17,7 @@ import numpy as np
 from tensorkiln.base.dtypes import Array
 from tensorkiln.base.errors import DatabaseError, InputError, TensorkilnError
 from tensorkiln.base.target import Target
-from tensorkiln.build.kernels import KernelRequest, deep_recursion, run_job, Kernel
+from tensorkiln.build.kernels import Kernel, KernelRequest, deep_recursion, run_job
 from tensorkiln.build.workers import attempt_jobs
 from tensorkiln.database.records import Plan, Record, Scheduled, device_of
 from tensorkiln.database.store import Database
@@ -143,7 +143,9 @@ class Validator:
                 case.settle(SKIPPED, "it is for another target")
             elif isinstance(target := self._target_of(case), TensorkilnError):
                 case.settle(ERROR, str(target))
-            elif reason := self._device.lacks(target.cpu.architecture, target.cpu.features):
+            elif not self._device.emulates(target.cpu.architecture) and (
+                reason := self._device.lacks(target.cpu.architecture, target.cpu.features)
+            ):
                 case.settle(SKIPPED, f"{reason}. {self._device.advice}")
             elif isinstance(entry, Record):
                 ranks[entry.workload, entry.device] += 1
@@ -216,7 +218,9 @@ class Validator:
         limit = checks.timeout + timing.turns * timing.seconds
         with self._phase("build"):
             jobs = [json.dumps([request.text, False]).encode() for request in requests]
-            replies = sorted(attempt_jobs(run_job, jobs, max(checks.timeout, 30)), key=lambda x: x[0])
+            replies = sorted(
+                attempt_jobs(run_job, jobs, max(checks.timeout, 30)), key=lambda x: x[0]
+            )
         for request, (_, reply) in zip(requests, replies, strict=True):
             if isinstance(reply, Exception):
                 yield request, Failure(f"does not build: {str(reply).splitlines()[-1]}")
@@ -250,6 +254,8 @@ class Validator:
                 fault = None if checks.metric(actual, common.expected) else "the metric refuses it"
             else:
                 fault = checks.tolerance.mismatch(request.problem.workload, actual, common.expected)
+        if self._device.emulates(request.problem.target.cpu.architecture):
+            seconds = None
         if fault and checks.failures:
             evidence = save_evidence(checks.failures, cases[0].name, request, actual, common, fault)
         for case in cases:

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import tensorkiln
-from tensorkiln.cli.commands import building, exporting, running
+from tensorkiln.cli.commands import building, exporting, running, tuning
 from tensorkiln.cli.terminal import say
 
 app = typer.Typer(
@@ -39,6 +39,8 @@ for _command in (
     running.bench,
     running.profile,
     building.inspect,
+    tuning.tune,
+    tuning.validate,
     exporting.export,
 ):
     app.command()(_command)

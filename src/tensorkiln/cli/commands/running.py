@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -9,29 +10,34 @@ import typer
 
 from tensorkiln.base.errors import TensorkilnError
 from tensorkiln.base.files import atomic_write
+from tensorkiln.base.npz import write_npz
 from tensorkiln.cli import reports
 from tensorkiln.cli.check import DEFAULT_TOLERANCE, compare, reference_outputs
-from tensorkiln.base.npz import write_npz
 from tensorkiln.cli.options import (
     FAILED_CHECK,
+    CaFileOption,
+    CertOption,
+    ClusterOption,
     DatabaseOption,
+    DeviceKeyOption,
     InputsOption,
+    InsecureOption,
     JsonOption,
+    KeyOption,
     ModelArgument,
     ShapesOption,
     TargetOption,
     ThreadsOption,
     check_destination,
+    cluster_of,
     publish,
     shapes_of,
 )
 from tensorkiln.cli.profile import chrome_trace, profile_session, show_profile
 from tensorkiln.cli.reports import Report
-from tensorkiln.cli.sources import open_session, refuse_for_package
-from tensorkiln.cli.terminal import progress_bar
-from tensorkiln.cli.timing import summarise, time_runs
+from tensorkiln.cli.sources import open_session, prepare, refuse_for_package
+from tensorkiln.cli.timing import Runs, measure, summarise
 from tensorkiln.hub import local_path
-from tensorkiln.runtime.model import executable_of
 from tensorkiln.runtime.package_file import is_package
 
 
@@ -53,6 +59,12 @@ def run(
         float | None,
         typer.Option(help=f"The largest error that --check allows. Default: {DEFAULT_TOLERANCE}."),
     ] = None,
+    cluster: ClusterOption = None,
+    device_key: DeviceKeyOption = None,
+    tls_ca_file: CaFileOption = None,
+    tls_cert: CertOption = None,
+    tls_key: KeyOption = None,
+    insecure: InsecureOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Run a model, and show its outputs' shapes and its latency."""
@@ -63,22 +75,22 @@ def run(
     if outputs is not None:
         check_destination(outputs, path, inputs)
 
-    session = open_session(path, target, threads, shapes, inputs, database, may_emulate=True)
-    results = session.model.run(session.feeds)
-    names = [spec.name for spec in session.model.outputs]
-    times = time_runs(session.model, session.feeds, at_least=1, seconds=0.2)
+    remote = cluster_of(cluster, device_key, tls_ca_file, tls_cert, tls_key, insecure)
+    job = partial(prepare, path, target, threads, shapes, inputs, database)
+    runs = measure(job, threads, remote, Runs(warmup=1, at_least=1, seconds=0.2), may_emulate=True)
+    results, names = runs.outputs, runs.names
     report: Report = {
         "outputs": [
             {"name": name, "dtype": result.dtype.name, "shape": result.shape}
             for name, result in zip(names, results, strict=True)
         ],
-        "latency_ms": summarise(times)["median"],
-        "runs": len(times),
-        "threads": executable_of(session.model).threads,
-        **({"emulated": True} if session.is_emulated else {}),
+        "latency_ms": summarise(runs.times)["median"],
+        "runs": len(runs.times),
+        "threads": runs.threads,
+        **({"emulated": True} if runs.is_emulated else {}),
     }
     if check:
-        reference, expected = reference_outputs(path, session.feeds)
+        reference, expected = reference_outputs(path, runs.feeds)
         for entry, result, wanted in zip(report["outputs"], results, expected, strict=True):
             entry.update(asdict(compare(result, wanted, tolerance)))
         passed = not any(entry["mismatch"] for entry in report["outputs"])
@@ -102,22 +114,21 @@ def bench(
         int | None,
         typer.Option(min=1, help="Timed runs. Default: as many as fill 2 s, and at least 10."),
     ] = None,
+    cluster: ClusterOption = None,
+    device_key: DeviceKeyOption = None,
+    tls_ca_file: CaFileOption = None,
+    tls_cert: CertOption = None,
+    tls_key: KeyOption = None,
+    insecure: InsecureOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Measure a model's latency."""
     shapes = shapes_of(input_shapes)
-    session = open_session(local_path(model), target, threads, shapes, inputs, database)
-    time_runs(session.model, session.feeds, at_least=warmup)
-    at_least, seconds = (10, 2) if repeat is None else (repeat, 0)
-    with progress_bar() as progress:
-        times = time_runs(
-            session.model, session.feeds, at_least=at_least, seconds=seconds, progress=progress
-        )
-    report = {
-        "latency_ms": summarise(times),
-        "runs": len(times),
-        "threads": executable_of(session.model).threads,
-    }
+    remote = cluster_of(cluster, device_key, tls_ca_file, tls_cert, tls_key, insecure)
+    job = partial(prepare, local_path(model), target, threads, shapes, inputs, database)
+    wanted = Runs(warmup, 10, 2) if repeat is None else Runs(warmup, repeat, 0)
+    runs = measure(job, threads, remote, wanted)
+    report = {"latency_ms": summarise(runs.times), "runs": len(runs.times), "threads": runs.threads}
     publish(report, reports.show_bench, as_json)
 
 
@@ -141,7 +152,7 @@ def profile(
     shapes, path = shapes_of(input_shapes), local_path(model)
     if trace is not None:
         check_destination(trace, path, inputs)
-    session = open_session(path, target, threads, shapes, inputs, database)
+    session = open_session(*prepare(path, target, threads, shapes, inputs, database), threads)
     report = profile_session(session, *((5, 1) if repeat is None else (repeat, 0)))
     if trace is not None:
         with atomic_write(trace) as file:

@@ -57,3 +57,13 @@ def is_plain_read(s: Schedule, nest: Nest, along: Sequence[Var]) -> bool:
         return False
     offset = offset_of(s, value)
     return all(stride_of(offset, axis) is not None for axis in along) and len(nest.loads) == 1
+
+
+def channel_block(s: Schedule, nest: Nest) -> int | None:
+    """If the stage only copies an image whose channels lie in whole blocks, the size of those."""
+    (value,) = nest.values
+    if not isinstance(value, Load) or value.operands != tuple(axis.value for axis in nest.axes):
+        return None
+    *outer, (axis, block) = s.layout(value.tensor).parts or ((0, 0),)
+    is_blocked = axis == 1 and block and len(outer) == len(nest.axes)
+    return block if is_blocked and nest.axes[1].extent % block == 0 else None

@@ -19,7 +19,7 @@ from tensorkiln.ir.tensor import Tensor
 from tensorkiln.schedule import Schedule
 from tensorkiln.strategy.algorithm import Algorithm, Decisions, Footprints, Sizer
 from tensorkiln.strategy.cpu import spaces
-from tensorkiln.strategy.cpu.access import contiguous_axis, is_plain_read
+from tensorkiln.strategy.cpu.access import channel_block, contiguous_axis, is_plain_read
 from tensorkiln.strategy.cpu.arithmetic import COLUMN_SUMS, Arithmetic
 from tensorkiln.strategy.cpu.elements import (
     arrange,
@@ -185,6 +185,7 @@ class Contraction(Algorithm):
         if is_packed:
             step.precompute(s, right.name, str(panels))
         inline_all_but(s, [left.name, right.name])
+        run = self._blocked_run(s, left, sizes, decisions)
 
         result = expression.outputs[0].name
         batch, rows, columns = self.result_loops(s, result, problem)
@@ -201,7 +202,7 @@ class Contraction(Algorithm):
         tiled, stretch = sums.name, panel
         if decisions["depth_block"]:
             tiled, stretch, tiles = _block_depth(s, sums.name, panel, lanes, decisions)
-        depth = accumulate_tile(s, tiled, tiles, lanes, decisions["unroll"], dot)
+        depth = accumulate_tile(s, tiled, tiles, lanes, decisions["unroll"], dot, run)
 
         if is_packed and decisions["prefetch"]:
             step.prefetch(s, right.name, over=stretch, at=depth, distance=decisions["prefetch"])
@@ -209,7 +210,20 @@ class Contraction(Algorithm):
             is_reused = typical(sizes.rows) > 4 * decisions["tile_rows"]
             self._stage_columns(s, machine, right, panel, panels, is_reused or dot is not None)
         has_all_columns = decisions["task_panels"] * width >= typical(sizes.columns)
-        self._stage_rows(s, machine, left, task if has_all_columns else None, dot is not None)
+        if run:
+            step.inline(s, left.name)
+        else:
+            self._stage_rows(s, machine, left, task if has_all_columns else None, dot is not None)
+
+    def _blocked_run(
+        self, s: Schedule, left: Tensor, sizes: Sizes, decisions: Decisions
+    ) -> int | None:
+        """The block of an image's channels, if the reduction can read whole blocks in place."""
+        block = channel_block(s, s.nest(left.name)) if self.depth_axis(left) == 1 else None
+        stretch = decisions["depth_block"] or sizes.inner_depth
+        if block and stretch % block == 0 and sizes.inner_depth % stretch == 0:
+            return block
+        return None
 
     def _stage_columns(
         self,

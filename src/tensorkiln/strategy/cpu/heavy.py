@@ -6,7 +6,12 @@ from tensorkiln import schedule as step
 from tensorkiln.ir.index import product
 from tensorkiln.ir.layout import Layout
 from tensorkiln.schedule import Schedule
-from tensorkiln.strategy.cpu.access import contiguous_axis, innermost_axis, is_plain_read
+from tensorkiln.strategy.cpu.access import (
+    channel_block,
+    contiguous_axis,
+    innermost_axis,
+    is_plain_read,
+)
 from tensorkiln.strategy.cpu.elements import (
     inline_all_but,
     map_elements,
@@ -42,10 +47,14 @@ def scatter_cycles(problem: Problem, vector_axis: int) -> float:
     return 0 if is_adjacent else STRIDED_CYCLES * typical(product(shape))
 
 
-def stage_channels_last(s: Schedule, machine: Machine, image: str) -> None:
-    """Inlines the copy of an image if its channels are adjacent already, and else makes them so."""
+def stage_channels_last(s: Schedule, machine: Machine, image: str, run: int | None = None) -> None:
+    """Inlines the copy of an image if its channels are adjacent already, and else makes them so.
+
+    A reader that takes `run` channels at a time needs only so many to be adjacent.
+    """
     nest = s.nest(image)
-    if is_plain_read(s, nest, nest.axes) and contiguous_axis(s, nest) is nest.axes[1]:
+    is_last = is_plain_read(s, nest, nest.axes) and contiguous_axis(s, nest) is nest.axes[1]
+    if is_last or (run and (channel_block(s, nest) or 1) % run == 0):
         step.inline(s, image)
     else:
         step.transform_layout(s, image, str(Layout.channels_last(len(nest.axes))))

@@ -17,6 +17,7 @@ from tensorkiln.ops.quantised import integer_conv
 from tensorkiln.schedule import Schedule
 from tensorkiln.strategy.algorithm import Algorithm, Decisions, Sizer
 from tensorkiln.strategy.cpu import spaces
+from tensorkiln.strategy.cpu.access import channel_block
 from tensorkiln.strategy.cpu.elements import arrange, inline_all_but, map_elements, share_out
 from tensorkiln.strategy.cpu.heavy import has_work, scatter_cycles, stage_channels_last
 from tensorkiln.strategy.cpu.machine import TASK_CYCLES, Machine, even_size, parts, typical
@@ -91,7 +92,8 @@ class Stencil(Algorithm):
             if s.is_constant(taps):
                 step.precompute(s, taps.name, str(copies.pop(taps.name)))
         inline_all_but(s, [image, *copies])
-        stage_channels_last(s, machine, image)
+        block = channel_block(s, s.nest(image))
+        stage_channels_last(s, machine, image, lanes)
         for name, layout in copies.items():
             step.transform_layout(s, name, str(layout))
             map_elements(s, machine, name, threaded=True)
@@ -101,8 +103,12 @@ class Stencil(Algorithm):
         vectors, lane = step.split(s, channels, lanes)
         tiles, pixel = step.split(s, row, decisions["tile_pixels"], "peel")
         outer, inner = ([batch, *rows], [tiles, vectors]) if rows else ([batch, tiles], [vectors])
-        arrange(s, result, [*outer, *inner, pixel, lane])
         count = product((shape[0], *shape[2:-1])) * (1 if rows else ceil_div(shape[-1], 8))
+        if block and block % lanes == 0:  # Each block of channels is an image of its own.
+            blocks, vectors = step.split(s, vectors, block // lanes)
+            outer, inner = [batch, blocks, *outer[1:]], [*inner[:-1], vectors]
+            count *= ceil_div(shape[1], block)
+        arrange(s, result, [*outer, *inner, pixel, lane])
         share_out(s, machine, outer, count, 2 * self.estimate(problem) / typical(count))
         step.partition(s, inner[0])
         step.unroll(s, pixel)

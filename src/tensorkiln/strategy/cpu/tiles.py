@@ -52,11 +52,18 @@ def _unroll_tile(s: Schedule, rows: str, columns: str, lanes: int, *innermost: s
 
 
 def accumulate_tile(
-    s: Schedule, sums: str, loop: str, lanes: int, unroll: int, dot: DotProduct | None = None
+    s: Schedule,
+    sums: str,
+    loop: str,
+    lanes: int,
+    unroll: int,
+    dot: DotProduct | None = None,
+    run: int | None = None,
 ) -> str:
     """Computes a tile of `sums` in registers for each iteration of `loop`.
 
-    Returns the innermost reduction loop that is left rolled.
+    `run` is how many terms of a row lie side by side, if not all do. Returns the innermost
+    reduction loop that is left rolled.
     """
     nest = s.nest(sums)
     *_, rows, columns = (root for root in nest.spatial_roots if not root.endswith("/part"))
@@ -65,6 +72,8 @@ def accumulate_tile(
     step.transform_layout(s, sums, str(layout))
     step.store_at(s, sums, scope="local")
     depth, extent = nest.reduce_roots[-1], nest.reduce_axes[-1].extent
+    if run:
+        (_, depth), extent = step.split(s, depth, run), run
     if dot:
         (depth, group), extent = step.split(s, depth, dot.group), extent // dot.group
         step.tensorise(s, _unroll_tile(s, rows, columns, lanes, group), group, dot.name)

@@ -157,7 +157,7 @@ class Winograd(Algorithm):
         width = decisions["tile_vectors"] * lanes
         step.precompute(s, "filters", str(Layout.permuted((2, 0, 1, 3)).blocked(2, width)))
         inline_all_but(s, ["image", "half_spread", "spread", "products", "half_tiles"])
-        stage_channels_last(s, machine, "image")
+        stage_channels_last(s, machine, "image", lanes)
 
         result = expression.outputs[0].name
         batch, channels, height, breadth = s.nest(result).loops
