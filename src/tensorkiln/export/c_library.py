@@ -1,8 +1,9 @@
 """Turns a package into a shared library with a C header, and an example program."""
 
 import contextlib
+import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from string import Template
@@ -15,9 +16,21 @@ from tensorkiln.base.files import TEMPORARY_PREFIX
 from tensorkiln.base.text import quote_all
 from tensorkiln.export.description import INTERFACE_FILE, describe
 from tensorkiln.export.names import check_name, public_symbols
-from tensorkiln.export.toolchain import Compiler, c_source, find_compiler, link_arguments
+from tensorkiln.export.toolchain import (
+    BESIDE_ITSELF,
+    Compiler,
+    c_source,
+    find_compiler,
+    link_arguments,
+    linked_libraries,
+)
 from tensorkiln.runtime.manifest import Package
 from tensorkiln.runtime.results import output_specs
+
+_RESULTS = "results"
+"""They have a scratch folder to themselves, as the user's name could be that of any source."""
+_PART_OF_THE_SYSTEM = ("libdl.so.2", "librt.so.1", "libgcc_s.so.1", "libstdc++.so.6")
+"""A copy of one of these would displace the version that the rest of the program needs."""
 
 
 @dataclass(frozen=True)
@@ -26,15 +39,19 @@ class Exported:
     header: Path
     example_source: Path
     example: Path
+    dependencies: tuple[Path, ...] = ()
+    """Copies of the shared libraries that an offloaded model calls."""
 
     @classmethod
-    def at(cls, folder: Path, name: str) -> "Exported":
+    def at(cls, folder: Path, name: str, dependencies: Iterable[str] = ()) -> "Exported":
         files = (f"lib{name}.so", f"{name}.h", f"{name}_example.c", f"{name}_example")
-        return cls(*(folder / file for file in files))
+        library, header, source, example = (folder / file for file in files)
+        return cls(library, header, source, example, tuple(folder / file for file in dependencies))
 
     @property
     def paths(self) -> tuple[Path, ...]:
-        return tuple(vars(self).values())
+        """The library comes after what it needs."""
+        return (*self.dependencies, self.library, self.header, self.example_source, self.example)
 
 
 def check_export(target: Mapping[str, Any], architecture: str, folder: Path, name: str) -> None:
@@ -65,11 +82,22 @@ def export_package(package: Package, folder: Path, name: str) -> Exported:
             f"{quote_all(others)}. Run this model from Python."
         )
 
-    exported, is_new = Exported.at(folder, name), not folder.exists()
+    libraries = linked_libraries(manifest)
+    copied = {
+        soname: path for soname, path in libraries.items() if soname not in _PART_OF_THE_SYSTEM
+    }
+    exported, is_new = Exported.at(folder, name, copied), not folder.exists()
+    if exported.library.name in libraries:
+        raise TensorkilnError(
+            f"The model calls a library named {exported.library.name}. Choose another --name."
+        )
     try:
         folder.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=TEMPORARY_PREFIX, dir=folder) as scratch:
-            built = _build(package, name, find_compiler(manifest.architecture), Path(scratch))
+            built = Exported.at(Path(scratch, _RESULTS), name, copied)
+            _build(package, name, find_compiler(manifest.architecture), Path(scratch))
+            for source, copy in zip(copied.values(), built.dependencies, strict=True):
+                shutil.copyfile(source, copy)
             for source, destination in zip(built.paths, exported.paths, strict=True):
                 source.replace(destination)
     except BaseException as error:
@@ -82,10 +110,9 @@ def export_package(package: Package, folder: Path, name: str) -> Exported:
     return exported
 
 
-def _build(package: Package, name: str, compiler: Compiler, scratch: Path) -> Exported:
-    # The results have a folder to themselves, as the user's name could be that of any source.
-    results = Exported.at(Path("results"), name)
-    (scratch / "results").mkdir()
+def _build(package: Package, name: str, compiler: Compiler, scratch: Path) -> None:
+    results = Exported.at(Path(_RESULTS), name)
+    (scratch / _RESULTS).mkdir()
     header, example = (
         Template(c_source(template)).substitute(name=name)
         for template in ("interface.h.in", "example.c.in")
@@ -111,10 +138,11 @@ def _build(package: Package, name: str, compiler: Compiler, scratch: Path) -> Ex
         "-Wl,--version-script=symbols.map",
         "-Wl,-T,weights.ld",
         "-Wl,-z,defs",
+        # A library's own threads may outlive `destroy`, and would crash if `dlclose` unloaded it.
+        *(["-Wl,-z,nodelete"] if package.manifest.libraries else []),
     )
     compiler.run(
         scratch,
         *("-std=gnu11", str(results.example_source), str(results.library)),
-        *("-Wl,-rpath,$ORIGIN", "-o", str(results.example)),
+        *(*BESIDE_ITSELF, "-o", str(results.example)),
     )
-    return Exported.at(scratch / "results", name)

@@ -12,8 +12,13 @@ from pathlib import Path
 from tensorkiln.base import host
 from tensorkiln.base.errors import ToolError
 from tensorkiln.base.interpreter import python_command
-from tensorkiln.runtime.manifest import Package
+from tensorkiln.runtime.manifest import Manifest, Package
+from tensorkiln.runtime.shared_libraries import locate
 
+BESIDE_ITSELF = ("-Wl,-rpath,$ORIGIN", "-Wl,--allow-shlib-undefined")
+"""For what links to shared libraries. Their own needs are met where they run, not here."""
+
+_ALWAYS_LINKED = ("libc.so.6", "libm.so.6", "libpthread.so.0")
 _OLDEST_GLIBC = "2.17"
 _DIAGNOSTIC_LINES = 20
 
@@ -79,8 +84,22 @@ def c_source(name: str) -> str:
 
 
 def link_arguments(package: Package, folder: Path) -> Sequence[str]:
-    """Writes the package's objects into `folder`, and names them with all that they call."""
+    """Puts the package's objects and libraries into `folder`, and names them to a linker there.
+
+    What is linked looks for those libraries beside itself first.
+    """
     names = [f"object{number}.o" for number in range(len(package.objects))]
     for name, image in zip(names, package.objects, strict=True):
         (folder / name).write_bytes(image)
+    if libraries := linked_libraries(package.manifest):
+        for soname, path in libraries.items():
+            (folder / soname).symlink_to(path.resolve())
+        # A search path serves only direct needs, so those of the libraries are made direct too.
+        names += ["-Wl,--no-as-needed", *libraries, *BESIDE_ITSELF]
     return [*names, "-pthread", "-lm", "-Wl,-z,noexecstack"]
+
+
+def linked_libraries(manifest: Manifest) -> dict[str, Path]:
+    """The file of each by soname, but for the parts of glibc that every link has."""
+    others = [library for library in manifest.libraries if library.soname not in _ALWAYS_LINKED]
+    return {library.soname: locate(library, manifest.architecture) for library in others}

@@ -57,7 +57,11 @@ def export(
     exported, manifest = export_package(package, output, name), package.manifest
     report = {
         "name": name,
-        **{role: str(file) for role, file in vars(exported).items()},
+        "library": str(exported.library),
+        "header": str(exported.header),
+        "example_source": str(exported.example_source),
+        "example": str(exported.example),
+        "dependencies": [str(file) for file in exported.dependencies],
         "target": format_target(manifest.target),
         "architecture": manifest.architecture,
         "cpu_features": manifest.cpu_features,
@@ -68,6 +72,8 @@ def export(
 
 def _show(report: Report) -> None:
     say(f"Library: {report['library']} (linked with {report['linker']})")
+    if report["dependencies"]:
+        say(f"Keep beside it: {', '.join(report['dependencies'])}")
     say(f"Header: {report['header']}")
     say(f"Example: {report['example']}, from {report['example_source']}")
     say(f"CPU: {' '.join([report['architecture'], *report['cpu_features']])}")
