@@ -14,7 +14,7 @@ from tensorkiln.runtime.shared_libraries import locate
 
 GROUP = "tensorkiln.libraries"
 
-_BUILT_IN: dict[str, str] = {}
+_BUILT_IN = {"dnnl": "tensorkiln.offload.dnnl:OneDnn"}
 
 
 def backends_of(target: Target) -> dict[str, Backend]:

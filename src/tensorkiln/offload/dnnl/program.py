@@ -1,0 +1,198 @@
+"""Writes a region's calls to oneDNN's C interface, as LLVM IR.
+
+Which layouts oneDNN prefers, and so which reorders and how much memory a region needs, is known
+only on the machine that runs it. `build` finds that out once, and `compute` executes the result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from importlib.resources import files
+from string import Template
+from typing import TypeAlias
+
+from tensorkiln.base.cpu import Cpu
+from tensorkiln.codegen.llvm.writer import Module, Value, Writer, literal
+from tensorkiln.offload.dnnl import api
+from tensorkiln.runtime.abi import ALIGNMENT
+
+NULL = Value("ptr", "null")
+_STATE, _TENSORS = Value("ptr", "%state"), Value("ptr", "%tensors")
+_MOST_DIMENSIONS = 12
+
+Argument: TypeAlias = Value | int | tuple[int, ...]
+"""A number is a C `int` or enumerator, and a tuple is a `dnnl_dims_t`."""
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Memory that tensors take turns in. It is as large as the largest."""
+
+    size: int
+    """The word that holds its size."""
+    memories: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Step:
+    primitive: int
+    arguments: int
+    count: int
+
+
+class Program:
+    """Methods add to `build`. An object that outlives it is known by its word in the state."""
+
+    def __init__(self, cpu: Cpu) -> None:
+        self._module = Module(cpu)
+        self.w = Writer(self._module)
+        self._words = 0
+        self._owned: list[tuple[int, str]] = []
+        self._arrays: dict[tuple[int, ...], Value] = {}
+        self._buffers: list[Buffer] = []
+        self._boundary: list[tuple[int, int]] = []
+        self._once: list[_Step] = []
+        self._each_run: list[_Step] = []
+        self.engine = self.load(self.create("engine", "engine", api.CPU, literal("i64", 0)))
+        self._stream = self.create("stream", "stream", self.engine, api.STREAM_IN_ORDER)
+        self._scratchpad = self.new_buffer()
+
+    def _reserve(self, words: int = 1) -> int:
+        self._words += words
+        return self._words - words
+
+    def _at(self, word: int) -> Value:
+        return self.w.offset(_STATE, "ptr", literal("i64", word))
+
+    def load(self, word: int, type: str = "ptr") -> Value:
+        return self.w.value(type, 0, f"load {type}, {self._at(word)}")
+
+    def _operand(self, argument: Argument) -> Value:
+        if isinstance(argument, Value):
+            return argument
+        if isinstance(argument, int):
+            return literal("i32", argument)
+        return self._arrays.setdefault(argument, Value("ptr", f"@dims{len(self._arrays)}"))
+
+    def ask(self, result: str, function: str, *arguments: Argument) -> Value:
+        return self.w.call(result, f"dnnl_{function}", *map(self._operand, arguments))
+
+    def call(self, function: str, *arguments: Argument) -> None:
+        self._check(self.ask("i32", function, *arguments))
+
+    def _check(self, status: Value) -> None:
+        with self.when(self.w.compare("icmp ne", status, literal("i32", 0))):
+            self.w.do(f"ret {status}")
+            self.w.start(self.w.fresh("unreachable"))
+
+    def _helper(self, name: str, *arguments: Value) -> None:
+        self._check(self.w.value("i32", 0, f"call i32 @{name}({', '.join(map(str, arguments))})"))
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        then, after = self.w.fresh("then"), self.w.fresh("join")
+        self.w.fork(condition, then, after)
+        self.w.start(then)
+        yield
+        self.w.jump(after)
+        self.w.start(after)
+
+    def create(self, kind: str, maker: str, *arguments: Argument) -> int:
+        """Calls `dnnl_MAKER`, with `_create` added if it lacks that. The state owns the result."""
+        word, destroy = self._reserve(), f"dnnl_{kind}_destroy"
+        self._owned.append((word, destroy))
+        self._module.declarations[destroy] = f"declare void @{destroy}(ptr)"
+        self.call(maker if "create" in maker else f"{maker}_create", self._at(word), *arguments)
+        return word
+
+    def new_buffer(self) -> Buffer:
+        self._buffers.append(Buffer(self._reserve()))
+        return self._buffers[-1]
+
+    def memory_in(self, buffer: Buffer, descriptor: Value) -> int:
+        size = self.ask("i64", "memory_desc_get_size", descriptor)
+        larger = self.w.intrinsic("umax", size, self.load(buffer.size, "i64"))
+        self.w.do(f"store {larger}, {self._at(buffer.size)}")
+        buffer.memories.append(self.create("memory", "memory", descriptor, self.engine, NULL))
+        return buffer.memories[-1]
+
+    def memory_at(self, position: int, descriptor: Value) -> int:
+        """Over one of the region's inputs or outputs."""
+        word = self.create("memory", "memory", descriptor, self.engine, self._tensor(position))
+        self._boundary.append((word, position))
+        return word
+
+    def own_memory(self, descriptor: Value) -> int:
+        allocate = Value("ptr", f"inttoptr (i64 {api.MEMORY_ALLOCATE} to ptr)")
+        return self.create("memory", "memory", descriptor, self.engine, allocate)
+
+    def _tensor(self, position: int) -> Value:
+        at = self.w.offset(_TENSORS, "ptr", literal("i64", position))
+        return self.w.value("ptr", 0, f"load ptr, {at}")
+
+    def wanted(self, description: Value, argument: Value | int) -> Value:
+        """The memory descriptor that a primitive has chosen for an argument."""
+        query = "primitive_desc_query_md"
+        return self.ask("ptr", query, description, api.QUERY_EXEC_ARG_MD, argument)
+
+    def add_step(
+        self, description: Value, arguments: Sequence[tuple[Value | int, Value]], once: bool = False
+    ) -> None:
+        """A primitive, and the memory for each argument. It runs `once`, or else in every run."""
+        scratch = self.memory_in(self._scratchpad, self.wanted(description, api.ARG_SCRATCHPAD))
+        arguments = [*arguments, (api.ARG_SCRATCHPAD, self.load(scratch))]
+        first = self._reserve(2 * len(arguments))
+        for number, (argument, memory) in enumerate(arguments):
+            self.w.do(f"store {self._operand(argument)}, {self._at(first + 2 * number)}")
+            self.w.do(f"store {memory}, {self._at(first + 2 * number + 1)}")
+        step = _Step(self.create("primitive", "primitive", description), first, len(arguments))
+        (self._once if once else self._each_run).append(step)
+
+    def finish(self) -> str:
+        for buffer in self._buffers:
+            self._allocate(buffer)
+        self._end_function("build", self._once)
+        self.w = Writer(self._module)
+        for word, position in self._boundary:
+            self._helper("bind", self.load(word), self._tensor(position))
+        self._end_function("compute", self._each_run)
+
+        fixed = Template(files(__package__).joinpath("program.ll").read_text()).substitute(
+            WORDS=self._words, OWNED=len(self._owned), OUT_OF_MEMORY=api.OUT_OF_MEMORY
+        )
+        owned = [f"{{ i64, ptr }} {{ i64 {word}, ptr @{name} }}" for word, name in self._owned]
+        tables = [_table("@owned", "{ i64, ptr }", owned)]
+        for numbers, array in self._arrays.items():
+            padded = numbers + (0,) * (_MOST_DIMENSIONS - len(numbers))
+            tables.append(_table(array.name, "i64", [f"i64 {n}" for n in padded]))
+        module = self._module
+        return "\n".join([fixed, *tables, *module.definitions, *module.declarations.values()])
+
+    def _allocate(self, buffer: Buffer) -> None:
+        w, word = self.w, self._reserve()
+        last = w.binary("or", self.load(buffer.size, "i64"), literal("i64", ALIGNMENT - 1))
+        size = w.binary("add", last, literal("i64", 1))
+        address = w.call("ptr", "aligned_alloc", literal("i64", ALIGNMENT), size)
+        w.do(f"store {address}, {self._at(word)}")
+        self._owned.append((word, "free"))
+        self._module.declarations["free"] = "declare void @free(ptr)"
+        failed = w.compare("icmp eq", address, NULL)
+        self._check(w.select(failed, literal("i32", api.OUT_OF_MEMORY), literal("i32", 0)))
+        for memory in buffer.memories:
+            self._helper("bind", self.load(memory), address)
+
+    def _end_function(self, name: str, steps: Sequence[_Step]) -> None:
+        stream = self.load(self._stream)
+        for step in steps:
+            count, arguments = literal("i32", step.count), self._at(step.arguments)
+            self._helper("execute", self.load(step.primitive), stream, count, arguments)
+        self.call("stream_wait", stream)
+        self.w.do("ret i32 0")
+        # It is all calls, so optimising would only take time.
+        self.w.define(f"internal i32 @{name}({_STATE}, {_TENSORS}) noinline optnone")
+
+
+def _table(name: str, element: str, entries: Sequence[str]) -> str:
+    return f"{name} = private constant [{len(entries)} x {element}] [{', '.join(entries)}]"
