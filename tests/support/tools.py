@@ -11,6 +11,8 @@ from tensorkiln.base import host
 from tensorkiln.base.errors import TensorkilnError
 from tensorkiln.export.qemu import qemu_command
 from tensorkiln.export.toolchain import system_compiler
+from tensorkiln.offload.acl.installation import find_installation
+from tensorkiln.offload.acl.shim import cxx_compiler
 
 CORTEX_A72 = "llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a72"
 NEOVERSE_N1 = "llvm -mtriple=aarch64-linux-gnu -mcpu=neoverse-n1"
@@ -41,4 +43,8 @@ needs_arm = needs(
 )
 needs_emulator = (
     needs_arm if host.architecture() != "aarch64" else needs(False, "a machine that is not aarch64")
+)
+needs_acl = needs(
+    succeeds(find_installation) and succeeds(cxx_compiler) and succeeds(qemu_command, ()),
+    "Arm Compute Library: bash .ci/tools; export TENSORKILN_ACL_ROOT=$(bash .ci/acl)",
 )

@@ -14,7 +14,10 @@ from tensorkiln.runtime.shared_libraries import locate
 
 GROUP = "tensorkiln.libraries"
 
-_BUILT_IN = {"dnnl": "tensorkiln.offload.dnnl:OneDnn"}
+_BUILT_IN = {
+    "acl": "tensorkiln.offload.acl.backend:ArmComputeLibrary",
+    "dnnl": "tensorkiln.offload.dnnl:OneDnn",
+}
 
 
 def backends_of(target: Target) -> dict[str, Backend]:

@@ -10,7 +10,8 @@ _SECTION = struct.Struct("<4xI16xQQI20x")
 """A section's type, offset, size and linked section."""
 _SYMBOL = struct.Struct("<IBxH16x")
 """A symbol's name, binding and type, and section."""
-_SYMBOL_TABLE = 2
+_SYMBOL_TABLE, _DYNAMIC = 2, 6
+_SONAME = 14
 
 
 def architecture_of(path: Path) -> str | None:
@@ -26,11 +27,28 @@ def architecture_of(path: Path) -> str | None:
 
 def global_symbols(image: bytes) -> Iterator[tuple[str, bool]]:
     """Each name that an object shares with others, and whether it defines it."""
-    start, count = struct.unpack_from("<40xQ12xH", image)
-    sections = list(_SECTION.iter_unpack(image[start : start + count * _SECTION.size]))
+    sections = _sections(image)
     for kind, offset, size, link in sections:
         if kind == _SYMBOL_TABLE:
             for name, info, section in _SYMBOL.iter_unpack(image[offset : offset + size]):
                 if info >> 4:
                     first = sections[link][1] + name
                     yield image[first : image.index(0, first)].decode(), section != 0
+
+
+def soname_of(path: Path) -> str | None:
+    """The name by which what links to a shared library asks for it, if it states one."""
+    image = path.read_bytes()
+    sections = _sections(image)
+    for kind, offset, size, link in sections:
+        if kind == _DYNAMIC:
+            for tag, name in struct.iter_unpack("<qQ", image[offset : offset + size]):
+                if tag == _SONAME:
+                    first = sections[link][1] + name
+                    return image[first : image.index(0, first)].decode()
+    return None
+
+
+def _sections(image: bytes) -> list[tuple[int, ...]]:
+    start, count = struct.unpack_from("<40xQ12xH", image)
+    return list(_SECTION.iter_unpack(image[start : start + count * _SECTION.size]))

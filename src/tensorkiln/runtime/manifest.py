@@ -83,6 +83,8 @@ class SharedLibrary:
     """A Python distribution whose files may include it."""
     content: bytes | None = field(default=None, repr=False)
     """The library itself, if it travels in the package, as a back end's own shim does."""
+    prefix_variable: str | None = None
+    """An environment variable that may name the folder it is installed under, as `/usr` is."""
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,15 @@ def locate(library: SharedLibrary, architecture: str) -> Path:
     )
 
 
+def folders_under(prefix: Path, architecture: str) -> list[Path]:
+    """Where an installation, or a source tree that has been built, keeps its libraries."""
+    return [prefix / name for name in (f"lib/{architecture}-linux-gnu", "lib64", "lib", "build")]
+
+
 def _candidates(library: SharedLibrary, architecture: str) -> Iterator[Path]:
+    if library.prefix_variable and (prefix := os.environ.get(library.prefix_variable)):
+        folders = folders_under(Path(prefix).expanduser().absolute(), architecture)
+        yield from (folder / library.soname for folder in folders)
     yield from (folder / library.soname for folder in _folders_in(SEARCH_PATH))
     if library.distribution:
         from importlib import metadata

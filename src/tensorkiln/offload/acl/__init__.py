@@ -1,0 +1,1 @@
+"""Arm Compute Library, through a C++ shim: docs/acl.md."""
