@@ -13,6 +13,8 @@ from tensorkiln.offload.matching import Claims, claim_nodes
 from tensorkiln.ops.host import KERNEL
 from tensorkiln.passes.fuse import outline
 
+NO_PATTERN = "no pattern matches"
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -84,7 +86,7 @@ class _Partitioner:
 
 
 def reason_of(claims: Claims, node: Node, library: str) -> str:
-    return claims.declines.get(node, {}).get(library, "no pattern matches")
+    return claims.declines.get(node, {}).get(library, NO_PATTERN)
 
 
 def _read_outside(

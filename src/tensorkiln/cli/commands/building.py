@@ -10,6 +10,7 @@ from tensorkiln.base.errors import TensorkilnError
 from tensorkiln.base.files import atomic_write
 from tensorkiln.base.target_syntax import format_target
 from tensorkiln.cli import reports
+from tensorkiln.cli.offloads import describe_offloads, show_offloads
 from tensorkiln.cli.options import (
     DatabaseOption,
     DumpOption,
@@ -77,6 +78,9 @@ def inspect(
     input_shapes: ShapesOption = None,
     database: DatabaseOption = None,
     dump_code: DumpOption = None,
+    offloads: Annotated[
+        bool, typer.Option("--offloads", help="Instead, show where each node runs, and why.")
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Show a model's inputs, outputs, kernels and memory."""
@@ -84,11 +88,15 @@ def inspect(
     path = local_path(model)
     if is_package(path):
         flags = {"--target": target, "--input-shapes": input_shapes, "--dump-code": dump_code}
-        refuse_for_package(path, flags | {"--database": database})
+        refuse_for_package(path, flags | {"--database": database, "--offloads": offloads})
         report = reports.describe_package(read_package(path))
+    elif offloads:
+        if forms:
+            raise TensorkilnError("--offloads and --dump-code are two reports. Ask for one.")
+        report = describe_offloads(path, make_target(target), shapes, database)
     else:
         package, dumps = compile_file(path, make_target(target), shapes, forms, database)
         report = reports.describe_package(package)
         if forms:
             report["code"] = {form: dumps[form] for form in forms}
-    publish(report, reports.show_inspect, as_json)
+    publish(report, show_offloads if offloads else reports.show_inspect, as_json)
