@@ -1,5 +1,7 @@
 """Compiles a model for libraries, and says what went where."""
 
+import pytest
+
 import tensorkiln as tk
 from tensorkiln.offload.registry import backends_of
 from tensorkiln.pipeline import compile_model
@@ -9,6 +11,11 @@ from tests.support.tools import needs, succeeds
 
 DNNL = "llvm -libs=dnnl"
 needs_dnnl = needs(succeeds(backends_of, tk.Target(DNNL)), "the dnnl extra: uv sync --all-extras")
+
+
+def sampled(cases, everyday):
+    """The others run only with `--full`."""
+    return [x if x in everyday else pytest.param(x, marks=pytest.mark.full) for x in cases]
 
 
 def checked(model, feeds, target=DNNL, oracle=onnx_runtime, tolerance=None):

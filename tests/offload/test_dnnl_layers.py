@@ -14,7 +14,7 @@ from tensorkiln.runtime.model import Model
 from tensorkiln.strategy.libraries import libraries_for
 from tensorkiln.strategy.problem import Problem
 from tensorkiln.strategy.select import Choice
-from tests.offload.libraries import DNNL, algorithms, checked, declines, needs_dnnl
+from tests.offload.libraries import DNNL, algorithms, checked, declines, needs_dnnl, sampled
 from tests.support.models import (
     Fed,
     assert_matches,
@@ -115,7 +115,7 @@ def layer_with(anchor, tail):
 
 
 @pytest.mark.parametrize("tail", TAILS)
-@pytest.mark.parametrize("anchor", ANCHORS)
+@pytest.mark.parametrize("anchor", sampled(ANCHORS, ["convolution", "matmul"]))
 def test_post_operations_are_fused(anchor, tail):
     assert algorithms(checked(*layer_with(anchor, TAILS[tail]))) == ["dnnl"]
 
@@ -126,7 +126,7 @@ def test_a_post_operation_with_one_number_for_each_channel():
 
 
 @pytest.mark.parametrize("tail", ["relu", "relu6"])
-@pytest.mark.parametrize("anchor", ANCHORS)
+@pytest.mark.parametrize("anchor", sampled(ANCHORS, ["depthwise", "max"]))
 def test_nan_and_infinity_come_out_where_our_own_code_puts_them(anchor, tail):
     """ONNX Runtime is no oracle here, because its max pooling drops some NaNs."""
     model, feeds = layer_with(anchor, TAILS[tail])
@@ -135,6 +135,13 @@ def test_nan_and_infinity_come_out_where_our_own_code_puts_them(anchor, tail):
     (expected,) = tk.compile(model, "llvm -winograd=0").run(feeds)
     assert 0 < np.isnan(expected).mean() < 0.2
     assert algorithms(checked(model, feeds, oracle=lambda *_: [expected])) == ["dnnl"]
+
+
+def test_the_two_windows_where_max_pooling_differs_from_ours():
+    model, feeds = pool("MaxPool", (1, 8, 1, 6), [1, 2], strides=[1, 2])
+    feeds["x0"][...] = [-np.inf, -np.inf, -np.inf, np.inf, -np.inf, 1]
+    (y,) = tk.compile(model, DNNL).run(feeds)
+    np.testing.assert_array_equal(y[0, 0, 0], [np.finfo(np.float32).min, np.nan, 1])
 
 
 def test_relu6_gives_its_bounds_exactly():
@@ -198,7 +205,7 @@ def problem_of(kernel, read, written):
     return Problem(Workload.of(kernel)[0], tk.Target(DNNL), (read, *rest), (written,))
 
 
-@pytest.mark.parametrize("layer", ["convolution", "max"])
+@pytest.mark.parametrize("layer", sampled(["convolution", "max"], ["convolution"]))
 @pytest.mark.parametrize("number", range(len(LAYOUTS)), ids=lambda n: LAYOUTS[n].name)
 def test_a_plan_can_give_it_one_layer_in_any_of_our_layouts(layer, number):
     model, feeds, fused = lone_layer(layer, 64)
