@@ -104,13 +104,13 @@ def joined(builders):
     return make_model(nodes, feeds, outputs, constants, opset=22), feeds, outputs
 
 
-def outcomes(builders, target=ACL):
+def outcomes(builders, target=ACL, oracle=onnx_runtime):
     model, feeds, outputs = joined(builders)
     compiled = compile_model(model, tk.Target(target))
     runnable = emulate_if_foreign(Model(compiled.package))
     # The first run packs the weights, and must leave nothing of its inputs behind.
     runnable.run({name: np.flip(array) for name, array in feeds.items()})
-    results, expected = runnable.run(feeds), onnx_runtime(model, feeds)
+    results, expected = runnable.run(feeds), oracle(model, feeds)
 
     def outcome(prefix):
         own = [number for number, name in enumerate(outputs) if name.startswith(prefix)]

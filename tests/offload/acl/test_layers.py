@@ -3,7 +3,7 @@
 import numpy as np
 
 from tests.offload.acl.nets import outcomes
-from tests.support.models import ints, random
+from tests.support.models import ints, random, reference
 from tests.support.tools import needs_acl
 
 pytestmark = needs_acl
@@ -64,6 +64,10 @@ OFFLOADED = {
     "QDQ convolution with int8 weights": lambda n: qdq_conv(n, 5, dtype=np.int8),
     "QDQ depthwise": lambda n: qdq_conv(n, 6, group=6),
     "QLinearConv": qlinear_conv,
+    # With one channel the input is not converted, so it ends at the emulator's page that faults.
+    "uint8 1x1 of a part of a vector": lambda n: n.coded(
+        n.Conv(n.reals(n.codes(1, 1, 5, 4)), n.weights(2, 1, 1, 1))
+    ),
     "dense": lambda n: dense(n, 20, 12),
     "uint8 dense": lambda n: qdq_dense(n, 32),
     "max pool": lambda n: n.MaxPool(n.floats(2, 8, 8, 7), **WINDOW, ceil_mode=1),
@@ -125,6 +129,10 @@ DECLINED = {
         lambda n: n.Conv(n.floats(2, 4, 3, 8), random(4, 1, 1, 2), group=4, pads=[0, 1, 0, 0]),
         "only on the left",
     ),
+    "depthwise of one row": (
+        lambda n: n.Conv(n.floats(1, 8, 1, 9), random(8, 1, 1, 2), group=8),
+        "an image of one row",
+    ),
     "weights that vary": (lambda n: n.MatMul(n.floats(4, 8), n.floats(8, 4)), "not constant"),
     "scales for each channel": (
         lambda n: qlinear_conv(n, w_scale=np.linspace(1e-3, 2e-3, 7, dtype=np.float32)),
@@ -165,6 +173,36 @@ def test_layers_that_are_declined():
         assert outcome.regions == 0, name
         assert DECLINED[name][1] in outcome.reasons, name
         outcome.check()
+
+
+def test_nan_and_infinity_come_through():
+    def with_nan(n, *shape):
+        x = random(*shape)
+        x.flat[0] = x.flat[-1] = np.nan
+        return n.fed(x)
+
+    lowest = np.full((2, 4, 4, 6), -np.inf, np.float32)
+    lowest[1, 2, 3, 4] = np.finfo(np.float32).min
+    builders = {
+        "one row": lambda n: n.Relu(n.MatMul(with_nan(n, 1, 8), random(8, 4))),
+        "rows": lambda n: n.Relu(n.MatMul(with_nan(n, 5, 8), random(8, 4))),
+        "no ReLU": lambda n: n.Conv(with_nan(n, 2, 1, 2, 5), random(3, 1, 2, 1), strides=[2, 1]),
+        "ReLU6": lambda n: n.Clip(
+            n.Conv(with_nan(n, 1, 3, 6, 5), random(19, 3, 3, 3) * 2, random(19), pads=ONES),
+            0.0,
+            6.0,
+        ),
+        "in the bias": lambda n: n.Relu(
+            n.Gemm(n.floats(1, 8), random(8, 4), np.float32([1, np.nan, -np.inf, 2]))
+        ),
+        "one position": lambda n: n.Relu(n.Conv(with_nan(n, 1, 3, 3, 3), random(8, 3, 3, 3))),
+        "tail": lambda n: n.Relu(n.Conv(with_nan(n, 1, 5, 6, 6), random(5, 1, 4, 4), group=5)),
+        "maximum": lambda n: n.MaxPool(n.fed(lowest), kernel_shape=[2, 2]),
+    }
+    for name, outcome in outcomes(builders, oracle=reference).items():
+        assert (outcome.regions, outcome.ours) == (1, []), name
+        assert not np.isfinite(outcome.results[0]).all(), name
+        np.testing.assert_allclose(*outcome.results, *outcome.expected, atol=1e-5, err_msg=name)
 
 
 def test_neighbours_that_do_not_fuse():

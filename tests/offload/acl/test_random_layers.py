@@ -28,6 +28,11 @@ def window(rng, most):
     return {"kernel_shape": size.tolist(), "strides": strides.tolist(), "pads": pads.tolist()}
 
 
+def slack(rng):
+    """Often none: the library drops dimensions of size 1, and some kernels then go astray."""
+    return rng.integers(0, 9, 2) * (rng.random(2) < 0.6)
+
+
 def source(net, is_coded, rng, *shape):
     if not is_coded:
         return net.floats(*shape)
@@ -39,9 +44,10 @@ def result(net, is_coded, rng, y):
 
 
 def weights(net, is_coded, rng, *shape):
-    return (
-        net.weights(*shape, dtype=rng.choice([np.uint8, np.int8])) if is_coded else random(*shape)
-    )
+    """Small enough that a ceiling does not cut off most of the sums."""
+    if is_coded:
+        return net.weights(*shape, dtype=rng.choice([np.uint8, np.int8]))
+    return random(*shape) / 8
 
 
 def activated(net, rng, y):
@@ -57,7 +63,7 @@ def convolution(net, is_coded, rng, is_depthwise):
     channels, filters = rng.choice([1, 3, 8, 16, 19, 32], 2).tolist()
     group = channels if is_depthwise else 1
     filters = channels * int(rng.choice([1, 1, 1, 2, 3])) if is_depthwise else filters
-    x = source(net, is_coded, rng, rng.choice([1, 1, 2]), channels, *spans + rng.integers(0, 9, 2))
+    x = source(net, is_coded, rng, rng.choice([1, 1, 2]), channels, *spans + slack(rng))
     w = weights(net, is_coded, rng, filters, channels // group, *attributes["kernel_shape"])
     y = net.Conv(x, w, random(filters), group=group, dilations=dilations, **attributes)
     return result(net, is_coded, rng, activated(net, rng, y))
@@ -72,7 +78,7 @@ def dense(net, is_coded, rng):
 
 def pooling(net, is_coded, rng, op_type):
     attributes, channels = window(rng, 4), rng.integers(1, 4) * (16 if is_coded else 4)
-    extents = attributes["kernel_shape"] + rng.integers(0, 7, 2)
+    extents = attributes["kernel_shape"] + slack(rng)
     x = source(net, is_coded, rng, rng.choice([1, 1, 3]), channels, *extents)
     attributes["ceil_mode"] = int(rng.integers(2))
     if op_type == "AveragePool":

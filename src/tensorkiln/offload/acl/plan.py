@@ -1,4 +1,4 @@
-"""Writes a region's layers as the bytes that `shim.cpp` reads, and explains its statuses."""
+"""Writes a region's layers as the structs of `plan.h`, and explains the shim's statuses."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _FAULTS = (
     "has a bias that could overflow int32",
     "ran out of memory",
 )
-"""In the order of the shim's `Fault`."""
+"""In the order of `Fault` in `plan.h`."""
 
 
 def region_plan(layers: Sequence[Layer], arguments: Sequence[Tensor], winograd: bool) -> bytes:

@@ -71,6 +71,8 @@ def convolution(match: Match) -> Layer:
         layer = Layer(Kind.DEPTHWISE, image, output, weights, window)
         if window.before[1] and not any((window.before[0], *window.after)):
             raise Unsuitable("the library reads past an image that is padded only on the left")
+        if image.shape[1] == 1:
+            raise Unsuitable("the library misreads an image of one row in a depthwise convolution")
     else:
         raise Unsuitable("the library has no grouped convolution other than depthwise")
     return _finished(layer, match, axis=1)

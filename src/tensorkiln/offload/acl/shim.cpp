@@ -1,5 +1,4 @@
-// Runs a region of layers with Arm Compute Library, behind a C interface that lets no exception out.
-// `plan.py` writes the plans that this reads, and the two must agree on every struct below.
+// Runs a region of layers with Arm Compute Library, behind a C interface that never throws.
 
 #include <arm_compute/runtime/NEON/functions/NEArithmeticAddition.h>
 #include <arm_compute/runtime/NEON/functions/NEConvolutionLayer.h>
@@ -12,7 +11,6 @@
 #include <arm_compute/runtime/Tensor.h>
 #include <pthread.h>
 
-#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -20,6 +18,9 @@
 #include <mutex>
 #include <new>
 #include <vector>
+
+#include "mending.h"
+#include "plan.h"
 
 #define EXPORTED __attribute__((visibility("default")))
 
@@ -43,48 +44,13 @@ EXPORTED inline std::mutex &tk_acl_lock() {
 
 namespace {
 
-enum Kind : int64_t { CONVOLUTION, DEPTHWISE, DENSE, MAX_POOL, AVERAGE_POOL, ADD, RESHAPE };
-enum Place : int64_t { ABSENT, ARGUMENT, SCRATCH };
-enum Element : int64_t { FLOAT32, UINT8, INT8, INT32 };
-enum Fault : int64_t { PADDING, REJECTED, OVERFLOW, MEMORY, FAULT_COUNT };
-
-using Arguments = uint8_t *const *;
-
-struct TensorPlan {
-    Place place;
-    int64_t position;  // Which argument, or the offset in bytes.
-    Element element;
-    int64_t extents[4];  // Innermost first.
-    int64_t zero;
-    double scale;
-};
-
-// A constant argument or, if there is none, one value for every index.
-struct Numbers {
-    int64_t argument;
-    double value;
-
-    template <typename T> double at(Arguments arguments, int64_t index) const {
-        return argument < 0 ? value : reinterpret_cast<const T *>(arguments[argument])[index];
-    }
-};
-
-struct LayerPlan {
-    TensorPlan input, other, output;  // `other` is the weights, or the second addend.
-    Numbers bias, shift, divisors;
-    Kind kind;
-    int64_t size_y, size_x, stride_y, stride_x, dilation_y, dilation_x, top, left, bottom, right;
-    int64_t counts_padding, may_use_winograd, has_relu;
-    double ceiling, factor;
-};
-
-struct RegionPlan {
-    int64_t layer_count, scratch_bytes;  // The layers follow.
-};
+constexpr int64_t VECTOR_BYTES = 16, SPARE_BYTES = 64;
 
 void require(const acl::Status &status) {
     if (!status) throw REJECTED;
 }
+
+float *floats(uint8_t *bytes) { return reinterpret_cast<float *>(bytes); }
 
 void use_threads(int64_t threads) {
     acl::IScheduler &scheduler = acl::Scheduler::get();
@@ -112,9 +78,13 @@ class Operand {
     bool is_padded() const { return !tensor_.info()->padding().empty(); }
 
     void allocate_copy() {
-        tensor_.allocator()->allocate();
-        std::memset(tensor_.buffer(), 0, tensor_.info()->total_size());
-        is_copy_ = true;
+        copy_.resize(tensor_.info()->total_size() + SPARE_BYTES);
+        require(tensor_.allocator()->import_memory(copy_.data()));
+    }
+
+    void free_copy() {
+        tensor_.allocator()->free();
+        std::vector<uint8_t>().swap(copy_);
     }
 
     uint8_t *dense(Arguments arguments, uint8_t *scratch) const {
@@ -122,7 +92,7 @@ class Operand {
     }
 
     void attach(uint8_t *dense) {
-        if (!is_copy_) require(tensor_.allocator()->import_memory(dense));
+        if (copy_.empty()) require(tensor_.allocator()->import_memory(dense));
     }
 
     void read_from(uint8_t *dense) {
@@ -142,56 +112,34 @@ class Operand {
     template <typename T> void read_weights(const uint8_t *dense, bool is_transposed) {
         const int64_t *n = plan_.extents;
         const size_t step = is_transposed ? n[1] * n[2] * n[3] : 1;
+        const size_t row_step = is_transposed ? 1 : n[0];
         const T sign = plan_.element == INT8 ? 0x80 : 0;
         each_row([&](uint8_t *row, size_t number, size_t) {
-            const T *from = reinterpret_cast<const T *>(dense) + number * (is_transposed ? 1 : n[0]);
-            for (int64_t i = 0; i < n[0]; ++i) reinterpret_cast<T *>(row)[i] = from[i * step] ^ sign;
+            const T *from = reinterpret_cast<const T *>(dense) + number * row_step;
+            T *to = reinterpret_cast<T *>(row);
+            for (int64_t i = 0; i < n[0]; ++i) to[i] = from[i * step] ^ sign;
         });
     }
 
   private:
     // Of the copy, if there is one.
     template <typename Visit> void each_row(Visit visit) {
-        if (!is_copy_) return;
+        if (copy_.empty()) return;
         const int64_t *n = plan_.extents;
         const size_t bytes = n[0] * tensor_.info()->element_size();
         size_t number = 0;
+        const size_t step = tensor_.info()->strides_in_bytes()[1];
         for (int image = 0; image < n[3]; ++image)
-            for (int y = 0; y < n[2]; ++y)
-                for (int x = 0; x < n[1]; ++x)
-                    visit(tensor_.ptr_to_element(acl::Coordinates(0, x, y, image)), number++, bytes);
+            for (int y = 0; y < n[2]; ++y) {
+                uint8_t *line = tensor_.ptr_to_element(acl::Coordinates(0, 0, y, image));
+                for (int x = 0; x < n[1]; ++x) visit(line + x * step, number++, bytes);
+            }
     }
 
     const TensorPlan plan_;
     acl::Tensor tensor_;
-    bool is_copy_ = false;
+    std::vector<uint8_t> copy_;
 };
-
-// The library divides by the elements that a window sees. Where the model divides by another
-// number, as `ceil_mode` with `count_include_pad` does at the edges, this computes the position.
-template <typename T>
-void mend_averages(const LayerPlan &p, Arguments arguments, const T *input, T *output) {
-    const int64_t *in = p.input.extents, *out = p.output.extents, channels = in[0];
-    for (int64_t at = 0; at < out[1] * out[2] * out[3]; ++at) {
-        const int64_t position = at % (out[1] * out[2]), image = at / (out[1] * out[2]);
-        const int64_t y = position / out[1] * p.stride_y - p.top;
-        const int64_t x = position % out[1] * p.stride_x - p.left;
-        const int64_t top = std::max<int64_t>(y, 0), bottom = std::min(y + p.size_y, in[2]);
-        const int64_t left = std::max<int64_t>(x, 0), right = std::min(x + p.size_x, in[1]);
-        const double divisor = p.divisors.at<float>(arguments, position);
-        if (divisor == (bottom - top) * (right - left)) continue;
-        for (int64_t channel = 0; channel < channels; ++channel) {
-            double sum = 0;
-            for (int64_t row = image * in[2] + top; row < image * in[2] + bottom; ++row)
-                for (int64_t column = left; column < right; ++column)
-                    sum += input[(row * in[1] + column) * channels + channel] - p.input.zero;
-            double mean = sum * p.input.scale / divisor / p.output.scale;
-            if (p.output.element == UINT8)
-                mean = std::fmin(std::fmax(std::nearbyint(mean) + p.output.zero, 0), 255);
-            output[at * channels + channel] = T(mean);
-        }
-    }
-}
 
 class Layer {
   public:
@@ -202,34 +150,48 @@ class Layer {
         check_padding(input_);
         check_padding(output_);
         if (plan.kind == ADD) check_padding(other_);
+        if (reads_past_input()) input_.allocate_copy();
         if (has_weights()) read_constants(arguments);
     }
 
     void run(Arguments arguments, uint8_t *scratch) {
         uint8_t *input = input_.dense(arguments, scratch);
         uint8_t *output = output_.dense(arguments, scratch);
+        if (is_float() && has_weights()) {
+            if (!constants_are_finite_ || !are_finite(floats(input), plan_.input.size()))
+                return multiply_plainly(plan_, arguments, floats(input), floats(output));
+        }
         input_.read_from(input);
         if (plan_.kind == ADD) other_.read_from(other_.dense(arguments, scratch));
         output_.attach(output);
         function_->run();  // The first run packs the weights.
         output_.write_to(output);
-        if (has_weights() && !other_.tensor()->is_used()) other_.tensor()->allocator()->free();
-        if (plan_.divisors.argument < 0) return;
+        if (has_weights() && !other_.tensor()->is_used()) other_.free_copy();
         if (is_float())
-            mend_averages(plan_, arguments, reinterpret_cast<float *>(input),
-                          reinterpret_cast<float *>(output));
-        else
+            finish(arguments, floats(input), floats(output));
+        else if (plan_.divisors.argument >= 0)
             mend_averages(plan_, arguments, input, output);
     }
 
   private:
+    void finish(Arguments arguments, const float *input, float *output) const {
+        if (plan_.divisors.argument >= 0) mend_averages(plan_, arguments, input, output);
+        if (plan_.kind == MAX_POOL) mend_maxima(plan_, input, output);
+    }
+
     bool is_float() const { return plan_.input.element == FLOAT32; }
-    bool has_weights() const { return plan_.kind <= DENSE; }
+    bool is_convolution() const { return plan_.kind == CONVOLUTION || plan_.kind == DEPTHWISE; }
+    bool has_weights() const { return is_convolution() || plan_.kind == DENSE; }
+
+    // Some convolutions read their channels by whole vectors, and ask for no padding.
+    bool reads_past_input() const {
+        return is_convolution() && plan_.input.extents[0] * (is_float() ? 4 : 1) % VECTOR_BYTES;
+    }
 
     // Given a dense buffer for a padded tensor, the library reports success and computes nonsense.
     void check_padding(Operand &operand) {
         if (!operand.is_padded()) return;
-        if (plan_.kind != CONVOLUTION && plan_.kind != DEPTHWISE) throw PADDING;
+        if (!is_convolution()) throw PADDING;
         operand.allocate_copy();  // Some convolutions keep their border in the tensor.
     }
 
@@ -237,18 +199,22 @@ class Layer {
         const uint8_t *weights = arguments[plan_.other.position];
         other_.allocate_copy();
         bias_.allocate_copy();
-        if (is_float())
+        if (is_float()) {
             other_.read_weights<uint32_t>(weights, plan_.kind != CONVOLUTION);
-        else
+            constants_are_finite_ =
+                are_finite(reinterpret_cast<const float *>(weights), plan_.other.size());
+        } else {
             other_.read_weights<uint8_t>(weights, plan_.kind != CONVOLUTION);
+        }
 
         const int64_t channels = plan_.output.extents[0];
-        const double most_sum = 255.0 * 255 * other_.info()->tensor_shape().total_size() / channels;
+        const double most_sum = 255.0 * 255 * plan_.other.size() / channels;
         uint8_t *bias = bias_.tensor()->ptr_to_element(acl::Coordinates(0));
         for (int64_t channel = 0; channel < channels; ++channel) {
             const double shift = plan_.shift.at<float>(arguments, channel);
             if (is_float()) {
-                reinterpret_cast<float *>(bias)[channel] = shift;
+                floats(bias)[channel] = shift;
+                constants_are_finite_ &= std::isfinite(shift);
                 continue;
             }
             const double steps =
@@ -290,11 +256,14 @@ class Layer {
         const acl::Size2D dilation(p.dilation_x, p.dilation_y);
         switch (p.kind) {
         case CONVOLUTION: {
-            // Of the library's other methods, FFT would spread a NaN over the whole image.
+            // Of the library's other methods, FFT would spread a NaN over the whole image. Its
+            // Winograd knows only a whole border or none.
+            const bool is_even = p.size_x == 3 && p.size_y == 3 && p.top <= 1 && p.left == p.top &&
+                                 p.bottom == p.top && p.right == p.top;
             const acl::WeightsInfo plain;
             const acl::ConvolutionMethod method = acl::NEConvolutionLayer::get_convolution_method(
                 input_.info(), other_.info(), output_.info(), steps, plain, dilation, activation());
-            if (p.may_use_winograd && method == acl::ConvolutionMethod::WINOGRAD)
+            if (p.may_use_winograd && is_even && method == acl::ConvolutionMethod::WINOGRAD)
                 return weighted<acl::NEConvolutionLayer>(steps, plain, dilation, activation());
             return weighted<acl::NEGEMMConvolutionLayer>(steps, plain, dilation, activation());
         }
@@ -329,6 +298,7 @@ class Layer {
     const LayerPlan plan_;
     Operand input_, other_, output_, bias_;
     std::unique_ptr<acl::IFunction> function_;
+    bool constants_are_finite_ = true;
 };
 
 struct Region {

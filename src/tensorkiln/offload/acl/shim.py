@@ -22,20 +22,21 @@ _FLAGS = (
     # Its symbols carry its name, so that exports with different shims can share a process.
     "-Wl,--default-symver",
 )
+_SOURCES = ("shim.cpp", "plan.h", "mending.h")
 _DIGEST_BYTES = 32
 
 
 def shim_for(installation: Installation) -> SharedLibrary:
-    source = files(__package__).joinpath("shim.cpp").read_text()
+    sources = {name: files(__package__).joinpath(name).read_text() for name in _SOURCES}
     stamps = [(path.stat().st_size, path.stat().st_mtime_ns) for path in installation.libraries]
-    key = hashlib.sha256(repr((source, _FLAGS, installation, stamps)).encode()).hexdigest()
+    key = hashlib.sha256(repr((sources, _FLAGS, installation, stamps)).encode()).hexdigest()
     soname = f"libtensorkiln_acl_{key[:16]}.so"
     entry = cache_folder() / "shims" / key
     with contextlib.suppress(OSError):
         kept = entry.read_bytes()
         if kept[:_DIGEST_BYTES] == hashlib.sha256(kept[_DIGEST_BYTES:]).digest():
             return SharedLibrary(soname, content=kept[_DIGEST_BYTES:])
-    content = _build(source, soname, installation)
+    content = _build(sources, soname, installation)
     with contextlib.suppress(OSError):  # Unpacking the shim reports a cache that is not writable.
         entry.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(entry) as file:
@@ -54,16 +55,23 @@ def cxx_compiler() -> Compiler:
     )
 
 
-def _build(source: str, soname: str, installation: Installation) -> bytes:
+def _build(sources: dict[str, str], soname: str, installation: Installation) -> bytes:
     compiler = cxx_compiler()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        (folder / "shim.cpp").write_text(source)
-        compiler.run(
-            folder,
+        for name, text in sources.items():
+            (folder / name).write_text(text)
+        arguments = (
             *(*_FLAGS, "shim.cpp", f"-Wl,-soname,{soname}", "-o", soname),
             *(f"-I{headers}" for headers in installation.header_folders),
             f"-L{installation.library_folder}",
             *(f"-l:{library.name}" for library in installation.libraries),
         )
+        try:
+            compiler.run(folder, *arguments)
+        except ToolError as error:
+            raise ToolError(
+                f"Its shim does not build against release {installation.release} in "
+                f"{installation.library_folder}. Install the headers that match it. {error}"
+            ) from None
         return (folder / soname).read_bytes()
