@@ -3,6 +3,7 @@ import os
 import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+pytest_plugins = ["tests.support.commands"]
 
 
 def pytest_addoption(parser):

@@ -33,7 +33,7 @@ from tensorkiln.passes.integer_layers import integer_layers
 from tensorkiln.passes.recognise import recognise
 from tensorkiln.passes.simplify import simplify
 from tensorkiln.runtime.manifest import KernelCall, Package, TensorSpec
-from tensorkiln.strategy.select import Selection, candidates, select
+from tensorkiln.strategy.select import Choice, Selection, candidates, select
 
 Progress = Callable[[str, int, int], None]
 """Is told a stage, and how many of how many of its parts are done."""
@@ -79,6 +79,12 @@ def compile_model(
         optimise(graph, progress), target, database=database, progress=progress, dump=dump
     )
     manifest = replace(compiled.package.manifest, results=results, inputs=input_specs(graph))
+    if database and all(call.chosen_by == "estimate" for call in manifest.calls):
+        warnings.warn(
+            f"No kernel has a record in {database.folder}. Records serve the target, and the "
+            "input shapes, that they were tuned for.",
+            stacklevel=2,
+        )
     return replace(compiled, package=replace(compiled.package, manifest=manifest))
 
 
@@ -119,12 +125,6 @@ def compile_graph(
         partitioned, placements = partition(optimised, backends_of(target))
         fused = form_kernels(partitioned, target)
     compiled = build_package(fused, target, advice, progress, dump)
-    if database and all(call.chosen_by == "estimate" for call in compiled.package.manifest.calls):
-        warnings.warn(
-            f"No kernel has a record in {database.folder}. Records serve the target, and the "
-            "input shapes, that they were tuned for.",
-            stacklevel=2,
-        )
     return replace(compiled, placements=tuple(placements))
 
 
@@ -179,7 +179,8 @@ def _build_kernels(
 
 
 def _described(call: KernelCall, pick: Pick, is_conversion: bool) -> KernelCall:
-    call = replace(call, is_conversion=is_conversion, chosen_by=pick.chosen_by)
+    choice = str(Choice(pick.request.problem, pick.request.algorithm))
+    call = replace(call, is_conversion=is_conversion, choice=choice, chosen_by=pick.chosen_by)
     if pick.step is None:
         return call
     return replace(call, nanoseconds=round(pick.step.seconds * 1e9), runner_up=pick.step.runner_up)

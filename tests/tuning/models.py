@@ -65,6 +65,13 @@ def read(folder, name=RECORDS):
     return [json.loads(line) for line in (folder / name).read_text().splitlines() if line]
 
 
+def distinct(folder, count):
+    """So many records with different traces."""
+    found = {json.dumps(x["trace"]): x for x in read(folder) if x["status"] != "failed"}
+    assert len(found) >= count
+    return list(found.values())[:count]
+
+
 def write(folder, entries, name=RECORDS):
     folder.mkdir(exist_ok=True)
     (folder / name).write_text("".join(json.dumps(entry) + "\n" for entry in entries))

@@ -93,12 +93,25 @@ def show_inspect(report: Report) -> None:
             for call in report["calls"]
         ),
     )
+    if any(call["chosen_by"] != "estimate" for call in report["calls"]):
+        _show_choices(report["calls"])
     memory = {name: _size(size) for name, size in report["memory"].items()}
     say(f"\n{_count(len(report['calls']), 'call')} of {_count(report['kernels'], 'kernel')}")
     say(f"Code: {memory['code_bytes']}\nWeights: {memory['weight_bytes']}")
     say(f"Intermediate tensors: {memory['arena_bytes']} ({memory['unplanned_bytes']} unshared)")
     for form, code in report.get("code", {}).items():
         say(f"\n==== {form} ====\n{code}")
+
+
+def _show_choices(calls: list[Report]) -> None:
+    def row(call: Report) -> list[str]:
+        layer = ("conversion for " if call["is_conversion"] else "") + "".join(call["nodes"][:1])
+        cost = "" if call["nanoseconds"] is None else _duration(call["nanoseconds"] / 1e6)
+        return [layer, call["choice"], call["chosen_by"], cost, call["runner_up"] or ""]
+
+    say()
+    say_table(["Layer", "Choice", "Chosen by", "Predicted", "Runner-up"], map(row, calls))
+    say(f"\nLayout conversions: {sum(call['is_conversion'] for call in calls)}")
 
 
 def _tensor_row(tensor: Report) -> list[str]:

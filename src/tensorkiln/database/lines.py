@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import codecs
 import fcntl
-import io
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO
 
 from tensorkiln.base.errors import DatabaseError
 
@@ -18,7 +16,7 @@ def read_lines(path: Path) -> Iterator[tuple[int, bytes]]:
     try:
         with path.open("rb", buffering=1 << 20) as file:
             fcntl.flock(file, fcntl.LOCK_SH)  # Or the last line could be half written.
-            for number, line in enumerate(_as_utf8(file), 1):
+            for number, line in enumerate(file, 1):
                 # Files that were concatenated can have a byte-order mark on any line.
                 if content := line.removeprefix(codecs.BOM_UTF8).strip():
                     yield number, content
@@ -28,24 +26,12 @@ def read_lines(path: Path) -> Iterator[tuple[int, bytes]]:
         raise DatabaseError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def _as_utf8(file: BinaryIO) -> BinaryIO:
-    if _is_utf16(file):
-        return io.BytesIO(file.read().decode("utf-16", errors="replace").encode())
-    return file
-
-
-def _is_utf16(file: BinaryIO) -> bool:
-    return os.pread(file.fileno(), 2, 0) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-
-
 def append_lines(path: Path, lines: Iterable[bytes]) -> None:
     """They start on a fresh line, even after a writer that was killed in the middle of one."""
     data = b"".join(line + b"\n" for line in lines)
     try:
         with path.open("a+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
-            if _is_utf16(file):
-                raise DatabaseError(f"Cannot add to {path}: it is UTF-16. Save it as UTF-8.")
             size = file.seek(0, os.SEEK_END)
             is_fresh = not data or not size or os.pread(file.fileno(), 1, size - 1) == b"\n"
             file.write(data if is_fresh else b"\n" + data)

@@ -136,9 +136,12 @@ class Database:
         return [each for each in self._by_workload.get(workload.key, ()) if each.device == device]
 
     def winners(self, problem: Problem) -> list[Record]:
-        """The schedules for it that won their latest contest, fastest first."""
+        """The schedules for it that won a contest and have not lost or failed since.
+
+        The fastest is first.
+        """
         place, records = place_of(problem), self.records_of(problem.workload, problem.target)
-        verdicts = (r for r in records if r.status in ("won", "lost") and r.place == place)
+        verdicts = (r for r in records if r.status != "measured" and r.place == place)
         latest = {
             (record.algorithm, trace_text(json.loads(bytes(record.trace)))): record
             for record in sorted(verdicts, key=lambda record: record.timestamp)

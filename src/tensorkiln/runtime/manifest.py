@@ -64,6 +64,8 @@ class KernelCall:
     """The work of one launch by the operators' definitions, unless it depends on run-time sizes."""
     is_conversion: bool = False
     """Whether it only changes a tensor's layout."""
+    choice: str = ""
+    """Its algorithm, and the layouts that it reads and writes."""
     chosen_by: str = "estimate"
     """Or by a tuning `record`, or by a `plan` for the whole graph."""
     nanoseconds: int | None = None

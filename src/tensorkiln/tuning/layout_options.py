@@ -14,14 +14,11 @@ from tensorkiln.ir.index import product
 from tensorkiln.ir.layout import Layout
 from tensorkiln.strategy import Problem
 from tensorkiln.strategy.cpu.machine import Machine
+from tensorkiln.strategy.libraries import libraries_for
 from tensorkiln.strategy.select import Choice, Selection
 from tensorkiln.tuning.space import plausible_algorithms
 
 _WINDOWS = ("conv", "integer_conv", "pool")
-
-
-def libraries_for(problem: Problem) -> list[str]:
-    return []
 
 
 def default_choices(fused: Graph, selection: Selection, target: Target) -> dict[Node, Choice]:

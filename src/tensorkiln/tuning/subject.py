@@ -86,7 +86,7 @@ class Subject:
         self.native = build_package(self.fused, target, Advice())
         """With default schedules and no library."""
         self.build_seconds, self._run_seconds = time.monotonic() - start, 0.0
-        self.untuned = self.build_default() if target.to_json().get("libs") else self.native
+        self.untuned = self.build_default() if target.libs else self.native
 
         symbols: dict[Index, int] = symbols_from_shapes(self.fused, self.feeds)
         if probe := size_probe(self._optimised):

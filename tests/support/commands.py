@@ -1,3 +1,5 @@
+"""Runs the command line inside the test's process."""
+
 import json
 from dataclasses import dataclass
 

@@ -1,0 +1,42 @@
+"""A lab whose times are given, so that a test of a choice needs no clock and no device."""
+
+from functools import cache
+
+import numpy as np
+
+from tensorkiln.build.kernels import KernelRequest
+from tensorkiln.database.records import trace_text
+from tensorkiln.strategy import ALGORITHMS
+from tensorkiln.tuning.harness import Specimen
+from tensorkiln.database.store import Database
+from tensorkiln.tuning.devices import LocalDevice
+from tensorkiln.tuning.lab import Lab, _lineup, _records_of
+
+
+@cache
+def _scheduled(candidate):
+    """Its code is never run, so it has none."""
+    problem, trace, decisions = candidate.problem, candidate.trace, dict(candidate.decisions)
+    if trace is None and candidate.algorithm in ALGORITHMS:
+        trace = trace_text(ALGORITHMS[candidate.algorithm].scheduled(problem, decisions).trace)
+    request = KernelRequest(problem, candidate.algorithm, trace)
+    return Specimen(request, candidate.sizes, None, decisions)
+
+
+class ScriptedLab(Lab):
+    def __init__(self, seconds, database=None):
+        """`seconds` is given each specimen that is timed."""
+        super().__init__(LocalDevice(), database or Database(), 0)
+        self.seconds, self.timed = seconds, []
+
+    def build(self, candidates):
+        return [_scheduled(each) for each in candidates]
+
+    def _time(self, heats, copies, timing):
+        lineup = _lineup(heats)
+        entries = [(heat.anchor, each) for heat in heats for each in heat.specimens]
+        self.timed += [each.request for _, each in entries]
+        return _records_of(entries, lineup, np.array([list(map(self.seconds, lineup))], float))
+
+    def check(self, specimen):
+        return None
