@@ -54,7 +54,7 @@ class EvolutionarySearch:
     """Breeds from the fastest schedules so far, with a cost model as the judge."""
 
     def __init__(self, seed: int) -> None:
-        self._generator, self._model = random.Random(seed), CostModel(seed)
+        self._generator, self.model = random.Random(seed), CostModel(seed)
 
     def learn(self, histories: Iterable[tuple[Space, History]]) -> None:
         samples: list[tuple[Features, float]] = []
@@ -63,13 +63,13 @@ class EvolutionarySearch:
             for point, ratio in history.items() if best < float("inf") else ():
                 if features := space.features(point):
                     samples.append((features, best / ratio))
-        self._model.learn(samples)
+        self.model.learn(samples)
 
     def propose(self, space: Space, history: History, count: int) -> list[Point]:
         generator = self._generator
         parents = sorted(history, key=history.__getitem__)[:_PARENTS] or [*space.starts.values()]
         chosen = _fresh(space.starts.values(), history, count)
-        if self._model.is_trained:
+        if self.model.is_trained:
             guided = count - round(count * _EXPLORING)
             chosen = _fresh([*chosen, *self._evolve(space, parents)], history, guided)
 
@@ -91,7 +91,7 @@ class EvolutionarySearch:
             ]
             new = [point for point in dict.fromkeys(population) if point not in scores]
             rows = [space.features(point) or {} for point in new]
-            scores |= zip(new, self._model.predict(rows), strict=True)
+            scores |= zip(new, self.model.predict(rows), strict=True)
             elite = [*parents, *sorted(scores, key=lambda point: -scores[point])[: 2 * _PARENTS]]
         # A little noise keeps a batch from being one schedule with its idle decisions changed.
         return sorted(scores, key=lambda point: generator.gauss(0, 0.01) - scores[point])

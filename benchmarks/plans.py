@@ -1,0 +1,56 @@
+"""The graph tuner's plan against the simpler policies: `python -m benchmarks.plans [MODEL...]`."""
+
+import argparse
+import math
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.models import MODELS
+from benchmarks.tuning import TARGET, heading, race_packages, row, subject_of
+from tensorkiln.database.store import Database
+from tensorkiln.runtime.package_file import write_package
+from tensorkiln.tuning.devices import LocalDevice
+from tensorkiln.tuning.tuner import Settings, Tuner
+
+
+def compare(name, seconds, folder):
+    """Every build has default schedules, and the plan is raced whether or not it would be kept."""
+    with LocalDevice() as device:
+        subject = subject_of(name, device, f"{TARGET} -libs=dnnl")
+        database, settings = Database.open(folder / name, create=True), Settings(graph_only=True)
+        tuner = Tuner(subject, device, database, settings, settings.make_search(), time.monotonic())
+        graph = tuner.graph_tuner()
+        graph.measure(time.monotonic() + seconds, lambda *_: None)
+        plan, _ = graph.plan(graph.best(math.inf))
+        builds = {
+            "plan": subject.build_plan(plan, database),
+            "default": subject.native,
+            "alone": subject.build_plan(graph.plan(graph.fastest_alone())[0], database),
+            "offloaded": subject.untuned,
+        }
+    for label, build in builds.items():
+        write_package(build.package, folder / f"{label}.tkm")
+    times = race_packages(name, {label: folder / f"{label}.tkm" for label in builds}, folder)
+    algorithms = [call.algorithm for call in builds["plan"].package.manifest.calls]
+    row(
+        MODELS[name].title,
+        f"{graph.candidate_count - len(graph.unmeasured())} of {graph.candidate_count}",
+        f"{graph.solving_seconds:.2f}{'' if plan.is_optimal else ', not proven'}",
+        f"{algorithms.count('dnnl')} / {len(plan.conversions)}",
+        *(f"{ms:.2f}" for ms in (plan.predicted_secs * 1e3, *times.values())),
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=["resnet50", "mobilenet", "densenet", "inception"])
+    parser.add_argument("--seconds", type=float, default=120, help="for measuring each model")
+    parser.add_argument("--keep", type=Path, help="a folder to leave the databases in")
+    arguments = parser.parse_args()
+    latencies = ("Predicted", "Plan", "Default", "Fastest alone", "All offloaded")
+    columns = ("Model", "Candidates measured", "Solving, s", "Offloaded / conversions")
+    heading(*columns, *(f"{each}, ms" for each in latencies))
+    with tempfile.TemporaryDirectory() as temporary:
+        for model in arguments.models:
+            compare(model, arguments.seconds, arguments.keep or Path(temporary))

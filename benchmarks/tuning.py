@@ -1,0 +1,181 @@
+"""What tuning gains, and what it costs: `python -m benchmarks.tuning [PART...]`."""
+
+import argparse
+import json
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+import tensorkiln as tk
+from benchmarks.engine import take_turns
+from benchmarks.models import MODELS
+from tensorkiln.database.store import Database
+from tensorkiln.strategy import ALGORITHMS
+from tensorkiln.tuning.devices import LocalDevice
+from tensorkiln.tuning.kernel_tuner import KernelTuner
+from tensorkiln.tuning.lab import Candidate, Heat, Lab
+from tensorkiln.tuning.search import SEARCHES
+from tensorkiln.tuning.space import Space
+from tensorkiln.tuning.subject import Subject
+
+TARGET, THREADS, ROUNDS = "llvm -num-cores=2", 2, 9
+
+
+def row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def heading(*cells):
+    print()
+    row(*cells)
+    print("|---" + "|--:" * (len(cells) - 1) + "|")
+
+
+def shapes_of(name):
+    return {key: array.shape for key, array in MODELS[name].feeds().items()}
+
+
+def subject_of(name, device, target=TARGET):
+    return Subject(Path(MODELS[name].path()), tk.Target(target), device, shapes_of(name))
+
+
+def race_packages(name, packages, folder, rounds=ROUNDS):
+    """Each one's milliseconds, in processes of their own, after checking that they agree."""
+    contestants = {}
+    for label, path in packages.items():
+        np.savez(feeds := folder / f"{label}.npz", **MODELS[name].feeds())
+        contestants[label] = ("tensorkiln", path, feeds, THREADS)
+    turns = take_turns(contestants, rounds)
+    first, *others = (np.load(answers[0]["output"]) for answers in turns.values())
+    for other in others:
+        assert np.abs(other - first).max() <= MODELS[name].tolerance * np.abs(first).max()
+    times = np.array([[turn["ms"] for turn in answers] for answers in turns.values()])
+    pace = times.mean(axis=0)  # Comparing within a round leaves out the machine's drift.
+    return dict(zip(packages, np.median(times / pace, axis=1) * np.median(pace), strict=True))
+
+
+def untuned_and_tuned(name, database, folder):
+    packages = {"untuned": folder / "untuned.tkm", "tuned": folder / "tuned.tkm"}
+    for path, records in zip(packages.values(), (None, database), strict=True):
+        tk.compile(MODELS[name].path(), TARGET, shapes_of(name), records).save(path)
+    return race_packages(name, packages, folder).values()
+
+
+def models(options, folder):
+    """The whole command, and then a race of its own between the builds."""
+    heading("Model", "Took, s", "Trials", "A minute", "Untuned, ms", "Tuned, ms", "Gain", "Kept")
+    for name in options.models:
+        command = [sys.executable, "-m", "tensorkiln", "tune", MODELS[name].path(), "--json"]
+        command += ["--target", TARGET, "--input-shapes", json.dumps(shapes_of(name))]
+        command += ["--database", folder / name, "--time-budget", str(options.seconds)]
+        start = time.monotonic()
+        text = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        took, report = time.monotonic() - start, json.loads(text)
+        (folder / name / "report.json").write_text(text)
+        before, after = untuned_and_tuned(name, folder / name, folder)
+        rate = 60 * report["trials"] / report["search_seconds"]
+        times = f"{before:.2f}", f"{after:.2f}", f"{1 - after / before:.1%}"
+        row(MODELS[name].title, f"{took:.0f}", report["trials"], f"{rate:.0f}", *times, report["kept"])
+
+
+def poor(algorithm, problem):
+    """The least value of every decision: tiles of one vector, and no unrolling or prefetch."""
+    offered = algorithm.space(problem, int)
+    return {k: min(offered.get(k, [v])) for k, v in algorithm.default_decisions(problem).items()}
+
+
+def time_tasks(subject, build):
+    (standing,) = subject.race([build])
+    nodes = (node for node, _ in subject.native.launches)
+    seconds = dict(zip(nodes, np.median(standing.laps, axis=0), strict=True))
+    for task in subject.tasks:
+        task.seconds = sum(seconds[node] for node in task.nodes)
+    return standing.seconds
+
+
+def recovery(options, folder):
+    """The kernel search alone, from poor decisions. It is never shown the default ones."""
+    end, name = time.monotonic() + options.seconds, options.models[0]
+    with LocalDevice() as device:
+        subject, database = subject_of(name, device), Database.open(folder / "poor", create=True)
+        lab = Lab(device, database, subject.model_bytes)
+        tuner = KernelTuner(lab, subject.tasks, SEARCHES["guided"](0), poor)
+        assert all([tuner.prepare(state) for state in tuner.states])
+        start = time_tasks(subject, subject.build_native(database))
+        while time.monotonic() < end and tuner.run_round():
+            pass
+    default, found = untuned_and_tuned(name, database.folder, folder)
+    heading("Model", "Trials", "Poor start, ms", "Found, ms", "Default, ms", "Found / default")
+    times = (f"{x:.2f}" for x in (start * 1e3, found, default, found / default))
+    row(MODELS[name].title, lab.trials, *times)
+
+
+def searches(options, folder):
+    """From poor decisions, on the costliest tasks: what each finds, over the default's time."""
+    heading("Seed", "Trials", *(name.capitalize() for name in SEARCHES))
+    with LocalDevice() as device:
+        subject = subject_of(options.models[0], device)
+        time_tasks(subject, subject.native)
+        tasks = sorted(subject.tasks, key=lambda task: -task.seconds)[:3]
+        judge = Lab(device, Database(), subject.model_bytes)
+        defaults = judge.build(Candidate(*task.choice, task.sizes) for task in tasks)
+        for seed in range(options.seeds):
+            found = []
+            for search in SEARCHES.values():
+                lab = Lab(device, Database(), subject.model_bytes)
+                tuner = KernelTuner(lab, tasks, search(seed), poor)
+                while lab.trials < options.trials and tuner.run_round(options.trials - lab.trials):
+                    pass
+                assert all([tuner.prepare(state) for state in tuner.states])
+                found.append([state.incumbent for state in tuner.states])
+            heats = [Heat(default, own) for default, *own in zip(defaults, *found, strict=True)]
+            records, weights = judge.contest(heats), [task.seconds for task in tasks]
+            ratios = (np.average([records[x].ratio for x in own], weights=weights) for own in found)
+            row(seed, options.trials, *(f"{ratio:.2f}" for ratio in ratios))
+
+
+def overheads(options, folder):
+    generator, search = random.Random(0), SEARCHES["guided"](0)
+    with LocalDevice() as device:
+        subject, database = subject_of(options.models[0], device), Database.open(folder / "large", create=True)
+        time_tasks(subject, subject.native)
+        tuner = KernelTuner(Lab(device, database, subject.model_bytes), subject.tasks, search)
+        for _ in range(4):
+            tuner.run_round()
+    heavy = [x for x in subject.tasks if x.choice.algorithm in ALGORITHMS and x.choice.problem.heavy]
+    points = [(x, Space(x.choice.problem, x.sizes).draw(generator)) for x in heavy for _ in range(20)]
+    fresh = {task: Space(task.choice.problem, task.sizes) for task in heavy}
+    start = time.perf_counter()
+    search.model.predict([fresh[task].features(point) for task, point in points])
+    scoring = (time.perf_counter() - start) / len(points)
+
+    file = database.folder / "database_tuning_record.json"
+    lines = file.read_bytes().splitlines(keepends=True)
+    file.write_bytes(b"".join(generator.choices(lines, k=100_000)))
+    start = time.perf_counter()
+    count = len(Database.open(database.folder).records)
+    opening = time.perf_counter() - start
+    heading("What", "Time")
+    row("Scoring a candidate", f"{scoring * 1e3:.2f} ms")
+    row(f"Opening {count:,} records, {file.stat().st_size >> 20} MiB", f"{opening:.2f} s")
+
+
+PARTS = {part.__name__: part for part in (models, recovery, searches, overheads)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(PARTS), help=", ".join(PARTS))
+    parser.add_argument("--models", nargs="+", default=["resnet18", "mobilenet", "minilm"])
+    parser.add_argument("--seconds", type=float, default=300)
+    parser.add_argument("--seeds", type=int, default=4)
+    parser.add_argument("--trials", type=int, default=150, help="for each search and seed")
+    parser.add_argument("--keep", type=Path, help="a folder to leave the databases in")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as temporary:
+        for part in arguments.parts:
+            PARTS[part](arguments, arguments.keep or Path(temporary))
