@@ -252,10 +252,31 @@ def factors_of(atom: SymInt) -> tuple[SymInt, ...]:
 
 def linear(parts: Iterable[tuple[Index, int]], constant: int = 0) -> Index:
     """`constant` plus the sum of each index times its factor."""
+    return _linear(tuple(parts), constant)
+
+
+@lru_cache(maxsize=1 << 16)
+def _linear(parts: tuple[tuple[Index, int], ...], constant: int) -> Index:
+    """Unrolled copies differ mostly in their constants, so the rest is simplified only once."""
+    variable = tuple(part for part in parts if isinstance(part[0], SymInt))
+    if variable and (constant or len(variable) < len(parts)):
+        constant += sum(index * factor for index, factor in parts if isinstance(index, int))
+        return _shifted(_linear(variable, 0), constant)
     terms: Terms = {}
     for index, factor in parts:
         constant += _accumulate(terms, index, factor)
     return _from_terms(terms, constant)
+
+
+def _shifted(index: Index, by: int) -> Index:
+    if isinstance(index, int) or not by:
+        return index + by if isinstance(index, int) else index
+    if not isinstance(index, Sum):
+        return Sum.intern((index,), (1,), by)
+    if index.factors == (1,) and index.constant == -by:
+        atom: SymInt = index.operands[0]
+        return atom
+    return Sum.intern(index.operands, index.factors, index.constant + by)
 
 
 def _accumulate(terms: Terms, index: Index, factor: int) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, Literal
 
 from tensorkiln.base.errors import InternalError
@@ -69,6 +70,12 @@ class Lanes:
 
 def word(number: int) -> Value:
     return literal("i64", number)
+
+
+@lru_cache(maxsize=1 << 12)
+def _line(index: Index, lane: Var) -> tuple[Index, Index] | None:
+    stride = stride_of(index, lane)
+    return None if stride is None else (index - stride * lane, stride)
 
 
 class Terms:
@@ -236,11 +243,11 @@ class Terms:
     def _along_lanes(self, index: Index) -> tuple[Index, Index] | None:
         """The index at the first lane and its stride, if it is linear in the lane."""
         assert self.lanes
-        stride = stride_of(index, self.lanes.var)
-        if stride is None:
+        constant = terms_of(index)[1]
+        line = _line(index - constant, self.lanes.var)
+        if line is None or self.varies(line[0]) or self.varies(line[1]):
             return None
-        first = index - stride * self.lanes.var
-        return None if self.varies(first) or self.varies(stride) else (first, stride)
+        return line[0] + constant, line[1]
 
     def _nonnegative(self, index: Index) -> Value:
         line = self._along_lanes(index) if self.varies(index) else None
@@ -340,12 +347,14 @@ class Terms:
             steps = self._combine("mul", literals("i64", range(count)), self(stride))
             pointers = self.w.offset(pointer, memory_type(tensor.dtype), steps)
             return Access(tensor.dtype, pointers, count, mask)
+        if not mask:
+            return Access(tensor.dtype, pointer, count)
         spare: Literal["forbidden", "readable", "private"] = "forbidden"
         # The first lane is inside the buffer, so a whole vector that starts on a boundary is too.
         is_block = self.lanes.is_prefix and (first % count, tensor.shape[0] % count) == (0, 0)
         if overruns and is_block:
             return Access(tensor.dtype, pointer, count)
         room = tensor.shape[0] - count - first
-        if mask and (is_block or (is_nonnegative(first) and is_nonnegative(room))):
+        if is_block or (is_nonnegative(first) and is_nonnegative(room)):
             spare = "private" if tensor in self.private else "readable"
         return Access(tensor.dtype, pointer, count, mask, spare)
