@@ -44,7 +44,9 @@ def compare(name, seconds, folder):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=["resnet50", "mobilenet", "densenet", "inception"])
+    parser.add_argument(
+        "models", nargs="*", default=["resnet50", "mobilenet", "densenet", "inception"]
+    )
     parser.add_argument("--seconds", type=float, default=120, help="for measuring each model")
     parser.add_argument("--keep", type=Path, help="a folder to leave the databases in")
     arguments = parser.parse_args()

@@ -80,7 +80,14 @@ def models(options, folder):
         before, after = untuned_and_tuned(name, folder / name, folder)
         rate = 60 * report["trials"] / report["search_seconds"]
         times = f"{before:.2f}", f"{after:.2f}", f"{1 - after / before:.1%}"
-        row(MODELS[name].title, f"{took:.0f}", report["trials"], f"{rate:.0f}", *times, report["kept"])
+        row(
+            MODELS[name].title,
+            f"{took:.0f}",
+            report["trials"],
+            f"{rate:.0f}",
+            *times,
+            report["kept"],
+        )
 
 
 def poor(algorithm, problem):
@@ -105,7 +112,7 @@ def recovery(options, folder):
         subject, database = subject_of(name, device), Database.open(folder / "poor", create=True)
         lab = Lab(device, database, subject.model_bytes)
         tuner = KernelTuner(lab, subject.tasks, SEARCHES["guided"](0), poor)
-        assert all([tuner.prepare(state) for state in tuner.states])
+        assert all(map(tuner.prepare, tuner.states))
         start = time_tasks(subject, subject.build_native(database))
         while time.monotonic() < end and tuner.run_round():
             pass
@@ -131,7 +138,7 @@ def searches(options, folder):
                 tuner = KernelTuner(lab, tasks, search(seed), poor)
                 while lab.trials < options.trials and tuner.run_round(options.trials - lab.trials):
                     pass
-                assert all([tuner.prepare(state) for state in tuner.states])
+                assert all(map(tuner.prepare, tuner.states))
                 found.append([state.incumbent for state in tuner.states])
             heats = [Heat(default, own) for default, *own in zip(defaults, *found, strict=True)]
             records, weights = judge.contest(heats), [task.seconds for task in tasks]
@@ -142,13 +149,20 @@ def searches(options, folder):
 def overheads(options, folder):
     generator, search = random.Random(0), SEARCHES["guided"](0)
     with LocalDevice() as device:
-        subject, database = subject_of(options.models[0], device), Database.open(folder / "large", create=True)
+        subject, database = (
+            subject_of(options.models[0], device),
+            Database.open(folder / "large", create=True),
+        )
         time_tasks(subject, subject.native)
         tuner = KernelTuner(Lab(device, database, subject.model_bytes), subject.tasks, search)
         for _ in range(4):
             tuner.run_round()
-    heavy = [x for x in subject.tasks if x.choice.algorithm in ALGORITHMS and x.choice.problem.heavy]
-    points = [(x, Space(x.choice.problem, x.sizes).draw(generator)) for x in heavy for _ in range(20)]
+    heavy = [
+        x for x in subject.tasks if x.choice.algorithm in ALGORITHMS and x.choice.problem.heavy
+    ]
+    points = [
+        (x, Space(x.choice.problem, x.sizes).draw(generator)) for x in heavy for _ in range(20)
+    ]
     fresh = {task: Space(task.choice.problem, task.sizes) for task in heavy}
     start = time.perf_counter()
     search.model.predict([fresh[task].features(point) for task, point in points])

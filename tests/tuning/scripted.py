@@ -6,10 +6,10 @@ import numpy as np
 
 from tensorkiln.build.kernels import KernelRequest
 from tensorkiln.database.records import trace_text
-from tensorkiln.strategy import ALGORITHMS
-from tensorkiln.tuning.harness import Specimen
 from tensorkiln.database.store import Database
+from tensorkiln.strategy import ALGORITHMS
 from tensorkiln.tuning.devices import LocalDevice
+from tensorkiln.tuning.harness import Specimen
 from tensorkiln.tuning.lab import Lab, _lineup, _records_of
 
 

@@ -38,7 +38,9 @@ def test_commands_measure_on_two_workers_and_outlive_one(cli, tmp_path, monkeypa
             patch.setattr("tensorkiln.cli.timing.open_session", None)
             flags = ["--database", "db", "--trials", 3, "--search", "random", "--json"]
             assert cli("tune", "model.onnx", *flags, *remote).report()["trials"] == 3
-            assert cli("run", "model.onnx", "--check", "--json", *remote).report()["check"]["passed"]
+            assert cli("run", "model.onnx", "--check", "--json", *remote).report()["check"][
+                "passed"
+            ]
             assert cli("bench", "model.onnx", "--json", *remote).report()["latency_ms"]["min"] > 0
 
         # A kernel that crashes takes no worker with it.

@@ -56,7 +56,11 @@ def blocks_pay(request):
     """Each blocked tensor halves a layer's time, and a library halves it again."""
     problem = request.problem
     blocked = sum(x.is_blocked for x in (problem.input_layouts[0], *problem.output_layouts))
-    return 0.1 if is_conversion(request) else 0.5 ** (blocked + (request.algorithm in problem.target.libs))
+    return (
+        0.1
+        if is_conversion(request)
+        else 0.5 ** (blocked + (request.algorithm in problem.target.libs))
+    )
 
 
 def calls_of(compiled):
@@ -249,4 +253,6 @@ def test_a_whole_run_with_real_timings(tmp_path, text):
     report = tk.tune(MODEL, tmp_path, text, graph_only=True)
     assert report["plan"]["is_optimal"] and report["plan"]["unmeasured"] == 0
     assert tk.validate(tmp_path)["passed"]
-    assert_matches(tk.compile(MODEL, text, database=tmp_path).run(FEEDS), onnx_runtime(MODEL, FEEDS))
+    assert_matches(
+        tk.compile(MODEL, text, database=tmp_path).run(FEEDS), onnx_runtime(MODEL, FEEDS)
+    )

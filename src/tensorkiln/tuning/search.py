@@ -55,11 +55,16 @@ class EvolutionarySearch:
 
     def __init__(self, seed: int) -> None:
         self._generator, self.model = random.Random(seed), CostModel(seed)
+        self._champions: list[Point] = []
+        """The fastest schedule of each task. Similar kernels have similar ones."""
 
     def learn(self, histories: Iterable[tuple[Space, History]]) -> None:
         samples: list[tuple[Features, float]] = []
+        self._champions = []
         for space, history in histories:
             best = min(history.values(), default=float("inf"))
+            if best < 1:
+                self._champions.append(min(history, key=history.__getitem__))
             for point, ratio in history.items() if best < float("inf") else ():
                 if features := space.features(point):
                     samples.append((features, best / ratio))
@@ -84,7 +89,8 @@ class EvolutionarySearch:
         """Every point that it came across, the most promising first."""
         generator, scores = self._generator, dict[Point, float]()
         population = [space.draw(generator) for _ in range(_POPULATION // 2)]
-        elite = list(parents)
+        borrowed = list(filter(None, map(space.nearest, self._champions)))
+        population, elite = population + borrowed, [*parents, *borrowed]
         for _ in range(_GENERATIONS):
             population += [
                 space.mutate(generator.choice(elite), generator) for _ in range(_POPULATION)

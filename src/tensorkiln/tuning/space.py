@@ -93,6 +93,15 @@ class Space:
         footprints = ALGORITHMS[point.algorithm].footprints(self._problem, decisions, self._size)
         return None if footprints is None else {**decisions, **footprints}
 
+    def nearest(self, point: Point) -> Point | None:
+        """What another kernel's schedule comes to here, if that is worth a trial."""
+        values, wanted = self._values.get(point.algorithm), dict(point.decisions)
+        if values is None or values.keys() != wanted.keys():
+            return None
+        decisions = {k: min(v, key=lambda x: abs(x - wanted[k])) for k, v in values.items()}
+        found = Point.of(point.algorithm, decisions)
+        return None if self.features(found) is None else found
+
     def draw(self, generator: random.Random) -> Point:
         """Uniformly, among those of one algorithm that are worth a trial."""
         name = generator.choice(list(self._values))
