@@ -79,7 +79,9 @@ def compile_model(
         optimise(graph, progress), target, database=database, progress=progress, dump=dump
     )
     manifest = replace(compiled.package.manifest, results=results, inputs=input_specs(graph))
-    if database and all(call.chosen_by == "estimate" for call in manifest.calls):
+    workloads = (request.problem.workload for _, request in compiled.launches)
+    is_untuned = all(call.chosen_by == "estimate" for call in manifest.calls)
+    if database and is_untuned and not any(database.records_of(x, target) for x in workloads):
         warnings.warn(
             f"No kernel has a record in {database.folder}. Records serve the target, and the "
             "input shapes, that they were tuned for.",

@@ -138,9 +138,8 @@ def test_a_trace_that_does_not_replay_gives_way_to_the_default(records):
     (record,) = distinct(records, 1)
     write(records, [verdict(record, "won", 0.5) | {"trace": record["trace"][::-1]}])
     model, feeds = dense()
-    with pytest.warns(UserWarning) as caught:
+    with pytest.warns(UserWarning, match="does not build, so the default is used"):
         compiled = tk.compile(model, database=records)
-    assert "does not build, so the default is used" in str(caught[0].message)
     assert_matches(compiled.run(feeds), onnx_runtime(model, feeds))
 
 

@@ -16,8 +16,9 @@ from tensorkiln.tuning import layout_problem, subject
 from tensorkiln.tuning.graph_tuner import GraphTuner
 from tensorkiln.tuning.layout_options import find_images, other_problems
 from tensorkiln.tuning.layout_problem import Option
+from tests.offload.libraries import needs_dnnl
 from tests.support.models import assert_matches, onnx_runtime, run_anywhere
-from tests.support.tools import CORTEX_A72, needs_acl, needs_arm, needs_dnnl
+from tests.support.tools import CORTEX_A72, needs_acl, needs_arm
 from tests.tuning.models import PLANS, branching, choices_of, dense, fused_graph, read, write
 from tests.tuning.sabotage import plant
 from tests.tuning.scripted import ScriptedLab
@@ -129,7 +130,8 @@ def test_a_candidate_with_a_wrong_answer_is_never_planned(monkeypatch):
         pytest.param(f"{CORTEX_A72} -device=arm_cpu -libs=acl", marks=needs_acl),
     ],
 )
-def test_the_whole_target_reaches_every_step(text, tmp_path, example_library):
+def test_the_whole_target_reaches_every_step(text, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "offload" / "example")
     plan, lab = store_plan(tmp_path, blocks_pay, text)
     target = tk.Target(text)
     assert {request.problem.target for request in lab.timed} == {target}
