@@ -81,6 +81,9 @@ OFFLOADED = {
         n.floats(2, 4, 8, 6), **WINDOW, count_include_pad=1, ceil_mode=1
     ),
     "uint8 average": qdq_average,
+    "uint8 average that counts some padding": lambda n: qdq_average(
+        n, count_include_pad=1, ceil_mode=1
+    ),
     "global maximum": lambda n: n.GlobalMaxPool(n.floats(2, 8, 5, 3)),
     "uint8 global maximum": lambda n: n.coded(n.GlobalMaxPool(n.reals(n.codes(1, 16, 2, 2)))),
     "uint8 global average": lambda n: n.coded(
@@ -117,6 +120,10 @@ DECLINED = {
     "uint8 average that counts padding": (
         lambda n: qdq_average(n, count_include_pad=1),
         "rejects quantised average pooling that counts padding",
+    ),
+    "pool with a far finer result": (
+        lambda n: n.coded(n.GlobalMaxPool(n.reals(n.codes(4, 16, 1, 2), 1e6)), 1e-3),
+        "too much finer",
     ),
     "broadcast": (lambda n: n.Add(n.floats(4, 8), n.floats(8)), "differ in shape"),
     "int32": (lambda n: n.Add(*[n.fed(np.arange(8, dtype=np.int32))] * 2), "int32"),

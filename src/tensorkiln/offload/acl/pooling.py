@@ -20,6 +20,9 @@ from tensorkiln.offload.acl.operands import (
     window_of,
 )
 
+_MOST_RESCALING = 2**12
+"""The library rescales a code and its zero point apart, which loses accuracy and then overflows."""
+
 
 def _pooled(reducer: str, x: Pattern) -> Pattern:
     def is_pooling(value: Value) -> bool:
@@ -77,6 +80,8 @@ def _pooling(kind: Kind, match: Match) -> Layer:
     image, output = operand(x), operand(match.result)
     if "y_zero" in match.named:
         image, output = coded(image, match, "x"), coded(output, match, "y")
+        if image.scale > _MOST_RESCALING * output.scale:
+            raise Unsuitable("the result's scale is too much finer than the input's")
     if pooled.operator == "reduce":
         height, width = (x.shape[axis] if axis in attributes["axes"] else 1 for axis in (2, 3))
         return Layer(kind, image, output, window=Window((height, width)))

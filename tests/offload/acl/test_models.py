@@ -1,4 +1,4 @@
-"""SqueezeNet with 1001 classes, whose last pooling the library would corrupt."""
+"""Whole models. SqueezeNet gets 1001 classes, whose pooling the library would corrupt."""
 
 from collections import Counter
 
@@ -8,10 +8,12 @@ import pytest
 from onnx import numpy_helper, version_converter
 
 import tensorkiln as tk
+from benchmarks.mobilenet import mobilenet_v2
 from tensorkiln.export.emulated import emulate_if_foreign
 from tensorkiln.pipeline import compile_model
 from tensorkiln.runtime.model import Model
 from tests.models.light_graphs import light_graph
+from tests.models.test_vision import check_classifier
 from tests.offload.acl.nets import ACL
 from tests.support.models import assert_matches, onnx_runtime, random
 from tests.support.tools import needs_acl
@@ -65,3 +67,11 @@ def test_squeezenet(dtype, tolerance, tmp_path):
     expected = onnx_runtime(model, IMAGE)
     assert expected[0].shape == (1, 1001, 1, 1)
     assert_matches(results, expected, tolerance)
+
+
+@pytest.mark.full
+def test_mobilenet_v2():
+    model = mobilenet_v2()
+    placements = compile_model(model, tk.Target(ACL)).placements
+    assert [x.library for x in placements if x.operator == "conv"] == ["acl"] * 52
+    check_classifier(model, tk.Target(ACL))
