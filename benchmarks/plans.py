@@ -22,7 +22,7 @@ def compare(name, seconds, folder):
         tuner = Tuner(subject, device, database, settings, settings.make_search(), time.monotonic())
         graph = tuner.graph_tuner()
         graph.measure(time.monotonic() + seconds, lambda *_: None)
-        plan, _ = graph.plan(graph.best(math.inf))
+        plan, _ = graph.plan(tuner.best_choices(graph, math.inf))
         builds = {
             "plan": subject.build_plan(plan, database),
             "default": subject.native,

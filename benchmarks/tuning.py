@@ -23,7 +23,7 @@ from tensorkiln.tuning.search import SEARCHES
 from tensorkiln.tuning.space import Space
 from tensorkiln.tuning.subject import Subject
 
-TARGET, THREADS, ROUNDS = "llvm -num-cores=2", 2, 9
+TARGET, THREADS, LAUNCHES, ROUNDS = "llvm -num-cores=2", 2, 5, 3
 
 
 def row(*cells):
@@ -44,19 +44,26 @@ def subject_of(name, device, target=TARGET):
     return Subject(Path(MODELS[name].path()), tk.Target(target), device, shapes_of(name))
 
 
-def race_packages(name, packages, folder, rounds=ROUNDS):
-    """Each one's milliseconds, in processes of their own, after checking that they agree."""
-    contestants = {}
+def race_packages(name, packages, folder):
+    """Each one's milliseconds, in processes of their own, after checking that they agree.
+
+    Where a process's memory happens to lie moves its time by a few percent, so each has several.
+    """
+    contestants, times = {}, {label: [] for label in packages}
     for label, path in packages.items():
         np.savez(feeds := folder / f"{label}.npz", **MODELS[name].feeds())
         contestants[label] = ("tensorkiln", path, feeds, THREADS)
-    turns = take_turns(contestants, rounds)
+    for _ in range(LAUNCHES):
+        contestants = dict(reversed(contestants.items()))
+        turns = take_turns(contestants, ROUNDS)
+        for label, answers in turns.items():
+            times[label] += [turn["ms"] for turn in answers]
     first, *others = (np.load(answers[0]["output"]) for answers in turns.values())
     for other in others:
         assert np.abs(other - first).max() <= MODELS[name].tolerance * np.abs(first).max()
-    times = np.array([[turn["ms"] for turn in answers] for answers in turns.values()])
-    pace = times.mean(axis=0)  # Comparing within a round leaves out the machine's drift.
-    return dict(zip(packages, np.median(times / pace, axis=1) * np.median(pace), strict=True))
+    table = np.array(list(times.values()))
+    pace = table.mean(axis=0)  # Comparing within a round leaves out the machine's drift.
+    return dict(zip(packages, np.median(table / pace, axis=1) * np.median(pace), strict=True))
 
 
 def untuned_and_tuned(name, database, folder):
@@ -98,8 +105,7 @@ def poor(algorithm, problem):
 
 def time_tasks(subject, build):
     (standing,) = subject.race([build])
-    nodes = (node for node, _ in subject.native.launches)
-    seconds = dict(zip(nodes, np.median(standing.laps, axis=0), strict=True))
+    seconds = standing.by_node(subject.native)
     for task in subject.tasks:
         task.seconds = sum(seconds[node] for node in task.nodes)
     return standing.seconds

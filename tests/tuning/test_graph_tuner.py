@@ -16,6 +16,7 @@ from tensorkiln.tuning import layout_problem, subject
 from tensorkiln.tuning.graph_tuner import GraphTuner
 from tensorkiln.tuning.layout_options import find_images, other_problems
 from tensorkiln.tuning.layout_problem import Option
+from tensorkiln.tuning.tasks import Profile
 from tests.offload.libraries import needs_dnnl
 from tests.support.models import assert_matches, onnx_runtime, run_anywhere
 from tests.support.tools import CORTEX_A72, needs_acl, needs_arm
@@ -41,7 +42,8 @@ def measured(seconds, target="llvm", database=None):
         return 1 if (request.problem, request.algorithm) in defaults else seconds(request)
 
     lab = ScriptedLab(scripted, database)
-    tuner = GraphTuner(lab, fused, target, selection, {}, dict.fromkeys(selection.choices, 1.0))
+    profile = Profile.of(selection, dict.fromkeys(selection.choices, 1.0))
+    tuner = GraphTuner(lab, fused, target, selection, {}, profile)
     tuner.measure(math.inf, lambda *_: None)
     return tuner, lab
 
@@ -102,6 +104,23 @@ def test_a_faster_kernel_is_not_taken_where_its_conversions_cost_more():
     assert tuner.best(math.inf) == tuner.untuned()
     assert len(alone.conversions) > len(best.conversions)
     assert alone.predicted_secs > best.predicted_secs
+
+
+@pytest.mark.parametrize(
+    ("layer", "copies", "stands"), [(0.2, 1, True), (3, 1, False), (0.2, 99, False)]
+)
+def test_changes_stand_only_if_they_pay_inside_the_model(layer, copies, stands):
+    tuner, _ = measured(blocks_pay)
+    choices, incumbents = tuner.best(math.inf), tuner.incumbents()
+    assert choices != incumbents
+    before = Profile(dict.fromkeys(incumbents, 1), {x.problem: 1 for x in default_copies()}, 1)
+    after = Profile(dict.fromkeys(choices, layer), {}, copies)
+    assert tuner.revised(choices, before, after) == (choices if stands else incumbents)
+
+
+def default_copies():
+    selection = select(fused_graph(MODEL, "llvm"), tk.Target("llvm"))
+    return [choice for node, choice in selection.choices.items() if node not in selection.origins]
 
 
 def test_each_cost_is_measured_once_and_then_reused(tmp_path):

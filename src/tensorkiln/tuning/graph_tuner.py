@@ -31,7 +31,7 @@ from tensorkiln.tuning.harness import Specimen
 from tensorkiln.tuning.lab import Candidate, Heat, Lab, failure_of
 from tensorkiln.tuning.layout_options import choices_for, default_choices, find_images
 from tensorkiln.tuning.layout_problem import Conversion, Option
-from tensorkiln.tuning.tasks import values_of
+from tensorkiln.tuning.tasks import Profile, values_of
 
 SOLVING_SECONDS = 3.0
 _HANDICAP = 1.015
@@ -62,14 +62,16 @@ class GraphTuner:
         target: Target,
         selection: Selection,
         symbols: Mapping[Index, int],
-        profile: Mapping[Node, float],
+        profile: Profile,
     ) -> None:
-        """`profile` has the seconds of each kernel node of `selection`, the default build's."""
+        """`selection` and `profile` are the default build's."""
         self._lab, self._fused, self._target, self._symbols = lab, fused, target, symbols
         self._conversions: dict[tuple[object, Layout], Candidate | None] = {}
+        self._observed: dict[tuple[Node, Candidate], float] = {}
+        """What a layer took inside the model, which outranks what its record says."""
+        self._conversion_scale = 1.0
         self.is_optimal, self.solving_seconds = True, 0.0
         defaults = default_choices(fused, selection, target)
-        spent = {selection.origins.get(node): seconds for node, seconds in profile.items()}
         images, results, uses = find_images(defaults), set(fused.outputs), fused.use_counts()
 
         groups: dict[object, _Group] = {}
@@ -83,19 +85,12 @@ class GraphTuner:
                 groups[key] = _Group(
                     anchor, [anchor] if is_fixed else self._offer(node, anchor, images)
                 )
-            groups[key].seconds[node], self._groups[node] = spent.get(node, 0), groups[key]
+            groups[key].seconds[node], self._groups[node] = profile.layers.get(node, 0), groups[key]
         self._by_weight = sorted(groups.values(), key=lambda group: -sum(group.seconds.values()))
 
-        self._profiled = {
-            selection.choices[node].problem: seconds
-            for node, seconds in profile.items()
-            if node not in selection.origins
-        }
+        self._profiled = profile.conversions
         # Kernels in branches and loops stay as they are.
-        inner = (
-            n for n in profile if n in selection.origins and selection.origins[n] not in defaults
-        )
-        self._fixed_seconds = sum(profile[node] for node in inner)
+        self._fixed_seconds = sum(x for node, x in profile.layers.items() if node not in defaults)
 
     def _offer(self, node: Node, anchor: Candidate, images: set[Value]) -> list[Candidate]:
         """A layout without a record of its own borrows the incumbent's decisions."""
@@ -123,6 +118,8 @@ class GraphTuner:
 
     def _cost(self, node: Node, candidate: Candidate) -> float:
         group = self._groups[node]
+        if (node, candidate) in self._observed:
+            return self._observed[node, candidate]
         if candidate == group.anchor:
             return group.seconds[node]
         record = self._record(candidate, group.anchor)
@@ -143,7 +140,8 @@ class GraphTuner:
         if (copy := self._conversion(value, source, layout)) is None:
             return 0  # Its neighbours' sizes are unknown too, so they have no other options.
         record = self._record(copy, copy)
-        return self._profiled.get(copy.problem, record.seconds if record else float("inf"))
+        alone = record.seconds * self._conversion_scale if record else float("inf")
+        return self._profiled.get(copy.problem, alone)
 
     @property
     def candidate_count(self) -> int:
@@ -188,14 +186,14 @@ class GraphTuner:
         return [Heat(*heat) for heat in heats.items()]
 
     def _options(
-        self, only: Callable[[_Group, Candidate], bool] | None
+        self, only: Callable[[Node, Candidate], bool] | None
     ) -> dict[Node, list[Candidate]]:
         return {
             node: [
                 each
                 for number, each in enumerate(group.candidates)
                 if not number
-                or (self._cost(node, each) < float("inf") and (not only or only(group, each)))
+                or (self._cost(node, each) < float("inf") and (not only or only(node, each)))
             ]
             for node, group in self._groups.items()
         }
@@ -225,7 +223,7 @@ class GraphTuner:
             if turn and time.monotonic() >= deadline:
                 break
             self._confirm(doubtful)
-        return self._solve(self._options(lambda group, each: each in group.confirmed))
+        return self._solve(self._options(lambda node, each: each in self._groups[node].confirmed))
 
     def _confirm(self, doubtful: Sequence[tuple[_Group, Candidate]]) -> None:
         records = self._lab.contest(self._heats([(g.anchor, each) for g, each in doubtful]))
@@ -235,6 +233,29 @@ class GraphTuner:
         self._lab.save(records)
         for group, each in doubtful:
             group.confirmed.add(each)
+
+    def incumbents(self) -> Choices:
+        """What a build with the records and no plan has."""
+        return {node: group.candidates[0] for node, group in self._groups.items()}
+
+    def revised(self, choices: Choices, before: Profile, after: Profile) -> Choices:
+        """Takes back the changes that did not pay in a race of `incumbents` against `choices`.
+
+        A trial cannot know which core's cache the real neighbours leave a tensor in.
+        """
+        incumbents = self.incumbents()
+        expected = sum(self._cost(*each) for each in incumbents.items())
+        drift = sum(before.layers.get(node, 0) for node in incumbents) / (expected or 1)
+        for group in self._by_weight:
+            group.seconds = {node: seconds * drift for node, seconds in group.seconds.items()}
+        for node, incumbent in incumbents.items():
+            self._observed[node, choices[node]] = after.layers.get(node, 0)
+            self._observed[node, incumbent] = before.layers.get(node, 0)
+        copies = [each for each in self._conversions_of(choices) if self._conversion(*each)]
+        if expected := sum(self._conversion_cost(*each) for each in copies):
+            self._conversion_scale *= max(after.conversion_seconds / expected, 1)
+        self._profiled = {**after.conversions, **before.conversions}
+        return self._solve(self._options(lambda node, each: each == choices[node]))
 
     def fastest_alone(self) -> Choices:
         """What taking each layer's fastest kernel gives, whatever its neighbours need."""

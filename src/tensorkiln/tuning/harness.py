@@ -87,7 +87,9 @@ def timing_trial(
     bench.sweep(model_bytes - sum(specimen.weight_bytes for specimen in specimens))
     for specimen in (specimens[0], *specimens):  # The first only brings the arena into the caches.
         arrays = _operands(specimen.request.problem.workload, specimen.sizes)
-        nodes.append(bench.launch(specimen, bench.operands(specimen, arrays, rewrite=True))[0].node)
+        operands = bench.operands(specimen, arrays, rewrite=True)
+        bench.scrub(specimen.output_types[0])
+        nodes.append(bench.launch(specimen, operands)[0].node)
     assembly = bench.assemble([])
     weights, calls = assembly.program.weights, assembly.program.launched
     checks_data = any(specimen.kernel.checks for specimen in specimens)
@@ -133,6 +135,14 @@ class _Bench:
             self._inputs[key] = Value(_flat(type), name=name), array
         return self._inputs[key][0]
 
+    def scrub(self, type: TensorType) -> None:
+        """Writes the memory that a result of this type gets next.
+
+        Otherwise a kernel gains from following one that shares the result out among threads as it
+        does, because each core then still holds its part.
+        """
+        self.launch(replace(_fill(type.dtype, self.target), sizes=_fixed(_flat(type))), [])
+
     def sweep(self, size: int) -> None:
         if (rows := size // (_ROW * FLOAT32.size)) > 0:
             unread = np.broadcast_to(np.float32(0), (rows, _ROW))
@@ -176,6 +186,12 @@ def _copy(dtype: DType, target: Target) -> Specimen:
 
 
 @cache
+def _fill(dtype: DType, target: Target) -> Specimen:
+    b = Builder()
+    return _fixture(b, b.apply("full", shape=(symbol("n"),), dtype=dtype, value=1), target)
+
+
+@cache
 def _sweep(target: Target) -> Specimen:
     b = Builder()
     rows = b.input(None, TensorType(FLOAT32, (symbol("n"), _ROW)))
@@ -186,5 +202,5 @@ def _fixture(b: Builder, result: Value, target: Target) -> Specimen:
     body = b.finish([result])
     workload, _ = Workload.of(Node(KERNEL, body.inputs, subgraphs=(body,)))
     plain = (Layout.plain(result.rank),)
-    request = KernelRequest(Problem(workload, target, plain, plain), "generic")
+    request = KernelRequest(Problem(workload, target, plain * len(body.inputs), plain), "generic")
     return Specimen(request, (), build_kernels([request])[request])

@@ -41,6 +41,11 @@ class TaskState:
         hope = _HOPE / ((1 + idle) * (1 + rounds / 4))
         return self.task.seconds * self.ratio * (hope + self.last_gain / (1 + idle) ** 2)
 
+    @property
+    def first(self) -> Point:
+        """The anchor's."""
+        return self.space.starts[self.task.choice.algorithm]
+
     def candidate(self, point: Point) -> Candidate:
         return Candidate(
             self.task.choice.problem, point.algorithm, self.task.sizes, point.decisions
@@ -74,10 +79,16 @@ class KernelTuner:
         for state in sorted(self.states, key=lambda state: -state.promise):
             if left <= 0 or len(proposals) == len(self._lab.device.hardware):
                 break
-            if not state.is_exhausted and self.prepare(state):
-                points = self._search.propose(state.space, state.history, min(left, ROUND_TRIALS))
-                state.is_exhausted, left = not points, left - len(points)
-                proposals |= {state: points} if points else {}
+            if state.is_exhausted:
+                continue
+            state.history.setdefault(state.first, 1)
+            points = self._search.propose(state.space, state.history, min(left, ROUND_TRIALS))
+            # Built in one batch with the anchor, which would leave the other cores idle.
+            self._lab.build(map(state.candidate, [state.first, *points]))
+            if points and self.prepare(state):
+                proposals[state], left = points, left - len(points)
+            else:
+                state.is_exhausted = True
 
         built, heats = {}, []
         for state, points in proposals.items():
@@ -99,7 +110,7 @@ class KernelTuner:
         """Builds the task's anchor and incumbent, and says whether it can be tuned."""
         if state.anchor:
             return True
-        problem, first = state.task.choice.problem, state.space.starts[state.task.choice.algorithm]
+        problem, first = state.task.choice.problem, state.first
         won = best_record(self._lab.database, problem)
         stored = [Candidate.stored(*won, state.task.sizes)] if won else []
         anchor, *others = self._lab.build([state.candidate(first), *stored])

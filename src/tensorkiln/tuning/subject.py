@@ -22,6 +22,7 @@ from tensorkiln.database.store import Database
 from tensorkiln.frontend.importer import read_model
 from tensorkiln.frontend.inputs import check_given
 from tensorkiln.frontend.loading import Source
+from tensorkiln.graph.ir import Node
 from tensorkiln.ir.index import Index
 from tensorkiln.pipeline import (
     Compiled,
@@ -51,6 +52,10 @@ class Standing:
     seconds: float
     laps: Array
     """The seconds of each call, in each turn."""
+
+    def by_node(self, build: Compiled) -> dict[Node, float]:
+        nodes = (node for node, _ in build.launches)
+        return dict(zip(nodes, np.median(self.laps, axis=0).tolist(), strict=True))
 
 
 class Subject:

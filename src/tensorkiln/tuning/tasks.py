@@ -11,6 +11,7 @@ from tensorkiln.graph.ir import Graph, Node
 from tensorkiln.ir.index import Index, Symbol
 from tensorkiln.ir.node import substitute
 from tensorkiln.ops.host import DEFINE
+from tensorkiln.strategy import Problem
 from tensorkiln.strategy.select import Choice, Selection
 
 
@@ -32,6 +33,24 @@ class Task:
         inputs, result = self.nodes[0].inputs, self.nodes[0].outputs[0]
         shapes = ("x".join(map(str, value.shape)) for value in (*inputs[:1], result))
         return f"{names} {' > '.join(shapes)}"
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Where one run of a build spent its time."""
+
+    layers: Mapping[Node, float]
+    """By fused node, which is the same in every build of a model."""
+    conversions: Mapping[Problem, float]
+    conversion_seconds: float
+
+    @classmethod
+    def of(cls, selection: Selection, seconds: Mapping[Node, float]) -> Profile:
+        """From the seconds of each of the selection's kernels."""
+        origins, choices = selection.origins, selection.choices
+        copies = [(choices[node].problem, x) for node, x in seconds.items() if node not in origins]
+        layers = {origins[node]: x for node, x in seconds.items() if node in origins}
+        return cls(layers, dict(copies), sum(x for _, x in copies))
 
 
 def extract_tasks(selection: Selection, symbols: Mapping[Index, int]) -> list[Task]:

@@ -15,11 +15,12 @@ from tensorkiln.base.errors import TensorkilnError
 from tensorkiln.database.store import Database
 from tensorkiln.pipeline import Compiled
 from tensorkiln.tuning.devices import Device
-from tensorkiln.tuning.graph_tuner import GraphTuner
+from tensorkiln.tuning.graph_tuner import Choices, GraphTuner
 from tensorkiln.tuning.kernel_tuner import ROUND_TRIALS, KernelTuner
 from tensorkiln.tuning.lab import Lab
 from tensorkiln.tuning.search import SEARCHES, Search
 from tensorkiln.tuning.subject import Subject
+from tensorkiln.tuning.tasks import Profile
 
 DEFAULT_SECONDS = 300
 _GRAPH_SHARE = 0.35
@@ -85,9 +86,8 @@ class Tuner:
 
         self.lab = Lab(device, database, subject.model_bytes)
         standing, _ = subject.race([subject.native, subject.untuned], self._race_seconds / 3)
-        nodes = [node for node, _ in subject.native.launches]
-        self._calls = {node: position for position, node in enumerate(nodes)}
-        self._profile = dict(zip(nodes, np.median(standing.laps, axis=0).tolist(), strict=True))
+        self._profile = standing.by_node(subject.native)
+        self._calls = {node: position for position, node in enumerate(self._profile)}
         for task in subject.tasks:
             task.seconds = sum(self._profile[node] for node in task.nodes)
         self._kernels = KernelTuner(self.lab, subject.tasks, search)
@@ -121,7 +121,7 @@ class Tuner:
     @property
     def _closing_seconds(self) -> float:
         racing = max(self._race_seconds, self._subject.race_seconds(3))
-        return 1.5 * self._build_seconds + racing + _PLOT_SECONDS
+        return 2 * (self._build_seconds + racing) + _PLOT_SECONDS
 
     def _tune_kernels(self) -> None:
         start, most = time.monotonic(), self._settings.trials
@@ -156,9 +156,23 @@ class Tuner:
     def graph_tuner(self) -> GraphTuner:
         subject = self._subject
         selection = subject.native.selection
+        profile = Profile.of(selection, self._profile)
         return GraphTuner(
-            self.lab, subject.fused, subject.target, selection, subject.symbols, self._profile
+            self.lab, subject.fused, subject.target, selection, subject.symbols, profile
         )
+
+    def best_choices(self, graph: GraphTuner, deadline: float) -> Choices:
+        choices, subject, database = graph.best(deadline), self._subject, self._database
+        if choices == graph.incumbents():
+            return choices
+        self._note("Timing the plan's layers in the model")
+        builds = [
+            subject.build_native(database),
+            subject.build_plan(graph.plan(choices)[0], database),
+        ]
+        standings = subject.race(builds, self._race_seconds)
+        pairs = zip(builds, standings, strict=True)
+        return graph.revised(choices, *(Profile.of(x.selection, y.by_node(x)) for x, y in pairs))
 
     def _tune_graph(self) -> Report:
         subject, database, graph = self._subject, self._database, self.graph_tuner()
@@ -168,7 +182,7 @@ class Tuner:
             lambda stage, done, total: self._note(f"{stage}: {done} of {total}"),
         )
         self._note("Planning the graph")
-        plan, workloads = graph.plan(graph.best(deadline))
+        plan, workloads = graph.plan(self.best_choices(graph, deadline))
 
         self._note("Timing the whole model")
         builds: list[Compiled] = [
