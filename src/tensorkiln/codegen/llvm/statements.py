@@ -251,7 +251,7 @@ class _Emitter:
         count, inner = max(2, 1 << (ceiling(extent) - 1).bit_length()), loop.body
         dot = inner.kind if isinstance(inner, For) and isinstance(inner.kind, DotProduct) else None
         count = max(count, self._unit.module.cpu.vector_bytes // 4) if dot else count
-        with terms.scope():
+        with terms.vector_scope():
             terms.lanes = Lanes(loop.var, count)
             if extent != count:
                 terms.lanes = Lanes(loop.var, count, terms.lanes_where(extent - 1, -1))

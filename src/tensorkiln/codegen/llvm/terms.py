@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import islice
 from typing import Any, Literal
 
 from tensorkiln.base.errors import InternalError
@@ -116,6 +117,18 @@ class Terms:
             while len(table) > size:
                 table.popitem()
         self.lanes, self._varying = lanes, varying
+
+    @contextmanager
+    def vector_scope(self) -> Iterator[None]:
+        """Code that always runs, so what needs none of its variables serves later code too."""
+        first = len(self._known)
+        with self.scope():
+            yield
+            added = list(islice(reversed(self._known.items()), len(self._known) - first))
+        for key, value in reversed(added):
+            term = key[1] if isinstance(key, tuple) else key
+            if term.variables <= self._variables.keys():
+                self._known[key] = value
 
     def varies(self, term: Any) -> bool:
         return not variables_of(term).isdisjoint(self._varying)
