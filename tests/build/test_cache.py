@@ -3,7 +3,7 @@ import os
 import pytest
 
 from tensorkiln.build import cache as cache_module
-from tensorkiln.build.cache import KernelCache, compiler_fingerprint
+from tensorkiln.build.cache import KernelCache, source_fingerprint
 
 
 def entries(cache):
@@ -64,8 +64,8 @@ def test_the_fingerprint_follows_the_source_and_not_its_bytecode(tmp_path, monke
     monkeypatch.setattr(cache_module, "__file__", str(tmp_path / "build" / "cache.py"))
     (tmp_path / "__pycache__").mkdir()
     (tmp_path / "stage.py").write_text("TILE = 4")
-    first = compiler_fingerprint.__wrapped__()
+    first = source_fingerprint.__wrapped__()
     (tmp_path / "__pycache__" / "stage.pyc").write_bytes(b"bytecode")
-    assert compiler_fingerprint.__wrapped__() == first
+    assert source_fingerprint.__wrapped__() == first
     (tmp_path / "stage.py").write_text("TILE = 8")
-    assert compiler_fingerprint.__wrapped__() != first
+    assert source_fingerprint.__wrapped__() != first

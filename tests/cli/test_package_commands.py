@@ -94,7 +94,7 @@ def test_names_stay_text(cli):
         ("compile model.onnx --target cuda", "not offered"),
         ("compile model.onnx -o .", "is a folder"),
         ("compile hf://model.onnx", "hf://OWNER/REPO/FILE"),
-        ("tune model.onnx", "No such command"),
+        ("polish model.onnx", "No such command"),
     ],
 )
 def test_bad_input_is_refused_and_writes_nothing(cli, tmp_path, command, message):

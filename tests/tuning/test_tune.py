@@ -153,6 +153,6 @@ def test_tuning_here_listens_and_connects_nowhere(tmp_path, monkeypatch):
     for method in ("bind", "connect", "connect_ex"):
         monkeypatch.setattr(f"socket.socket.{method}", lambda *_: pytest.fail("a socket"))
     monkeypatch.setitem(sys.modules, "distributed", None)
-    report = tk.tune(dense()[0], tmp_path, graph_only=True)
+    report = tk.tune(dense()[0], tmp_path, graph_only=True, time_budget=8)
     assert report["trials"] == 0 and len(read(tmp_path, PLANS)) == 1
     assert json.loads(json.dumps(report)) == report

@@ -1,7 +1,8 @@
 """From a command's model argument, ONNX or compiled, to a package."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from tensorkiln.base.dtypes import Array
@@ -18,6 +19,13 @@ from tensorkiln.runtime.manifest import Package
 from tensorkiln.runtime.model import Model, package_of
 from tensorkiln.runtime.package_file import is_package, read_package
 from tensorkiln.runtime.results import output_specs
+
+
+@dataclass(frozen=True)
+class Prepared:
+    package: Package
+    feeds: Callable[[], dict[str, Array]]
+    """Asked for last, as there is no use in mending the inputs of a package that cannot run."""
 
 
 @dataclass(frozen=True)
@@ -104,7 +112,7 @@ def prepare(
     shapes: Shapes,
     inputs: Path | None,
     database: Path | None,
-) -> tuple[Package, dict[str, Array]]:
+) -> Prepared:
     """A package, and what to run it on."""
     arrays = None if inputs is None else read_npz(inputs)
     if is_package(path):
@@ -118,15 +126,16 @@ def prepare(
     if others := [spec.name for spec in output_specs(package.manifest) if spec.kind != "tensor"]:
         raise _not_tensors(others)
     specs = package.manifest.inputs
-    feeds = seeded_feeds(specs, shapes) if arrays is None else checked_feeds(specs, arrays, shapes)
-    return package, feeds
+    if arrays is None:
+        return Prepared(package, partial(seeded_feeds, specs, shapes))
+    return Prepared(package, partial(checked_feeds, specs, arrays, shapes))
 
 
-def open_session(
-    package: Package, feeds: dict[str, Array], threads: int | None, may_emulate: bool = False
-) -> Session:
+def open_session(prepared: Prepared, threads: int | None, may_emulate: bool = False) -> Session:
+    package = prepared.package
     is_emulated = needs_emulation(package.manifest)
     if (mismatch := host_mismatch(package.manifest)) and not (is_emulated and may_emulate):
         aside = " `tensorkiln run` can emulate it, but that tells nothing of its speed."
         raise PackageError(mismatch + aside * is_emulated)
+    feeds = prepared.feeds()
     return Session(emulate_if_foreign(Model(package, threads)), feeds, is_emulated)

@@ -10,9 +10,8 @@ import numpy as np
 from tensorkiln.base.cluster import Cluster
 from tensorkiln.base.dtypes import Array
 from tensorkiln.base.errors import DeviceError
-from tensorkiln.cli.sources import open_session
+from tensorkiln.cli.sources import Prepared, open_session
 from tensorkiln.cli.terminal import progress_bar
-from tensorkiln.runtime.manifest import Package
 from tensorkiln.runtime.model import Model, executable_of
 
 
@@ -33,7 +32,7 @@ class Measured:
 
 
 def measure(
-    prepare: Callable[[], tuple[Package, dict[str, Array]]],
+    prepare: Callable[[], Prepared],
     threads: int | None,
     cluster: Cluster | None,
     runs: Runs,
@@ -42,7 +41,7 @@ def measure(
     """Times a model, here or on a cluster's worker. The outputs are the first warm-up run's."""
     if cluster:
         return _measure_remotely(prepare, threads, cluster, runs)
-    session = open_session(*prepare(), threads, may_emulate)
+    session = open_session(prepare(), threads, may_emulate)
     model, feeds = session.model, session.feeds
     outputs = model.run(feeds) if runs.warmup else []
     time_runs(model, feeds, at_least=runs.warmup - 1)
@@ -55,7 +54,7 @@ def measure(
 
 
 def _measure_remotely(
-    prepare: Callable[[], tuple[Package, dict[str, Array]]],
+    prepare: Callable[[], Prepared],
     threads: int | None,
     cluster: Cluster,
     runs: Runs,
@@ -64,10 +63,11 @@ def _measure_remotely(
     from tensorkiln.tuning.trial import Timing, Trial
 
     with open_device(cluster) as device:  # A wrong address is better found before the compile.
-        package, feeds = prepare()
-        manifest = package.manifest
+        prepared = prepare()
+        package, manifest = prepared.package, prepared.package.manifest
         if reason := device.lacks(manifest.architecture, manifest.cpu_features):
             raise DeviceError(f"{reason}. {device.advice}")
+        feeds = prepared.feeds()
         timing = Timing(1, max(runs.warmup - 1, 0), runs.at_least, runs.seconds)
         trial = Trial((package,), feeds, threads or manifest.threads, None, timing, runs.warmup > 0)
         (result,) = device.results(trial)

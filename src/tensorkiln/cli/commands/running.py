@@ -152,7 +152,7 @@ def profile(
     shapes, path = shapes_of(input_shapes), local_path(model)
     if trace is not None:
         check_destination(trace, path, inputs)
-    session = open_session(*prepare(path, target, threads, shapes, inputs, database), threads)
+    session = open_session(prepare(path, target, threads, shapes, inputs, database), threads)
     report = profile_session(session, *((5, 1) if repeat is None else (repeat, 0)))
     if trace is not None:
         with atomic_write(trace) as file:
