@@ -17,22 +17,18 @@ from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.tensor import Tensor, stages_of
 from tensorkiln.ops.reduction import normalised, softmax_of
 from tensorkiln.schedule import Schedule
+from tensorkiln.strategy.access import contiguous_axis, is_plain_read
 from tensorkiln.strategy.algorithm import Algorithm, Decisions, Footprints, Sizer
 from tensorkiln.strategy.cpu import spaces
-from tensorkiln.strategy.cpu.access import contiguous_axis, is_plain_read
 from tensorkiln.strategy.cpu.arithmetic import Arithmetic
-from tensorkiln.strategy.cpu.elements import (
-    arrange,
-    inline_all_but,
-    map_elements,
-    map_inner,
-    prepare_reduction,
-)
+from tensorkiln.strategy.cpu.elements import map_elements, map_inner, prepare_reduction
 from tensorkiln.strategy.cpu.gemm import matmul_as_product, matrix_panels
-from tensorkiln.strategy.cpu.heavy import has_work
-from tensorkiln.strategy.cpu.machine import Machine, Tile, even_size, parts, typical
-from tensorkiln.strategy.cpu.tiles import Product, accumulate_tile, reduction_unroll, store_tile
+from tensorkiln.strategy.cpu.machine import Machine, Tile, even_size
+from tensorkiln.strategy.cpu.tiles import accumulate_tile, reduction_unroll, store_tile
+from tensorkiln.strategy.extents import parts, typical
 from tensorkiln.strategy.problem import Problem
+from tensorkiln.strategy.products import Product, has_work
+from tensorkiln.strategy.stages import arrange, inline_all_but
 
 _GROUP_ROWS = 12
 

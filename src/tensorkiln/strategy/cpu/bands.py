@@ -19,12 +19,14 @@ from tensorkiln.ops import window
 from tensorkiln.schedule import Schedule
 from tensorkiln.strategy.algorithm import Algorithm, Decisions, Footprints, Sizer
 from tensorkiln.strategy.cpu import spaces
-from tensorkiln.strategy.cpu.elements import arrange, inline_all_but
-from tensorkiln.strategy.cpu.heavy import has_work, scatter_cycles, stage_channels_last
-from tensorkiln.strategy.cpu.machine import Machine, Tile, even_size, parts, typical
+from tensorkiln.strategy.cpu.heavy import scatter_cycles, stage_channels_last
+from tensorkiln.strategy.cpu.machine import Machine, Tile, even_size
 from tensorkiln.strategy.cpu.stencil import accumulate_window, staged
 from tensorkiln.strategy.cpu.tiles import accumulate_tile, reduction_unroll, store_tile
+from tensorkiln.strategy.extents import parts, typical
 from tensorkiln.strategy.problem import Problem
+from tensorkiln.strategy.products import has_work
+from tensorkiln.strategy.stages import arrange, inline_all_but
 
 
 def _is_pointwise(conv: Step) -> bool:

@@ -17,16 +17,11 @@ from tensorkiln.ir.index import Index, ceil_div
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.tensor import Tensor
 from tensorkiln.schedule import Schedule
+from tensorkiln.strategy.access import channel_block, contiguous_axis, is_plain_read
 from tensorkiln.strategy.algorithm import Algorithm, Decisions, Footprints, Sizer
 from tensorkiln.strategy.cpu import spaces
-from tensorkiln.strategy.cpu.access import channel_block, contiguous_axis, is_plain_read
 from tensorkiln.strategy.cpu.arithmetic import COLUMN_SUMS, Arithmetic
-from tensorkiln.strategy.cpu.elements import (
-    arrange,
-    inline_all_but,
-    lay_out_like_operands,
-    map_elements,
-)
+from tensorkiln.strategy.cpu.elements import map_elements
 from tensorkiln.strategy.cpu.heavy import scatter_cycles
 from tensorkiln.strategy.cpu.machine import (
     MEMORY_BYTES_PER_CYCLE,
@@ -34,16 +29,12 @@ from tensorkiln.strategy.cpu.machine import (
     Machine,
     Tile,
     even_size,
-    parts,
-    typical,
 )
-from tensorkiln.strategy.cpu.tiles import (
-    Product,
-    accumulate_tile,
-    reduction_unroll,
-    store_tile,
-)
+from tensorkiln.strategy.cpu.tiles import accumulate_tile, reduction_unroll, store_tile
+from tensorkiln.strategy.extents import parts, typical
 from tensorkiln.strategy.problem import Problem
+from tensorkiln.strategy.products import Product
+from tensorkiln.strategy.stages import arrange, inline_all_but, lay_out_like_operands
 
 _STREAMING_ROWS = 256
 _DEPTH_BLOCK = 512

@@ -16,14 +16,9 @@ from tensorkiln.ops.window import Window
 from tensorkiln.schedule import Schedule
 from tensorkiln.strategy.cpu.arithmetic import Arithmetic
 from tensorkiln.strategy.cpu.contraction import Contraction, Sizes
-from tensorkiln.strategy.cpu.heavy import has_work
-from tensorkiln.strategy.cpu.machine import (
-    typical,
-)
-from tensorkiln.strategy.cpu.tiles import (
-    can_flatten,
-)
+from tensorkiln.strategy.extents import typical
 from tensorkiln.strategy.problem import Problem
+from tensorkiln.strategy.products import can_flatten, has_work
 
 
 def _conv_as_product(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from tensorkiln import schedule as step
 from tensorkiln.ir.expr import Guard
@@ -10,21 +10,13 @@ from tensorkiln.ir.index import Index, Var, ceil_div, product, stride_of
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.node import walk
 from tensorkiln.schedule import Nest, Schedule
-from tensorkiln.strategy.cpu.access import contiguous_axis, continues, innermost_axis, offset_of
-from tensorkiln.strategy.cpu.machine import Machine, typical
+from tensorkiln.strategy.access import contiguous_axis, continues, offset_of
+from tensorkiln.strategy.cpu.machine import Machine
+from tensorkiln.strategy.extents import typical
+from tensorkiln.strategy.stages import arrange, memory_order, reduces_along_memory
 
 _REDUCTION_VECTORS = 2
 """Independent chains that a long reduction is cut into, to hide the latency of each step."""
-
-
-def inline_all_but(s: Schedule, kept: Collection[str]) -> None:
-    for nest in reversed(list(s.nests.values())):
-        if (
-            nest.name in s.nests
-            and nest.name not in kept
-            and not (nest.reducer or s.is_output(nest))
-        ):
-            step.inline(s, nest.name)
 
 
 def lanes_of(machine: Machine, nest: Nest) -> int:
@@ -35,32 +27,6 @@ def element_cycles(machine: Machine, nest: Nest) -> float:
     """Roughly, for each element of the stage's result."""
     terms = typical(product(axis.extent for axis in nest.reduce_axes))
     return terms * (2 + sum(1 for _ in walk(nest.values)) / 2) / lanes_of(machine, nest)
-
-
-def memory_order(s: Schedule, nest: Nest) -> list[int]:
-    """The axes that have more than one element, outermost in memory first."""
-    layout, shape = s.layout(nest.outputs[0]), nest.outputs[0].shape
-    innermost = innermost_axis(layout, shape)
-    outer = [axis for axis in layout.order if shape[axis] != 1 and axis != innermost]
-    return outer if innermost is None else [*outer, innermost]
-
-
-def lay_out_like_operands(s: Schedule, name: str) -> None:
-    """Has an inner stage write along the axis that it reads along."""
-    nest = s.nest(name)
-    axis = contiguous_axis(s, nest)
-    if axis in nest.axes and nest.axes.index(axis) != memory_order(s, nest)[-1]:
-        last = nest.axes.index(axis)
-        order = [other for other in range(len(nest.axes)) if other != last]
-        step.transform_layout(s, name, str(Layout.permuted([*order, last])))
-
-
-def arrange(s: Schedule, name: str, loops: Sequence[str]) -> None:
-    """Makes these the innermost loops of a stage, in this order."""
-    current = s.nest(name).loops
-    wanted = (*(loop for loop in current if loop not in loops), *loops)
-    if wanted != current:
-        step.reorder(s, wanted)
 
 
 def share_out(
@@ -158,12 +124,6 @@ def _map_transpose(s: Schedule, machine: Machine, name: str, across: int, thread
 def _has_edges(nest: Nest, length: object, lanes: int) -> bool:
     is_ragged = not isinstance(length, int) or (length > lanes and length % lanes != 0)
     return is_ragged or any(isinstance(term, Guard) for term in walk(nest.values))
-
-
-def reduces_along_memory(s: Schedule, nest: Nest) -> bool:
-    """Whether its vectors should run along a reduction axis, and not along its result."""
-    axis = contiguous_axis(s, nest)
-    return axis is not None and axis in nest.reduce_axes and typical(axis.extent) >= 4
 
 
 def prepare_reduction(s: Schedule, machine: Machine, name: str) -> str | None:

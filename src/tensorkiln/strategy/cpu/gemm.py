@@ -14,11 +14,8 @@ from tensorkiln.ops.elementwise import broadcast_indices, common_shape
 from tensorkiln.schedule import Schedule
 from tensorkiln.strategy.cpu.arithmetic import Arithmetic
 from tensorkiln.strategy.cpu.contraction import Contraction, Sizes
-from tensorkiln.strategy.cpu.heavy import has_work
-from tensorkiln.strategy.cpu.tiles import (
-    can_flatten,
-)
 from tensorkiln.strategy.problem import Problem
+from tensorkiln.strategy.products import can_flatten, has_work
 
 
 def matmul_as_product(

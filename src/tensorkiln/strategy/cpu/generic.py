@@ -11,28 +11,30 @@ from dataclasses import replace
 
 from tensorkiln import schedule as step
 from tensorkiln.graph.workload import Expression
-from tensorkiln.ir.expr import Call, Load
-from tensorkiln.ir.index import Index, ceil_div, product, stride_of
+from tensorkiln.ir.index import ceil_div, product, stride_of
 from tensorkiln.ir.layout import Layout
-from tensorkiln.ir.node import walk
-from tensorkiln.ir.scalar_ops import SCALAR_OPS
 from tensorkiln.schedule import Nest, Schedule
+from tensorkiln.strategy.access import innermost_axis, offset_of
 from tensorkiln.strategy.algorithm import Algorithm, Decisions, Sizer
-from tensorkiln.strategy.cpu.access import innermost_axis, offset_of
 from tensorkiln.strategy.cpu.elements import (
-    arrange,
     element_cycles,
     lanes_of,
-    lay_out_like_operands,
     map_elements,
     map_inner,
-    memory_order,
     prepare_reduction,
-    reduces_along_memory,
     share_out,
 )
-from tensorkiln.strategy.cpu.machine import TASK_CYCLES, Machine, typical
+from tensorkiln.strategy.cpu.machine import TASK_CYCLES, Machine
+from tensorkiln.strategy.extents import typical
 from tensorkiln.strategy.problem import Problem
+from tensorkiln.strategy.stages import (
+    arrange,
+    family,
+    memory_order,
+    reduces_along_memory,
+    settle_stages,
+    work_stage,
+)
 
 _UNTILED_SLOWDOWN = 100
 """Makes it the last resort for a heavy operator."""
@@ -58,7 +60,7 @@ class Generic(Algorithm):
         options = [layout for x, layout in inherited if x.shape == output.shape]
         options += [Layout.plain(output.rank), Layout.channels_last(output.rank)]
         s, _ = self.unscheduled(problem)
-        _settle_stages(s)
+        settle_stages(s)
         result = s.nest(s.outputs[0].name)
         best = min(options, key=lambda layout: _gathered_elements(s, result, layout))
         return None if best.is_row_major(output.shape) else best
@@ -86,20 +88,11 @@ class Generic(Algorithm):
         self, s: Schedule, expression: Expression, problem: Problem, decisions: Decisions
     ) -> None:
         machine = replace(Machine.of(problem.target), task_cycles=max(decisions["task_cycles"], 4))
-        _settle_stages(s)
+        settle_stages(s)
         waiting = [nest.name for nest in s.nests.values() if not nest.routine]
         while waiting:
             done = _schedule_family(s, machine, waiting.pop(), waiting)
             waiting = [name for name in waiting if name not in done]
-
-
-def _settle_stages(s: Schedule) -> None:
-    for nest in reversed(list(s.nests.values())):
-        if nest.name in s.nests and _is_worth_inlining(s, s.nest(nest.name)):
-            step.inline(s, nest.name)
-    for nest in list(s.nests.values()):
-        if not nest.routine and not s.is_output(nest):
-            lay_out_like_operands(s, nest.name)
 
 
 def _gathered_elements(s: Schedule, nest: Nest, layout: Layout) -> int:
@@ -111,29 +104,6 @@ def _gathered_elements(s: Schedule, nest: Nest, layout: Layout) -> int:
     return sum(typical(product(load.tensor.shape)) for load in strided)
 
 
-def _is_worth_inlining(s: Schedule, nest: Nest) -> bool:
-    readers = s.readers(*nest.outputs)
-    if nest.reducer or s.is_output(nest) or any(n.routine for n in (nest, *readers)):
-        return False
-    calls = [term for term in walk(nest.values) if isinstance(term, Call)]
-    if not calls and len(nest.loads) < 2:
-        return True
-    reads = [(n, load) for n in readers for load in n.loads if load.tensor in nest.outputs]
-    is_costly = any(call.op in SCALAR_OPS and SCALAR_OPS[call.op].costly for call in calls)
-    if is_costly:
-        return len(reads) == 1 and not _is_repeated(*reads[0])
-    return len(reads) <= (2 if _full_loads(nest) < 2 else 1)
-
-
-def _full_loads(nest: Nest) -> int:
-    return sum(not _is_repeated(nest, load) for load in nest.loads)
-
-
-def _is_repeated(reader: Nest, load: Load) -> bool:
-    """Whether the reader comes back to the same element, as a broadcast does."""
-    return any(a.high and a not in load.variables for a in reader.axes + reader.reduce_axes)
-
-
 def _schedule_family(s: Schedule, machine: Machine, name: str, earlier: list[str]) -> list[str]:
     """Schedules a top-level stage, and returns the earlier stages that it took inside."""
     head = s.nest(name)
@@ -141,9 +111,17 @@ def _schedule_family(s: Schedule, machine: Machine, name: str, earlier: list[str
         map_inner(s, machine, name, prepare_reduction(s, machine, name))
         return []
     if head.reducer:
-        earlier = [*earlier, _work_stage(s, name)]
+        earlier = [*earlier, work_stage(s, name)]
     head = s.nest(name)
-    members, shared = _family(s, machine, head, earlier)
+
+    def admits(nest: Nest, axes: set[int]) -> bool:
+        tasks = typical(product(head.axes[axis].extent for axis in axes))
+        is_starved = (
+            tasks < machine.cores and _total_cycles(machine, nest) > 4 * machine.task_cycles
+        )
+        return bool(axes) and (len(axes) == len(memory_order(s, head)) or not is_starved)
+
+    members, shared = family(s, head, earlier, admits)
     if not members:
         map_elements(s, machine, name, threaded=True)
         return []
@@ -174,52 +152,8 @@ def _schedule_family(s: Schedule, machine: Machine, name: str, earlier: list[str
         if product(s.nest(member).outputs[0].shape) == product(head.axes[a].extent for a in shared):
             step.store_at(s, member, scope="local")
         map_inner(s, machine, member, partial)
-    return members
-
-
-def _work_stage(s: Schedule, name: str) -> str:
-    work = step.cache_write(s, name)
-    step.transform_layout(s, work, str(s.layout(s.nest(name).outputs[0])))
-    return work
+    return list(members)
 
 
 def _total_cycles(machine: Machine, nest: Nest) -> float:
     return element_cycles(machine, nest) * typical(product(nest.outputs[0].shape))
-
-
-def _family(
-    s: Schedule, machine: Machine, head: Nest, earlier: list[str]
-) -> tuple[list[str], set[int]]:
-    """The stages to compute inside `head`, readers first, and the axes of `head` to do it along.
-
-    Along those axes every member is read only at the reader's own position, so none of its
-    elements is computed twice.
-    """
-    shared = set(memory_order(s, head))
-    follows: dict[str, dict[int, Index]] = {head.name: {a: head.axes[a] for a in shared}}
-    for name in reversed(earlier):
-        nest = s.nest(name)
-        readers = s.readers(*nest.outputs)
-        if s.is_output(nest) or any(reader.name not in follows for reader in readers):
-            continue
-        own = {}
-        for axis in shared:
-            positions = {
-                _position_of(follows[reader.name][axis], load)
-                for reader in readers
-                for load in reader.loads
-                if load.tensor in nest.outputs
-            }
-            if len(positions) == 1 and (position := positions.pop()) is not None:
-                own[axis] = nest.axes[position]
-        tasks = typical(product(head.axes[axis].extent for axis in own))
-        is_starved = (
-            tasks < machine.cores and _total_cycles(machine, nest) > 4 * machine.task_cycles
-        )
-        if own and (len(own) == len(memory_order(s, head)) or not is_starved):
-            follows[name], shared = dict(own), set(own)
-    return list(follows)[1:], shared
-
-
-def _position_of(axis: Index, load: Load) -> int | None:
-    return load.operands.index(axis) if load.operands.count(axis) == 1 else None

@@ -6,38 +6,16 @@ from tensorkiln import schedule as step
 from tensorkiln.ir.index import product
 from tensorkiln.ir.layout import Layout
 from tensorkiln.schedule import Schedule
-from tensorkiln.strategy.cpu.access import (
+from tensorkiln.strategy.access import (
     channel_block,
     contiguous_axis,
     innermost_axis,
     is_plain_read,
 )
-from tensorkiln.strategy.cpu.elements import (
-    inline_all_but,
-    map_elements,
-)
-from tensorkiln.strategy.cpu.machine import (
-    STRIDED_CYCLES,
-    Machine,
-    typical,
-)
+from tensorkiln.strategy.cpu.elements import map_elements
+from tensorkiln.strategy.cpu.machine import STRIDED_CYCLES, Machine
+from tensorkiln.strategy.extents import typical
 from tensorkiln.strategy.problem import Problem
-
-
-def has_work(problem: Problem) -> bool:
-    """Whether no operand or result of a heavy operator is known to be empty or to go unread."""
-    if any(0 in x.shape for each in problem.heavy for x in each.operands + each.results):
-        return False
-    if not any(
-        each.op.name in ("select", "and", "or") for each in problem.workload.reference.steps
-    ):
-        return True
-    # A choice whose condition turns out to be constant drops its other side on inlining.
-    expression = problem.workload.express()
-    s = Schedule(expression.inputs, expression.outputs)
-    results = [each.results[0].name for each in expression.heavy]
-    inline_all_but(s, results)
-    return all(name in s.nests for name in results)
 
 
 def scatter_cycles(problem: Problem, vector_axis: int) -> float:

@@ -10,9 +10,8 @@ from typing import NamedTuple
 from tensorkiln.base.dtypes import DType
 from tensorkiln.base.target import Target
 from tensorkiln.ir.index import Index, Shape, product
-from tensorkiln.ir.node import substitute, variables_of
+from tensorkiln.strategy.extents import parts, typical
 
-_TYPICAL_SIZE = 64
 _LIKELY_ROWS = (*range(4, 17), *range(57, 72), *range(250, 265))
 _MOST_VECTORS = 4
 MOST_TAILS = 8
@@ -28,20 +27,9 @@ TASK_CYCLES = 8000
 """Less work than this is not worth handing to another thread."""
 
 
-def typical(extent: Index) -> int:
-    """The extent, with a guess for each symbol. Decisions may rest on it, but never correctness."""
-    guessed = substitute(extent, dict.fromkeys(variables_of(extent), _TYPICAL_SIZE))
-    assert isinstance(guessed, int)
-    return max(guessed, 1)
-
-
 def conversion_cycles(shape: Shape) -> float:
     """For a kernel that only changes a tensor's layout."""
     return TASK_CYCLES / 4 + typical(product(shape))
-
-
-def parts(whole: int, size: int) -> int:
-    return -(-whole // size)
 
 
 def even_size(whole: int, most: int, multiple: int = 1) -> int:

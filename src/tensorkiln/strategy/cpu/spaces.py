@@ -6,7 +6,8 @@ import math
 
 from tensorkiln.ir.index import Index
 from tensorkiln.strategy.algorithm import Sizer
-from tensorkiln.strategy.cpu.machine import MOST_TAILS, Machine, Tile, parts
+from tensorkiln.strategy.cpu.machine import MOST_TAILS, Machine, Tile
+from tensorkiln.strategy.extents import parts
 
 _MOST_UNROLLED_STEPS = 160
 """Of multiply-adds in an inner loop. More only take longer to compile."""

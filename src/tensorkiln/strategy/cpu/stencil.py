@@ -15,13 +15,16 @@ from tensorkiln.ir.tensor import Tensor, compute
 from tensorkiln.ops import window
 from tensorkiln.ops.quantised import integer_conv
 from tensorkiln.schedule import Schedule
+from tensorkiln.strategy.access import channel_block
 from tensorkiln.strategy.algorithm import Algorithm, Decisions, Sizer
 from tensorkiln.strategy.cpu import spaces
-from tensorkiln.strategy.cpu.access import channel_block
-from tensorkiln.strategy.cpu.elements import arrange, inline_all_but, map_elements, share_out
-from tensorkiln.strategy.cpu.heavy import has_work, scatter_cycles, stage_channels_last
-from tensorkiln.strategy.cpu.machine import TASK_CYCLES, Machine, even_size, parts, typical
+from tensorkiln.strategy.cpu.elements import map_elements, share_out
+from tensorkiln.strategy.cpu.heavy import scatter_cycles, stage_channels_last
+from tensorkiln.strategy.cpu.machine import TASK_CYCLES, Machine, even_size
+from tensorkiln.strategy.extents import parts, typical
 from tensorkiln.strategy.problem import Problem
+from tensorkiln.strategy.products import has_work
+from tensorkiln.strategy.stages import arrange, inline_all_but
 
 _LONGEST_UNROLLED_ROW = 7
 

@@ -1,41 +1,14 @@
-"""The register tile that every product is built on.
-
-A product's expression has three stages. `rows` and `columns` copy the two operands, so that a
-schedule can pack either or inline it. `sums` multiplies them, with the rows and the columns as its
-last two axes.
-"""
+"""The register tile that every product is built on."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
 from tensorkiln import schedule as step
-from tensorkiln.ir.index import Index, product, ravel, unravel, variable
+from tensorkiln.ir.index import Index
 from tensorkiln.ir.intrinsics import DotProduct
 from tensorkiln.ir.layout import Layout
-from tensorkiln.ir.tensor import Tensor, stages_of
 from tensorkiln.schedule import Schedule
-from tensorkiln.strategy.cpu.elements import arrange
 from tensorkiln.strategy.cpu.machine import Tile
-
-
-class Product(NamedTuple):
-    sums: Tensor
-    rows: Tensor
-    columns: Tensor
-
-    @classmethod
-    def behind(cls, result: Tensor) -> Product:
-        """The last product that a tensor is computed from."""
-        *_, sums = (stage for stage in stages_of([result]) if stage.name.startswith("sums"))
-        return cls(sums.outputs[0], *sums.inputs)
-
-
-def can_flatten(shape: Sequence[Index]) -> bool:
-    """Whether one loop over these axes gives back its own variable as their row-major position."""
-    position = variable("position", product(shape)).value
-    return ravel(unravel(position, shape), shape) == position
+from tensorkiln.strategy.stages import arrange
 
 
 def store_tile(s: Schedule, rows: str, columns: str, lanes: int) -> None:

@@ -15,19 +15,14 @@ from tensorkiln.ir.tensor import Tensor, compute
 from tensorkiln.schedule import Schedule
 from tensorkiln.strategy.algorithm import Algorithm, Decisions, Footprints, Sizer
 from tensorkiln.strategy.cpu import spaces
-from tensorkiln.strategy.cpu.elements import arrange, inline_all_but
-from tensorkiln.strategy.cpu.heavy import has_work, scatter_cycles, stage_channels_last
-from tensorkiln.strategy.cpu.machine import (
-    MEMORY_BYTES_PER_CYCLE,
-    Machine,
-    Tile,
-    even_size,
-    parts,
-    typical,
-)
-from tensorkiln.strategy.cpu.tiles import accumulate_tile, can_flatten, reduction_unroll, store_tile
+from tensorkiln.strategy.cpu.heavy import scatter_cycles, stage_channels_last
+from tensorkiln.strategy.cpu.machine import MEMORY_BYTES_PER_CYCLE, Machine, Tile, even_size
+from tensorkiln.strategy.cpu.tiles import accumulate_tile, reduction_unroll, store_tile
 from tensorkiln.strategy.cpu.winograd_transforms import winograd_conv
+from tensorkiln.strategy.extents import parts, typical
 from tensorkiln.strategy.problem import Problem
+from tensorkiln.strategy.products import can_flatten, has_work
+from tensorkiln.strategy.stages import arrange, inline_all_but
 
 _LEAST_STREAMING_TILES = 30
 _TRANSFORM_CYCLES = 4

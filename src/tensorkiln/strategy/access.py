@@ -10,7 +10,7 @@ from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.loops import Storage
 from tensorkiln.ir.node import variables_of, walk
 from tensorkiln.schedule import Nest, Schedule
-from tensorkiln.strategy.cpu.machine import typical
+from tensorkiln.strategy.extents import typical
 
 
 def offset_of(s: Schedule, load: Load) -> Index:
