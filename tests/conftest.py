@@ -3,15 +3,10 @@ import os
 import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-pytest_plugins = ["tests.support.commands"]
+pytest_plugins = ["tests.support.commands", "tests.support.targets"]
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--target",
-        action="append",
-        help="a target for the operator and model suites; may be repeated (default: llvm)",
-    )
     parser.addoption("--full", action="store_true", help="also run the tests marked `full`")
     parser.addoption(
         "--conformance", action="store_true", help="run all of ONNX's node cases, not a sample"
@@ -29,13 +24,6 @@ def seed_range(text):
 def pytest_configure(config):
     config.addinivalue_line("markers", "full: slow, and run only with --full")
     config.addinivalue_line("markers", "conformance: ONNX's node cases; all with --conformance")
-
-
-def pytest_generate_tests(metafunc):
-    if "target" in metafunc.fixturenames:
-        metafunc.parametrize(
-            "target", metafunc.config.getoption("target") or ["llvm"], indirect=True
-        )
 
 
 def pytest_collection_modifyitems(config, items):
@@ -58,13 +46,6 @@ def pytest_runtest_makereport(item):
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_make_collect_report(collector):
     return _fail_if_skipped((yield), collector.config)
-
-
-@pytest.fixture
-def target(request):
-    from tensorkiln import Target
-
-    return Target(request.param)
 
 
 @pytest.fixture(scope="session", autouse=True)

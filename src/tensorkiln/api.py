@@ -12,8 +12,7 @@ from tensorkiln.base.dtypes import Array
 from tensorkiln.base.errors import DatabaseError, ModelError, PackageError
 from tensorkiln.base.target import Target
 from tensorkiln.hub import local_path
-from tensorkiln.runtime.library import host_mismatch
-from tensorkiln.runtime.model import Model
+from tensorkiln.runtime.model import Model, executable_of
 from tensorkiln.runtime.package_file import is_package, read_package
 
 if TYPE_CHECKING:
@@ -62,10 +61,9 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
     """
     if not isinstance(path, str | os.PathLike):
         raise PackageError(f"A package is loaded from a path, not from {type(path).__name__}.")
-    package = read_package(local_path(path))
-    if mismatch := host_mismatch(package.manifest):
-        raise PackageError(mismatch)
-    return Model(package, threads)
+    model = Model(read_package(local_path(path)), threads)
+    executable_of(model)
+    return model
 
 
 def tune(

@@ -14,6 +14,7 @@ from tensorkiln.build.kernels import (
     attempt_kernels,
     build_kernels,
     deep_recursion,
+    toolchain_of,
 )
 from tensorkiln.build.package import assemble, input_spec
 from tensorkiln.database.advice import Advice, Pick
@@ -71,8 +72,9 @@ def compile_model(
     progress: Progress = quietly,
     dump: Collection[str] = (),
 ) -> Compiled:
-    """`dump` names the listings to keep: `graph`, `loops`, `ll` and `asm`."""
-    backends_of(target)  # A library that is missing is reported before any work is done.
+    """`dump` names the listings to keep: `graph`, `loops`, `source`, `ll` and `asm`."""
+    toolchain_of(target)  # A tool or a library that is missing is reported before any work is done.
+    backends_of(target)
     progress("Reading the model", 0, 1)
     graph, results = read_model(source, input_shapes, known)
     compiled = compile_graph(
@@ -107,7 +109,7 @@ def optimise(graph: Graph, progress: Progress = quietly) -> Graph:
 
 def form_kernels(graph: Graph, target: Target) -> Graph:
     backends_of(target)
-    graph = fuse(graph, cache_bytes=target.cpu.l2_bytes * target.cores // 2)
+    graph = fuse(graph, None if target.gpu else target.cpu.l2_bytes * target.cores // 2)
     verify(graph)
     return graph
 
@@ -154,7 +156,8 @@ def build_package(
     package = Package(replace(assembly.manifest, calls=tuple(calls)), assembly.objects, weights)
     dumps = {"graph": format_graph(selection.graph)} if "graph" in dump else {}
     parts = [*(kernel.listings for kernel in kernels.values()), assembly.listings]
-    dumps |= {kind: "\n".join(part[kind] for part in parts) for kind in dump if kind != "graph"}
+    for kind in (kind for kind in dump if kind != "graph"):
+        dumps[kind] = "\n".join(part[kind] for part in parts if kind in part)
     return Compiled(package, dumps, selection, tuple((node, requests[node]) for node in launched))
 
 

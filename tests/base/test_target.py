@@ -90,7 +90,10 @@ def test_a_feature_is_removed_from_this_machine_with_all_that_needs_it():
     [
         ("", "empty"),
         (None, "not NoneType"),
-        ("cuda -arch=sm_90", "'cuda' is not offered"),
+        ("metal", "'metal' is not offered"),
+        ("cuda -arch=hopper", "a name like sm_90"),
+        ("opencl -num-cores=2", "no option 'num-cores'"),
+        ("opencl -max-threads-per-block=7", "from 32 to 1024"),
         ("llvm haswell", "Expected a target option"),
         ("llvm -cpu=haswell", "Did you mean 'mcpu'"),
         ("llvm -mcpu", "takes a name"),

@@ -91,7 +91,7 @@ def test_names_stay_text(cli):
         ("inspect model.tkm --input-shapes a:[1]", "--input-shapes needs the ONNX model"),
         ("inspect model.onnx --dump-code relay", "not 'relay'"),
         ("compile model.tkm", "takes an ONNX model"),
-        ("compile model.onnx --target cuda", "not offered"),
+        ("compile model.onnx --target metal", "not offered"),
         ("compile model.onnx -o .", "is a folder"),
         ("compile hf://model.onnx", "hf://OWNER/REPO/FILE"),
         ("polish model.onnx", "No such command"),

@@ -14,7 +14,7 @@ from onnx import numpy_helper
 
 import tensorkiln as tk
 from tensorkiln.base.errors import ModelError
-from tests.support.models import run_anywhere
+from tests.support.models import compile_for
 
 REFUSALS = Path(__file__).with_name("refusals.txt")
 _CACHE = Path(__file__).parents[2] / ".conformance_cache"
@@ -84,10 +84,10 @@ class WrongValues(AssertionError):
 
 
 def check_case(case: Case, target) -> None:
-    compiled = tk.compile(case.model, target)
+    run = compile_for(case.model, tk.Target(target))
     names = [value.name for value in case.model.graph.input]
     for inputs, expected in case.data_sets:
-        results = run_anywhere(compiled, dict(zip(names, inputs, strict=False)))
+        results = run(dict(zip(names, inputs, strict=False)))
         pairs = list(_tensor_pairs(results, expected))
         for result, wanted in pairs:
             assert (result.dtype, result.shape) == (wanted.dtype, wanted.shape)

@@ -75,6 +75,7 @@ def test_overlapping_calls_give_what_lone_calls_do(target):
             assert_matches(results, wanted, tolerance=0)
 
 
+@pytest.mark.cpu
 @pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 def test_it_runs_on_both_sides_of_a_fork_once_its_threads_have_started(target, tmp_path):
     dynamic_minilm(target).save(tmp_path / "minilm.tkm")

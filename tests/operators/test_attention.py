@@ -6,12 +6,10 @@ from tensorkiln.frontend import import_model
 from tensorkiln.runtime.model import package_of
 from tests.support.models import (
     Fed,
-    assert_matches,
     check,
     ints,
     random,
     reference,
-    run_anywhere,
     single_node,
 )
 
@@ -45,10 +43,10 @@ def mask_with_a_blind_row():
 )
 def test_it_is_one_attention_kernel(target, inputs, attributes):
     model, feeds = single_node("Attention", *inputs, opset=25, **attributes)
-    compiled = tk.compile(model, target)
-    assert_matches(run_anywhere(compiled, feeds), reference(model, feeds))
-    calls = [call for call in package_of(compiled).manifest.calls if "matmul" in call.operators]
-    assert [call.algorithm for call in calls] == ["attention"]
+    check(model, feeds, target, oracle=reference)
+    calls = package_of(tk.compile(model, target)).manifest.calls
+    (call,) = (call for call in calls if "matmul" in call.operators)
+    assert call.algorithm == ("gpu_attention" if target.gpu else "attention")
 
 
 def test_one_package_decodes_from_an_empty_cache_onwards(target):

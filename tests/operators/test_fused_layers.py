@@ -13,6 +13,7 @@ def algorithms(model, target):
     return [call.algorithm for call in compile_model(model, target).package.manifest.calls]
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize(("chain", "stride"), [("pdp", 1), ("pd", 2), ("dp", 1)])
 def test_depthwise_layers_share_a_kernel_with_their_neighbours(chain, stride, target):
     target = Target({**target.to_json(), "num-cores": 2})
@@ -34,6 +35,7 @@ def test_depthwise_layers_share_a_kernel_with_their_neighbours(chain, stride, ta
     check(model, {"x": x}, target)
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("shape", [(3, 40, 9, 10), ("n", 40, "h", "w")])
 def test_winograd_tiles_run_across_images(shape, target):
     model, feeds = single_node(
@@ -43,11 +45,13 @@ def test_winograd_tiles_run_across_images(shape, target):
     check(model, feeds, target)
 
 
+@pytest.mark.cpu
 def test_a_deep_product_is_summed_in_blocks(target):
     depth = 1 + target.cpu.l2_bytes // 32
     check(*single_node("MatMul", Fed(random(41, depth)), random(depth, 70)), target)
 
 
+@pytest.mark.cpu
 def test_a_channel_shuffle_and_a_reversal_need_no_gather(target):
     nodes = [
         node("Reshape", "x groups", "grouped"),
@@ -67,6 +71,7 @@ def test_a_channel_shuffle_and_a_reversal_need_no_gather(target):
     check(model, feeds, target)
 
 
+@pytest.mark.cpu
 def test_groups_that_end_inside_a_vector_need_no_gather(target):
     nodes = [
         node("Conv", "x w", "a", group=4),
@@ -94,6 +99,7 @@ def test_default_tiles_do_not_spill(cpu, shape):
     assert not any(map(spills, loops))
 
 
+@pytest.mark.cpu
 def test_a_strided_1x1_of_one_channel_is_not_taken_for_depthwise(target):
     target = Target({**target.to_json(), "num-cores": 1})
     feeds = {"x": random(1, 2, 1 + target.cpu.l2_bytes // 1024, 256)}

@@ -16,7 +16,7 @@ U8, S8 = np.uint8, np.int8
 @pytest.fixture(params=["", "-avx512vnni,-avxvnni", "-avx512f", "-avx512f,-avxvnni", "-avx"])
 def each_instruction(request, target):
     """The target, and on x86 the same with each dot product in turn as its best."""
-    if not request.param or target.cpu.architecture != "x86_64":
+    if not request.param or target.gpu or target.cpu.architecture != "x86_64":
         return target
     options = target.to_json()
     return Target({**options, "mattr": [*options.get("mattr", ()), *request.param.split(",")]})

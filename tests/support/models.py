@@ -12,8 +12,11 @@ import tensorkiln as tk
 from tensorkiln.export.emulated import emulate_if_foreign
 from tensorkiln.runtime.model import executable_of, package_of
 from tensorkiln.specialising import SpecialisingModel
+from tests.support import targets
 
 OPSET = 21
+ON_THE_HOST = {"top_k", "unique", "true_positions", "suppress_overlaps"}
+"""All that docs/gpu.md lets a GPU leave to its host."""
 TOLERANCES = {"float32": 1e-5, "float64": 1e-12}
 """The largest absolute difference, over the expected output's largest finite magnitude."""
 
@@ -134,18 +137,25 @@ def run_anywhere(compiled, feeds):
 def compile_for(model, target, input_shapes=None):
     """A function from feeds to outputs, which proves each time that they came from `target`."""
     compiled = tk.compile(model, target=target, input_shapes=input_shapes)
+    others = [tk.compile(model, other, input_shapes) for other in targets.also_compiled]
 
     def run(feeds):
         variant = _runnable_variant(compiled, feeds)
         manifest, executable = package_of(variant).manifest, executable_of(variant)
         assert manifest.target == target.to_json()
-        assert {call.device for call in manifest.calls} <= {target.kind}
-        before = executable.launches
+        elsewhere = [call for call in manifest.calls if call.device != target.kind]
+        assert all(target.gpu and set(call.operators) <= ON_THE_HOST for call in elsewhere)
+        targets.host_kernels += (call.kernel for call in elsewhere)
+        is_all_host = 0 < len(elsewhere) == len(manifest.calls)
+        counter = executable.device if target.gpu and not is_all_host else executable
+        before = counter.launches
         results = compiled.run(feeds)
         given, returned = _tensors(feeds.values()), _tensors(results)
         if given and returned and all(x.size for x in given + returned):
-            assert manifest.calls
-            assert executable.launches > before
+            assert counter.launches > before
+        for other in others:
+            if type(other) is SpecialisingModel:
+                other.variant_for(feeds)
         return results
 
     return run

@@ -4,6 +4,7 @@ Without it they skip, and say what to install. Under `--no-skips`, as in CI, eve
 """
 
 import importlib.util
+import shutil
 
 import pytest
 
@@ -13,6 +14,7 @@ from tensorkiln.export.qemu import qemu_command
 from tensorkiln.export.toolchain import system_compiler
 from tensorkiln.offload.acl.installation import find_installation
 from tensorkiln.offload.acl.shim import cxx_compiler
+from tests.support.targets import why_unavailable
 
 CORTEX_A72 = "llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a72"
 NEOVERSE_N1 = "llvm -mtriple=aarch64-linux-gnu -mcpu=neoverse-n1"
@@ -44,6 +46,12 @@ needs_arm = needs(
 needs_emulator = (
     needs_arm if host.architecture() != "aarch64" else needs(False, "a machine that is not aarch64")
 )
+needs_opencl = needs(not why_unavailable("opencl"), f"OpenCL: {why_unavailable('opencl')}")
+needs_oclgrind = needs(
+    shutil.which("oclgrind") and importlib.util.find_spec("pyopencl"),
+    "Oclgrind and the opencl extra: apt-get install oclgrind",
+)
+needs_nvrtc = needs_extra("cuda", "cuda")
 needs_acl = needs(
     succeeds(find_installation) and succeeds(cxx_compiler) and succeeds(qemu_command, ()),
     "Arm Compute Library: bash .ci/tools; export TENSORKILN_ACL_ROOT=$(bash .ci/acl)",

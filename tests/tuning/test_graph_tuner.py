@@ -19,7 +19,7 @@ from tensorkiln.tuning.layout_problem import Option
 from tensorkiln.tuning.tasks import Profile
 from tests.offload.libraries import needs_dnnl
 from tests.support.models import assert_matches, onnx_runtime, run_anywhere
-from tests.support.tools import CORTEX_A72, needs_acl, needs_arm
+from tests.support.tools import CORTEX_A72, needs_acl, needs_arm, needs_opencl
 from tests.tuning.models import PLANS, branching, choices_of, dense, fused_graph, read, write
 from tests.tuning.sabotage import plant
 from tests.tuning.scripted import ScriptedLab
@@ -147,6 +147,7 @@ def test_a_candidate_with_a_wrong_answer_is_never_planned(monkeypatch):
         pytest.param("llvm -libs=dnnl, libm", marks=needs_dnnl),
         pytest.param(f"{CORTEX_A72} -device=arm_cpu -num-cores=2", marks=needs_arm),
         pytest.param(f"{CORTEX_A72} -device=arm_cpu -libs=acl", marks=needs_acl),
+        pytest.param("opencl -device=board", marks=needs_opencl),
     ],
 )
 def test_the_whole_target_reaches_every_step(text, tmp_path, monkeypatch):

@@ -34,7 +34,7 @@ class DatabaseError(TensorkilnError):
 
 
 class DeviceError(TensorkilnError):
-    """The machine to measure on cannot be reached, or cannot run the target."""
+    """A GPU, or the machine to measure on, cannot be reached or cannot run the target."""
 
 
 class ToolError(TensorkilnError):

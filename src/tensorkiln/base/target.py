@@ -9,6 +9,7 @@ from typing import Any
 from tensorkiln.base import host
 from tensorkiln.base.cpu import Cpu, resolve_cpu
 from tensorkiln.base.errors import TargetError
+from tensorkiln.base.gpu import GPU_KINDS, Gpu, local_cuda_arch
 from tensorkiln.base.target_syntax import format_target, parse_target
 
 __all__ = ["Cpu", "Target"]
@@ -24,6 +25,7 @@ class Target:
 
     kind: str
     cpu: Cpu
+    """For a GPU, the baseline CPU of its host, so that a package loads on any."""
     cores: int
     """How many cores to schedule for: `-num-cores`, else those that this process may use."""
     _options: tuple[tuple[str, Any], ...]
@@ -37,11 +39,22 @@ class Target:
                 f"A target is a string, a dict or a Target, not {type(description).__name__}."
             )
         kind, options = parse_target(description)
+        if kind == "cuda" and "arch" not in options:
+            options = {"arch": local_cuda_arch(), **options}
+        if kind in GPU_KINDS:
+            triple = options.get("mtriple", f"{host.architecture()}-linux-gnu")
+            self._initialise(kind, options, resolve_cpu(triple, None, ()), 1)
+            return
         cpu = resolve_cpu(options.get("mtriple"), options.get("mcpu"), options.get("mattr", ()))
         self._initialise(kind, options, cpu, options.get("num-cores") or host.usable_cores())
 
     def _initialise(self, kind: str, options: dict[str, Any], cpu: Cpu, cores: int) -> None:
         vars(self).update(kind=kind, cpu=cpu, cores=cores, _options=tuple(options.items()))
+
+    @property
+    def gpu(self) -> Gpu | None:
+        """Internal: the limits of its device, if it has one."""
+        return Gpu.of(self.kind, dict(self._options)) if self.kind in GPU_KINDS else None
 
     @property
     def num_cores(self) -> int | None:

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, TypeAlias
 
 from tensorkiln.base.errors import TargetError
@@ -20,14 +21,20 @@ def _text(option: str, value: object) -> str:
     return value
 
 
-def _core_count(option: str, value: object) -> int:
+def _count(least: int, most: int, option: str, value: object) -> int:
     count = int(value) if isinstance(value, str) and re.fullmatch("[0-9]{1,9}", value) else value
-    if type(count) is not int or not 1 <= count <= MAX_CORES:
+    if type(count) is not int or not least <= count <= most:
         raise TargetError(
-            f"The target option -{option} takes a whole number from 1 to {MAX_CORES}, "
+            f"The target option -{option} takes a whole number from {least} to {most}, "
             f"not {value!r}."
         )
     return count
+
+
+def _cuda_arch(option: str, value: object) -> str:
+    if not isinstance(value, str) or not re.fullmatch("sm_[1-9][0-9]{1,2}", value):
+        raise TargetError(f"The target option -{option} takes a name like sm_90, not {value!r}.")
+    return value
 
 
 def _switch(option: str, value: object) -> int:
@@ -45,15 +52,31 @@ def _names(option: str, value: object) -> tuple[str, ...]:
     return tuple(entries)
 
 
-KINDS: dict[str, dict[str, Callable[[str, object], OptionValue]]] = {
+_Readers: TypeAlias = dict[str, Callable[[str, object], OptionValue]]
+
+_GPU_OPTIONS: _Readers = {
+    "device": _text,
+    "libs": _names,
+    "max-shared-memory-per-block": partial(_count, 16 << 10, 1 << 20),
+    "max-threads-per-block": partial(_count, 32, 1024),
+    "mtriple": _text,
+}
+
+KINDS: dict[str, _Readers] = {
     "llvm": {
         "device": _text,
         "libs": _names,
         "mattr": _names,
         "mcpu": _text,
         "mtriple": _text,
-        "num-cores": _core_count,
+        "num-cores": partial(_count, 1, MAX_CORES),
         "winograd": _switch,
+    },
+    "opencl": _GPU_OPTIONS,
+    "cuda": {
+        "arch": _cuda_arch,
+        **_GPU_OPTIONS,
+        "max-shared-memory-per-block": partial(_count, 16 << 10, 48 << 10),
     },
 }
 """For each kind of target, its options and how to read each one's value."""

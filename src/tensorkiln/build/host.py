@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from tensorkiln.base.dtypes import INT64
 from tensorkiln.base.errors import InternalError
-from tensorkiln.build.host_code import HostCode
+from tensorkiln.build.host_code import REQUEST, HostCode
 from tensorkiln.build.host_control import ControlFlow
-from tensorkiln.build.host_memory import ARENA, ARENA_SLOT, WORKSPACE_SLOT, Buffer, HostMemory
+from tensorkiln.build.host_memory import Buffer, HostMemory, Space
 from tensorkiln.build.kernels import Kernel, KernelRequest
 from tensorkiln.build.weights import Weights
 from tensorkiln.codegen.llvm import support
 from tensorkiln.graph import work
 from tensorkiln.graph.ir import Graph, Node
-from tensorkiln.ir.expr import all_of, const, from_index, nonnegative, to_index
+from tensorkiln.ir.expr import Expr, all_of, const, from_index, nonnegative, to_index
 from tensorkiln.ir.index import LIMIT, Index, Symbol, symbol
 from tensorkiln.ir.index_json import index_from_json
 from tensorkiln.ir.layout import Layout
@@ -30,10 +30,10 @@ from tensorkiln.ir.loops import (
     address_of,
     branch,
 )
-from tensorkiln.ir.node import substitute
+from tensorkiln.ir.node import Substitution
 from tensorkiln.ir.tensor import Tensor
 from tensorkiln.ops import host as ops
-from tensorkiln.runtime.abi import Context
+from tensorkiln.runtime.abi import Context, Request
 from tensorkiln.runtime.manifest import KernelCall
 
 _THREADS = symbol("#threads", 1)
@@ -47,14 +47,17 @@ class HostProgram:
         graph: Graph,
         requests: Mapping[Node, KernelRequest],
         kernels: Mapping[KernelRequest, Kernel],
+        has_device: bool,
     ) -> None:
         self._code, self.weights = HostCode(), Weights()
-        self.memory = HostMemory(self._code, self.weights)
+        self.memory = HostMemory(self._code, self.weights, has_device)
         self.calls: list[KernelCall] = []
         self.launched: list[Node] = []
         """The kernel node of each of `calls`."""
         self.failures = self._code.failures
         self.output_slots: list[int | None] = []
+        self.on_device: dict[KernelRequest, int] = {}
+        """The position of each of those kernels among the manifest's programs."""
         self._requests, self._kernels = requests, kernels
         offloaded = (node for node, request in requests.items() if request.is_library)
         self._sites = {node: number for number, node in enumerate(offloaded)}
@@ -66,7 +69,12 @@ class HostProgram:
             self._main(graph, frame)
         # Only now is the arena's size known, but it has to be there first.
         with code.nested() as first:
-            code.add(Let(ARENA, code.reserve(ARENA_SLOT, self.memory.arena.size, ())))
+            if has_device:
+                slot, words = self.memory.new_slot(self.memory.host), max(code.request_words, 3)
+                code.add(Let(REQUEST, code.reserve(slot, words * INT64.size, ())))
+            for space in self.memory.spaces:
+                address = code.reserve(space.arena_slot, space.arena.size, ())
+                code.add(Let(space.arena_address, address))
         buffers = tuple((tensor, Storage.whole(tensor)) for tensor in (code.context, frame))
         self.function = Function(support.MAIN, buffers, (), Block((*first, *rest)))
 
@@ -78,7 +86,7 @@ class HostProgram:
         code.add(Let(_THREADS, code.word(Context.THREADS)))
         given: set[Index] = set()
         for value, start in zip(graph.inputs, starts, strict=False):
-            memory.buffers[value] = Buffer(frame[start])
+            memory.buffers[value] = Buffer(frame[start], memory.host)
             for axis, extent in enumerate(value.shape, start + 1):
                 if isinstance(extent, Symbol) and extent not in given:
                     given.add(extent)
@@ -86,15 +94,15 @@ class HostProgram:
         results = list(zip(graph.outputs, starts[len(graph.inputs) :], strict=False))
         for value, start in results:
             if all(isinstance(extent, int) or extent in given for extent in value.shape):
-                memory.send_to_address(value, frame[start])
+                memory.send_to_address(value, frame[start], memory.host)
                 self.output_slots.append(None)
             else:
-                memory.send_to_slot(value, own := memory.new_slot())
+                memory.send_to_slot(value, own := memory.new_slot(memory.host))
                 self.output_slots.append(own)
         self._run(graph)
         for (value, start), slot in zip(results, self.output_slots, strict=True):
             if slot is not None:
-                words = [memory.address(value), *map(from_index, value.shape)]
+                words = [memory.address(value, memory.host), *map(from_index, value.shape)]
                 code.add(*(Store(frame, (at,), word) for at, word in enumerate(words, start)))
 
     def _run(self, graph: Graph) -> None:
@@ -140,8 +148,8 @@ class HostProgram:
         code.add(Store(code.context, (Context.DRAWS.value,), count + 1))
 
     def _bind(self, node: Node) -> None:
-        code = self._code
-        sizes = code.mapped("sizes", self.memory.address(node.inputs[0]), len(node.defined_symbols))
+        code, address = self._code, self.memory.address(node.inputs[0], self.memory.host)
+        sizes = code.mapped("sizes", address, len(node.defined_symbols))
         for position, defined in enumerate(node.defined_symbols):
             size = to_index(sizes[position])
             message = ("a size of ", size, f" was given where the least is {defined.low}")
@@ -149,47 +157,59 @@ class HostProgram:
             code.add(Let(defined, from_index(size)))
 
     def _launch(self, node: Node) -> None:
-        code, request, symbols = self._code, self._requests[node], node.attributes["sizes"]
-        kernel, steps = self._kernels[request], node.subgraphs[0].nodes
-        results = [self.memory.allocate(value, node.sources) for value in node.outputs]
-        own = dict(zip(request.problem.workload.symbols, symbols, strict=True))
-        shared, each = (
-            substitute(index_from_json(x), own) for x in (kernel.shared_bytes, kernel.thread_bytes)
-        )
-        size = shared + each * _THREADS
+        code, memory, request = self._code, self.memory, self._requests[node]
+        kernel, symbols = self._kernels[request], node.attributes["sizes"]
+        own = Substitution(dict(zip(request.problem.workload.symbols, symbols, strict=True)))
+        space = memory.home if request.is_on_device else memory.host
+        results = [memory.allocate(value, node.sources, space) for value in node.outputs]
+        shared, each = (own(index_from_json(x)) for x in (kernel.shared_bytes, kernel.thread_bytes))
         if request.is_library:
             workspace = code.invoke(support.SITE, self._sites[node], len(self._sites))
             code.fail_unless(~workspace.equal(0), node.sources, "there is no memory")
-        elif size == 0:
+        elif (size := shared + each * _THREADS) == 0:
             workspace = const(0, INT64)
         else:
-            workspace = code.reserve(WORKSPACE_SLOT, size, node.sources)
+            workspace = code.reserve(space.workspace_slot, size, node.sources)
+        pointers = (workspace, *self._operands(node, space), *results)
 
-        arguments = [address_of(code.context), workspace]
-        inputs = {f"in{number}": value for number, value in enumerate(node.inputs)}
-        for name, text in kernel.operands:
+        if request.is_on_device:
+            program = self.on_device.setdefault(request, len(self.on_device))
+            blocks = (own(index_from_json(count)) for *_, count in kernel.launches)
+            words = (len(self.failures), *symbols)
+            code.request(Request.LAUNCH, len(self.calls), program, *blocks, *pointers, *words)
+        else:
+            arguments = (address_of(code.context), *pointers, *map(from_index, symbols))
+            code.add(Invoke(request.symbol, arguments))
+            failed = code.invoke(support.LAP, len(self.calls))
+            if kernel.checks:
+                code.add(branch(~failed.equal(0), Return(failed + len(self.failures))))
+        for step, message in kernel.checks:
+            code.failure(node.subgraphs[0].nodes[step].sources, message)
+        for value in node.outputs:
+            memory.deliver(value)
+        self.launched.append(node)
+        self.calls.append(_described(node, request))
+
+    def _operands(self, node: Node, space: Space) -> Iterator[Expr]:
+        request, inputs = self._requests[node], {f"in{n}": x for n, x in enumerate(node.inputs)}
+        for name, text in self._kernels[request].operands:
             if name in inputs:
-                arguments.append(self.memory.address(inputs[name], Layout.parse(text)))
+                yield self.memory.address(inputs[name], space, Layout.parse(text))
             else:
                 offset = self.weights.place_computed(request, node.inputs, name, Layout.parse(text))
-                arguments.append(code.word(Context.WEIGHTS) + offset)
-        code.add(Invoke(request.symbol, (*arguments, *results, *map(from_index, symbols))))
+                yield self.memory.weight(offset, space)
 
-        failed = code.invoke(support.LAP, len(self.calls))
-        if kernel.checks:
-            code.add(branch(~failed.equal(0), Return(failed + len(self.failures))))
-        for step, message in kernel.checks:
-            code.failure(steps[step].sources, message)
-        self.launched.append(node)
-        self.calls.append(
-            KernelCall(
-                kernel=request.symbol,
-                device=request.problem.target.kind,
-                algorithm=request.algorithm,
-                operators=tuple(step.op.name for step in steps if step.op.name != "full"),
-                nodes=node.sources,
-                results=tuple(str(value.type) for value in node.outputs),
-                operations=work.operations(request.problem.workload),
-                traffic_bytes=work.traffic(request.problem.workload),
-            )
-        )
+
+def _described(node: Node, request: KernelRequest) -> KernelCall:
+    workload, reason = request.problem.workload, request.on_host_because
+    return KernelCall(
+        kernel=request.symbol,
+        device="llvm" if reason else request.problem.target.kind,
+        algorithm=request.algorithm,
+        operators=tuple(step.op.name for step in node.subgraphs[0].nodes if step.op.name != "full"),
+        nodes=node.sources,
+        results=tuple(str(value.type) for value in node.outputs),
+        operations=work.operations(workload),
+        traffic_bytes=work.traffic(workload),
+        on_host_because=reason,
+    )

@@ -12,6 +12,7 @@ from tensorkiln.ir.expr import Expr, const, from_index, local
 from tensorkiln.ir.index import Index, SymInt
 from tensorkiln.ir.loops import (
     Block,
+    If,
     Invoke,
     Let,
     Map,
@@ -22,12 +23,17 @@ from tensorkiln.ir.loops import (
     branch,
 )
 from tensorkiln.ir.tensor import Tensor
-from tensorkiln.runtime.abi import DETAIL_WORDS, Context
+from tensorkiln.runtime.abi import DETAIL_WORDS, DEVICE, Context, Request
 from tensorkiln.runtime.manifest import Failure
+
+REQUEST = local("request", INT64)
+"""The address of the words in which a device is asked for something."""
 
 
 class HostCode:
     def __init__(self) -> None:
+        self.device_slots: set[int] = set()
+        self.request_words = 0
         self.context = Tensor("context", (Context.SLOTS.value,), INT64)
         self.failures: list[Failure] = []
         self._numbers = itertools.count()
@@ -62,8 +68,16 @@ class HostCode:
         self.add(Invoke(function, (address_of(self.context), *map(from_index, arguments)), result))
         return result
 
-    def copy(self, destination: Expr, source: Expr, size: Index) -> None:
-        self.add(Invoke("memcpy", (destination, source, from_index(size))))
+    def request(self, kind: Request, *operands: Expr | Index) -> None:
+        words = [x if isinstance(x, Expr) else from_index(x) for x in (kind.value, *operands)]
+        request, status = self.mapped("request", REQUEST, len(words)), Context.DEVICE_STATUS.value
+        self.request_words = max(self.request_words, len(words))
+        self.add(
+            *(Store(request, (position,), word) for position, word in enumerate(words)),
+            Store(self.context, (status,), const(-1, INT64)),
+            Invoke(DEVICE, (address_of(self.context), REQUEST)),
+            If(~self.word(status).equal(0), Return(self.word(status))),
+        )
 
     def failure(self, sources: Sequence[str], message: Sequence[str | int]) -> int:
         """The status that reports a new way to fail."""
@@ -85,6 +99,12 @@ class HostCode:
 
     def reserve(self, slot: int, size: Index, sources: Sequence[str]) -> Expr:
         """The address of a slot, which now holds `size` bytes but may have lost its data."""
+        if slot in self.device_slots:
+            words = self.slot(slot)
+            with self.nested() as grow:
+                self.request(Request.RESERVE, slot, size)
+            self.add(If(words[1] <= size, Block(tuple(grow))))
+            return self.named("reserved", words[0])
         address = self.invoke(support.RESERVE, slot, size)
         self.fail_unless(~address.equal(0), sources, "there is no memory for ", size, " bytes")
         return address

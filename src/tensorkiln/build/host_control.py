@@ -51,12 +51,13 @@ class ControlFlow:
     def __init__(self, code: HostCode, memory: HostMemory, run: Callable[[Graph], None]) -> None:
         """`run` writes the code of a graph whose inputs have buffers."""
         self._code, self._memory, self._run = code, memory, run
+        self._home = memory.home
 
     def branch(self, node: Node) -> None:
-        code, memory = self._code, self._memory
-        condition, *operands = node.inputs
-        slots = {x: memory.take_slot() for x in node.outputs if _is_sized_by(node, x)}
-        addresses = {x: memory.allocate(x, node.sources) for x in node.outputs if x not in slots}
+        code, memory, home = self._code, self._memory, self._home
+        truth, operands = self._truth(node.inputs[0]), self._addresses(node.inputs[1:])
+        slots = {x: memory.take_slot(home) for x in node.outputs if _is_sized_by(node, x)}
+        addresses = {x: self._allocate(x, node) for x in node.outputs if x not in slots}
         with self._variables(len(node.defined_symbols)) as variables:
             sizes = dict(zip(node.defined_symbols, variables, strict=True))
             blocks = []
@@ -65,15 +66,16 @@ class ControlFlow:
                     if value in slots:
                         memory.send_to_slot(result, slots[value])
                     else:
-                        memory.send_to_address(result, addresses[value])
+                        memory.send_to_address(result, addresses[value], home)
                 with code.nested() as statements:
-                    self._call(graph, map(memory.address, operands))
+                    self._call(graph, operands)
                     self._store_sizes(sizes, node.outputs, graph.outputs)
                 blocks.append(Block(tuple(statements)))
-            code.add(If(self._truth(condition), *blocks))
+            code.add(If(truth, *blocks))
             self._bind(sizes)
         for value, slot in slots.items():
-            memory.buffers[value] = Buffer(code.named("result", code.slot(slot)[0]), slot=slot)
+            address = code.named("result", code.slot(slot)[0])
+            memory.buffers[value] = Buffer(address, home, slot=slot)
 
     def loop(self, node: Node) -> None:
         code, memory, (body,) = self._code, self._memory, node.subgraphs
@@ -82,24 +84,25 @@ class ControlFlow:
         stacked = [body.outputs[position] for position in node.attributes["stacked"]]
         parts = dict(zip(node.outputs[count:], stacked, strict=True))
         changing = [s for s in node.defined_symbols if any(s in x.shape for x in finals)]
+        home, invariants = self._home, self._addresses(node.inputs[count:])
 
         with self._variables(2 + len(changing) + count + len(parts)) as variables:
             sizes = {each: next(variables) for each in (counter, *changing)}
             limit, places = next(variables), [next(variables) for _ in finals]
             growing = {
-                stack: _Growing(memory.take_slot(), next(variables))
+                stack: _Growing(memory.take_slot(home), next(variables))
                 for stack in parts
                 if _is_sized_by(node, stack)
             }
             rows = {
-                part: memory.allocate(stack, node.sources) + counter * part.type.bytes
+                part: self._allocate(stack, node) + counter * part.type.bytes
                 for stack, part in parts.items()
                 if stack not in growing
             }
             # A carried value is read from one slot while the next is written to another, unless
             # each has its row in a stack anyway.
             pairs = {
-                result: (memory.take_slot(), memory.take_slot())
+                result: (memory.take_slot(home), memory.take_slot(home))
                 for result in body.outputs[:count]
                 if result not in rows
             }
@@ -111,11 +114,11 @@ class ControlFlow:
             with code.nested() as statements:
                 self._bind(sizes)
                 for part, address in rows.items():
-                    memory.send_to_address(part, address)
+                    memory.send_to_address(part, address, home)
                 for result, (written, _) in pairs.items():
                     memory.send_to_slot(result, written)
                 current = [code.named("carried", place.value) for place in places]
-                self._call(body, [*current, *map(memory.address, node.inputs[count:])])
+                self._call(body, [*current, *invariants])
                 for stack, each in growing.items():
                     self._append(each, parts[stack], node.sources)
                 if node.attributes["conditional"]:
@@ -134,26 +137,34 @@ class ControlFlow:
                 if isinstance(length := stack.shape[0], Symbol) and length is not counter:
                     code.add(Let(length, each.used.value))
                 address = code.named("stack", code.slot(each.slot)[0])
-                memory.buffers[stack] = Buffer(address, slot=each.slot)
+                memory.buffers[stack] = Buffer(address, home, slot=each.slot)
             for final, place in zip(finals, places, strict=True):
-                code.copy(memory.allocate(final, node.sources), place.value, final.type.bytes)
+                memory.copy(self._allocate(final, node), place.value, final.type.bytes)
         for pair in pairs.values():
             for slot in pair:
                 memory.release_slot(slot)
 
     @contextmanager
     def _variables(self, count: int) -> Iterator[Iterator[_Variable]]:
-        buffer = self._memory.take_bytes(count * INT64.size)
+        buffer = self._memory.take_bytes(count * INT64.size, self._memory.host)
         words = self._code.mapped("state", buffer.address, count)
         yield (_Variable(words, position) for position in range(count))
         self._memory.discard(buffer)
 
     def _call(self, graph: Graph, addresses: Iterable[Expr]) -> None:
-        self._memory.buffers.update(zip(graph.inputs, map(Buffer, addresses), strict=True))
+        for value, address in zip(graph.inputs, addresses, strict=True):
+            self._memory.buffers[value] = Buffer(address, self._home)
         self._run(graph)
 
+    def _addresses(self, values: Sequence[Value]) -> list[Expr]:
+        return [self._memory.address(value, self._home) for value in values]
+
+    def _allocate(self, value: Value, node: Node) -> Expr:
+        return self._memory.allocate(value, node.sources, self._home)
+
     def _truth(self, condition: Value) -> Expr:
-        return self._code.mapped("condition", self._memory.address(condition), 1, BOOL)[0]
+        address = self._memory.address(condition, self._memory.host)
+        return self._code.mapped("condition", address, 1, BOOL)[0]
 
     def _bind(self, sizes: _Sizes) -> None:
         self._code.add(*(Let(size, variable.value) for size, variable in sizes.items()))
@@ -165,21 +176,21 @@ class ControlFlow:
                     self._code.add(sizes[size].set(extent))
 
     def _carry(self, places: Sequence[_Variable], values: Sequence[Value]) -> None:
-        for place, value in zip(places, values, strict=True):
-            self._code.add(place.set(self._memory.address(value)))
+        for place, address in zip(places, self._addresses(values), strict=True):
+            self._code.add(place.set(address))
 
     def _append(self, stack: _Growing, part: Value, sources: Sequence[str]) -> None:
         """The stack at least doubles when it is full, so that appending takes linear time."""
-        code, width = self._code, part.dtype.size
+        code, memory, width = self._code, self._memory, part.dtype.size
         used = to_index(code.named("used", stack.used.value))
         needed = (used + part.size) * width
-        slot, spare = code.slot(stack.slot), self._memory.take_slot()
+        slot, spare = code.slot(stack.slot), memory.take_slot(self._home)
         with code.nested() as grow:
-            code.copy(code.reserve(spare, 2 * needed, sources), slot[0], used * width)
+            memory.copy(code.reserve(spare, 2 * needed, sources), slot[0], used * width)
             code.swap_slots(stack.slot, spare)
-        self._memory.release_slot(spare)
+        memory.release_slot(spare)
         code.add(If(slot[1] <= needed, Block(tuple(grow))))
-        code.copy(slot[0] + used * width, self._memory.address(part), part.type.bytes)
+        memory.copy(slot[0] + used * width, memory.address(part, self._home), part.type.bytes)
         code.add(stack.used.set(used + part.size))
 
 

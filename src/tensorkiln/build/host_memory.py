@@ -1,13 +1,13 @@
-"""Where the host program keeps tensors.
+"""Where the host program keeps tensors, and the copies that take them to and from a device.
 
-Those of fixed size share one planned arena. The others share the context's slots, which grow at
-run time.
+The host and the device each have a space. In each, tensors of fixed size share one planned arena,
+and the others share slots of the context, which grow at run time.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tensorkiln.base.dtypes import FLOAT64, INT64
 from tensorkiln.base.errors import UnsupportedError
@@ -15,49 +15,75 @@ from tensorkiln.build.host_code import HostCode
 from tensorkiln.build.weights import Weights
 from tensorkiln.codegen.memory_plan import Arena
 from tensorkiln.graph.ir import Value
-from tensorkiln.ir.expr import Expr, const, local
-from tensorkiln.ir.index import LIMIT, high
+from tensorkiln.ir.expr import Expr, Local, const, from_index, local
+from tensorkiln.ir.index import LIMIT, Index, high
 from tensorkiln.ir.layout import Layout
+from tensorkiln.ir.loops import Invoke
 from tensorkiln.ops.host import ALIAS
-from tensorkiln.runtime.abi import Context
+from tensorkiln.runtime.abi import Context, Request
+from tensorkiln.runtime.manifest import Transfer
 
-ARENA_SLOT, WORKSPACE_SLOT = 0, 1
-ARENA = local("arena", INT64)
+
+@dataclass(eq=False)
+class Space:
+    name: str
+    weights: Context
+    arena_slot: int = 0
+    workspace_slot: int = 0
+    arena: Arena = field(default_factory=Arena)
+    free_slots: list[int] = field(default_factory=list)
+
+    @property
+    def arena_address(self) -> Local:
+        return local(f"{self.name}_arena", INT64)
 
 
 @dataclass(eq=False)
 class Buffer:
     address: Expr
+    space: Space
     offset: int | None = None
     """Its place in the arena, if it is there."""
     slot: int | None = None
     """Its slot, if that is to be reused after it."""
     holders: int = 0
     """How many values that are still needed live in it."""
+    mirror: Buffer | None = None
+    """The same data in the other space."""
 
 
 class HostMemory:
-    def __init__(self, code: HostCode, weights: Weights) -> None:
-        self.arena = Arena()
-        self.slots = WORKSPACE_SLOT + 1
+    def __init__(self, code: HostCode, weights: Weights, has_device: bool) -> None:
+        self.slots, self.device_slots = 0, code.device_slots
         self.buffers: dict[Value, Buffer] = {}
+        self.transfers: list[Transfer] = []
         self._code, self._weights = code, weights
-        self._free_slots: list[int] = []
         self._result_slots: dict[Value, int] = {}
+        self.host = Space("host", Context.WEIGHTS)
+        self.home = Space("device", Context.DEVICE_WEIGHTS) if has_device else self.host
+        """Where branches and loops keep what they pass on."""
+        self.spaces = list(dict.fromkeys((self.host, self.home)))
+        for space in self.spaces:
+            space.arena_slot, space.workspace_slot = self.new_slot(space), self.new_slot(space)
 
-    def new_slot(self) -> int:
+    def new_slot(self, space: Space) -> int:
+        if space is not self.host:
+            self.device_slots.add(self.slots)
         self.slots += 1
         return self.slots - 1
 
-    def take_slot(self) -> int:
-        return self._free_slots.pop() if self._free_slots else self.new_slot()
+    def take_slot(self, space: Space) -> int:
+        return space.free_slots.pop() if space.free_slots else self.new_slot(space)
 
     def release_slot(self, slot: int) -> None:
-        self._free_slots.append(slot)
+        self._space_of(slot).free_slots.append(slot)
 
-    def take_bytes(self, size: int) -> Buffer:
-        offset = self.arena.take(size)
-        return Buffer(ARENA + offset, offset=offset)
+    def _space_of(self, slot: int) -> Space:
+        return self.home if slot in self.device_slots else self.host
+
+    def take_bytes(self, size: int, space: Space) -> Buffer:
+        offset = space.arena.take(size)
+        return Buffer(space.arena_address + offset, space, offset=offset)
 
     def release(self, buffer: Buffer) -> None:
         """One holder lets go of it."""
@@ -67,49 +93,91 @@ class HostMemory:
 
     def discard(self, buffer: Buffer) -> None:
         if buffer.offset is not None:
-            self.arena.release(buffer.offset)
+            buffer.space.arena.release(buffer.offset)
         elif buffer.slot is not None:
             self.release_slot(buffer.slot)
+        if buffer.mirror:
+            self.discard(buffer.mirror)
+            buffer.mirror = None
 
-    def send_to_address(self, result: Value, address: Expr) -> None:
+    def send_to_address(self, result: Value, address: Expr, space: Space) -> None:
         """Has a graph's result, which is yet to be computed, written there."""
-        self.buffers[_written(result)] = Buffer(address)
+        self.buffers[_written(result)] = Buffer(address, space)
 
     def send_to_slot(self, result: Value, slot: int) -> None:
         """The same for a slot, which is reserved once the result's size is known."""
         self._result_slots[_written(result)] = slot
 
-    def allocate(self, value: Value, sources: Sequence[str]) -> Expr:
-        """The address to write a value to."""
+    def allocate(self, value: Value, sources: Sequence[str], space: Space) -> Expr:
+        """The address to write a value to. If it is a graph's result, `deliver` it afterwards."""
         if value not in self.buffers:
-            self.buffers[value] = self._new_buffer(value, sources)
-        return self.buffers[value].address
+            slot = self._result_slots.get(value)
+            self.buffers[value] = self._new_buffer(value, sources, space, slot)
+        buffer = self.buffers[value]
+        if buffer.space is space:
+            return buffer.address
+        buffer.mirror = self._new_buffer(value, sources, space)
+        return buffer.mirror.address
 
-    def _new_buffer(self, value: Value, sources: Sequence[str]) -> Buffer:
+    def deliver(self, value: Value) -> None:
+        """Takes what has just been written to where it was wanted, if that is another space."""
+        if mirror := self.buffers[value].mirror:
+            self._transfer(value, self.buffers[value], mirror)
+
+    def _new_buffer(
+        self, value: Value, sources: Sequence[str], space: Space, slot: int | None = None
+    ) -> Buffer:
         size = value.type.bytes
         if isinstance(size, int) and size > LIMIT:
             raise UnsupportedError(
                 f"{sources[-1]}: a tensor of type {value.type} cannot fit in memory"
             )
-        if isinstance(size, int) and value not in self._result_slots:
-            return self.take_bytes(size)
+        if isinstance(size, int) and slot is None:
+            return self.take_bytes(size, space)
         if high(size) >> 63:  # The true size could wrap, so it is first worked out roughly.
             rough: Expr = const(1, FLOAT64)
             for extent in value.shape:
                 rough = rough * extent
             message = "the result is too large to fit in memory"
             self._code.fail_unless(rough <= LIMIT, sources, message)
-        if value in self._result_slots:
-            return Buffer(self._code.reserve(self._result_slots[value], size, sources))
-        slot = self.take_slot()
-        return Buffer(self._code.reserve(slot, size, sources), slot=slot)
+        if slot is not None:
+            return Buffer(self._code.reserve(slot, size, sources), self._space_of(slot))
+        slot = self.take_slot(space)
+        return Buffer(self._code.reserve(slot, size, sources), space, slot=slot)
 
-    def address(self, value: Value, layout: Layout | None = None) -> Expr:
-        """Where to read a value. A constant is stored in whichever layout is asked for."""
-        if value.data is None:
-            return self.buffers[value].address
-        offset = self._weights.place(value, layout or value.type.layout)
-        return self._code.word(Context.WEIGHTS) + offset
+    def address(self, value: Value, space: Space, layout: Layout | None = None) -> Expr:
+        """Where to read a value. A constant is stored in whichever layout is asked for.
+
+        The first reader in another space has it copied, so ask where that copy should happen.
+        """
+        if value.data is not None:
+            return self.weight(self._weights.place(value, layout or value.type.layout), space)
+        buffer = self.buffers[value]
+        if buffer.space is space:
+            return buffer.address
+        if not buffer.mirror:
+            buffer.mirror = self._new_buffer(value, [_title(value)], space)
+            self._transfer(value, buffer.mirror, buffer)
+        return buffer.mirror.address
+
+    def weight(self, offset: int, space: Space) -> Expr:
+        return self._code.word(space.weights) + offset
+
+    def copy(self, destination: Expr, source: Expr, size: Index) -> None:
+        """Within the `home` space."""
+        if self.home is self.host:
+            self._code.add(Invoke("memcpy", (destination, source, from_index(size))))
+        else:
+            self._code.request(Request.COPY, destination, source, size)
+
+    def _transfer(self, value: Value, destination: Buffer, source: Buffer) -> None:
+        kind = Request.DOWNLOAD if destination.space is self.host else Request.UPLOAD
+        self._code.request(kind, destination.address, source.address, value.type.bytes)
+        self.transfers.append(Transfer(destination.space.name, str(value.type), _title(value)))
+
+
+def _title(value: Value) -> str:
+    return "".join(value.node.sources[-1:]) if value.node else value.name or "an operand"
 
 
 def _written(result: Value) -> Value:

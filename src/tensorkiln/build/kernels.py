@@ -8,18 +8,24 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache, cached_property, partial
 from typing import Any
 
 from tensorkiln.base.cpu import Cpu
 from tensorkiln.base.errors import TargetError, TensorkilnError
+from tensorkiln.base.gpu import Gpu
+from tensorkiln.base.target import Target
 from tensorkiln.build.cache import KernelCache, compiler_fingerprint
 from tensorkiln.build.workers import attempt_jobs, run_jobs
+from tensorkiln.codegen.gpu import nvrtc
+from tensorkiln.codegen.gpu.statements import emit_source
 from tensorkiln.codegen.llvm.statements import emit_kernel
 from tensorkiln.codegen.llvm.support import support_ir
 from tensorkiln.codegen.llvm.toolchain import compile_ir
+from tensorkiln.ir.expr import Fail
 from tensorkiln.ir.index_json import index_to_json
+from tensorkiln.ir.loops import Function
 from tensorkiln.ir.printer import format_function
 from tensorkiln.offload.glue import failures_of, kernel_ir
 from tensorkiln.offload.registry import backend_for
@@ -56,6 +62,15 @@ class KernelRequest:
         return self.algorithm in self.problem.target.libs
 
     @property
+    def on_host_because(self) -> str | None:
+        algorithm = ALGORITHMS.get(self.algorithm)
+        return algorithm.on_host_because(self.problem) if algorithm else None
+
+    @property
+    def is_on_device(self) -> bool:
+        return self.problem.target.gpu is not None and not self.on_host_because
+
+    @property
     def symbol(self) -> str:
         return f"{self.algorithm}_{hashlib.sha256(self.text.encode()).hexdigest()[:12]}"
 
@@ -73,6 +88,8 @@ class Kernel:
     """The step to blame, and the message, for each check that can fail."""
     listings: dict[str, str]
     code: bytes
+    launches: list[list[Any]] = field(default_factory=list)
+    """On a device, each function's name, threads and shared bytes, and its blocks in JSON."""
 
     def to_bytes(self) -> bytes:
         return json.dumps({**asdict(self), "code": None}).encode() + b"\n" + self.code
@@ -135,21 +152,53 @@ def _build_region(request: KernelRequest, listings: bool) -> Kernel:
 
 def build_schedule(request: KernelRequest, schedule: Schedule, listings: bool = False) -> Kernel:
     """`schedule` must be the one that the request stands for."""
-    problem, cpu = request.problem, request.problem.target.cpu
+    target = request.problem.target
     with deep_recursion():
-        function = lower(schedule, request.symbol, problem.workload.symbols)
-        emitted = emit_kernel(function, cpu)
+        function = lower(schedule, request.symbol, request.problem.workload.symbols)
         loops = {"loops": format_function(function)} if listings else {}
-    code = compile_ir(emitted.text, cpu, listings=listings)
+    if target.gpu and request.is_on_device:
+        kernel = _for_gpu(function, target.gpu)
+    else:
+        kernel = _for_cpu(function, target.cpu, listings)
     read = function.buffers[: -len(schedule.outputs)]
-    return Kernel(
-        operands=[[tensor.name, str(storage.layout)] for tensor, storage in read],
-        shared_bytes=index_to_json(emitted.workspace.shared),
-        thread_bytes=index_to_json(emitted.workspace.per_thread),
-        checks=[[check.origin, list(check.message)] for check in emitted.checks],
-        listings={**loops, **code.listings},
-        code=code.data,
-    )
+    operands = [[tensor.name, str(storage.layout)] for tensor, storage in read]
+    return replace(kernel, operands=operands, listings=loops | kernel.listings if listings else {})
+
+
+def _for_cpu(function: Function, cpu: Cpu, listings: bool) -> Kernel:
+    with deep_recursion():
+        emitted = emit_kernel(function, cpu)
+    code = compile_ir(emitted.text, cpu, listings=listings)
+    shared, each = map(index_to_json, emitted.workspace)
+    return Kernel([], shared, each, _checks(emitted.checks), code.listings, code.data)
+
+
+def _for_gpu(function: Function, gpu: Gpu) -> Kernel:
+    """OpenCL has no portable binary, so its source is compiled when the package is loaded."""
+    with deep_recursion():
+        emitted = emit_source(function, gpu)
+    code, listings = emitted.text.encode(), {"source": emitted.text}
+    if gpu.arch:
+        cubin = nvrtc.compile_cuda(emitted.text, gpu.arch)
+        report = "".join(f"// {line}\n" for line in cubin.report.splitlines())
+        code, listings["asm"] = cubin.data, report + cubin.ptx
+    launches = [
+        [entry.name, entry.threads, entry.shared_bytes, index_to_json(blocks)]
+        for entry, blocks in zip(emitted.entries, emitted.blocks, strict=True)
+    ]
+    workspace = index_to_json(emitted.workspace)
+    return Kernel([], workspace, 0, _checks(emitted.checks), listings, code, launches)
+
+
+def _checks(checks: Sequence[Fail]) -> list[list[Any]]:
+    return [[check.origin, list(check.message)] for check in checks]
+
+
+@cache
+def toolchain_of(target: Target) -> str:
+    """Changes with anything that the target's code depends on. Raises if a part is missing."""
+    arch = target.gpu.arch if target.gpu else None
+    return compiler_fingerprint() + (f" NVRTC {nvrtc.version_for(arch)}" if arch else "")
 
 
 def run_job(job: bytes) -> bytes:
@@ -183,7 +232,7 @@ def _build(
 ) -> tuple[dict[KernelRequest, Kernel], dict[KernelRequest, Exception]]:
     distinct, store = list(dict.fromkeys(requests)), KernelCache()
     jobs = {request: json.dumps([request.text, listings]) for request in distinct}
-    keys = {request: compiler_fingerprint() + job for request, job in jobs.items()}
+    keys = {request: toolchain_of(request.problem.target) + job for request, job in jobs.items()}
     ours = [request for request in distinct if not request.is_library]
     built = {request: data for request in ours if (data := store.get(keys[request]))}
     missing = [request for request in ours if request not in built]

@@ -15,7 +15,13 @@ from tensorkiln.ir.index import Symbol
 from tensorkiln.ir.printer import format_function
 from tensorkiln.offload.registry import backend_for
 from tensorkiln.runtime.abi import OPENMP
-from tensorkiln.runtime.manifest import Manifest, SharedLibrary, TensorSpec
+from tensorkiln.runtime.manifest import (
+    DeviceEntry,
+    DeviceProgram,
+    Manifest,
+    SharedLibrary,
+    TensorSpec,
+)
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,7 @@ def assemble(
     listings: bool = False,
 ) -> Assembly:
     with deep_recursion():
-        program = HostProgram(graph, requests, kernels)
+        program = HostProgram(graph, requests, kernels, target.gpu is not None)
         # The host program is straight-line glue: optimising it would cost more than it could save.
         host = compile_ir(emit_host(program.function, target.cpu), target.cpu, False, listings)
         loops = {"loops": format_function(program.function)} if listings else {}
@@ -54,14 +60,28 @@ def assemble(
         calls=tuple(program.calls),
         failures=tuple(program.failures),
         slots=program.memory.slots,
-        arena_bytes=program.memory.arena.size,
-        unplanned_bytes=program.memory.arena.requested,
+        arena_bytes=sum(space.arena.size for space in program.memory.spaces),
+        unplanned_bytes=sum(space.arena.requested for space in program.memory.spaces),
         libraries=_shared_libraries(requests.values(), target),
+        programs=tuple(_program(each, kernels[each]) for each in program.on_device),
+        device_slots=tuple(sorted(program.memory.device_slots)),
+        transfers=tuple(program.memory.transfers),
     )
-    code = (kernels[request].code for request in dict.fromkeys(requests.values()))
+    on_host = (each for each in dict.fromkeys(requests.values()) if not each.is_on_device)
+    code = (kernels[request].code for request in (*on_host, *program.on_device))
     openmp = any(library.soname == OPENMP for library in manifest.libraries)
     objects = (support_code(target.cpu, openmp), host.data, *code)
     return Assembly(manifest, objects, program, loops | host.listings)
+
+
+def _program(request: KernelRequest, kernel: Kernel) -> DeviceProgram:
+    workload = request.problem.workload
+    return DeviceProgram(
+        tuple(DeviceEntry(name, tuple(size), shared) for name, size, shared, _ in kernel.launches),
+        pointers=1 + len(kernel.operands) + len(workload.reference.outputs),
+        words=1 + len(workload.symbols),
+        has_checks=bool(kernel.checks),
+    )
 
 
 def _shared_libraries(

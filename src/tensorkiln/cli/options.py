@@ -14,7 +14,7 @@ from tensorkiln.cli.reports import Report
 from tensorkiln.cli.shapes import Shapes, parse_shapes
 from tensorkiln.cli.terminal import say_json
 
-_CODE_FORMS = ("graph", "loops", "ll", "asm")
+_CODE_FORMS = ("graph", "loops", "source", "ll", "asm")
 FAILED_CHECK = 1
 
 ModelArgument = Annotated[

@@ -26,7 +26,8 @@ def profile_session(session: Session, at_least: int, seconds: float) -> Report:
     from tensorkiln.build.roofline import measure_roofline
 
     executable = executable_of(session.model)
-    roofline = measure_roofline(Target().cpu, executable.threads)
+    is_cpu = not executable.manifest.has_device
+    roofline = measure_roofline(Target().cpu, executable.threads) if is_cpu else None
     laps, deadline = list[Array](), time.perf_counter() + seconds
     while len(laps) < _WARM_UP_RUNS + at_least or time.perf_counter() < deadline:
         laps.append(executable.time_calls(session.feeds))
@@ -35,16 +36,19 @@ def profile_session(session: Session, at_least: int, seconds: float) -> Report:
     return {
         "runs": len(laps) - _WARM_UP_RUNS,
         "threads": executable.threads,
-        "peak_gflops": roofline.flops_per_second / 1e9,
-        "peak_gbps": roofline.bytes_per_second / 1e9,
+        "peak_gflops": roofline.flops_per_second / 1e9 if roofline else None,
+        "peak_gbps": roofline.bytes_per_second / 1e9 if roofline else None,
         "total_ms": float(nanoseconds.sum()) / 1e6,
         "calls": [_describe(call, lap, int(count), roofline) for call, lap, count in calls],
     }
 
 
-def _describe(call: KernelCall, nanoseconds: float, launches: int, roofline: Roofline) -> Report:
+def _describe(
+    call: KernelCall, nanoseconds: float, launches: int, roofline: Roofline | None
+) -> Report:
     report: Report = {
         "kernel": call.kernel,
+        "device": call.device,
         "algorithm": call.algorithm,
         "operators": call.operators,
         "nodes": call.nodes,
@@ -55,7 +59,7 @@ def _describe(call: KernelCall, nanoseconds: float, launches: int, roofline: Roo
     rates: dict[str, float | None] = dict.fromkeys(("gflops", "gbps", "roofline"))
     if call.operations is not None and call.traffic_bytes is not None and nanoseconds:
         flops, traffic = call.operations * launches, call.traffic_bytes * launches
-        share = roofline.least_seconds(flops, traffic) * 1e9 / nanoseconds
+        share = roofline.least_seconds(flops, traffic) * 1e9 / nanoseconds if roofline else None
         rates = {"gflops": flops / nanoseconds, "gbps": traffic / nanoseconds, "roofline": share}
     return report | rates
 
@@ -85,6 +89,9 @@ def show_profile(report: Report) -> None:
         ),
     )
     say(f"\nIn kernels: {report['total_ms']:.3f} ms (medians of {report['runs']} runs)")
+    if report["peak_gflops"] is None:
+        say("These are the device's own times. Copies, and gaps between launches, are not in them.")
+        return
     say(
         f"Roofline on {report['threads']} thread(s): {report['peak_gflops']:.0f} GFLOP/s in "
         f"float32, {report['peak_gbps']:.0f} GB/s from memory"

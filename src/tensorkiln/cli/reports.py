@@ -21,6 +21,7 @@ def describe_package(package: Package) -> Report:
         "outputs": [_describe_tensor(spec) for spec in manifest.outputs],
         "kernels": len({call.kernel for call in manifest.calls}),
         "calls": [asdict(call) for call in manifest.calls],
+        "transfers": [asdict(transfer) for transfer in manifest.transfers],
         "memory": {
             "code_bytes": sum(map(len, package.objects)),
             "weight_bytes": package.weights.nbytes,
@@ -93,6 +94,8 @@ def show_inspect(report: Report) -> None:
             for call in report["calls"]
         ),
     )
+    if report["transfers"]:
+        _show_placement(report)
     if any(call["chosen_by"] != "estimate" for call in report["calls"]):
         _show_choices(report["calls"])
     memory = {name: _size(size) for name, size in report["memory"].items()}
@@ -101,6 +104,15 @@ def show_inspect(report: Report) -> None:
     say(f"Intermediate tensors: {memory['arena_bytes']} ({memory['unplanned_bytes']} unshared)")
     for form, code in report.get("code", {}).items():
         say(f"\n==== {form} ====\n{code}")
+
+
+def _show_placement(report: Report) -> None:
+    say()
+    copies = ([each["tensor"], each["type"], each["to"]] for each in report["transfers"])
+    say_table(["Copy of", "Type", "To the"], copies)
+    for call in report["calls"]:
+        if reason := call["on_host_because"]:
+            say(f"{', '.join(call['nodes'])} runs on the host: {reason}.")
 
 
 def _show_choices(calls: list[Report]) -> None:

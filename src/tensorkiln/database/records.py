@@ -23,6 +23,9 @@ Seconds: TypeAlias = Annotated[float, Meta(gt=0)]
 Status: TypeAlias = Literal["measured", "failed", "won", "lost"]
 
 
+_DEVICE_OPTIONS = ("kind", "device", "arch", "max-threads-per-block", "max-shared-memory-per-block")
+
+
 class Line(Struct, gc=False):
     version: Annotated[int, Meta(ge=1)]
 
@@ -53,13 +56,15 @@ class Measured(Line, gc=False):
     @property
     def device(self) -> Hashable:
         """Equal wherever one measurement of a kernel can stand for another."""
-        return self.machine, str(self.target.get("kind")), str(self.target.get("device"))
+        return _device(self.machine, self.target)
 
     def resolved_target(self) -> Target:
         """Its target, with the CPU spelled out if the options alone mean another one here."""
         target, machine = Target(self.target), self.machine
         if Machine.of(target) == machine:
             return target
+        if target.gpu:
+            return Target({**self.target, "mtriple": machine.triple})
         options = {"mtriple": machine.triple, "mcpu": machine.cpu, "num-cores": machine.cores}
         implied = Target({**self.target, **options, "mattr": []}).cpu.features
         changes = [f"-{feature}" for feature in implied if feature not in machine.features]
@@ -68,7 +73,11 @@ class Measured(Line, gc=False):
 
 
 def device_of(target: Target) -> Hashable:
-    return Machine.of(target), target.kind, str(target.to_json().get("device"))
+    return _device(Machine.of(target), target.to_json())
+
+
+def _device(machine: Machine, target: dict[str, Any]) -> Hashable:
+    return machine, *(str(target.get(option)) for option in _DEVICE_OPTIONS)
 
 
 class Scheduled(Struct, gc=False):

@@ -38,7 +38,13 @@ SERIAL = LoopKind("serial")
 PARALLEL = LoopKind("parallel", concurrent=True)
 UNROLLED = LoopKind("unrolled", bounded=True)
 VECTORISED = LoopKind("vectorised", bounded=True, innermost=True)
-LOOP_KINDS = {kind.name: kind for kind in (SERIAL, PARALLEL, UNROLLED, VECTORISED)}
+BLOCK = LoopKind("block", concurrent=True)
+"""On a GPU. Any number of them may nest, and together they are the grid."""
+THREAD_X = LoopKind("thread.x", concurrent=True)
+THREAD_Y = LoopKind("thread.y", concurrent=True)
+THREADS = THREAD_X, THREAD_Y
+"""A block is as large as its longest loop of each kind. Neighbours along x share a warp."""
+LOOP_KINDS = {kind.name: kind for kind in (SERIAL, PARALLEL, UNROLLED, VECTORISED, BLOCK, *THREADS)}
 
 
 @dataclass(frozen=True)
@@ -54,7 +60,11 @@ SCRATCH = Scope("scratch")
 """The kernel's workspace. Inside a parallel loop, each thread has its own."""
 LOCAL = Scope("local", max_bytes=16384)
 """Registers, where every access is unrolled or vectorised, and otherwise the stack."""
-SCOPES = {scope.name: scope for scope in (SCRATCH, LOCAL)}
+SHARED = Scope("shared", max_bytes=1 << 20)
+"""The memory of one block of a GPU's threads."""
+SPREAD = Scope("spread", max_bytes=1 << 20)
+"""The registers of a block's threads. Each element must be touched by one thread alone."""
+SCOPES = {scope.name: scope for scope in (SCRATCH, LOCAL, SHARED, SPREAD)}
 
 
 @dataclass(frozen=True)
@@ -230,6 +240,17 @@ def children(statement: Statement) -> tuple[Statement, ...]:
         case For() | While() | Allocate():
             return (statement.body,)
     return ()
+
+
+def map_children(statement: Statement, change: Callable[[Statement], Statement]) -> Statement:
+    match statement:
+        case Block():
+            return Block(tuple(map(change, statement.body)))
+        case If():
+            return If(statement.condition, change(statement.body), change(statement.otherwise))
+        case For() | While() | Allocate():
+            return replace(statement, body=change(statement.body))
+    return statement
 
 
 def statements_in(statement: Statement) -> Iterator[Statement]:

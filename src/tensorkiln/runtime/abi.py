@@ -22,6 +22,15 @@ pointer followed by one word per dimension. Data is dense, row-major and aligned
 The caller fills in the inputs, and the pointer of each output that has no `slot`. For an output
 with a slot, `tk_run` fills in the pointer and dimensions, and the caller may take the memory over
 by zeroing that slot's two words.
+
+A package for a device imports one function from the runtime::
+
+    void tk_device(int64_t *context, int64_t *request);
+
+A request is a word of `Request` and then its operands. The caller sets `DEVICE_STATUS` to -1, and
+the runtime replaces that with 0, or with the number of a failure, once it has done what was asked.
+Requests take effect in order. The manifest's `device_slots` hold the device's addresses, which
+only requests may use, though offsets may be added to them.
 """
 
 from enum import IntEnum
@@ -29,6 +38,7 @@ from enum import IntEnum
 RUN = "tk_run"
 POOL_CREATE = "tk_pool_create"
 POOL_DESTROY = "tk_pool_destroy"
+DEVICE = "tk_device"
 
 OPENMP = "libgomp.so.1"
 """A package that needs this library runs its own parallel loops on OpenMP's threads too."""
@@ -60,4 +70,19 @@ class Context(IntEnum):
     """`DETAIL_WORDS` numbers that a failure's message quotes."""
     ENTROPY = 12
     """Any number. It decides the random numbers for which the model gives no seed."""
+    DEVICE_WEIGHTS = 13
+    """Where the device has its copy of the weights."""
+    DEVICE_STATUS = 14
     SLOTS = 16
+
+
+class Request(IntEnum):
+    RESERVE = 0
+    """A slot and a size: replaces the slot's memory."""
+    UPLOAD = 1
+    DOWNLOAD = 2
+    COPY = 3
+    """Each takes a destination, a source and a size. A download reports any check that failed."""
+    LAUNCH = 4
+    """A position among `Manifest.calls` and one among its `programs`, the blocks of each entry,
+    and then the program's pointers and words."""

@@ -5,7 +5,7 @@ import itertools
 import os
 import struct
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from tensorkiln.base.dtypes import DTYPES, Array
 from tensorkiln.base.errors import InputError, InternalError, PackageError
 from tensorkiln.runtime import abi
+from tensorkiln.runtime.devices.session import LoadedDevice, Session
 from tensorkiln.runtime.library import Library, host_mismatch
 from tensorkiln.runtime.manifest import Manifest, Package, TensorSpec
 from tensorkiln.runtime.memory import address_of, adopt, free
@@ -43,6 +44,7 @@ class _Context:
         self.words[abi.Context.POOL] = pool
         self.words[abi.Context.WEIGHTS] = weights
         self.frame = (ctypes.c_int64 * frame_words)()
+        self.session: Session | None = None
 
     def take_slot(self, slot: int) -> int:
         """Empties a slot. The caller must free the memory that it held."""
@@ -51,9 +53,10 @@ class _Context:
         self.words[position] = self.words[position + 1] = 0
         return allocation
 
-    def free_slots(self) -> None:
-        for allocation in self.words[abi.Context.SLOTS :: 2]:
-            free(allocation)
+    def free_slots(self, but: Container[int]) -> None:
+        for slot, allocation in enumerate(self.words[abi.Context.SLOTS :: 2]):
+            if slot not in but:
+                free(allocation)
 
 
 class _Output:
@@ -95,7 +98,11 @@ class Executable:
             if output.slot is not None
         ]
 
-        library = Library(package.objects, library_files(manifest))
+        self.device = device = LoadedDevice(package) if manifest.has_device else None
+        if device:
+            library = Library(device.host_objects, device=device.server_address)
+        else:
+            library = Library(package.objects, library_files(manifest))
         self._native_run = library.run
         self._pool: int = library.pool_create(threads)
         if not self._pool:
@@ -104,13 +111,14 @@ class Executable:
         self._contexts: list[_Context] = []
         self._idle_contexts: list[_Context] = []
         self._first_draws = itertools.count(step=1 << 38)
-        release = weakref.finalize(self, _release, library, self._pool, self._contexts)
+        release = weakref.finalize(self, _release, library, self._pool, self._contexts, device)
         release.atexit = False  # A daemon thread may still be inside the code at exit.
 
     @property
     def launches(self) -> int:
         """How many kernels have run so far, over all calls and threads."""
-        return sum(context.words[abi.Context.LAUNCHES] for context in self._contexts)
+        on_host = sum(context.words[abi.Context.LAUNCHES] for context in self._contexts)
+        return on_host + (self.device.launches if self.device else 0)
 
     def time_calls(self, feeds: Mapping[str, Any]) -> Array:
         """Runs once, and returns a row of nanoseconds and launches for each of `Manifest.calls`."""
@@ -140,6 +148,8 @@ class Executable:
                 words += output.blank_words
                 results.append(None)
 
+        if self.device:
+            self.device.check_process()
         try:
             context = self._idle_contexts.pop()
         except IndexError:
@@ -147,7 +157,10 @@ class Executable:
         try:
             context.words[abi.Context.CLOCK] = clock
             self._fill_frame(context.frame, 0, *words)
-            if status := self._native_run(context.words, context.frame):
+            status = self._native_run(context.words, context.frame)
+            if context.session:
+                status = context.session.finish(status)
+            if status:
                 raise self._failure(context, status)
             for index, slot, output in self._slot_outputs:
                 results[index] = _take_output(context, slot, output)
@@ -160,6 +173,7 @@ class Executable:
         context = _Context(self.manifest.slots, self._frame_words, self._pool, weights)
         context.words[abi.Context.DRAWS] = next(self._first_draws)
         context.words[abi.Context.ENTROPY] = int.from_bytes(os.urandom(7))
+        context.session = self.device.open_session(context.words) if self.device else None
         self._contexts.append(context)
         return context
 
@@ -187,9 +201,13 @@ def _take_output(context: _Context, slot: int, output: _Output) -> Array:
     return adopt(context.take_slot(slot), data, tuple(shape), output.dtype)
 
 
-def _release(library: Library, pool: int, contexts: list[_Context]) -> None:
+def _release(
+    library: Library, pool: int, contexts: list[_Context], device: LoadedDevice | None
+) -> None:
     # The pool's threads run the library's code, so they must be gone before it is.
     library.pool_destroy(pool)
     for context in contexts:
-        context.free_slots()
+        context.free_slots(but=device.manifest.device_slots if device else ())
     library.close()
+    if device:
+        device.close()

@@ -34,7 +34,10 @@ def host_mismatch(manifest: Manifest) -> str | None:
 class Library:
     """The three functions of `abi.py`, callable until `close`. Calls release the GIL."""
 
-    def __init__(self, objects: Sequence[bytes], shared: Sequence[Path] = ()) -> None:
+    def __init__(
+        self, objects: Sequence[bytes], shared: Sequence[Path] = (), device: int | None = None
+    ) -> None:
+        """`device` is the address of the function that serves a device's requests."""
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         builder = llvm.JITLibraryBuilder().add_current_process()
@@ -42,6 +45,8 @@ class Library:
             builder.add_object_img(image)
         for symbol, address in _imports(objects, shared).items():
             builder.import_symbol(symbol, address)
+        if device:
+            builder.import_symbol(abi.DEVICE, device)
         for symbol in (abi.RUN, abi.POOL_CREATE, abi.POOL_DESTROY):
             builder.export_symbol(symbol)
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
 from tensorkiln.base.dtypes import Array
+from tensorkiln.base.gpu import GPU_KINDS
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,50 @@ class KernelCall:
     nanoseconds: int | None = None
     runner_up: str | None = None
     """What a plan expects of it, and the next best candidate."""
+    on_host_because: str | None = None
+    """In a package for a device, why this kernel is not run there."""
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """A copy between the host and the device, for reports."""
+
+    to: str
+    """`host` or `device`."""
+    type: str
+    tensor: str
+    """The input's name, or the ONNX node that made it."""
+
+
+@dataclass(frozen=True)
+class DeviceEntry:
+    """One function of a device's program."""
+
+    name: str
+    threads: tuple[int, ...]
+    """The size of a block, along x and y."""
+    shared_bytes: int
+
+    def exceeds(self, max_threads: int, shared_bytes: int) -> str | None:
+        if (threads := math.prod(self.threads)) > max_threads:
+            return f"{self.name} has {threads} threads in a block, and the limit is {max_threads}"
+        if self.shared_bytes > shared_bytes:
+            return (
+                f"{self.name} needs {self.shared_bytes} bytes of shared memory, and the limit is "
+                f"{shared_bytes}"
+            )
+        return None
+
+
+@dataclass(frozen=True)
+class DeviceProgram:
+    """A kernel on a device: functions to launch in order, all with the same arguments."""
+
+    entries: tuple[DeviceEntry, ...]
+    pointers: int
+    """How many follow the one to the status words, which the runtime gives."""
+    words: int
+    has_checks: bool
 
 
 @dataclass(frozen=True)
@@ -112,12 +158,21 @@ class Manifest:
     """Empty if each of the model's outputs is a tensor."""
     libraries: tuple[SharedLibrary, ...] = ()
     """Each comes after those that it depends on. `shared_libraries.library_files` finds them."""
+    programs: tuple[DeviceProgram, ...] = ()
+    """One for each of the package's last objects."""
+    device_slots: tuple[int, ...] = ()
+    transfers: tuple[Transfer, ...] = ()
+
+    @property
+    def has_device(self) -> bool:
+        return self.target.get("kind") in GPU_KINDS
 
 
 @dataclass(frozen=True)
 class Package:
     manifest: Manifest
     objects: tuple[bytes, ...]
-    """Relocatable ELF objects that link with each other, libc, libm and its `libraries`."""
+    """Relocatable ELF objects that link with each other, libc, libm and its `libraries`, and then
+    the code of each of its `programs`."""
     weights: Array
     """Bytes, aligned to `abi.ALIGNMENT`."""

@@ -55,6 +55,11 @@ def check_manifest(manifest: Manifest) -> None:
     if manifest.results and sum(x.tensors for x in manifest.results) != len(manifest.outputs):
         raise ValueError("the results do not account for the outputs")
 
+    if any(slot >= manifest.slots or slot in slots for slot in manifest.device_slots):
+        raise ValueError("a slot of the device does not exist, or holds an output")
+    if any(len(entry.threads) != 2 for each in manifest.programs for entry in each.entries):
+        raise ValueError("a block of threads does not have two sizes")
+
     for library in manifest.libraries:
         if not re.fullmatch(r"\w[\w.+-]*", library.soname):
             raise ValueError(f"{library.soname!r} is not the file name of a library")

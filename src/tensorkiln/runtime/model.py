@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorkiln.base import host
-from tensorkiln.base.errors import InternalError, PackageError, TensorkilnError
+from tensorkiln.base.errors import InternalError, TensorkilnError
 from tensorkiln.base.target_syntax import MAX_CORES
 from tensorkiln.runtime.executable import Executable, Runnable
 from tensorkiln.runtime.library import host_mismatch
@@ -20,8 +20,8 @@ from tensorkiln.runtime.results import grouped, output_specs
 class Model:
     """A compiled model, from `tensorkiln.compile` or `tensorkiln.load`.
 
-    It may be run from several threads at once, and after `fork`. One that was compiled for another
-    machine can be saved but not run.
+    It may be run from several threads at once, and on a CPU after `fork`. One that was compiled
+    for another machine can be saved but not run.
     """
 
     def __init__(self, package: Package, threads: int | None = None) -> None:
@@ -38,7 +38,7 @@ class Model:
         self._package = package
         self._threads = int(threads)
         self._executable: Runnable | None = None
-        if host_mismatch(package.manifest) is None:
+        if host_mismatch(package.manifest) is None and not package.manifest.has_device:
             self._executable = Executable(package, self._threads)
 
     @property
@@ -87,9 +87,10 @@ def open_with(model: Model, opener: Callable[[Package, int], Runnable]) -> None:
 def executable_of(model: Model) -> Runnable:
     """Internal: the model's running half, which counts launches and times calls.
 
-    Raises `PackageError` if this machine cannot run the model.
+    A device is opened only now, as compiling needs none. Raises `PackageError` or `DeviceError`
+    if this machine cannot run the model.
     """
     model = model._compiled()
     if model._executable is None:
-        raise PackageError(host_mismatch(model._package.manifest))
+        model._executable = Executable(model._package, model._threads)
     return model._executable

@@ -1,5 +1,6 @@
 """How a tensor expression is computed: checked primitives, their trace, and lowering to loops."""
 
+from tensorkiln.schedule.gpu_steps import bind_blocks, cooperate, reduce_across_threads
 from tensorkiln.schedule.loop_steps import (
     annotate,
     fuse,
@@ -14,10 +15,17 @@ from tensorkiln.schedule.loop_steps import (
     vectorise,
 )
 from tensorkiln.schedule.lower import lower
-from tensorkiln.schedule.placement_steps import compute_at, consume_at, store_at, transform_layout
+from tensorkiln.schedule.placement_steps import (
+    compute_at,
+    consume_at,
+    store_at,
+    transform_layout,
+    widen,
+)
 from tensorkiln.schedule.stage_steps import (
     cache_read,
     cache_write,
+    fuse_reduction,
     inline,
     precompute,
     split_reduction,
@@ -29,17 +37,21 @@ __all__ = [
     "Nest",
     "Schedule",
     "annotate",
+    "bind_blocks",
     "cache_read",
     "cache_write",
     "compute_at",
     "consume_at",
+    "cooperate",
     "fuse",
+    "fuse_reduction",
     "inline",
     "lower",
     "parallel",
     "partition",
     "precompute",
     "prefetch",
+    "reduce_across_threads",
     "reorder",
     "replay",
     "separate_init",
@@ -50,4 +62,5 @@ __all__ = [
     "transform_layout",
     "unroll",
     "vectorise",
+    "widen",
 ]

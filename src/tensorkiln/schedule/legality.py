@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tensorkiln.base.errors import ScheduleError
-from tensorkiln.ir.loops import PARALLEL
+from tensorkiln.ir.loops import BLOCK, PARALLEL, THREADS
 from tensorkiln.schedule.state import Fuse, Nest, Schedule
 
 
@@ -39,6 +39,7 @@ def _check_loops(s: Schedule, nest: Nest) -> None:
         threaded = [loop for loop in around + nest.loops if s.owner(loop).kind(loop) is PARALLEL]
         if len(threaded) > 1:
             raise ScheduleError(f"{' and '.join(threaded)} are both parallel: fuse them instead")
+    _check_bindings(s, nest, around)
     if nest.init_loop and not nest.reduce_loops.isdisjoint(nest.loops[: nest.init_position]):
         raise ScheduleError(f"{nest.name} would be initialised again inside its own reduction")
     for ahead in nest.lookaheads:
@@ -46,6 +47,25 @@ def _check_loops(s: Schedule, nest: Nest) -> None:
             raise ScheduleError(f"{ahead.at} is {nest.kind(ahead.at).name}, and holds no prefetch")
         if ahead.over not in s.down_to(ahead.at):
             raise ScheduleError(f"the prefetch in {ahead.at} is not inside {ahead.over}")
+
+
+def _check_bindings(s: Schedule, nest: Nest, around: tuple[str, ...]) -> None:
+    """Threads then exchange data only between thread loops, where a barrier is safe."""
+    own = [nest.kind(loop) for loop in nest.loops if nest.kind(loop) in (BLOCK, *THREADS)]
+    if twice := [kind.name for kind in THREADS if own.count(kind) > 1]:
+        raise ScheduleError(f"{nest.name} has two {twice[0]} loops: fuse them instead")
+    if BLOCK in own[own.count(BLOCK) :] or (around and BLOCK in own):
+        raise ScheduleError("blocks must be bound at the top level, and outside the threads")
+    if not around:
+        return
+    host = s.owner(around[-1])
+    later = {host.kind(loop) for loop in host.loops[host.loops.index(around[-1]) + 1 :]}
+    if BLOCK in later:
+        raise ScheduleError(f"{nest.name} must be inside every block loop of {host.name}")
+    if (own or later.intersection(THREADS)) and any(s.owner(x).kind(x) in THREADS for x in around):
+        raise ScheduleError(
+            f"{nest.name} must be outside every thread loop, or inside all and with none of its own"
+        )
 
 
 def _is_inside(s: Schedule, nest: Nest, loop: str) -> bool:

@@ -140,6 +140,7 @@ class _Lowering:
             if nest.computed_at == loop and not nest.follows:
                 region = region_of(body, nest.outputs, facts)
                 if region is not None:
+                    region = region.widened(nest.least_extents, nest.outputs[0].shape, facts)
                     body = block([self.stage(nest, region, facts), body])
                     body = body if nest.stored_at else self.allocate(nest, region, body)
         for nest in nests:

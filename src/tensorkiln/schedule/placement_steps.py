@@ -8,6 +8,7 @@ from tensorkiln.base.errors import ScheduleError
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.loops import SCOPES
 from tensorkiln.ir.tensor import Tensor
+from tensorkiln.schedule.loop_steps import check_positive
 from tensorkiln.schedule.state import Nest, Schedule
 from tensorkiln.schedule.trace import primitive
 
@@ -36,6 +37,22 @@ def compute_at(s: Schedule, stage: str, loop: str) -> None:
     """
     _internal(s, stage)
     _attach(s, stage, loop, follows=False)
+
+
+@primitive
+def widen(s: Schedule, stage: str, extents: Sequence[int]) -> None:
+    """Has a stage compute a box of at least these extents, as far as its tensor reaches.
+
+    Where the tensor is padded to whole tiles, the stage then has no tails though its reader has.
+    """
+    nest = s.nest(stage)
+    if not nest.computed_at or nest.follows:
+        raise ScheduleError(f"{stage} is not computed at a loop of its readers")
+    if len(extents) != len(nest.axes):
+        raise ScheduleError(f"{stage} has {len(nest.axes)} axes")
+    for extent in extents:
+        check_positive("extent", extent)
+    s.update(nest, least_extents=tuple(extents))
 
 
 @primitive

@@ -5,7 +5,7 @@ It reads the lowered loops themselves, so it holds for whatever steps made them.
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TypeAlias
@@ -31,6 +31,16 @@ class Region:
     @classmethod
     def whole(cls, shape: Shape) -> Region:
         return cls((0,) * len(shape), shape)
+
+    def widened(self, least: Sequence[int], shape: Shape, facts: Facts) -> Region:
+        extents = list(self.extents)
+        for axis, wanted in enumerate(least):
+            if wanted > 1:
+                extent, room = extents[axis], shape[axis] - self.origin[axis]
+                extent = wanted if ceiling(extent) <= wanted else maximum(extent, wanted)
+                fits = is_nonnegative(room - extent, facts)
+                extents[axis] = extent if fits else minimum(extent, room)
+        return Region(self.origin, tuple(extents))
 
     def capacity(self, shape: Shape) -> Region:
         """A box around this one whose extents depend on no loop: what a buffer must hold."""

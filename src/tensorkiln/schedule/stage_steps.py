@@ -9,7 +9,7 @@ from typing import Any
 from tensorkiln.base.errors import ScheduleError
 from tensorkiln.ir.bounds import is_nonnegative
 from tensorkiln.ir.expr import Expr, Load
-from tensorkiln.ir.index import ceil_div, minimum, variable
+from tensorkiln.ir.index import ceil_div, minimum, product, unravel, variable
 from tensorkiln.ir.node import Rewriter, Substitution, substitute
 from tensorkiln.ir.tensor import Stage, Tensor, compute
 from tensorkiln.schedule.loop_steps import check_positive, check_unclaimed
@@ -91,6 +91,21 @@ def cache_write(s: Schedule, stage: str) -> str:
     copier = replace(nest, values=copied, reduce_axes=(), reducer=None, limits=())
     s.nests[stage] = copier.with_root_loops()
     return work.name
+
+
+@primitive
+def fuse_reduction(s: Schedule, stage: str) -> str:
+    """Merges a stage's reduction axes into one, for `split_reduction`. Returns its loop."""
+    nest = s.nest(stage)
+    _check_untouched(s, nest)
+    if not nest.reducer or nest.limits:
+        raise ScheduleError(f"{stage} is not a reduction, or is part of a split one")
+    extents = [axis.extent for axis in nest.reduce_axes]
+    whole = variable(nest.reduce_axes[0].name, product(extents))
+    place = Substitution(dict(zip(nest.reduce_axes, unravel(whole.value, extents), strict=True)))
+    values = tuple(map(place, nest.values))
+    s.nests[stage] = replace(nest, values=values, reduce_axes=(whole,)).with_root_loops()
+    return s.nest(stage).reduce_roots[0]
 
 
 @primitive

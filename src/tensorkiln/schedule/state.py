@@ -74,6 +74,8 @@ class Nest:
     """The loop that it runs in, or None at the top level."""
     follows: bool = False
     """Whether it runs after that loop's body, as a consumer, and not before it."""
+    least_extents: tuple[int, ...] = ()
+    """For each axis, how much it computes there even if less is read."""
     stored_at: str | None = None
     """The loop that holds its buffer, if that is not where it is computed."""
     scope: Scope = SCRATCH

@@ -2,8 +2,9 @@
 
 from tensorkiln.strategy.algorithm import Algorithm
 from tensorkiln.strategy.cpu import CPU_ALGORITHMS
+from tensorkiln.strategy.gpu import GPU_ALGORITHMS
 from tensorkiln.strategy.problem import Problem
 
-ALGORITHMS: dict[str, Algorithm] = {algorithm.name: algorithm for algorithm in CPU_ALGORITHMS}
+ALGORITHMS: dict[str, Algorithm] = {each.name: each for each in (*CPU_ALGORITHMS, *GPU_ALGORITHMS)}
 
 __all__ = ["ALGORITHMS", "Algorithm", "Problem"]

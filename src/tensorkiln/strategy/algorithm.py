@@ -23,7 +23,7 @@ Sizer: TypeAlias = Callable[[Index], int]
 class Algorithm(ABC):
     name: str
     """An identifier. It starts the symbol of each of its kernels."""
-    target_kind = "llvm"
+    target_kinds: tuple[str, ...] = ("llvm",)
 
     @abstractmethod
     def applies(self, problem: Problem) -> bool:
@@ -41,6 +41,10 @@ class Algorithm(ABC):
 
     def natural_layout(self, problem: Problem) -> Layout | None:
         """The layout that it writes its one output in most cheaply. None means the plain one."""
+        return None
+
+    def on_host_because(self, problem: Problem) -> str | None:
+        """For a target with a device, the reason if the kernel is not run there."""
         return None
 
     def alternatives(self, problem: Problem) -> Mapping[str, Compute]:

@@ -46,7 +46,7 @@ def candidates(problem: Problem, any_layout: bool) -> tuple[Candidate, ...]:
     """The ways to solve a problem, cheapest first, with other output layouts if those are free."""
     found = []
     for algorithm in ALGORITHMS.values():
-        if algorithm.target_kind == problem.target.kind and algorithm.applies(problem):
+        if problem.target.kind in algorithm.target_kinds and algorithm.applies(problem):
             variants = [problem]
             if any_layout and (natural := algorithm.natural_layout(problem)):
                 variants.append(replace(problem, output_layouts=(natural,)))

@@ -21,7 +21,8 @@ _MOST_TIES = 1e-3
 
 
 def unscheduled(workload: Workload, target: Target) -> KernelRequest:
-    """The operators' own definitions as plain loops, in plain layouts."""
+    """The operators' own definitions as plain loops, in plain layouts, on the target's CPU."""
+    target = Target({"kind": "llvm", "mtriple": target.cpu.triple}) if target.gpu else target
     expression = workload.reference
     sides = (expression.inputs, expression.outputs)
     layouts = (tuple(Layout.plain(tensor.rank) for tensor in side) for side in sides)

@@ -22,6 +22,7 @@ from tensorkiln.ir.tensor import Tensor
 from tensorkiln.ops.host import ALIAS, KERNEL
 from tensorkiln.runtime.manifest import Package
 from tensorkiln.strategy import Problem
+from tensorkiln.strategy.select import candidates
 from tensorkiln.tuning.operands import seeded_operands, sizer
 from tensorkiln.tuning.trial import Noise, Timing, Trial
 
@@ -202,5 +203,6 @@ def _fixture(b: Builder, result: Value, target: Target) -> Specimen:
     body = b.finish([result])
     workload, _ = Workload.of(Node(KERNEL, body.inputs, subgraphs=(body,)))
     plain = (Layout.plain(result.rank),)
-    request = KernelRequest(Problem(workload, target, plain * len(body.inputs), plain), "generic")
+    problem = Problem(workload, target, plain * len(body.inputs), plain)
+    request = KernelRequest(*candidates(problem, False)[0].choice)
     return Specimen(request, (), build_kernels([request])[request])

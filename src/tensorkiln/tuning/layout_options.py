@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from tensorkiln.base.target import Target
+from tensorkiln.codegen.gpu.statements import VECTOR
 from tensorkiln.graph.ir import Graph, Node, Value
 from tensorkiln.graph.operator import Kind
 from tensorkiln.graph.workload import Workload
@@ -15,7 +16,7 @@ from tensorkiln.ir.layout import Layout
 from tensorkiln.strategy import Problem
 from tensorkiln.strategy.cpu.machine import Machine
 from tensorkiln.strategy.libraries import libraries_for
-from tensorkiln.strategy.select import Choice, Selection
+from tensorkiln.strategy.select import Choice, Selection, candidates
 from tensorkiln.tuning.space import plausible_algorithms
 
 _WINDOWS = ("conv", "integer_conv", "pool")
@@ -27,8 +28,8 @@ def default_choices(fused: Graph, selection: Selection, target: Target) -> dict[
     for node, origin in selection.origins.items():
         if origin in top:
             sides = (tuple(x.type.layout for x in side) for side in (node.inputs, node.outputs))
-            copy = Choice(Problem(Workload.of(origin)[0], target, *sides), "generic")
-            choices[origin] = selection.choices.get(node, copy)
+            problem = Problem(Workload.of(origin)[0], target, *sides)
+            choices[origin] = selection.choices.get(node) or candidates(problem, False)[0].choice
     return choices
 
 
@@ -46,7 +47,10 @@ def find_images(choices: Mapping[Node, Choice]) -> set[Value]:
 
 def image_layouts(image: Value, target: Target) -> list[Layout]:
     """Channels last, and in blocks of one vector and of two."""
-    lanes, channels = Machine.of(target).lanes(image.dtype), image.shape[1]
+    lanes, channels = (
+        VECTOR if target.gpu else Machine.of(target).lanes(image.dtype),
+        image.shape[1],
+    )
     blocks = [n for n in (lanes, 2 * lanes) if isinstance(channels, int) and n < channels]
     return [
         Layout.channels_last(image.rank),

@@ -1,0 +1,1 @@
+"""The loop IR as OpenCL C or CUDA C."""

@@ -1,0 +1,1 @@
+"""Runs the part of a package that is for a device."""

@@ -1,0 +1,142 @@
+"""An NVIDIA GPU, through the driver API in cuda-bindings."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from tensorkiln.base.errors import DeviceError
+from tensorkiln.runtime.devices.driver import POISON, Driver, Stopwatch
+from tensorkiln.runtime.manifest import DeviceEntry, DeviceProgram
+
+_STREAM = 0
+"""The default one, which the plain copies are ordered with."""
+
+
+def open_driver() -> Driver:
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise DeviceError(
+            f"The target cuda needs cuda-bindings: pip install 'tensorkiln[cuda]'. ({error})"
+        ) from None
+    try:
+        (status,) = driver.cuInit(0)
+    except (RuntimeError, OSError):
+        raise DeviceError(
+            "This machine has no NVIDIA driver, so it can compile for cuda but not run it."
+        ) from None
+    if status:
+        raise DeviceError(f"The NVIDIA driver finds no GPU that it can use: {status.name}.")
+    return _Cuda(driver)
+
+
+class _Cuda(Driver):
+    def __init__(self, api: Any) -> None:
+        self._api, self.name = api, "The GPU"
+        device = self._checked(api.cuDeviceGet(0))
+        self.name = self._checked(api.cuDeviceGetName(256, device)).partition(b"\0")[0].decode()
+
+        def attribute(name: str) -> int:
+            key = getattr(api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return int(self._checked(api.cuDeviceGetAttribute(key, device)))
+
+        self.max_threads = attribute("MAX_THREADS_PER_BLOCK")
+        self.shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK")
+        self._arch = tuple(attribute(f"COMPUTE_CAPABILITY_{x}") for x in ("MAJOR", "MINOR"))
+        self._context = self._checked(api.cuDevicePrimaryCtxRetain(device))
+
+    def _checked(self, reply: tuple[Any, ...]) -> Any:
+        if reply[0]:
+            raise DeviceError(f"{self.name} failed: {reply[0].name}.")
+        return reply[-1]
+
+    def _enter(self) -> Any:
+        """Each thread has its own current context, and another library may have changed it."""
+        self._checked(self._api.cuCtxSetCurrent(self._context))
+        return self._api
+
+    @contextmanager
+    def load(
+        self, target: Mapping[str, Any], programs: Sequence[DeviceProgram], code: Sequence[bytes]
+    ) -> Iterator[Mapping[str, Any]]:
+        major, minor = self._arch
+        offered = [f"sm_{major}{older}" for older in range(minor + 1)]
+        if target.get("arch") not in offered:
+            raise DeviceError(
+                f"The package is for {target.get('arch')}, and {self.name} is {offered[-1]}. "
+                f"Compile the model with the target 'cuda -arch={offered[-1]}'."
+            )
+        api, functions = self._enter(), {}
+        with ExitStack() as modules:
+            for program, cubin in zip(programs, code, strict=True):
+                module = self._checked(api.cuModuleLoadData(cubin))
+                modules.callback(self._unload, module)
+                for entry in program.entries:
+                    found = api.cuModuleGetFunction(module, entry.name.encode())
+                    functions[entry.name] = self._checked(found)
+            yield functions
+
+    def _unload(self, module: Any) -> None:
+        self._enter().cuModuleUnload(module)
+
+    def allocate(self, size: int) -> int:
+        api = self._enter()
+        reply = api.cuMemAlloc(size)
+        if reply[0] == api.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise self.out_of_memory(size)
+        address = int(self._checked(reply))
+        self._checked(api.cuMemsetD8(address, POISON, size))
+        return address
+
+    def free(self, address: int) -> None:
+        self.finish()
+        self._checked(self._api.cuMemFree(address))
+
+    def upload(self, destination: int, source: int, size: int) -> None:
+        self._checked(self._enter().cuMemcpyHtoD(destination, source, size))
+
+    def download(self, destination: int, source: int, size: int) -> None:
+        self._checked(self._enter().cuMemcpyDtoH(destination, source, size))
+
+    def copy(self, destination: int, source: int, size: int) -> None:
+        self._checked(self._enter().cuMemcpyDtoD(destination, source, size))
+
+    def launch(
+        self,
+        grids: Sequence[tuple[Any, DeviceEntry, int]],
+        pointers: Sequence[int],
+        words: Sequence[int],
+        timed: bool,
+    ) -> Stopwatch | None:
+        api, count = self._enter(), len(pointers) + len(words)
+        values = (ctypes.c_int64 * count)(*pointers, *words)
+        first = ctypes.addressof(values)
+        places = (ctypes.c_void_p * count)(*range(first, first + 8 * count, 8))
+        start = self._mark() if timed else None
+        for function, entry, blocks in grids:
+            sizes = blocks, 1, 1, *entry.threads, 1
+            self._checked(
+                api.cuLaunchKernel(function, *sizes, 0, _STREAM, ctypes.addressof(places), 0)
+            )
+        if not timed:
+            return None
+        end = self._mark()
+
+        def nanoseconds() -> int:
+            milliseconds = self._checked(api.cuEventElapsedTime(start, end))
+            for event in (start, end):
+                api.cuEventDestroy(event)
+            return round(1e6 * float(milliseconds))
+
+        return nanoseconds
+
+    def _mark(self) -> Any:
+        event = self._checked(self._api.cuEventCreate(0))
+        self._checked(self._api.cuEventRecord(event, _STREAM))
+        return event
+
+    def finish(self) -> None:
+        self._checked(self._enter().cuStreamSynchronize(_STREAM))

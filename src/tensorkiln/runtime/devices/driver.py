@@ -1,0 +1,91 @@
+"""What the runtime needs of a device."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeAlias
+
+from tensorkiln.base.errors import DeviceError
+from tensorkiln.runtime.manifest import DeviceEntry, DeviceProgram
+
+POISON = 0xFF
+"""Fills new memory. It is NaN in every float type, so an element that nothing wrote shows."""
+
+Stopwatch: TypeAlias = Callable[[], int]
+"""Gives the nanoseconds that some launches took, once they have finished."""
+
+_drivers: dict[str, tuple[int, Driver]] = {}
+_opening = threading.Lock()
+
+
+class Driver(ABC):
+    """One device with one queue, which any thread may use. Every fault is a `DeviceError`."""
+
+    name: str
+    max_threads: int
+    shared_bytes: int
+
+    @abstractmethod
+    def load(
+        self, target: Mapping[str, Any], programs: Sequence[DeviceProgram], code: Sequence[bytes]
+    ) -> AbstractContextManager[Mapping[str, Any]]:
+        """Each entry's function, by name."""
+
+    @abstractmethod
+    def allocate(self, size: int) -> int:
+        """An address, to which offsets may be added. The memory holds `POISON`."""
+
+    @abstractmethod
+    def free(self, address: int) -> None: ...
+
+    @abstractmethod
+    def upload(self, destination: int, source: int, size: int) -> None:
+        """The host may change the source as soon as it returns."""
+
+    @abstractmethod
+    def download(self, destination: int, source: int, size: int) -> None:
+        """Returns once the data is there."""
+
+    @abstractmethod
+    def copy(self, destination: int, source: int, size: int) -> None: ...
+
+    @abstractmethod
+    def launch(
+        self,
+        grids: Sequence[tuple[Any, DeviceEntry, int]],
+        pointers: Sequence[int],
+        words: Sequence[int],
+        timed: bool,
+    ) -> Stopwatch | None:
+        """Queues each function on so many blocks."""
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Waits for all that is queued."""
+
+    def out_of_memory(self, size: int) -> DeviceError:
+        return DeviceError(
+            f"{self.name} has too little memory for another {size:,} bytes. Use a smaller batch, "
+            "or free the memory that other models and programs hold."
+        )
+
+
+def driver_for(kind: str) -> Driver:
+    """The one of this process. Raises `DeviceError` if there is no such device."""
+    if kind not in _drivers:
+        with _opening:
+            if kind not in _drivers:
+                module = importlib.import_module(f"{__package__}.{kind}")
+                _drivers[kind] = os.getpid(), module.open_driver()
+    process, driver = _drivers[kind]
+    if process != os.getpid():
+        raise DeviceError(
+            f"The {kind} device was opened before this process was forked, and drivers do not "
+            "survive that. Start processes with the method 'spawn'."
+        )
+    return driver

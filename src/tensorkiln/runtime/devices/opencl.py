@@ -1,0 +1,178 @@
+"""An OpenCL device, through pyopencl."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import os
+import struct
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import numpy as np
+
+from tensorkiln.base.errors import DeviceError
+from tensorkiln.base.text import quote_all
+from tensorkiln.runtime.devices.driver import POISON, Driver, Stopwatch
+from tensorkiln.runtime.manifest import DeviceEntry, DeviceProgram
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+CHOICE = "TENSORKILN_OPENCL_DEVICE"
+
+_OFFSET_BITS = 40
+"""An address is the number of a buffer, above an offset into it."""
+_word = struct.Struct("q").pack
+
+
+def open_driver() -> Driver:
+    try:
+        import pyopencl as cl
+    except ImportError as error:
+        raise DeviceError(
+            f"The target opencl needs pyopencl: pip install 'tensorkiln[opencl]'. ({error})"
+        ) from None
+    try:
+        found = {f"{x.name} ({p.name})": x for p in cl.get_platforms() for x in _devices(cl, p)}
+    except cl.Error:
+        found = {}
+    if not found:
+        raise DeviceError(
+            "This machine has no OpenCL platform with a device. Install the GPU's driver, or to "
+            "run on the CPU, PoCL: apt-get install pocl-opencl-icd."
+        )
+    wanted = os.environ.get(CHOICE, "")
+    names = [name for name in found if wanted.lower() in name.lower()]
+    if not names:
+        raise DeviceError(f"{CHOICE} is {wanted!r}, and the devices are {quote_all(found)}.")
+    name = max(names, key=lambda name: bool(found[name].type & cl.device_type.GPU))
+    return _OpenCl(cl, name, found[name])
+
+
+def _devices(cl: Any, platform: Any) -> list[Any]:
+    try:
+        return list(platform.get_devices())
+    except cl.Error:  # A vendor's library is installed, and its hardware is not.
+        return []
+
+
+def _reported(
+    method: Callable[Concatenate[_OpenCl, P], R],
+) -> Callable[Concatenate[_OpenCl, P], R]:
+    @functools.wraps(method)
+    def checked(self: _OpenCl, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            return method(self, *args, **kwargs)
+        except self.cl.Error as error:
+            raise DeviceError(f"{self.name} failed: {error}") from None
+
+    return checked
+
+
+class _OpenCl(Driver):
+    def __init__(self, cl: Any, name: str, device: Any) -> None:
+        self.cl, self.name, self._device = cl, name, device
+        self.max_threads, self.shared_bytes = device.max_work_group_size, device.local_mem_size
+        self._buffers: dict[int, Any] = {}
+        self._numbers = itertools.count(1)
+        self._launching = threading.Lock()
+        """A function holds its arguments until it is queued."""
+        self._connect()
+
+    @_reported
+    def _connect(self) -> None:
+        self._context = self.cl.Context([self._device])
+        profiling = self.cl.command_queue_properties.PROFILING_ENABLE
+        self._queue = self.cl.CommandQueue(self._context, properties=profiling)
+
+    @contextmanager
+    def load(
+        self, target: Mapping[str, Any], programs: Sequence[DeviceProgram], code: Sequence[bytes]
+    ) -> Iterator[Mapping[str, Any]]:
+        names = [entry.name for program in programs for entry in program.entries]
+        yield self._build(b"".join(code).decode(), names) if names else {}
+
+    @_reported
+    def _build(self, source: str, names: Sequence[str]) -> Mapping[str, Any]:
+        cl, device = self.cl, self._device
+        if "cl_khr_fp64" in source and "cl_khr_fp64" not in device.extensions:
+            raise DeviceError(f"The model computes in float64, which {self.name} does not have.")
+        is_exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(is_exact)]
+        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+            # Drivers keep caches of their own.
+            program = cl.Program(self._context, source).build(options, cache_dir=False)
+        return {name: cl.Kernel(program, name) for name in names}
+
+    @_reported
+    def allocate(self, size: int) -> int:
+        cl = self.cl
+        if size > min(self._device.max_mem_alloc_size, 1 << _OFFSET_BITS):
+            raise self.out_of_memory(size)
+        try:
+            buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size)
+            cl.enqueue_fill_buffer(self._queue, buffer, np.uint8(POISON), 0, size).wait()
+        except cl.MemoryError:
+            raise self.out_of_memory(size) from None
+        number = next(self._numbers)
+        self._buffers[number] = buffer
+        return number << _OFFSET_BITS
+
+    def free(self, address: int) -> None:
+        del self._buffers[address >> _OFFSET_BITS]  # Queued work keeps it alive.
+
+    def _place(self, address: int) -> tuple[Any, int]:
+        number, offset = divmod(address, 1 << _OFFSET_BITS)
+        return self._buffers[number], offset
+
+    @_reported
+    def upload(self, destination: int, source: int, size: int) -> None:
+        buffer, offset = self._place(destination)
+        self.cl.enqueue_copy(self._queue, buffer, _host(source, size), dst_offset=offset)
+
+    @_reported
+    def download(self, destination: int, source: int, size: int) -> None:
+        buffer, offset = self._place(source)
+        self.cl.enqueue_copy(self._queue, _host(destination, size), buffer, src_offset=offset)
+
+    @_reported
+    def copy(self, destination: int, source: int, size: int) -> None:
+        (to, at), (buffer, offset) = self._place(destination), self._place(source)
+        self.cl.enqueue_copy(
+            self._queue, to, buffer, byte_count=size, src_offset=offset, dst_offset=at
+        )
+
+    @_reported
+    def launch(
+        self,
+        grids: Sequence[tuple[Any, DeviceEntry, int]],
+        pointers: Sequence[int],
+        words: Sequence[int],
+        timed: bool,
+    ) -> Stopwatch | None:
+        arguments = []
+        for buffer, offset in map(self._place, pointers):
+            arguments += buffer, _word(offset)
+        arguments += map(_word, words)
+        events = []
+        with self._launching:
+            for function, entry, blocks in grids:
+                for position, argument in enumerate(arguments):
+                    function.set_arg(position, argument)
+                x, y = entry.threads
+                grid = (blocks * x, y)
+                events.append(self.cl.enqueue_nd_range_kernel(self._queue, function, grid, (x, y)))
+        return (lambda: sum(x.profile.end - x.profile.start for x in events)) if timed else None
+
+    @_reported
+    def finish(self) -> None:
+        self._queue.finish()
+
+
+def _host(address: int, size: int) -> Any:
+    return (ctypes.c_char * size).from_address(address)

@@ -1,0 +1,187 @@
+"""Serves the requests that a package's host program makes of its device. `abi.py` defines them."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from tensorkiln.base.errors import DeviceError, PackageError
+from tensorkiln.runtime import abi
+from tensorkiln.runtime.abi import Context, Request
+from tensorkiln.runtime.devices.driver import Stopwatch, driver_for
+from tensorkiln.runtime.manifest import Package
+from tensorkiln.runtime.memory import address_of
+
+_Words = ctypes.POINTER(ctypes.c_int64)
+_Server = ctypes.CFUNCTYPE(None, ctypes.c_void_p, _Words)
+_Status = ctypes.c_int64 * (1 + abi.DETAIL_WORDS)
+"""The number of the first check that failed, and its details."""
+_MOST_BLOCKS = (1 << 31) - 1
+
+
+class LoadedDevice:
+    """A package's programs and weights on its device, which all its calls share."""
+
+    def __init__(self, package: Package) -> None:
+        manifest = self.manifest = package.manifest
+        self.driver = driver = driver_for(manifest.target["kind"])
+        if len(manifest.programs) > len(package.objects):
+            raise PackageError("The package lacks the code of its device.")
+        for entry in (entry for program in manifest.programs for entry in program.entries):
+            if excess := entry.exceeds(driver.max_threads, driver.shared_bytes):
+                raise DeviceError(
+                    f"On {driver.name}, {excess}. Compile the model with "
+                    f"-max-threads-per-block={min(driver.max_threads, 1024)} "
+                    f"-max-shared-memory-per-block={driver.shared_bytes}."
+                )
+        first = len(package.objects) - len(manifest.programs)
+        self.host_objects = package.objects[:first]
+        with ExitStack() as held:
+            self.functions: Mapping[str, Any] = held.enter_context(
+                driver.load(manifest.target, manifest.programs, package.objects[first:])
+            )
+            self.weights = driver.allocate(package.weights.nbytes + abi.ALIGNMENT)
+            held.callback(driver.free, self.weights)
+            if package.weights.nbytes:
+                driver.upload(self.weights, address_of(package.weights), package.weights.nbytes)
+            self._held = held.pop_all()
+        self._process = os.getpid()
+        self._sessions: dict[int, Session] = {}
+        self._server = _Server(self._serve)
+        self.server_address = ctypes.cast(self._server, ctypes.c_void_p).value
+
+    @property
+    def launches(self) -> int:
+        return sum(session.launches for session in list(self._sessions.values()))
+
+    def open_session(self, context: ctypes.Array[ctypes.c_int64]) -> Session:
+        session = self._sessions[ctypes.addressof(context)] = Session(self, context)
+        return session
+
+    def check_process(self) -> None:
+        driver_for(self.manifest.target["kind"])
+
+    def _serve(self, context: int, request: Any) -> None:
+        self._sessions[context].serve(request)
+
+    def close(self) -> None:
+        if self._process == os.getpid():
+            with suppress(DeviceError), self._held:  # A device that has failed frees nothing.
+                while self._sessions:
+                    self._sessions.popitem()[1].close()
+
+
+class Session:
+    """The device's side of one context."""
+
+    def __init__(self, device: LoadedDevice, context: ctypes.Array[ctypes.c_int64]) -> None:
+        self._device, self._driver, self._context = device, device.driver, context
+        self.launches = 0
+        """Of kernels that the device was really given."""
+        self._status = self._driver.allocate(abi.ALIGNMENT)
+        self._clear_status()
+        self._may_have_failed = False
+        self._error: BaseException | None = None
+        self._stopwatches: list[tuple[int, Stopwatch]] = []
+        context[Context.DEVICE_WEIGHTS] = device.weights
+
+    def serve(self, request: Any) -> None:
+        """An exception cannot cross native code, so it waits for `finish`."""
+        try:
+            kind, status = request[0], 0
+            if kind == Request.LAUNCH:
+                self._launch(request)
+            elif kind == Request.RESERVE:
+                self._reserve(request[1], request[2])
+            else:
+                status = self._transfer(kind, *request[1:4])
+            self._context[Context.DEVICE_STATUS] = status
+        except BaseException as error:
+            self._error = error
+
+    def finish(self, status: int) -> int:
+        """Ends a call that returned this status. A check that failed on the device came first."""
+        error, stopwatches, self._error, self._stopwatches = (
+            self._error,
+            self._stopwatches,
+            None,
+            [],
+        )
+        self._driver.finish()
+        status = self._failed_check() or status
+        if error:
+            raise error
+        if status < 0:
+            raise DeviceError("The run was interrupted.")
+        for call, stopwatch in stopwatches:
+            self._clock(call)[0] += stopwatch()
+        return status
+
+    def _clock(self, call: int) -> Any:
+        return ctypes.cast(self._context[Context.CLOCK] + 16 * call, _Words)
+
+    def _launch(self, request: Any) -> None:
+        call, program = request[1], self._device.manifest.programs[request[2]]
+        first = 3 + len(program.entries)
+        middle = first + program.pointers
+        grids = [
+            (self._device.functions[entry.name], entry, blocks)
+            for entry, blocks in zip(program.entries, request[3:first], strict=True)
+            if blocks > 0
+        ]
+        if not grids:
+            return
+        if any(blocks > _MOST_BLOCKS for *_, blocks in grids):
+            raise DeviceError(f"{grids[0][1].name} needs more blocks than a GPU can launch.")
+        pointers = [self._status, *(address or self._status for address in request[first:middle])]
+        words, timed = request[middle : middle + program.words], self._context[Context.CLOCK]
+        self._may_have_failed |= program.has_checks
+        if stopwatch := self._driver.launch(grids, pointers, words, bool(timed)):
+            self._stopwatches.append((call, stopwatch))
+            self._clock(call)[1] += 1
+        self.launches += 1
+
+    def _reserve(self, slot: int, size: int) -> None:
+        context, position = self._context, Context.SLOTS + 2 * slot
+        old, context[position], context[position + 1] = context[position], 0, 0
+        if old:
+            self._driver.free(old)
+        capacity = (size // abi.ALIGNMENT + 1) * abi.ALIGNMENT
+        context[position] = self._driver.allocate(capacity)
+        context[position + 1] = capacity
+
+    def _transfer(self, kind: int, destination: int, source: int, size: int) -> int:
+        driver, status = self._driver, 0
+        if kind == Request.DOWNLOAD:
+            status = self._failed_check()
+            if size:
+                driver.download(destination, source, size)
+            # The next kernel on the host is not charged for the wait.
+            self._context[Context.LAP_START] = time.monotonic_ns()
+        elif size:
+            (driver.upload if kind == Request.UPLOAD else driver.copy)(destination, source, size)
+        return status
+
+    def _failed_check(self) -> int:
+        if not self._may_have_failed:
+            return 0
+        status = _Status()
+        self._driver.download(ctypes.addressof(status), self._status, ctypes.sizeof(status))
+        if status[0]:
+            self._context[Context.DETAILS : Context.DETAILS + abi.DETAIL_WORDS] = status[1:]
+            self._clear_status()
+        self._may_have_failed = False
+        return int(status[0])
+
+    def _clear_status(self) -> None:
+        zeros = _Status()
+        self._driver.upload(self._status, ctypes.addressof(zeros), ctypes.sizeof(zeros))
+
+    def close(self) -> None:
+        slots = (self._context[Context.SLOTS + 2 * n] for n in self._device.manifest.device_slots)
+        for address in filter(None, (self._status, *slots)):
+            self._driver.free(address)

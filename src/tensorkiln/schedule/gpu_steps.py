@@ -1,0 +1,56 @@
+"""What a GPU's schedules do again and again, made of the primitives.
+
+No step places a barrier: the back end puts one wherever threads exchange data.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tensorkiln.ir.loops import BLOCK, SHARED, THREAD_X, THREAD_Y
+from tensorkiln.schedule.loop_steps import annotate, fuse, split
+from tensorkiln.schedule.placement_steps import compute_at, store_at
+from tensorkiln.schedule.stage_steps import fuse_reduction, split_reduction
+from tensorkiln.schedule.state import Schedule
+
+_LAST_TERMS = 8
+"""What the one thread that finishes a reduction adds up."""
+
+
+def bind_blocks(s: Schedule, loops: Sequence[str]) -> None:
+    for loop in loops:
+        annotate(s, loop, BLOCK.name)
+
+
+def cooperate(s: Schedule, loops: Sequence[str], threads_x: int, threads_y: int = 1) -> str:
+    """Deals the iterations of adjacent loops out to a block's threads, neighbour to neighbour.
+
+    Returns the loop over each thread's turns.
+    """
+    turns, x = split(s, fuse(s, loops), threads_x)
+    annotate(s, x, THREAD_X.name)
+    if threads_y > 1:
+        turns, y = split(s, turns, threads_y)
+        annotate(s, y, THREAD_Y.name)
+    return turns
+
+
+def reduce_across_threads(
+    s: Schedule, stage: str, loop: str, threads_x: int, rows: tuple[int, int] | None = None
+) -> None:
+    """Computes a reduction at `loop` by a tree in shared memory, for any reducer.
+
+    The threads along x share each element's terms. `rows` is an axis of the result, and how many
+    threads along y share that.
+    """
+    terms, levels = fuse_reduction(s, stage), list[str]()
+    for width in (threads_x, _LAST_TERMS) if threads_x > 2 * _LAST_TERMS else (threads_x,):
+        levels.append(split_reduction(s, terms, width, "inner"))
+    for name in (stage, *reversed(levels)):
+        compute_at(s, name, loop)
+        store_at(s, name, scope=SHARED.name)
+        elements = s.nest(name).spatial_roots
+        if name != stage:
+            annotate(s, elements[-1], THREAD_X.name)
+        if rows:
+            annotate(s, split(s, elements[rows[0]], rows[1])[1], THREAD_Y.name)

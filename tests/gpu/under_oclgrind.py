@@ -1,0 +1,25 @@
+"""Runs every small layer, or one with a fault planted: `oclgrind python -m` this `[FAULT]`."""
+
+import sys
+
+import tensorkiln as tk
+from tensorkiln.codegen.gpu import statements
+from tensorkiln.ir.expr import TRUE
+from tensorkiln.strategy.gpu import tiles
+from tests.gpu.launching import check_schedule, launch
+from tests.gpu.layers import LAYERS, scheduled
+from tests.support.kernels import random_inputs
+
+if __name__ == "__main__":
+    target, fault = tk.Target("opencl"), "".join(sys.argv[1:])
+    if fault == "barriers":
+        statements.with_barriers = lambda body: body
+    if fault == "bounds":
+        tiles.in_range = lambda index, extent: TRUE
+    for name in ["open matmul"] if fault else LAYERS:
+        schedule, sizes = scheduled(name, target)
+        if fault:
+            launch(schedule, target, random_inputs(schedule.inputs, sizes), sizes)
+        else:
+            check_schedule(schedule, target, sizes)
+        print(name)
