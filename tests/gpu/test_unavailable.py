@@ -17,7 +17,7 @@ needs_pyopencl = needs_extra("opencl", "pyopencl")
 
 
 @pytest.mark.parametrize(
-    ("target", "blocked", "environment", "words"),
+    ("text", "blocked", "environment", "words"),
     [
         ("opencl", "pyopencl", {}, "tensorkiln[opencl]"),
         ("cuda -arch=sm_90", "cuda", {}, "tensorkiln[cuda]"),
@@ -26,25 +26,25 @@ needs_pyopencl = needs_extra("opencl", "pyopencl")
         pytest.param("cuda -arch=sm_90", "", NO_GPU, "NVIDIA driver", marks=needs_nvrtc),
     ],
 )
-def test_a_missing_part_is_an_error(tmp_path, target, blocked, environment, words):
+def test_a_missing_part_is_an_error(tmp_path, text, blocked, environment, words):
     onnx.save(dense()[0], tmp_path / "model.onnx")
     code = f"import sys, tensorkiln.cli as c; sys.modules[{blocked!r}] = None; c.main(sys.argv[1:])"
-    command = [sys.executable, "-c", code, "run", tmp_path / "model.onnx", "--target", target]
+    command = [sys.executable, "-c", code, "run", tmp_path / "model.onnx", "--target", text]
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     assert done.returncode == 2 and words in " ".join(done.stderr.split())
 
 
 @pytest.mark.parametrize(
-    ("target", "words"),
+    ("text", "words"),
     [
         ("opencl -libs=clblast", "no library is offered for opencl yet"),
         pytest.param("cuda -arch=sm_90 -libs=cudnn", "-libs=cudnn: no library", marks=needs_nvrtc),
         pytest.param("cuda -arch=sm_35", "has no sm_35. It has sm_", marks=needs_nvrtc),
     ],
 )
-def test_what_is_not_offered_is_refused(target, words):
+def test_what_is_not_offered_is_refused(text, words):
     with pytest.raises(tk.TensorkilnError, match=words):
-        tk.compile(dense()[0], target)
+        tk.compile(dense()[0], text)
 
 
 def test_pytest_refuses_a_named_target_and_skips_a_default_one(pytestconfig):

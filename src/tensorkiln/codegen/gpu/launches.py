@@ -97,17 +97,26 @@ def _grid(statement: Statement) -> tuple[Index, ...]:
                 extent = extreme(extent, loop.var, loop.extent, 1)
             outer.append(statement)
             extents.append(maximum(extent, 0))
-        elif not isinstance(statement, loops.If) or statement.otherwise != loops.Block(()):
+        elif not _only_wraps(statement):
             raise ScheduleError("block loops must be outermost, with nothing between them")
-        statement = statement.body
+        statement = loops.children(statement)[0]
     return tuple(extents)
+
+
+def _only_wraps(statement: Statement) -> bool:
+    if isinstance(statement, For):
+        return statement.extent == 1 and statement.kind not in THREADS
+    return isinstance(statement, loops.If) and statement.otherwise == loops.Block(())
 
 
 def _with_every_axis(statement: Statement, idle: tuple[LoopKind, ...]) -> Statement:
     """What has no loop along an axis of the block is left to the first thread there."""
     if not idle or statement == loops.Block(()):
         return statement
-    if not has_loop(statement, BLOCK, *THREADS):
+    is_shared = (
+        isinstance(x, Allocate) and x.scope is loops.SHARED for x in statements_in(statement)
+    )
+    if not has_loop(statement, BLOCK, *THREADS) and not any(is_shared):
         for kind in idle:
             statement = For(variable(kind.name, 1), 1, statement, kind)
         return statement

@@ -221,7 +221,7 @@ class _Printer:
         else:
             # An array stays in registers only if every index into it ends up a constant.
             is_unrolled = loop.kind is loops.UNROLLED or (loop.kind.bounded and most <= VECTOR)
-            name, stop = t.fresh("i"), t(most if is_unrolled else extent)
+            name, stop = t.fresh("n"), t(most if is_unrolled else extent)
             if is_unrolled:
                 t.line("#pragma unroll")
             with t.braces(f"for ({index_type(extent)} {name} = 0; {name} < {stop}; ++{name})"):

@@ -155,7 +155,7 @@ class _OpenCl(Driver):
         words: Sequence[int],
         timed: bool,
     ) -> Stopwatch | None:
-        arguments = []
+        arguments: list[Any] = []
         for buffer, offset in map(self._place, pointers):
             arguments += buffer, _word(offset)
         arguments += map(_word, words)

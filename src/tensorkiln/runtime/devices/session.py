@@ -172,7 +172,7 @@ class Session:
         status = _Status()
         self._driver.download(ctypes.addressof(status), self._status, ctypes.sizeof(status))
         if status[0]:
-            self._context[Context.DETAILS : Context.DETAILS + abi.DETAIL_WORDS] = status[1:]
+            self._context[Context.DETAILS : Context.DETAILS + abi.DETAIL_WORDS] = list(status)[1:]
             self._clear_status()
         self._may_have_failed = False
         return int(status[0])

@@ -160,7 +160,7 @@ def store_tile(s: Schedule, rows: str, columns: str, tile: Tile, x_is_rows: bool
     A thread has runs of up to one vector, and neighbouring threads have neighbouring runs.
     """
     name, sides = s.owner(rows).name, [(rows, tile.rows), (columns, tile.columns)]
-    threads, inner = [], []
+    threads, inner = list[str](), list[str]()
     for loop, side in reversed(sides) if x_is_rows else sides:
         runs, run = step.split(s, loop, min(side.each, VECTOR))
         runs, thread = step.split(s, runs, side.threads)
