@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from tensorkiln.base.errors import InputError, ModelError
+from tensorkiln.base.errors import DeviceError, InputError, ModelError
 from tests.support.models import check, compile_for, ints, make_model, node, random
 from tests.support.subgraphs import branch, loop, subgraph
 
@@ -87,7 +87,8 @@ def test_scan_outputs_must_keep_one_shape(target):
 
 def test_a_trip_count_too_large_for_its_scan_output_is_an_error(target):
     model = make_model([loop("m", "y", [node("Neg", "x", "row")], "", "row")], trips(1, x=X)[0])
-    with pytest.raises(InputError, match=r"too large|no memory"):
+    error = DeviceError if target.gpu else InputError
+    with pytest.raises(error, match=r"too large|no memory|too little memory"):
         compile_for(model, target)(trips(2**62, x=X)[0])
 
 

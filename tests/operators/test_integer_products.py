@@ -112,5 +112,5 @@ def test_a_qdq_block_runs_on_integers(target):
     assert [" ".join(call.operators) for call in calls] == [
         "quantise integer_conv cast mul add quantise",
         "pool dequantise",
-        "copy",  # From channels last.
+        *([] if target.gpu else ["copy"]),  # From channels last.
     ]
