@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from tensorkiln.base.cluster import Cluster
+from tensorkiln.base.directions import Directions
 from tensorkiln.base.dtypes import Array
 from tensorkiln.base.errors import DatabaseError, ModelError, PackageError
 from tensorkiln.base.target import Target
@@ -24,6 +25,13 @@ def compile(
     target: str | Mapping[str, Any] | Target = "llvm",
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     database: str | os.PathLike[str] | None = None,
+    *,
+    calibration: Iterable[Mapping[str, Any]] | Mapping[str, Any] | None = None,
+    float_layers: Sequence[str] | None = None,
+    graph_pack: tuple[str | None, str | None] | None = None,
+    device_annot: bool = False,
+    annot_start_name: str | None = None,
+    annot_end_name: str | None = None,
 ) -> Model:
     """Compiles an ONNX model.
 
@@ -34,18 +42,27 @@ def compile(
         target: What to compile for. The default is this CPU, with all its usable cores.
         input_shapes: Shapes by input name, which fix the dimensions that the model leaves open.
         database: A folder that `tune` wrote. Its best records, and its graph plan, are applied.
+        calibration: Sample inputs, each a dict as `run` takes. The model is quantised to int8.
+        float_layers: The layers that stay float, in place of the first convolution and the
+            classifier. A name is a type (`Conv`), a type and an index (`Conv:3`), or a node's own.
+        graph_pack: For `vta`, the two nodes between which tensors are packed.
+        device_annot: Gives the device only integer operators. Either name below implies it.
+        annot_start_name, annot_end_name: The first and the last node that the device may run.
 
     Raises:
         TensorkilnError: The model, the target or a shape is wrong or is not supported.
     """
     parsed_target = Target(target)
     source = _source_of(model)
+    directions = Directions(
+        calibration, float_layers, graph_pack, device_annot, annot_start_name, annot_end_name
+    )
 
     from tensorkiln.database.store import Database
     from tensorkiln.specialising import compile_or_defer
 
     records = None if database is None else Database.open(_folder(database))
-    return compile_or_defer(source, parsed_target, input_shapes, records)
+    return compile_or_defer(source, parsed_target, input_shapes, records, directions)
 
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
@@ -80,6 +97,12 @@ def tune(
     search: str = "guided",
     seed: int = 0,
     cluster: Cluster | None = None,
+    calibration: Iterable[Mapping[str, Any]] | Mapping[str, Any] | None = None,
+    float_layers: Sequence[str] | None = None,
+    graph_pack: tuple[str | None, str | None] | None = None,
+    device_annot: bool = False,
+    annot_start_name: str | None = None,
+    annot_end_name: str | None = None,
 ) -> dict[str, Any]:
     """Tunes a model's kernels and then its whole graph, and adds what it finds to a database.
 
@@ -94,6 +117,8 @@ def tune(
         search: `guided` or `random`.
         seed: For the search.
         cluster: Where to measure, in place of this machine.
+
+    The others are `compile`'s too.
 
     Returns:
         What `tensorkiln tune --json` prints, with the latency in `before_ms` and `after_ms`.
@@ -111,6 +136,9 @@ def tune(
         sample_shapes=sample_shapes,
         inputs=inputs,
         cluster=cluster,
+        directions=Directions(
+            calibration, float_layers, graph_pack, device_annot, annot_start_name, annot_end_name
+        ),
     )
 
 

@@ -7,6 +7,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from tensorkiln.base.directions import NO_DIRECTIONS, Directions
+from tensorkiln.base.dtypes import Array
 from tensorkiln.base.target import Target
 from tensorkiln.build.kernels import (
     Kernel,
@@ -21,19 +23,24 @@ from tensorkiln.database.advice import Advice, Pick
 from tensorkiln.database.store import Database
 from tensorkiln.frontend.importer import read_model
 from tensorkiln.frontend.interface import Known
-from tensorkiln.frontend.loading import LoadedModel, Source
+from tensorkiln.frontend.loading import LoadedModel, Source, load_model
 from tensorkiln.graph.ir import Graph, Node
 from tensorkiln.graph.printer import format_graph
 from tensorkiln.graph.verifier import verify
 from tensorkiln.offload.partition import Placement, partition
 from tensorkiln.offload.registry import backends_of
 from tensorkiln.passes.fold_scales import fold_scales
-from tensorkiln.passes.fuse import fuse
 from tensorkiln.passes.index_limits import index_limits
 from tensorkiln.passes.integer_layers import integer_layers
 from tensorkiln.passes.recognise import recognise
 from tensorkiln.passes.simplify import simplify
-from tensorkiln.runtime.manifest import KernelCall, Package, TensorSpec
+from tensorkiln.quantise.calibration import Feeds, calibration_feeds
+from tensorkiln.quantise.rewriting import quantise
+from tensorkiln.runtime.feeds import open_inputs
+from tensorkiln.runtime.manifest import KernelCall, Package, QuantisedLayer, ResultSpec, TensorSpec
+from tensorkiln.runtime.model import Model
+from tensorkiln.strategy.devices import Ranges, fuse_and_place, require_device_work
+from tensorkiln.strategy.directions import resolve
 from tensorkiln.strategy.select import Choice, Selection, candidates, select
 
 Progress = Callable[[str, int, int], None]
@@ -62,12 +69,22 @@ class Compiled:
     """What the partitioner decided for each node, if it ran."""
 
 
+@dataclass(frozen=True)
+class Prepared:
+    graph: Graph
+    """Optimised. Where the device has only a part of it, its kernels are formed and placed."""
+    inputs: tuple[TensorSpec, ...]
+    results: tuple[ResultSpec, ...]
+    quantised: tuple[QuantisedLayer, ...]
+
+
 def compile_model(
     source: Source | LoadedModel,
     target: Target,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     *,
     known: Known | None = None,
+    directions: Directions = NO_DIRECTIONS,
     database: Database | None = None,
     progress: Progress = quietly,
     dump: Collection[str] = (),
@@ -75,21 +92,62 @@ def compile_model(
     """`dump` names the listings to keep: `graph`, `loops`, `source`, `ll` and `asm`."""
     toolchain_of(target)  # A tool or a library that is missing is reported before any work is done.
     backends_of(target)
-    progress("Reading the model", 0, 1)
-    graph, results = read_model(source, input_shapes, known)
-    compiled = compile_graph(
-        optimise(graph, progress), target, database=database, progress=progress, dump=dump
+    model = prepare_model(source, target, input_shapes, known, directions, progress)
+    compiled = compile_graph(model.graph, target, database=database, progress=progress, dump=dump)
+    manifest = replace(
+        compiled.package.manifest,
+        inputs=model.inputs,
+        results=model.results,
+        quantised=model.quantised,
     )
-    manifest = replace(compiled.package.manifest, results=results, inputs=input_specs(graph))
-    workloads = (request.problem.workload for _, request in compiled.launches)
+    problems = (request.problem for _, request in compiled.launches)
     is_untuned = all(call.chosen_by == "estimate" for call in manifest.calls)
-    if database and is_untuned and not any(database.records_of(x, target) for x in workloads):
+    if (
+        database
+        and is_untuned
+        and not any(database.records_of(x.workload, x.target) for x in problems)
+    ):
         warnings.warn(
             f"No kernel has a record in {database.folder}. Records serve the target, and the "
             "input shapes, that they were tuned for.",
             stacklevel=2,
         )
     return replace(compiled, package=replace(compiled.package, manifest=manifest))
+
+
+def prepare_model(
+    source: Source | LoadedModel,
+    target: Target,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    known: Known | None = None,
+    directions: Directions = NO_DIRECTIONS,
+    progress: Progress = quietly,
+) -> Prepared:
+    """The stages that no database has a say in."""
+    progress("Reading the model", 0, 1)
+    loaded = load_model(source)
+    imported, results = read_model(loaded, input_shapes, known)
+    ranges, stays_float = resolve(directions, loaded, target)
+    feeds = []
+    if directions.calibration is not None:
+        feeds = calibration_feeds(directions.calibration, input_specs(imported))
+        if target.vta and open_inputs(input_specs(imported), {}):  # Its streams have fixed sizes.
+            shapes = {name: array.shape for name, array in feeds[0].items()}
+            imported, results = read_model(loaded, shapes, known)
+            feeds = calibration_feeds(feeds, input_specs(imported))
+    graph, quantised = optimise(imported, progress), tuple[QuantisedLayer, ...]()
+    if feeds:
+        progress("Calibrating", 0, 1)
+        graph, quantised = quantise(graph, feeds, stays_float, _runner)
+    if target.vta or directions.annotates:
+        graph = form_kernels(graph, target, ranges)
+        require_device_work(graph, target)
+    return Prepared(graph, input_specs(imported), results, quantised)
+
+
+def _runner(graph: Graph) -> Callable[[Feeds], Sequence[Array]]:
+    """Calibration runs here, whatever the target, so that every target gets the same graph."""
+    return Model(compile_graph(graph, Target()).package).run
 
 
 def input_specs(graph: Graph) -> tuple[TensorSpec, ...]:
@@ -107,9 +165,9 @@ def optimise(graph: Graph, progress: Progress = quietly) -> Graph:
     return graph
 
 
-def form_kernels(graph: Graph, target: Target) -> Graph:
+def form_kernels(graph: Graph, target: Target, ranges: Ranges | None = None) -> Graph:
     backends_of(target)
-    graph = fuse(graph, None if target.gpu else target.cpu.l2_bytes * target.cores // 2)
+    graph = fuse_and_place(graph, target, ranges)
     verify(graph)
     return graph
 

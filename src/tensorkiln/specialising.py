@@ -13,6 +13,7 @@ from typing import Any
 
 import onnx
 
+from tensorkiln.base.directions import NO_DIRECTIONS, Directions
 from tensorkiln.base.dtypes import DTYPES, Array
 from tensorkiln.base.errors import InputError, ModelError, TensorkilnError, UnsupportedError
 from tensorkiln.base.target import Target
@@ -39,14 +40,26 @@ def compile_or_defer(
     target: Target,
     input_shapes: Mapping[str, Sequence[int]] | None,
     database: Database | None = None,
+    directions: Directions = NO_DIRECTIONS,
 ) -> Model:
     loaded = load_model(source)
     try:
-        return Model(compile_model(loaded, target, input_shapes, database=database).package)
+        compiled = compile_model(
+            loaded, target, input_shapes, directions=directions, database=database
+        )
+        return Model(compiled.package)
     except NeedsSpecialisingError as error:
+        refuse_directions(directions, error)
         if isinstance(source, onnx.ModelProto):  # The caller may go on to change it.
             loaded = load_model(copy.deepcopy(source))
         return SpecialisingModel(loaded, target, input_shapes or {}, str(error), database)
+
+
+def refuse_directions(directions: Directions, error: NeedsSpecialisingError) -> None:
+    if directions:
+        raise UnsupportedError(
+            f"The model cannot be quantised or placed until this is fixed: {error}."
+        ) from None
 
 
 @dataclass(frozen=True)

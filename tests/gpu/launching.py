@@ -16,7 +16,7 @@ def source_of(schedule, target, symbols=()):
 
 
 def launch(schedule, target, inputs, sizes):
-    function, driver = lower(schedule, "kernel", list(sizes)), driver_for(target.kind)
+    function, driver = lower(schedule, "kernel", list(sizes)), driver_for(target.to_json())
     emitted = emit_source(function, target.gpu)
     arch = target.gpu.arch
     code = nvrtc.compile_cuda(emitted.text, arch).data if arch else emitted.text.encode()

@@ -31,7 +31,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.unsampled]
 
 def spy(monkeypatch, target, method):
     """The arguments of each call that the driver gets."""
-    driver, calls = driver_for(target.kind), []
+    driver, calls = driver_for(target.to_json()), []
     real = getattr(driver, method)
     monkeypatch.setattr(driver, method, lambda *x: calls.append(x) or real(*x))
     return calls
@@ -111,7 +111,7 @@ def test_too_little_memory_is_an_error_that_the_model_survives(target):
 
 def test_a_device_with_lower_limits_refuses_the_package(target, monkeypatch):
     compiled = tk.compile(single_node("Relu", Fed(random(999)))[0], target)
-    monkeypatch.setattr(driver_for(target.kind), "max_threads", 64)
+    monkeypatch.setattr(driver_for(target.to_json()), "max_threads", 64)
     with pytest.raises(tk.TensorkilnError, match="-max-threads-per-block=64"):
         executable_of(compiled)
 
@@ -124,7 +124,7 @@ def test_an_interrupt_inside_a_request_is_not_lost(target, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(driver_for(target.kind), "launch", interrupt)
+        patch.setattr(driver_for(target.to_json()), "launch", interrupt)
         compiled.run(feeds)
     assert_matches(compiled.run(feeds), onnx_runtime(model, feeds))
 

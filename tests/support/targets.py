@@ -48,7 +48,7 @@ def why_unavailable(text):
     try:
         target = tk.Target(text)
         if target.gpu:
-            driver_for(target.kind)
+            driver_for(target.to_json())
         elif target.cpu.architecture != host.architecture():
             qemu_command(())
     except tk.TensorkilnError as error:

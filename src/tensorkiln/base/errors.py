@@ -34,7 +34,7 @@ class DatabaseError(TensorkilnError):
 
 
 class DeviceError(TensorkilnError):
-    """A GPU, or the machine to measure on, cannot be reached or cannot run the target."""
+    """A device, or the machine to measure on, cannot be reached or cannot run the target."""
 
 
 class ToolError(TensorkilnError):

@@ -10,7 +10,8 @@ from tensorkiln.base import host
 from tensorkiln.base.cpu import Cpu, resolve_cpu
 from tensorkiln.base.errors import TargetError
 from tensorkiln.base.gpu import GPU_KINDS, Gpu, local_cuda_arch
-from tensorkiln.base.target_syntax import format_target, parse_target
+from tensorkiln.base.target_syntax import CPU_OPTIONS, format_target, parse_target
+from tensorkiln.base.vta import Vta
 
 __all__ = ["Cpu", "Target"]
 
@@ -45,6 +46,8 @@ class Target:
             triple = options.get("mtriple", f"{host.architecture()}-linux-gnu")
             self._initialise(kind, options, resolve_cpu(triple, None, ()), 1)
             return
+        if kind == "vta":
+            Vta.of(options)
         cpu = resolve_cpu(options.get("mtriple"), options.get("mcpu"), options.get("mattr", ()))
         self._initialise(kind, options, cpu, options.get("num-cores") or host.usable_cores())
 
@@ -55,6 +58,28 @@ class Target:
     def gpu(self) -> Gpu | None:
         """Internal: the limits of its device, if it has one."""
         return Gpu.of(self.kind, dict(self._options)) if self.kind in GPU_KINDS else None
+
+    @property
+    def vta(self) -> Vta | None:
+        """Internal: the parameters of its accelerator, if it has one."""
+        return Vta.of(dict(self._options)) if self.kind == "vta" else None
+
+    @property
+    def has_device(self) -> bool:
+        """Internal."""
+        return self.kind != "llvm"
+
+    @property
+    def host(self) -> Target:
+        """Internal: the target of the kernels that are left to its CPU."""
+        if not self.has_device:
+            return self
+        options = {name: value for name, value in self._options if name in CPU_OPTIONS}
+        if self.kind in GPU_KINDS:
+            options |= {"mtriple": self.cpu.triple, "num-cores": self.cores}
+        found = Target.__new__(Target)
+        found._initialise("llvm", dict(sorted(options.items())), self.cpu, self.cores)
+        return found
 
     @property
     def num_cores(self) -> int | None:

@@ -5,8 +5,10 @@ import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeAlias
 
+from tensorkiln.base import vta
 from tensorkiln.base.errors import TargetError
 from tensorkiln.base.text import did_you_mean
 
@@ -62,21 +64,28 @@ _GPU_OPTIONS: _Readers = {
     "mtriple": _text,
 }
 
+CPU_OPTIONS: _Readers = {
+    "device": _text,
+    "mattr": _names,
+    "mcpu": _text,
+    "mtriple": _text,
+    "num-cores": partial(_count, 1, MAX_CORES),
+    "winograd": _switch,
+}
+
 KINDS: dict[str, _Readers] = {
-    "llvm": {
-        "device": _text,
-        "libs": _names,
-        "mattr": _names,
-        "mcpu": _text,
-        "mtriple": _text,
-        "num-cores": partial(_count, 1, MAX_CORES),
-        "winograd": _switch,
-    },
+    "llvm": {**CPU_OPTIONS, "libs": _names},
     "opencl": _GPU_OPTIONS,
     "cuda": {
         "arch": _cuda_arch,
         **_GPU_OPTIONS,
         "max-shared-memory-per-block": partial(_count, 16 << 10, 48 << 10),
+    },
+    "vta": {
+        **CPU_OPTIONS,
+        "config": _text,
+        **dict.fromkeys(vta.DEFAULTS, partial(_count, 0, 30)),
+        "virtual-threads": partial(_count, 1, 2),
     },
 }
 """For each kind of target, its options and how to read each one's value."""
@@ -159,7 +168,23 @@ def _read_options(kind: str, pairs: Iterable[tuple[str, object]]) -> dict[str, O
         if option not in readers:
             raise TargetError(
                 f"The target {kind} has no option {option!r}.{did_you_mean(str(option), readers)} "
-                f"Its options are: {', '.join(f'-{known}' for known in readers)}."
+                f"Its options are: {', '.join(f'-{known}' for known in sorted(readers))}."
             )
         options[option] = readers[option](option, value)
-    return {option: value for option, value in sorted(options.items()) if value != ()}
+    if "config" in options:
+        options = _read_config(str(options.pop("config"))) | options
+    # Equal hardware is one target, however it was spelled.
+    return {k: v for k, v in sorted(options.items()) if v not in ((), vta.DEFAULTS.get(k))}
+
+
+def _read_config(path: str) -> dict[str, OptionValue]:
+    """The file's content takes its place, so that a package or a record needs no file."""
+    try:
+        config = json.loads(Path(path).read_bytes(), object_pairs_hook=_without_repeats)
+        if not isinstance(config, dict):
+            raise ValueError("it is not a JSON object.")
+        return {name: KINDS["vta"][name](name, x) for name, x in vta.options_in(config).items()}
+    except OSError as error:
+        raise TargetError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError, TargetError) as error:
+        raise TargetError(f"{path} is not a VTA configuration: {error}") from None

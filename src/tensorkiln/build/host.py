@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping
 
 from tensorkiln.base.dtypes import INT64
 from tensorkiln.base.errors import InternalError
+from tensorkiln.base.target import Target
 from tensorkiln.build.host_code import REQUEST, HostCode
 from tensorkiln.build.host_control import ControlFlow
 from tensorkiln.build.host_memory import Buffer, HostMemory, Space
 from tensorkiln.build.kernels import Kernel, KernelRequest
-from tensorkiln.build.weights import Weights
 from tensorkiln.codegen.llvm import support
 from tensorkiln.graph import work
 from tensorkiln.graph.ir import Graph, Node
@@ -47,10 +47,11 @@ class HostProgram:
         graph: Graph,
         requests: Mapping[Node, KernelRequest],
         kernels: Mapping[KernelRequest, Kernel],
-        has_device: bool,
+        target: Target,
     ) -> None:
-        self._code, self.weights = HostCode(), Weights()
-        self.memory = HostMemory(self._code, self.weights, has_device)
+        self._code = HostCode()
+        self.memory = HostMemory(self._code, target)
+        self.weights = self.memory.weights
         self.calls: list[KernelCall] = []
         self.launched: list[Node] = []
         """The kernel node of each of `calls`."""
@@ -69,7 +70,7 @@ class HostProgram:
             self._main(graph, frame)
         # Only now is the arena's size known, but it has to be there first.
         with code.nested() as first:
-            if has_device:
+            if target.has_device:
                 slot, words = self.memory.new_slot(self.memory.host), max(code.request_words, 3)
                 code.add(Let(REQUEST, code.reserve(slot, words * INT64.size, ())))
             for space in self.memory.spaces:
@@ -160,7 +161,7 @@ class HostProgram:
         code, memory, request = self._code, self.memory, self._requests[node]
         kernel, symbols = self._kernels[request], node.attributes["sizes"]
         own = Substitution(dict(zip(request.problem.workload.symbols, symbols, strict=True)))
-        space = memory.home if request.is_on_device else memory.host
+        space = memory.device if request.is_on_device else memory.host
         results = [memory.allocate(value, node.sources, space) for value in node.outputs]
         shared, each = (own(index_from_json(x)) for x in (kernel.shared_bytes, kernel.thread_bytes))
         if request.is_library:
@@ -201,15 +202,15 @@ class HostProgram:
 
 
 def _described(node: Node, request: KernelRequest) -> KernelCall:
-    workload, reason = request.problem.workload, request.on_host_because
+    workload = request.problem.workload
     return KernelCall(
         kernel=request.symbol,
-        device="llvm" if reason else request.problem.target.kind,
+        device=request.problem.target.kind,
         algorithm=request.algorithm,
         operators=tuple(step.op.name for step in node.subgraphs[0].nodes if step.op.name != "full"),
         nodes=node.sources,
         results=tuple(str(value.type) for value in node.outputs),
         operations=work.operations(workload),
         traffic_bytes=work.traffic(workload),
-        on_host_because=reason,
+        on_host_because=node.attributes.get("on_host"),
     )

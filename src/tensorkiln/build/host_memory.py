@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from tensorkiln.base.dtypes import FLOAT64, INT64
 from tensorkiln.base.errors import UnsupportedError
+from tensorkiln.base.target import Target
 from tensorkiln.build.host_code import HostCode
 from tensorkiln.build.weights import Weights
 from tensorkiln.codegen.memory_plan import Arena
@@ -20,7 +21,7 @@ from tensorkiln.ir.index import LIMIT, Index, high
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.loops import Invoke
 from tensorkiln.ops.host import ALIAS
-from tensorkiln.runtime.abi import Context, Request
+from tensorkiln.runtime.abi import ALIGNMENT, Context, Request
 from tensorkiln.runtime.manifest import Transfer
 
 
@@ -53,16 +54,20 @@ class Buffer:
 
 
 class HostMemory:
-    def __init__(self, code: HostCode, weights: Weights, has_device: bool) -> None:
+    def __init__(self, code: HostCode, target: Target) -> None:
+        alignment = max(target.vta.alignment, ALIGNMENT) if target.vta else ALIGNMENT
+        self.weights = Weights(alignment)
         self.slots, self.device_slots = 0, code.device_slots
         self.buffers: dict[Value, Buffer] = {}
         self.transfers: list[Transfer] = []
-        self._code, self._weights = code, weights
+        self._code = code
         self._result_slots: dict[Value, int] = {}
         self.host = Space("host", Context.WEIGHTS)
-        self.home = Space("device", Context.DEVICE_WEIGHTS) if has_device else self.host
+        device = Space("device", Context.DEVICE_WEIGHTS, arena=Arena(alignment))
+        self.device = device if target.has_device else self.host
+        self.home = device if target.gpu else self.host
         """Where branches and loops keep what they pass on."""
-        self.spaces = list(dict.fromkeys((self.host, self.home)))
+        self.spaces = list(dict.fromkeys((self.host, self.device)))
         for space in self.spaces:
             space.arena_slot, space.workspace_slot = self.new_slot(space), self.new_slot(space)
 
@@ -79,7 +84,7 @@ class HostMemory:
         self._space_of(slot).free_slots.append(slot)
 
     def _space_of(self, slot: int) -> Space:
-        return self.home if slot in self.device_slots else self.host
+        return self.device if slot in self.device_slots else self.host
 
     def take_bytes(self, size: int, space: Space) -> Buffer:
         offset = space.arena.take(size)
@@ -151,7 +156,7 @@ class HostMemory:
         The first reader in another space has it copied, so ask where that copy should happen.
         """
         if value.data is not None:
-            return self.weight(self._weights.place(value, layout or value.type.layout), space)
+            return self.weight(self.weights.place(value, layout or value.type.layout), space)
         buffer = self.buffers[value]
         if buffer.space is space:
             return buffer.address

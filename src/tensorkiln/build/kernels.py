@@ -16,6 +16,7 @@ from tensorkiln.base.cpu import Cpu
 from tensorkiln.base.errors import TargetError, TensorkilnError
 from tensorkiln.base.gpu import Gpu
 from tensorkiln.base.target import Target
+from tensorkiln.base.vta import Vta
 from tensorkiln.build.cache import KernelCache, compiler_fingerprint
 from tensorkiln.build.workers import attempt_jobs, run_jobs
 from tensorkiln.codegen.gpu import nvrtc
@@ -32,6 +33,8 @@ from tensorkiln.offload.registry import backend_for
 from tensorkiln.schedule import Schedule, lower, replay
 from tensorkiln.strategy import ALGORITHMS, Problem
 from tensorkiln.strategy.libraries import required_coverage
+from tensorkiln.vta.disassembler import disassemble
+from tensorkiln.vta.lowering import emit_program
 
 BUILD_SECONDS = 60
 """The longest that a stored trace may take to build."""
@@ -62,13 +65,8 @@ class KernelRequest:
         return self.algorithm in self.problem.target.libs
 
     @property
-    def on_host_because(self) -> str | None:
-        algorithm = ALGORITHMS.get(self.algorithm)
-        return algorithm.on_host_because(self.problem) if algorithm else None
-
-    @property
     def is_on_device(self) -> bool:
-        return self.problem.target.gpu is not None and not self.on_host_because
+        return self.problem.target.has_device
 
     @property
     def symbol(self) -> str:
@@ -156,8 +154,10 @@ def build_schedule(request: KernelRequest, schedule: Schedule, listings: bool = 
     with deep_recursion():
         function = lower(schedule, request.symbol, request.problem.workload.symbols)
         loops = {"loops": format_function(function)} if listings else {}
-    if target.gpu and request.is_on_device:
+    if target.gpu:
         kernel = _for_gpu(function, target.gpu)
+    elif target.vta:
+        kernel = _for_vta(function, target.vta, listings)
     else:
         kernel = _for_cpu(function, target.cpu, listings)
     read = function.buffers[: -len(schedule.outputs)]
@@ -188,6 +188,16 @@ def _for_gpu(function: Function, gpu: Gpu) -> Kernel:
     ]
     workspace = index_to_json(emitted.workspace)
     return Kernel([], workspace, 0, _checks(emitted.checks), listings, code, launches)
+
+
+def _for_vta(function: Function, hardware: Vta, listings: bool) -> Kernel:
+    with deep_recursion():
+        program = emit_program(function, hardware)
+    names = [tensor.name for tensor, _ in function.buffers]
+    texts = (
+        {"asm": f"{function.name}:\n{disassemble(program, hardware, names)}"} if listings else {}
+    )
+    return Kernel([], 0, 0, [], texts, program.to_bytes(), [[function.name, (1, 1), 0, 1]])
 
 
 def _checks(checks: Sequence[Fail]) -> list[list[Any]]:

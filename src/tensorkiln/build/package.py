@@ -43,7 +43,7 @@ def assemble(
     listings: bool = False,
 ) -> Assembly:
     with deep_recursion():
-        program = HostProgram(graph, requests, kernels, target.gpu is not None)
+        program = HostProgram(graph, requests, kernels, target)
         # The host program is straight-line glue: optimising it would cost more than it could save.
         host = compile_ir(emit_host(program.function, target.cpu), target.cpu, False, listings)
         loops = {"loops": format_function(program.function)} if listings else {}

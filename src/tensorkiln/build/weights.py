@@ -32,7 +32,8 @@ class _Entry:
 class Weights:
     """Offsets are given out first and data is written last, so that nothing is held twice."""
 
-    def __init__(self) -> None:
+    def __init__(self, alignment: int = ALIGNMENT) -> None:
+        self._alignment = alignment
         self._entries: dict[Hashable, _Entry] = {}
         self.size = 0
 
@@ -59,7 +60,7 @@ class Weights:
             size = type.with_layout(layout).bytes
             assert isinstance(size, int)
             self._entries[key] = _Entry(self.size, size, layout, type.dtype, array)
-            self.size += -(-size // ALIGNMENT) * ALIGNMENT
+            self.size += -(-size // self._alignment) * self._alignment
         return self._entries[key].offset
 
     def pack(self, progress: Callable[[int, int], None]) -> Array:

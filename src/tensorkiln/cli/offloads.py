@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from pathlib import Path
 
+from tensorkiln.base.directions import Directions
 from tensorkiln.base.target import Target
 from tensorkiln.cli.reports import Report
 from tensorkiln.cli.shapes import Shapes
@@ -11,18 +12,22 @@ from tensorkiln.cli.terminal import progress_bar, say, say_table
 _OURS = "tensorkiln"
 
 
-def describe_offloads(path: Path, target: Target, shapes: Shapes, database: Path | None) -> Report:
+def describe_offloads(
+    path: Path, target: Target, shapes: Shapes, database: Path | None, directions: Directions
+) -> Report:
     with progress_bar() as progress:
         from tensorkiln.database.store import Database
         from tensorkiln.pipeline import compile_model
         from tensorkiln.strategy.placements import placements_in
 
         records = Database.open(database) if database else None
-        compiled = compile_model(path, target, shapes or None, database=records, progress=progress)
+        compiled = compile_model(
+            path, target, shapes or None, directions=directions, database=records, progress=progress
+        )
     placements = compiled.placements or placements_in(compiled.selection, target)
     regions = {
         library: len({each.region for each in placements if each.library == library})
-        for library in target.libs
+        for library in ([target.kind] if target.has_device else target.libs)
     }
     return {"target": str(target), "regions": regions, "nodes": list(map(asdict, placements))}
 

@@ -1,12 +1,13 @@
 """What each command reports: plain data for `--json`, and the same data as text."""
 
+import math
 from dataclasses import asdict
 from typing import Any, TypeAlias
 
 from tensorkiln.base.target_syntax import format_target
 from tensorkiln.base.text import format_shape
 from tensorkiln.cli.terminal import say, say_table
-from tensorkiln.runtime.manifest import Package, TensorSpec
+from tensorkiln.runtime.manifest import Manifest, Package, TensorSpec
 
 Report: TypeAlias = dict[str, Any]
 
@@ -22,6 +23,7 @@ def describe_package(package: Package) -> Report:
         "kernels": len({call.kernel for call in manifest.calls}),
         "calls": [asdict(call) for call in manifest.calls],
         "transfers": [asdict(transfer) for transfer in manifest.transfers],
+        **describe_quantising(manifest),
         "memory": {
             "code_bytes": sum(map(len, package.objects)),
             "weight_bytes": package.weights.nbytes,
@@ -29,6 +31,25 @@ def describe_package(package: Package) -> Report:
             "unplanned_bytes": manifest.unplanned_bytes,
         },
     }
+
+
+def describe_quantising(manifest: Manifest) -> Report:
+    return {"quantised": list(map(asdict, manifest.quantised))} if manifest.quantised else {}
+
+
+def _show_quantising(report: Report) -> None:
+    def row(layer: Report) -> list[str]:
+        scale = f"2^{math.log2(layer['scale']):.0f}"
+        return [layer["node"], scale, f"{layer['weight_error']:.1%}", f"{layer['error']:.1%}"]
+
+    if layers := report.get("quantised"):
+        say_table(["Quantised layer", "Scale", "Weight error", "Result error"], map(row, layers))
+        say()
+
+
+def _show_simulation(report: Report) -> None:
+    if report.get("simulated"):
+        say("That is the simulator's time. `tensorkiln profile` gives the accelerator's cycles.")
 
 
 def describe_tuning(package: Package) -> Report:
@@ -46,6 +67,7 @@ def _describe_tensor(spec: TensorSpec) -> Report:
 
 
 def show_compile(report: Report) -> None:
+    _show_quantising(report)
     say(
         f"Wrote {report['package']} for {report['target']} in {report['seconds']:.1f} s: "
         f"{_count(report['kernels'], 'kernel')}, {_size(report['weight_bytes'])} of weights."
@@ -58,6 +80,7 @@ def show_compile(report: Report) -> None:
 
 
 def show_run(report: Report) -> None:
+    _show_quantising(report)
     headings = ["Output", "Type", "Shape"]
     rows = [_tensor_row(output) for output in report["outputs"]]
     if check := report.get("check"):
@@ -67,6 +90,7 @@ def show_run(report: Report) -> None:
             row.append(f"MISMATCH: {output['mismatch']}" if output["mismatch"] else "ok")
     say_table(headings, rows)
     say(f"\nLatency: {_duration(report['latency_ms'])} (median of {_conditions(report)})")
+    _show_simulation(report)
     if report.get("emulated"):
         say("It ran under qemu, so this time means nothing.")
     if check:
@@ -78,6 +102,7 @@ def show_bench(report: Report) -> None:
     latency = report["latency_ms"]
     say_table([name.capitalize() for name in latency], [list(map(_duration, latency.values()))])
     say(f"\n{_conditions(report)}")
+    _show_simulation(report)
 
 
 def show_inspect(report: Report) -> None:
@@ -86,6 +111,7 @@ def show_inspect(report: Report) -> None:
     for heading, tensors in (("Input", report["inputs"]), ("Output", report["outputs"])):
         say_table([heading, "Type", "Shape"], map(_tensor_row, tensors))
         say()
+    _show_quantising(report)
     say_table(
         ["Kernel", "Device", "Algorithm", "Fused operators", "Results", "ONNX nodes"],
         (

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from tensorkiln.base.directions import NO_DIRECTIONS, Directions
 from tensorkiln.base.dtypes import Array
 from tensorkiln.base.errors import PackageError, TargetError, TensorkilnError, UnsupportedError
 from tensorkiln.base.npz import read_npz
@@ -53,6 +54,7 @@ def compile_file(
     shapes: Shapes,
     dump: Collection[str] = (),
     database: Path | None = None,
+    directions: Directions = NO_DIRECTIONS,
 ) -> tuple[Package, dict[str, str]]:
     with progress_bar() as progress:
         from tensorkiln.database.store import Database
@@ -60,13 +62,22 @@ def compile_file(
 
         records = Database.open(database) if database else None
         compiled = compile_model(
-            path, target, shapes or None, database=records, progress=progress, dump=dump
+            path,
+            target,
+            shapes or None,
+            directions=directions,
+            database=records,
+            progress=progress,
+            dump=dump,
         )
     return compiled.package, compiled.dumps
 
 
-def refuse_for_package(path: Path, flags: Mapping[str, object]) -> None:
-    for flag, value in flags.items():
+def refuse_for_package(
+    path: Path, flags: Mapping[str, object], directions: Directions = NO_DIRECTIONS
+) -> None:
+    asked = {f"--{name.replace('_', '-')}": value for name, value in vars(directions).items()}
+    for flag, value in {**flags, **asked}.items():
         if value is not None and value is not False:
             raise TensorkilnError(
                 f"{flag} needs the ONNX model, and {path} is a package that is already compiled."
@@ -86,16 +97,18 @@ def _package_for(
     shapes: Shapes,
     arrays: dict[str, Array] | None,
     database: Path | None,
+    directions: Directions,
 ) -> Package:
     """A model whose ranks or axes depend on its inputs is specialised on these."""
     from tensorkiln.database.store import Database
     from tensorkiln.frontend import NeedsSpecialisingError
     from tensorkiln.frontend.loading import load_model
-    from tensorkiln.specialising import SpecialisingModel
+    from tensorkiln.specialising import SpecialisingModel, refuse_directions
 
     try:
-        return compile_file(path, target, shapes, (), database)[0]
+        return compile_file(path, target, shapes, (), database, directions)[0]
     except NeedsSpecialisingError as error:
+        refuse_directions(directions, error)
         records = Database.open(database) if database else None
         model = SpecialisingModel(load_model(path), target, shapes, str(error), records)
         if others := [spec.name for spec in model.inputs if spec.kind != "tensor"]:
@@ -112,16 +125,17 @@ def prepare(
     shapes: Shapes,
     inputs: Path | None,
     database: Path | None,
+    directions: Directions = NO_DIRECTIONS,
 ) -> Prepared:
     """A package, and what to run it on."""
     arrays = None if inputs is None else read_npz(inputs)
     if is_package(path):
-        refuse_for_package(path, {"--target": target, "--database": database})
+        refuse_for_package(path, {"--target": target, "--database": database}, directions)
         package = read_package(path)
     else:
         given_shapes = {name: array.shape for name, array in (arrays or {}).items()}
         package = _package_for(
-            path, make_target(target, threads), given_shapes | shapes, arrays, database
+            path, make_target(target, threads), given_shapes | shapes, arrays, database, directions
         )
     if others := [spec.name for spec in output_specs(package.manifest) if spec.kind != "tensor"]:
         raise _not_tensors(others)

@@ -12,6 +12,7 @@ from tensorkiln.base.dtypes import Array
 from tensorkiln.base.errors import DeviceError
 from tensorkiln.cli.sources import Prepared, open_session
 from tensorkiln.cli.terminal import progress_bar
+from tensorkiln.runtime.manifest import Manifest
 from tensorkiln.runtime.model import Model, executable_of
 
 
@@ -23,6 +24,7 @@ class Runs(NamedTuple):
 
 @dataclass(frozen=True)
 class Measured:
+    manifest: Manifest
     names: list[str]
     outputs: list[Array]
     feeds: Mapping[str, Array]
@@ -50,7 +52,10 @@ def measure(
             model, feeds, at_least=runs.at_least, seconds=runs.seconds, progress=progress
         )
     names = [spec.name for spec in model.outputs]
-    return Measured(names, outputs, feeds, times, executable_of(model).threads, session.is_emulated)
+    runner = executable_of(model)
+    return Measured(
+        runner.manifest, names, outputs, feeds, times, runner.threads, session.is_emulated
+    )
 
 
 def _measure_remotely(
@@ -72,7 +77,7 @@ def _measure_remotely(
         trial = Trial((package,), feeds, threads or manifest.threads, None, timing, runs.warmup > 0)
         (result,) = device.results(trial)
     names, times = [spec.name for spec in manifest.outputs], [1e3 * x for x in result.turns[0]]
-    return Measured(names, result.outputs, feeds, times, result.threads)
+    return Measured(manifest, names, result.outputs, feeds, times, result.threads)
 
 
 def time_runs(

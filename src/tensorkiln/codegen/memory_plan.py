@@ -13,7 +13,8 @@ from tensorkiln.runtime.abi import ALIGNMENT
 class Arena:
     """Hands out offsets in the order of a program, by best fit."""
 
-    def __init__(self) -> None:
+    def __init__(self, alignment: int = ALIGNMENT) -> None:
+        self._alignment = alignment
         self.size = 0
         self.requested = 0
         self._gaps: list[tuple[int, int]] = []
@@ -21,7 +22,7 @@ class Arena:
         self._ends: dict[int, int] = {}
 
     def take(self, size: int) -> int:
-        size = -(-max(size, 1) // ALIGNMENT) * ALIGNMENT
+        size = -(-max(size, 1) // self._alignment) * self._alignment
         self.requested += size
         fitting = [gap for gap in self._gaps if gap[1] - gap[0] >= size]
         last = [gap for gap in self._gaps[-1:] if gap[1] == self.size]

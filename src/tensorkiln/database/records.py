@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from msgspec import Meta, Raw, Struct
 
+from tensorkiln.base import vta
 from tensorkiln.base.errors import DatabaseError
 from tensorkiln.base.target import Target
 from tensorkiln.build.kernels import KernelRequest
@@ -23,7 +24,10 @@ Seconds: TypeAlias = Annotated[float, Meta(gt=0)]
 Status: TypeAlias = Literal["measured", "failed", "won", "lost"]
 
 
-_DEVICE_OPTIONS = ("kind", "device", "arch", "max-threads-per-block", "max-shared-memory-per-block")
+_DEVICE_OPTIONS = (
+    *("kind", "device", "arch", "max-threads-per-block", "max-shared-memory-per-block"),
+    *(*vta.DEFAULTS, "virtual-threads"),
+)
 
 
 class Line(Struct, gc=False):
@@ -111,10 +115,13 @@ class Scheduled(Struct, gc=False):
                 raise DatabaseError(f"a layout is malformed: {error}") from None
             if [layout.rank for layout in layouts[-1]] != [tensor.rank for tensor in tensors]:
                 raise DatabaseError("the layouts do not fit the workload")
+        algorithm = ALGORITHMS.get(self.algorithm)
+        if algorithm and target.kind not in algorithm.target_kinds:
+            target = target.host  # A plan for a device has its host's kernels too.
         problem = Problem(workload, target, *layouts)
         if self.algorithm in target.libs and self.algorithm in libraries_for(problem):
             return KernelRequest(problem, self.algorithm)
-        if self.algorithm not in ALGORITHMS or not ALGORITHMS[self.algorithm].applies(problem):
+        if not (algorithm and target.kind in algorithm.target_kinds and algorithm.applies(problem)):
             raise DatabaseError(f"{self.algorithm!r} cannot compute this workload on {target}")
         trace = json.loads(bytes(self.trace))
         return KernelRequest(problem, self.algorithm, None if trace is None else trace_text(trace))

@@ -13,12 +13,15 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
 
 
+def _own_key(node: Node) -> str:
+    if node.op is not KERNEL:
+        return node.op.name
+    return Workload.of(node)[0].key + " on the host" * ("on_host" in node.attributes)
+
+
 def structural_keys(graph: Graph) -> tuple[str, dict[Node, str]]:
     """The graph's key, and each kernel's, which covers all that comes before it and after it."""
-    own = {
-        node: Workload.of(node)[0].key if node.op is KERNEL else node.op.name
-        for node in graph.nodes
-    }
+    own = {node: _own_key(node) for node in graph.nodes}
     before: dict[Value, str] = {}
     for node in graph.nodes:
         operands = [before.get(value, value.data is None) for value in node.inputs]

@@ -59,13 +59,7 @@ def read_model(
         *((t.name, t, raw) for t, raw in zip(graph.initializer, model.raw_data, strict=True)),
         *((t.values.name, t, None) for t in graph.sparse_initializer),
     ]
-    fed = fed_inputs(graph)
-    body = read_body(
-        [*(info.name for info in fed), *(name for name, _, _ in stored)],
-        graph.node,
-        [info.name for info in graph.output],
-        read_opsets(model.proto.opset_import),
-    )
+    fed, body = fed_inputs(graph), body_of(model)
     definitions = Definitions(model.proto)
     definitions.survey(body)
 
@@ -81,6 +75,13 @@ def read_model(
                 scope[name] = b.constant(read_tensor(tensor, files, raw))
     outputs = _Importer(b, definitions, files).run(body, scope, None)
     return _finish(b, body.outputs, list(filter(None, outputs)))
+
+
+def body_of(model: LoadedModel) -> Body:
+    graph = model.proto.graph
+    given = (*fed_inputs(graph), *graph.initializer, *(x.values for x in graph.sparse_initializer))
+    outputs, opsets = [info.name for info in graph.output], read_opsets(model.proto.opset_import)
+    return read_body([each.name for each in given], graph.node, outputs, opsets)
 
 
 def fed_inputs(graph: GraphProto) -> list[ValueInfoProto]:

@@ -2,12 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tensorkiln.base.cpu import Cpu
 from tensorkiln.base.dtypes import INT8, INT16, INT32, UINT8, DType
 from tensorkiln.ir.expr import Call, Expr, Load
 from tensorkiln.ir.loops import LoopKind
+from tensorkiln.ir.tensor import Reducer
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorInstruction(LoopKind):
+    """The kind of the outermost loop of a nest that an accelerator carries out whole."""
+
+    accepts: Callable[[Expr, Reducer | None], bool]
+    """From a stage's value and its reducer."""
+    does: str
+
+
+TENSOR_INSTRUCTIONS: dict[str, TensorInstruction] = {}
+"""A back end adds its own."""
 
 
 @dataclass(frozen=True, kw_only=True)

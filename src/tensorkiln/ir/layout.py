@@ -59,6 +59,8 @@ class Layout:
             return "plain"
         if self.parts == (*Layout.plain(self.rank).parts, (1, self.parts[-1][1])):
             return f"blocks of {self.parts[-1][1]}"
+        if self.parts[:-2] == Layout.plain(4).parts and [a for a, _ in self.parts[4:]] == [0, 1]:
+            return f"NCHW{self.parts[4][1]}n{self.parts[5][1]}c"
         return "channels-last" if self == Layout.channels_last(self.rank) else str(self)
 
     def blocked(self, axis: int, block: int) -> Layout:

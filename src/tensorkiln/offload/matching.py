@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, cast
+from typing import Any, Generic, TypeVar, cast
 
 from tensorkiln.base.dtypes import DType
 from tensorkiln.graph.ir import Graph, Node, Value, indices_in
@@ -18,24 +18,33 @@ _INSIDE, _LEAF = "#inside", "#leaf"
 
 
 @dataclass(frozen=True, eq=False)
-class Claim:
-    """A match that a back end has accepted."""
+class Share:
+    """Nodes that a library or a device takes together."""
 
     library: str
-    match: Match
     nodes: tuple[Node, ...]
     """In the graph's order, so the last gives the result."""
+
+
+@dataclass(frozen=True, eq=False)
+class Claim(Share):
+    """A match that a back end has accepted."""
+
+    match: Match
     tensors: Mapping[Value, Tensor]
 
 
+T = TypeVar("T", bound=Share)
+
+
 @dataclass
-class Claims:
-    of: dict[Node, Claim] = field(default_factory=dict)
+class Claims(Generic[T]):
+    of: dict[Node, T] = field(default_factory=dict)
     declines: dict[Node, dict[str, str]] = field(default_factory=dict)
     """For a node, the reason of each library that matched it and declined."""
 
 
-def claim_nodes(graph: Graph, backends: Mapping[str, Backend]) -> Claims:
+def claim_nodes(graph: Graph, backends: Mapping[str, Backend]) -> Claims[Claim]:
     """Each back end in turn takes what it accepts of what is left."""
     matcher = _Matcher(graph)
     for library, backend in backends.items():
@@ -48,7 +57,7 @@ def claim_nodes(graph: Graph, backends: Mapping[str, Backend]) -> Claims:
 
 class _Matcher:
     def __init__(self, graph: Graph) -> None:
-        self.claims = Claims()
+        self.claims = Claims[Claim]()
         self._users, self._results = graph.users(), set(graph.outputs)
         self._position = {node: position for position, node in enumerate(graph.nodes)}
         self._numbers: dict[Value, int] = {}
@@ -62,7 +71,7 @@ class _Matcher:
                 names = {name: tensors[value] for name, value in named.items()}
                 match = Match(pattern, tensors[root.outputs[0]], names)
                 if (reason := backend.decline(match)) is None:
-                    claim = Claim(library, match, nodes, tensors)
+                    claim = Claim(library, nodes, match, tensors)
                     self.claims.of.update(dict.fromkeys(nodes, claim))
                     return
             # Smaller matches come later, and their reasons are more to the point.

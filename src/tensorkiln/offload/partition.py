@@ -1,15 +1,17 @@
-"""Replaces what libraries accept with kernel nodes, each of which is one region."""
+"""Replaces what libraries or a device accept with kernel nodes, each of which is one region."""
 
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.ir import Graph, Node, Value
 from tensorkiln.offload.interface import Backend
-from tensorkiln.offload.matching import Claims, claim_nodes
+from tensorkiln.offload.matching import Claims, Share, claim_nodes
 from tensorkiln.ops.host import KERNEL
 from tensorkiln.passes.fuse import outline
 
@@ -41,20 +43,39 @@ class _Unit:
 
 def partition(graph: Graph, backends: Mapping[str, Backend]) -> tuple[Graph, list[Placement]]:
     """A region's node has the attribute `library`. Back ends are in priority order."""
-    partitioner = _Partitioner(backends)
+    merging = {name for name, backend in backends.items() if backend.merges}
+    partitioner = _Partitioner(
+        "library", list(backends), merging, partial(claim_nodes, backends=backends)
+    )
+    return partitioner.run(graph), partitioner.placements
+
+
+def partition_for_device(
+    graph: Graph, device: str, claims: Claims[Share]
+) -> tuple[Graph, list[Placement]]:
+    """Each claim becomes a kernel with the attribute `device`. Subgraphs stay as they are."""
+    partitioner = _Partitioner(
+        "device", [device], set(), lambda x: claims if x is graph else Claims()
+    )
     return partitioner.run(graph), partitioner.placements
 
 
 class _Partitioner:
-    def __init__(self, backends: Mapping[str, Backend]) -> None:
+    def __init__(
+        self,
+        attribute: str,
+        names: list[str],
+        merging: set[str],
+        claim: Callable[[Graph], Claims[Any]],
+    ) -> None:
         self.placements: list[Placement] = []
-        self._backends = backends
+        self._attribute, self._names, self._merging, self._claim = attribute, names, merging, claim
         self._regions = 0
 
     def run(self, graph: Graph) -> Graph:
-        claims = claim_nodes(graph, self._backends)
-        units = _units(graph, claims)
-        _merge(units, {name for name, backend in self._backends.items() if backend.merges})
+        claims = self._claim(graph)
+        units = _units(graph, claims, self._merging)
+        _merge(units, self._merging)
         position = {node: number for number, node in enumerate(graph.nodes)}
         users, results, b = graph.users(), set(graph.outputs), Builder()
         new = {value: b.input(value.name, value.type) for value in graph.inputs}
@@ -63,29 +84,29 @@ class _Partitioner:
             self._record(unit.library, nodes, claims)
             if unit.library is None:
                 (node,) = nodes
-                op, attributes, subgraphs = node.op, node.attributes, map(self.run, node.subgraphs)
+                op, attributes = node.op, node.attributes
+                subgraphs = node.subgraphs if op is KERNEL else map(self.run, node.subgraphs)
                 operands, outputs, bodies = list(node.inputs), list(node.outputs), list(subgraphs)
             else:
                 outputs = _read_outside(nodes, users, results)
                 body, operands = outline(nodes, outputs)
-                op, attributes, bodies = KERNEL, {"library": unit.library}, [body]
+                op, attributes, bodies = KERNEL, {self._attribute: unit.library}, [body]
             b.sources = tuple(dict.fromkeys(source for node in nodes for source in node.sources))
             inputs, types = [new.get(x, x) for x in operands], [x.type for x in outputs]
             made = b.add(op, inputs, attributes, types, bodies)
             new.update(zip(outputs, made.outputs, strict=True))
         return b.finish([new.get(x, x) for x in graph.outputs], graph.output_names)
 
-    def _record(self, library: str | None, nodes: list[Node], claims: Claims) -> None:
+    def _record(self, library: str | None, nodes: list[Node], claims: Claims[Any]) -> None:
         self._regions += library is not None
-        names = list(self._backends)
-        asked = names[: names.index(library)] if library else names
+        asked = self._names[: self._names.index(library)] if library else self._names
         for node in nodes:
             declines = {name: reason_of(claims, node, name) for name in asked}
             region = self._regions if library else None
             self.placements.append(Placement(node.op.name, node.sources, library, region, declines))
 
 
-def reason_of(claims: Claims, node: Node, library: str) -> str:
+def reason_of(claims: Claims[Any], node: Node, library: str) -> str:
     return claims.declines.get(node, {}).get(library, NO_PATTERN)
 
 
@@ -96,7 +117,7 @@ def _read_outside(
     return [x for x in values if x in results or not inside.issuperset(users.get(x, ()))]
 
 
-def _units(graph: Graph, claims: Claims) -> dict[_Unit, None]:
+def _units(graph: Graph, claims: Claims[Any], merging: set[str]) -> dict[_Unit, None]:
     unit_of: dict[Node, _Unit] = {}
     effect: Node | None = None
     for node in graph.nodes:
@@ -105,8 +126,8 @@ def _units(graph: Graph, claims: Claims) -> dict[_Unit, None]:
             unit = _Unit(claim.library, list(claim.nodes)) if claim else _Unit(None, [node])
             unit_of.update(dict.fromkeys(unit.nodes, unit))
         unit, needed = unit_of[node], [value.node for value in node.inputs]
-        # Our nodes may rely on symbols that were bound or checked before them. Regions have none.
-        if unit.library is None:
+        # A node may rely on symbols that were bound or checked before it. Libraries take none.
+        if unit.library not in merging:
             needed.append(effect)
         for earlier in {unit_of[each] for each in needed if each} - {unit}:
             unit.before.add(earlier)

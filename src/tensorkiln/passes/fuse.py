@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.ir import Graph, Node, Value
@@ -12,7 +13,11 @@ from tensorkiln.ops.host import KERNEL
 from tensorkiln.passes.grouping import group_nodes
 
 
-def fuse(graph: Graph, cache_bytes: int | None = None) -> Graph:
+def fuse(
+    graph: Graph,
+    cache_bytes: int | None = None,
+    attributes_of: Callable[[Sequence[Node]], Mapping[str, Any]] = lambda members: {},
+) -> Graph:
     """Convolutions share a kernel only if a tensor between them has `cache_bytes` or more."""
     graph = _with_own_results(graph)
     position = {node: number for number, node in enumerate(graph.nodes)}
@@ -28,13 +33,11 @@ def fuse(graph: Graph, cache_bytes: int | None = None) -> Graph:
             subgraphs, b.sources = list(node.subgraphs), node.sources
         elif node.op.kind is Kind.HOST:
             op, attributes, operands = node.op, node.attributes, list(node.inputs)
-            subgraphs, b.sources = (
-                [fuse(subgraph, cache_bytes) for subgraph in node.subgraphs],
-                node.sources,
-            )
+            subgraphs = [fuse(each, cache_bytes, attributes_of) for each in node.subgraphs]
+            b.sources = node.sources
         elif node in groups:
             body, operands = outline(groups[node], node.outputs)
-            op, attributes, subgraphs = KERNEL, {}, [body]
+            op, attributes, subgraphs = KERNEL, attributes_of(groups[node]), [body]
             b.sources = tuple(dict.fromkeys(s for member in groups[node] for s in member.sources))
         else:
             continue

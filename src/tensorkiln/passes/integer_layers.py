@@ -107,7 +107,7 @@ def codes_first(b: Rewriting, result: Value, x: Value, scale: Value, zero: Value
     node, parameters = result.node, [scale, zero]
     if x.shape != node.inputs[0].shape or x.dtype not in (INT8, UINT8):
         return None
-    if node.op.name == "pool" and not _always_sees_an_element(node.attributes):
+    if node.op.name == "pool" and not always_sees_an_element(node.attributes):
         return None
     if _is_per_tensor(scale, zero):
         parameters = [_uniform(b, parameter) for parameter in parameters]
@@ -121,7 +121,7 @@ def codes_first(b: Rewriting, result: Value, x: Value, scale: Value, zero: Value
     return b.apply("dequantise", b.apply(node.op, x, **node.attributes), *parameters)
 
 
-def _always_sees_an_element(pool: Mapping[str, Any]) -> bool:
+def always_sees_an_element(pool: Mapping[str, Any]) -> bool:
     """A window over nothing but padding gives minus infinity, which no code stands for."""
     sides = zip(pool["size"] * 2, pool["before"] + pool["after"], strict=True)
     is_dense = pool["op"] == "max" and set(pool["dilations"]) == {1}

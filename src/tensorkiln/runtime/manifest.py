@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tensorkiln.base.dtypes import Array
-from tensorkiln.base.gpu import GPU_KINDS
 
 
 @dataclass(frozen=True)
@@ -89,6 +88,18 @@ class Transfer:
 
 
 @dataclass(frozen=True)
+class QuantisedLayer:
+    """What quantising did to a layer, for reports. Errors are relative, in root mean square."""
+
+    node: str
+    scale: float
+    """What one step of its result stands for."""
+    weight_error: float
+    error: float
+    """Of its result on the calibration data, with that of every layer before it."""
+
+
+@dataclass(frozen=True)
 class DeviceEntry:
     """One function of a device's program."""
 
@@ -162,10 +173,16 @@ class Manifest:
     """One for each of the package's last objects."""
     device_slots: tuple[int, ...] = ()
     transfers: tuple[Transfer, ...] = ()
+    quantised: tuple[QuantisedLayer, ...] = ()
 
     @property
     def has_device(self) -> bool:
-        return self.target.get("kind") in GPU_KINDS
+        return self.target.get("kind") not in (None, "llvm")
+
+    @property
+    def is_simulated(self) -> bool:
+        """Whether its device's times are counted, and not measured."""
+        return self.target.get("kind") == "vta"
 
 
 @dataclass(frozen=True)

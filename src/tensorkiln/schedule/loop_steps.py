@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensorkiln.base.errors import ScheduleError
-from tensorkiln.ir.intrinsics import DOT_PRODUCTS
+from tensorkiln.ir.intrinsics import DOT_PRODUCTS, TENSOR_INSTRUCTIONS
 from tensorkiln.ir.loops import LOOP_KINDS, PARALLEL, UNROLLED, VECTORISED
 from tensorkiln.ir.tensor import SUM
 from tensorkiln.schedule.state import Fuse, Lookahead, Nest, Schedule, Split
@@ -122,22 +122,29 @@ def parallel(s: Schedule, loop: str) -> None:
 
 
 @primitive
-def tensorise(s: Schedule, lanes: str, group: str, instruction: str) -> None:
-    """Makes a stage's two innermost loops one of `DOT_PRODUCTS`.
+def tensorise(s: Schedule, loop: str, instruction: str) -> None:
+    """Makes a loop, with all inside it, one of `DOT_PRODUCTS` or `TENSOR_INSTRUCTIONS`.
 
     The stage must compute what the instruction does. That its operands lie as the instruction
     reads them, and that the target has it, is checked when code is emitted.
     """
-    nest, dot = s.owner(group), DOT_PRODUCTS.get(instruction)
-    if dot is None:
-        raise ScheduleError(f"the instruction must be one of {', '.join(DOT_PRODUCTS)}")
-    if nest.loops[-2:] != (lanes, group) or nest.kinds.keys() & {lanes, group}:
-        raise ScheduleError("they must be the two innermost loops, with no kind yet")
-    if lanes in nest.reduce_loops or group not in nest.reduce_loops or nest.reducer is not SUM:
-        raise ScheduleError(f"{dot.name} takes a spatial loop around a sum's loop")
+    nest = s.owner(loop)
+    inside = nest.loops[nest.loops.index(loop) :]
+    if not nest.kinds.keys().isdisjoint(inside):
+        raise ScheduleError(f"{loop} or a loop inside it already has a kind")
+    if unit := TENSOR_INSTRUCTIONS.get(instruction):
+        if len(nest.values) != 1 or not unit.accepts(nest.values[0], nest.reducer):
+            raise ScheduleError(f"{unit.name} {unit.does}")
+        s.update(nest, kinds={**nest.kinds, loop: unit})
+        return
+    if (dot := DOT_PRODUCTS.get(instruction)) is None:
+        names = ", ".join([*DOT_PRODUCTS, *TENSOR_INSTRUCTIONS])
+        raise ScheduleError(f"the instruction must be one of {names}")
+    if [each in nest.reduce_loops for each in inside] != [False, True] or nest.reducer is not SUM:
+        raise ScheduleError(f"{dot.name} takes a spatial loop around a sum's innermost loop")
     if dot.operands_of(nest.values[0]) is None:
         raise ScheduleError(f"{dot.name} multiplies {dot.left} by {dot.right}, in int32")
-    s.update(nest, kinds={**nest.kinds, lanes: VECTORISED, group: dot})
+    s.update(nest, kinds={**nest.kinds, loop: VECTORISED, inside[1]: dot})
 
 
 @primitive

@@ -43,10 +43,6 @@ class Algorithm(ABC):
         """The layout that it writes its one output in most cheaply. None means the plain one."""
         return None
 
-    def on_host_because(self, problem: Problem) -> str | None:
-        """For a target with a device, the reason if the kernel is not run there."""
-        return None
-
     def alternatives(self, problem: Problem) -> Mapping[str, Compute]:
         """Other tensor expressions for operators, with the same results up to rounding."""
         return {}

@@ -1,4 +1,4 @@
-"""Where each node runs in a graph that was not partitioned, as when a plan chose its kernels."""
+"""Where each node of a graph runs, once a plan or a device has had its say on the kernels."""
 
 from __future__ import annotations
 
@@ -23,9 +23,13 @@ def placements_in(selection: Selection, target: Target) -> tuple[Placement, ...]
             if origin := selection.origins.get(node):
                 algorithm = node.attributes.get("algorithm")
                 library = algorithm if algorithm in target.libs else None
-                region = next(regions) if library else None
                 others = (name for name in target.libs if name != library)
                 declines = {name: _reason(origin, name, target) for name in others}
+                if "on_host" in origin.attributes:
+                    declines[target.kind] = origin.attributes["on_host"]
+                elif target.has_device:
+                    library = target.kind
+                region = next(regions) if library else None
                 for part in origin.subgraphs[0].nodes:
                     if part.op.name != "full":
                         yield Placement(part.op.name, part.sources, library, region, declines)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
+from tensorkiln.base.dtypes import INT8
 from tensorkiln.base.target import Target
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.ir import Graph, Node, TensorType, Value
@@ -19,8 +20,11 @@ from tensorkiln.ir.layout import Layout
 from tensorkiln.ops.host import ALIAS, KERNEL
 from tensorkiln.strategy import ALGORITHMS
 from tensorkiln.strategy.cpu.machine import conversion_cycles
+from tensorkiln.strategy.devices import for_any_kernel, target_of
 from tensorkiln.strategy.libraries import required_coverage
 from tensorkiln.strategy.problem import Problem
+from tensorkiln.strategy.vta.gemm import packed_layouts
+from tensorkiln.strategy.vta.layers import Layer, layer_of, packed
 
 
 class Choice(NamedTuple):
@@ -97,6 +101,8 @@ class _Selector:
                 made = self._offloaded(
                     node, inputs, [_is_private(x, users, results) for x in node.outputs]
                 )
+            elif target_of(node, self._target).vta:
+                made = self._accelerated(node, inputs)
             elif is_alias(node, [x.type.layout for x in inputs], results, uses):
                 alias = b.add(ALIAS, inputs, {}, types)
                 self._into.origins[alias], made = node, alias.outputs
@@ -113,15 +119,38 @@ class _Selector:
     ) -> Sequence[Value]:
         """`readers` is None if the result is needed in the plain layout."""
         layouts = (tuple(x.type.layout for x in values) for values in (inputs, node.outputs))
-        problem = Problem(Workload.of(node)[0], self._target, *layouts)
+        problem = Problem(Workload.of(node)[0], target_of(node, self._target), *layouts)
         value, is_single = node.outputs[0], len(node.outputs) == 1
         plain, free = candidates(problem, False)[0], candidates(problem, is_single)[0]
         if is_single and readers is not None:
             choice = _for_libraries(_for_readers(free.choice, value, readers), value, readers)
-            return self._add_kernel(node, inputs, choice)
+            return self._add_kernel(node, inputs, self._packed(node, choice, readers))
         if free.cycles + conversion_cycles(value.shape) < plain.cycles:
             return [self._laid_out(x) for x in self._add_kernel(node, inputs, free.choice)]
         return self._add_kernel(node, inputs, plain.choice)
+
+    def _accelerated(self, node: Node, inputs: list[Value]) -> Sequence[Value]:
+        assert self._target.vta
+        workload = Workload.of(node)[0]
+        layouts = packed_layouts(workload, self._target.vta)
+        assert layouts
+        inputs = list(map(self._laid_out, inputs, layouts[0]))
+        problem = Problem(workload, self._target, *layouts)
+        return self._add_kernel(node, inputs, candidates(problem, False)[0].choice)
+
+    def _packed(self, node: Node, choice: Choice, readers: list[Node]) -> Choice:
+        """Stores a result as the accelerator wants it, if that reads it or the user asks."""
+        hardware, value = self._target.vta, node.outputs[0]
+        if hardware is None:
+            return choice
+        layers = (
+            layer_of(Workload.of(x)[0], hardware) for x in readers if "device" in x.attributes
+        )
+        wanted = [layer.layout(hardware) for layer in layers if isinstance(layer, Layer)]
+        if node.attributes.get("packed") and (value.dtype, value.rank) == (INT8, 4):
+            wanted.append(packed(value.rank, hardware))
+        layouts = tuple(wanted[:1]) or choice.problem.output_layouts
+        return Choice(replace(choice.problem, output_layouts=layouts), choice.algorithm)
 
     def _offloaded(self, node: Node, inputs: list[Value], private: list[bool]) -> Sequence[Value]:
         """Operands stay as they are if the library can read them so."""
@@ -145,6 +174,8 @@ class _Selector:
         layouts = zip(node.outputs, choice.problem.output_layouts, strict=True)
         types = [value.type.with_layout(layout) for value, layout in layouts]
         attributes = {"algorithm": choice.algorithm, "sizes": Workload.of(node)[1]}
+        if self._target.has_device and not choice.problem.target.has_device:
+            attributes["on_host"] = node.attributes.get("on_host", "it converts a layout")
         kernel = self._b.add(KERNEL, inputs, attributes, types, node.subgraphs)
         self._into.choices[kernel], self._into.origins[kernel] = choice, node
         return kernel.outputs
@@ -155,7 +186,8 @@ class _Selector:
         if value.type.layout == layout:
             return value
         if (value, layout) not in self._converted:
-            copy, choice = conversion(value.type, layout, self._target)
+            target = target_of(value.node, self._target) if value.node else self._target
+            copy, choice = conversion(value.type, layout, target)
             (converted,) = self._add_kernel(copy, [value], choice)
             assert converted.node
             del self._into.origins[converted.node]
@@ -168,7 +200,7 @@ def conversion(source: TensorType, layout: Layout, target: Target) -> tuple[Node
     b, type = Builder(), TensorType(source.dtype, source.shape)
     body = b.finish([b.apply("copy", b.input(None, type))])
     node = b.add(KERNEL, [Value(source)], {}, [type], [body])
-    problem = Problem(Workload.of(node)[0], target, (source.layout,), (layout,))
+    problem = Problem(Workload.of(node)[0], for_any_kernel(target), (source.layout,), (layout,))
     return node, candidates(problem, False)[0].choice
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorkiln.base.cluster import Cluster
+from tensorkiln.base.directions import Directions
 from tensorkiln.base.errors import TensorkilnError
 from tensorkiln.base.target import Target
 from tensorkiln.database.store import Database
@@ -32,6 +33,7 @@ def tune_model(
     sample_shapes: Shapes | None,
     inputs: Mapping[str, Any] | None,
     cluster: Cluster | None,
+    directions: Directions,
     observer: Observer = lambda stage, tasks: None,
 ) -> Report:
     started, search = time.monotonic(), settings.make_search()
@@ -39,7 +41,7 @@ def tune_model(
     with open_device(cluster) as device:
         device.require(target)
         observer("Compiling the model", [])
-        subject = Subject(source, target, device, input_shapes, sample_shapes, inputs)
+        subject = Subject(source, target, device, input_shapes, sample_shapes, inputs, directions)
         database = Database.open(folder, create=True)
         report = Tuner(subject, device, database, settings, search, started, observer).run()
     write_plot(report, folder / PLOT_NAME)

@@ -22,11 +22,10 @@ _MOST_TIES = 1e-3
 
 def unscheduled(workload: Workload, target: Target) -> KernelRequest:
     """The operators' own definitions as plain loops, in plain layouts, on the target's CPU."""
-    target = Target({"kind": "llvm", "mtriple": target.cpu.triple}) if target.gpu else target
     expression = workload.reference
     sides = (expression.inputs, expression.outputs)
     layouts = (tuple(Layout.plain(tensor.rank) for tensor in side) for side in sides)
-    return KernelRequest(Problem(workload, target, *layouts), "generic", "[]")
+    return KernelRequest(Problem(workload, target.host, *layouts), "generic", "[]")
 
 
 def unfit_baseline(expected: Sequence[Array]) -> str | None:

@@ -22,6 +22,7 @@ from tensorkiln.ir.tensor import Tensor
 from tensorkiln.ops.host import ALIAS, KERNEL
 from tensorkiln.runtime.manifest import Package
 from tensorkiln.strategy import Problem
+from tensorkiln.strategy.devices import for_any_kernel
 from tensorkiln.strategy.select import candidates
 from tensorkiln.tuning.operands import seeded_operands, sizer
 from tensorkiln.tuning.trial import Noise, Timing, Trial
@@ -84,12 +85,13 @@ def timing_trial(
     Each finds the caches as it would in a model of `model_bytes`. Its operands have just been
     written, and that much else has been read since it last saw its own weights and code.
     """
-    bench, nodes = _Bench(specimens[0].request.problem.target), []
+    targets = (specimen.request.problem.target for specimen in specimens)
+    bench, nodes = _Bench(max(targets, key=lambda target: target.has_device)), []
     bench.sweep(model_bytes - sum(specimen.weight_bytes for specimen in specimens))
     for specimen in (specimens[0], *specimens):  # The first only brings the arena into the caches.
         arrays = _operands(specimen.request.problem.workload, specimen.sizes)
         operands = bench.operands(specimen, arrays, rewrite=True)
-        bench.scrub(specimen.output_types[0])
+        bench.scrub(specimen)
         nodes.append(bench.launch(specimen, operands)[0].node)
     assembly = bench.assemble([])
     weights, calls = assembly.program.weights, assembly.program.launched
@@ -124,7 +126,7 @@ class _Bench:
                 continue
             value = self._input(array, type)
             if rewrite:
-                copy = replace(_copy(type.dtype, self.target), sizes=_fixed(value.type))
+                copy = replace(_copy(type.dtype, problem.target), sizes=_fixed(value.type))
                 (value,) = self.launch(copy, [value])
             values.append(self.alias(value, type))
         return values
@@ -136,13 +138,14 @@ class _Bench:
             self._inputs[key] = Value(_flat(type), name=name), array
         return self._inputs[key][0]
 
-    def scrub(self, type: TensorType) -> None:
-        """Writes the memory that a result of this type gets next.
+    def scrub(self, specimen: Specimen) -> None:
+        """Writes the memory that its result gets next.
 
         Otherwise a kernel gains from following one that shares the result out among threads as it
         does, because each core then still holds its part.
         """
-        self.launch(replace(_fill(type.dtype, self.target), sizes=_fixed(_flat(type))), [])
+        type, target = specimen.output_types[0], specimen.request.problem.target
+        self.launch(replace(_fill(type.dtype, target), sizes=_fixed(_flat(type))), [])
 
     def sweep(self, size: int) -> None:
         if (rows := size // (_ROW * FLOAT32.size)) > 0:
@@ -203,6 +206,6 @@ def _fixture(b: Builder, result: Value, target: Target) -> Specimen:
     body = b.finish([result])
     workload, _ = Workload.of(Node(KERNEL, body.inputs, subgraphs=(body,)))
     plain = (Layout.plain(result.rank),)
-    problem = Problem(workload, target, plain * len(body.inputs), plain)
+    problem = Problem(workload, for_any_kernel(target), plain * len(body.inputs), plain)
     request = KernelRequest(*candidates(problem, False)[0].choice)
     return Specimen(request, (), build_kernels([request])[request])

@@ -16,6 +16,8 @@ from tensorkiln.tuning.tasks import Task
 ROUND_TRIALS = 10
 MARGIN = 0.985
 """A challenger has to take less than this share of the incumbent's time, twice."""
+_EXACT_MARGIN = 0.9995
+"""For simulated cycles, whose only noise is the rounding of a record."""
 _HOPE = 0.1
 """The share of its time that a task which has had no round is expected to lose in one."""
 
@@ -40,6 +42,10 @@ class TaskState:
         rounds, idle = len(self.history) / ROUND_TRIALS, self.idle_trials / ROUND_TRIALS
         hope = _HOPE / ((1 + idle) * (1 + rounds / 4))
         return self.task.seconds * self.ratio * (hope + self.last_gain / (1 + idle) ** 2)
+
+    @property
+    def margin(self) -> float:
+        return _EXACT_MARGIN if self.task.choice.problem.target.vta else MARGIN
 
     @property
     def first(self) -> Point:
@@ -103,7 +109,9 @@ class KernelTuner:
             self._lab.trials += len(set(tried.values()))
             state.history |= {point: records[each].ratio for point, each in tried.items()}
             leaders = sorted(tried.values(), key=lambda each: records[each].ratio)[:2]
-            self._challenge(state, [x for x in leaders if records[x].ratio < state.ratio * MARGIN])
+            self._challenge(
+                state, [x for x in leaders if records[x].ratio < state.ratio * state.margin]
+            )
         return list(proposals)
 
     def prepare(self, state: TaskState) -> bool:
@@ -132,7 +140,7 @@ class KernelTuner:
         entrants = list(dict.fromkeys([anchor, incumbent, *challengers]))
         records = self._lab.contest([Heat(anchor, entrants)])
         winner = incumbent if records[incumbent].ratio <= 1 else anchor
-        bar = records[winner].ratio * MARGIN
+        bar = records[winner].ratio * state.margin
         for each in sorted(challengers, key=lambda each: records[each].ratio):
             if records[each].ratio >= bar:
                 break

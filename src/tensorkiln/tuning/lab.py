@@ -152,6 +152,8 @@ class Lab:
 
     def _time(self, heats: Sequence[Heat], copies: int, timing: Timing) -> dict[Specimen, Record]:
         records: dict[Specimen, Record] = {}
+        if all(heat.anchor.request.problem.target.vta for heat in heats):
+            copies, timing = 1, Timing(warmup=0)  # Simulated cycles are exact.
         waiting = list(self._bundles(heats, copies))
         while waiting:
             lineups = [_lineup(bundle) * copies for bundle in waiting]

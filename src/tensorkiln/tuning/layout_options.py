@@ -15,6 +15,7 @@ from tensorkiln.ir.index import product
 from tensorkiln.ir.layout import Layout
 from tensorkiln.strategy import Problem
 from tensorkiln.strategy.cpu.machine import Machine
+from tensorkiln.strategy.devices import target_of
 from tensorkiln.strategy.libraries import libraries_for
 from tensorkiln.strategy.select import Choice, Selection, candidates
 from tensorkiln.tuning.space import plausible_algorithms
@@ -28,7 +29,7 @@ def default_choices(fused: Graph, selection: Selection, target: Target) -> dict[
     for node, origin in selection.origins.items():
         if origin in top:
             sides = (tuple(x.type.layout for x in side) for side in (node.inputs, node.outputs))
-            problem = Problem(Workload.of(origin)[0], target, *sides)
+            problem = Problem(Workload.of(origin)[0], target_of(origin, target), *sides)
             choices[origin] = selection.choices.get(node) or candidates(problem, False)[0].choice
     return choices
 
@@ -47,10 +48,8 @@ def find_images(choices: Mapping[Node, Choice]) -> set[Value]:
 
 def image_layouts(image: Value, target: Target) -> list[Layout]:
     """Channels last, and in blocks of one vector and of two."""
-    lanes, channels = (
-        VECTOR if target.gpu else Machine.of(target).lanes(image.dtype),
-        image.shape[1],
-    )
+    lanes = VECTOR if target.gpu else Machine.of(target).lanes(image.dtype)
+    channels = image.shape[1]
     blocks = [n for n in (lanes, 2 * lanes) if isinstance(channels, int) and n < channels]
     return [
         Layout.channels_last(image.rank),
@@ -63,6 +62,8 @@ def other_problems(node: Node, default: Problem, images: Collection[Value]) -> l
 
     An operand that is read beside the result, as a residual is, takes the result's layout.
     """
+    if default.target.vta:
+        return []
     feeding = _feeding(node)
 
     def laid_out(value: Value, layout: Layout, number: int | None) -> Layout:

@@ -113,6 +113,14 @@ def _demands(
         yield from (
             (x, Domain((0.5 / magnitude, 1.5 / magnitude))) for x in operands if x not in sums
         )
+    elif name == "shr" and magnitude:  # A shift that leaves most sums inside a byte.
+        bits = max(math.log2(magnitude / _BYTE_DEVIATION), 0)
+        yield operands[1], Domain((bits, bits + 2))
+    elif name == "add" and magnitude and operands[0].dtype.is_integer:
+        yield from ((x, Domain((-magnitude, magnitude))) for x in operands if x not in sums)
+    elif name == "shl" and wanted and wanted.bounds:
+        bits = math.log2(max(wanted.bounds[1] / _BYTE_DEVIATION, 4))
+        yield operands[1], Domain((bits - 2, bits))
     elif name in ("shl", "shr"):
         yield operands[1], Domain((0, 7))
     elif name in ("div", "rem"):

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorkiln.base.directions import NO_DIRECTIONS, Directions
 from tensorkiln.base.dtypes import Array
 from tensorkiln.base.errors import InputError
 from tensorkiln.base.target import Target
@@ -19,7 +20,6 @@ from tensorkiln.build.kernels import KernelRequest, schedule_of
 from tensorkiln.database.advice import Advice
 from tensorkiln.database.records import Plan, trace_text
 from tensorkiln.database.store import Database
-from tensorkiln.frontend.importer import read_model
 from tensorkiln.frontend.inputs import check_given
 from tensorkiln.frontend.loading import Source
 from tensorkiln.graph.ir import Node
@@ -29,8 +29,7 @@ from tensorkiln.pipeline import (
     build_package,
     compile_graph,
     form_kernels,
-    input_specs,
-    optimise,
+    prepare_model,
 )
 from tensorkiln.runtime.feeds import checked_feeds, open_inputs, seeded_feeds
 from tensorkiln.strategy import ALGORITHMS
@@ -67,10 +66,11 @@ class Subject:
         input_shapes: Shapes | None = None,
         sample_shapes: Shapes | None = None,
         inputs: Mapping[str, Any] | None = None,
+        directions: Directions = NO_DIRECTIONS,
     ) -> None:
         self.target, self._device = target, device
-        imported, _ = read_model(source, input_shapes, None)
-        specs = input_specs(imported)
+        prepared = prepare_model(source, target, input_shapes, None, directions)
+        specs = prepared.inputs
         samples, _ = check_given(sample_shapes or {}, dict.fromkeys(spec.name for spec in specs))
         if inputs is None and (unsized := open_inputs(specs, samples)):
             raise InputError(
@@ -85,7 +85,7 @@ class Subject:
                 specs, {k: np.asarray(x) for k, x in inputs.items()}, samples
             )
 
-        self._optimised = optimise(imported)
+        self._optimised = prepared.graph
         self.fused = form_kernels(self._optimised, target)
         start = time.monotonic()
         self.native = build_package(self.fused, target, Advice())
@@ -125,7 +125,8 @@ class Subject:
 
     def race_seconds(self, builds: int) -> float:
         """The least that a race of so many builds takes."""
-        return builds * (_LEAST_TURNS * self._turn_seconds + self.model_bytes / 2e8)
+        racing = 2 * self._run_seconds if self.target.vta else _LEAST_TURNS * self._turn_seconds
+        return builds * (racing + self.model_bytes / 2e8)
 
     @property
     def _turn_seconds(self) -> float:
@@ -139,13 +140,16 @@ class Subject:
         timing = Timing(
             _LEAST_TURNS + int(spare / self._turn_seconds), 1, _RUNS_PER_TURN, _TURN_SECONDS
         )
+        timing = Timing() if self.target.vta else timing
         packages = tuple(build.package for build in distinct.values())
         results = self._device.results(Trial(packages, self.feeds, self.target.cores, None, timing))
         times = np.array([[np.median(turn) for turn in result.turns] for result in results])
+        self._run_seconds = float(np.median(times, axis=1).max())
+        if self.target.vta:  # What counts is the simulated time, and not the simulator's.
+            times = np.array([_laps(result).sum(axis=1) for result in results])
         # Comparing within each turn leaves out whatever slowed the whole machine down.
         pace = times.mean(axis=0)
         latencies = np.median(times / pace, axis=1) * np.median(pace)
-        self._run_seconds = float(latencies.max())
         standings = dict(
             zip(distinct, map(Standing, latencies.tolist(), map(_laps, results)), strict=True)
         )

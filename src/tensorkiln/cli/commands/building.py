@@ -6,10 +6,12 @@ from typing import Annotated
 
 import typer
 
+from tensorkiln.base.directions import NO_DIRECTIONS, Directions
 from tensorkiln.base.errors import TensorkilnError
 from tensorkiln.base.files import atomic_write
 from tensorkiln.base.target_syntax import format_target
 from tensorkiln.cli import reports
+from tensorkiln.cli.directions import with_directions
 from tensorkiln.cli.offloads import describe_offloads, show_offloads
 from tensorkiln.cli.options import (
     DatabaseOption,
@@ -30,6 +32,7 @@ from tensorkiln.hub import local_path
 from tensorkiln.runtime.package_file import is_package, read_package, write_package
 
 
+@with_directions
 def compile(
     model: OnnxArgument,
     output: Annotated[
@@ -42,6 +45,7 @@ def compile(
     database: DatabaseOption = None,
     dump_code: DumpOption = None,
     as_json: JsonOption = False,
+    directions: Directions = NO_DIRECTIONS,
 ) -> None:
     """Compile a model into a package."""
     parsed_target = make_target(target, threads)
@@ -55,7 +59,7 @@ def compile(
         check_destination(destination, path)
 
     start = time.perf_counter()
-    package, dumps = compile_file(path, parsed_target, shapes, forms, database)
+    package, dumps = compile_file(path, parsed_target, shapes, forms, database, directions)
     write_package(package, output)
     for form, destination in dump_paths.items():
         with atomic_write(destination) as file:
@@ -65,6 +69,7 @@ def compile(
         "target": format_target(package.manifest.target),
         "kernels": len({call.kernel for call in package.manifest.calls}),
         **({"tuning": reports.describe_tuning(package)} if database else {}),
+        **reports.describe_quantising(package.manifest),
         "weight_bytes": package.weights.nbytes,
         "seconds": time.perf_counter() - start,
         "dumps": {form: str(destination) for form, destination in dump_paths.items()},
@@ -72,6 +77,7 @@ def compile(
     publish(report, reports.show_compile, as_json)
 
 
+@with_directions
 def inspect(
     model: ModelArgument,
     target: TargetOption = None,
@@ -82,20 +88,25 @@ def inspect(
         bool, typer.Option("--offloads", help="Instead, show where each node runs, and why.")
     ] = False,
     as_json: JsonOption = False,
+    directions: Directions = NO_DIRECTIONS,
 ) -> None:
     """Show a model's inputs, outputs, kernels and memory."""
     shapes, forms = shapes_of(input_shapes), code_forms(dump_code)
     path = local_path(model)
     if is_package(path):
         flags = {"--target": target, "--input-shapes": input_shapes, "--dump-code": dump_code}
-        refuse_for_package(path, flags | {"--database": database, "--offloads": offloads})
+        refuse_for_package(
+            path, flags | {"--database": database, "--offloads": offloads}, directions
+        )
         report = reports.describe_package(read_package(path))
     elif offloads:
         if forms:
             raise TensorkilnError("--offloads and --dump-code are two reports. Ask for one.")
-        report = describe_offloads(path, make_target(target), shapes, database)
+        report = describe_offloads(path, make_target(target), shapes, database, directions)
     else:
-        package, dumps = compile_file(path, make_target(target), shapes, forms, database)
+        package, dumps = compile_file(
+            path, make_target(target), shapes, forms, database, directions
+        )
         report = reports.describe_package(package)
         if forms:
             report["code"] = {form: dumps[form] for form in forms}

@@ -8,11 +8,13 @@ from typing import Annotated
 
 import typer
 
+from tensorkiln.base.directions import NO_DIRECTIONS, Directions
 from tensorkiln.base.errors import TensorkilnError
 from tensorkiln.base.files import atomic_write
 from tensorkiln.base.npz import write_npz
 from tensorkiln.cli import reports
 from tensorkiln.cli.check import DEFAULT_TOLERANCE, compare, reference_outputs
+from tensorkiln.cli.directions import with_directions
 from tensorkiln.cli.options import (
     FAILED_CHECK,
     CaFileOption,
@@ -38,9 +40,11 @@ from tensorkiln.cli.reports import Report
 from tensorkiln.cli.sources import open_session, prepare, refuse_for_package
 from tensorkiln.cli.timing import Runs, measure, summarise
 from tensorkiln.hub import local_path
+from tensorkiln.runtime.model import package_of
 from tensorkiln.runtime.package_file import is_package
 
 
+@with_directions
 def run(
     model: ModelArgument,
     target: TargetOption = None,
@@ -66,6 +70,7 @@ def run(
     tls_key: KeyOption = None,
     insecure: InsecureOption = False,
     as_json: JsonOption = False,
+    directions: Directions = NO_DIRECTIONS,
 ) -> None:
     """Run a model, and show its outputs' shapes and its latency."""
     shapes, tolerance = shapes_of(input_shapes), _tolerance(tolerance, check)
@@ -76,7 +81,7 @@ def run(
         check_destination(outputs, path, inputs)
 
     remote = cluster_of(cluster, device_key, tls_ca_file, tls_cert, tls_key, insecure)
-    job = partial(prepare, path, target, threads, shapes, inputs, database)
+    job = partial(prepare, path, target, threads, shapes, inputs, database, directions)
     runs = measure(job, threads, remote, Runs(warmup=1, at_least=1, seconds=0.2), may_emulate=True)
     results, names = runs.outputs, runs.names
     report: Report = {
@@ -88,6 +93,8 @@ def run(
         "runs": len(runs.times),
         "threads": runs.threads,
         **({"emulated": True} if runs.is_emulated else {}),
+        **({"simulated": True} if runs.manifest.is_simulated else {}),
+        **reports.describe_quantising(runs.manifest),
     }
     if check:
         reference, expected = reference_outputs(path, runs.feeds)
@@ -102,6 +109,7 @@ def run(
         raise typer.Exit(FAILED_CHECK)
 
 
+@with_directions
 def bench(
     model: ModelArgument,
     target: TargetOption = None,
@@ -121,17 +129,20 @@ def bench(
     tls_key: KeyOption = None,
     insecure: InsecureOption = False,
     as_json: JsonOption = False,
+    directions: Directions = NO_DIRECTIONS,
 ) -> None:
     """Measure a model's latency."""
     shapes = shapes_of(input_shapes)
     remote = cluster_of(cluster, device_key, tls_ca_file, tls_cert, tls_key, insecure)
-    job = partial(prepare, local_path(model), target, threads, shapes, inputs, database)
+    job = partial(prepare, local_path(model), target, threads, shapes, inputs, database, directions)
     wanted = Runs(warmup, 10, 2) if repeat is None else Runs(warmup, repeat, 0)
     runs = measure(job, threads, remote, wanted)
     report = {"latency_ms": summarise(runs.times), "runs": len(runs.times), "threads": runs.threads}
+    report |= {"simulated": True} if runs.manifest.is_simulated else {}
     publish(report, reports.show_bench, as_json)
 
 
+@with_directions
 def profile(
     model: ModelArgument,
     target: TargetOption = None,
@@ -147,17 +158,30 @@ def profile(
         Path | None, typer.Option(help="A Chrome trace to write, which Perfetto opens.")
     ] = None,
     as_json: JsonOption = False,
+    directions: Directions = NO_DIRECTIONS,
 ) -> None:
     """Measure each kernel, against what this machine can do."""
     shapes, path = shapes_of(input_shapes), local_path(model)
     if trace is not None:
         check_destination(trace, path, inputs)
-    session = open_session(prepare(path, target, threads, shapes, inputs, database), threads)
-    report = profile_session(session, *((5, 1) if repeat is None else (repeat, 0)))
+    session = open_session(
+        prepare(path, target, threads, shapes, inputs, database, directions), threads
+    )
+    if package_of(session.model).manifest.is_simulated:
+        from tensorkiln.cli import cycles
+
+        report, show, traced = (
+            cycles.profile_cycles(session),
+            cycles.show_cycles,
+            cycles.cycle_trace,
+        )
+    else:
+        report = profile_session(session, *((5, 1) if repeat is None else (repeat, 0)))
+        show, traced = show_profile, chrome_trace
     if trace is not None:
         with atomic_write(trace) as file:
-            file.write(json.dumps(chrome_trace(report)).encode())
-    publish(report, show_profile, as_json)
+            file.write(json.dumps(traced(report)).encode())
+    publish(report, show, as_json)
 
 
 def _tolerance(given: float | None, check: bool) -> float:

@@ -11,6 +11,8 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 from tensorkiln.base.errors import DeviceError
+from tensorkiln.base.target_syntax import parse_target
+from tensorkiln.base.vta import Vta
 from tensorkiln.runtime.manifest import DeviceEntry, DeviceProgram
 
 POISON = 0xFF
@@ -19,7 +21,13 @@ POISON = 0xFF
 Stopwatch: TypeAlias = Callable[[], int]
 """Gives the nanoseconds that some launches took, once they have finished."""
 
-_drivers: dict[str, tuple[int, Driver]] = {}
+_MODULES = {
+    "opencl": "tensorkiln.runtime.devices.opencl",
+    "cuda": "tensorkiln.runtime.devices.cuda",
+    "vta": "tensorkiln.vta.driver",
+}
+"""Each has `open_driver`."""
+_drivers: dict[tuple[Any, ...], tuple[int, Driver]] = {}
 _opening = threading.Lock()
 
 
@@ -75,14 +83,18 @@ class Driver(ABC):
         )
 
 
-def driver_for(kind: str) -> Driver:
-    """The one of this process. Raises `DeviceError` if there is no such device."""
-    if kind not in _drivers:
+def driver_for(target: Mapping[str, Any]) -> Driver:
+    """The one of this process, for a target's JSON. Raises `DeviceError` if there is none."""
+    kind = target["kind"]
+    if kind not in _MODULES:
+        raise DeviceError(f"There is no driver for {kind!r}.")
+    key = (kind, Vta.of(parse_target(target)[1])) if kind == "vta" else (kind,)
+    if key not in _drivers:
         with _opening:
-            if kind not in _drivers:
-                module = importlib.import_module(f"{__package__}.{kind}")
-                _drivers[kind] = os.getpid(), module.open_driver()
-    process, driver = _drivers[kind]
+            if key not in _drivers:
+                module = importlib.import_module(_MODULES[kind])
+                _drivers[key] = os.getpid(), module.open_driver(*key[1:])
+    process, driver = _drivers[key]
     if process != os.getpid():
         raise DeviceError(
             f"The {kind} device was opened before this process was forked, and drivers do not "

@@ -28,7 +28,7 @@ class LoadedDevice:
 
     def __init__(self, package: Package) -> None:
         manifest = self.manifest = package.manifest
-        self.driver = driver = driver_for(manifest.target["kind"])
+        self.driver = driver = driver_for(manifest.target)
         if len(manifest.programs) > len(package.objects):
             raise PackageError("The package lacks the code of its device.")
         for entry in (entry for program in manifest.programs for entry in program.entries):
@@ -63,7 +63,7 @@ class LoadedDevice:
         return session
 
     def check_process(self) -> None:
-        driver_for(self.manifest.target["kind"])
+        driver_for(self.manifest.target)
 
     def _serve(self, context: int, request: Any) -> None:
         self._sessions[context].serve(request)
@@ -100,17 +100,15 @@ class Session:
             else:
                 status = self._transfer(kind, *request[1:4])
             self._context[Context.DEVICE_STATUS] = status
+            # The next kernel on the host is not charged for the wait.
+            self._context[Context.LAP_START] = time.monotonic_ns()
         except BaseException as error:
             self._error = error
 
     def finish(self, status: int) -> int:
         """Ends a call that returned this status. A check that failed on the device came first."""
-        error, stopwatches, self._error, self._stopwatches = (
-            self._error,
-            self._stopwatches,
-            None,
-            [],
-        )
+        error, self._error = self._error, None
+        stopwatches, self._stopwatches = self._stopwatches, []
         self._driver.finish()
         status = self._failed_check() or status
         if error:
@@ -160,8 +158,6 @@ class Session:
             status = self._failed_check()
             if size:
                 driver.download(destination, source, size)
-            # The next kernel on the host is not charged for the wait.
-            self._context[Context.LAP_START] = time.monotonic_ns()
         elif size:
             (driver.upload if kind == Request.UPLOAD else driver.copy)(destination, source, size)
         return status

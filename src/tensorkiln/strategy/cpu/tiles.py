@@ -49,7 +49,7 @@ def accumulate_tile(
         (_, depth), extent = step.split(s, depth, run), run
     if dot:
         (depth, group), extent = step.split(s, depth, dot.group), extent // dot.group
-        step.tensorise(s, _unroll_tile(s, rows, columns, lanes, group), group, dot.name)
+        step.tensorise(s, _unroll_tile(s, rows, columns, lanes, group), dot.name)
     else:
         store_tile(s, rows, columns, lanes)
     if unroll > 1:

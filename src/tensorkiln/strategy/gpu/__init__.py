@@ -3,7 +3,6 @@
 from tensorkiln.strategy.gpu.attention import Attention
 from tensorkiln.strategy.gpu.contraction import Conv, Gemm
 from tensorkiln.strategy.gpu.generic import Generic
-from tensorkiln.strategy.gpu.host import OnHost
 from tensorkiln.strategy.gpu.stencil import Stencil
 
-GPU_ALGORITHMS = (OnHost(), Generic(), Gemm(), Conv(), Stencil(), Attention())
+GPU_ALGORITHMS = (Generic(), Gemm(), Conv(), Stencil(), Attention())

@@ -17,7 +17,6 @@ from tensorkiln.ir.loops import LOCAL, SHARED, THREAD_X
 from tensorkiln.schedule import Nest, Schedule
 from tensorkiln.strategy.algorithm import Algorithm, Decisions, Sizer
 from tensorkiln.strategy.extents import typical
-from tensorkiln.strategy.gpu.host import host_reason
 from tensorkiln.strategy.problem import Problem
 from tensorkiln.strategy.stages import (
     Family,
@@ -57,7 +56,7 @@ class Generic(Algorithm):
     target_kinds = GPU_KINDS
 
     def applies(self, problem: Problem) -> bool:
-        return host_reason(problem) is None
+        return True
 
     def estimate(self, problem: Problem) -> float:
         size = typical(product(problem.workload.reference.outputs[0].shape))

@@ -1,0 +1,125 @@
+"""The parameters of a VTA accelerator, and what follows from them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+from tensorkiln.base.errors import TargetError
+from tensorkiln.base.text import did_you_mean
+
+DEFAULTS = {
+    "log-batch": 0,
+    "log-block": 4,
+    "log-uop-buff-size": 15,
+    "log-inp-buff-size": 15,
+    "log-wgt-buff-size": 18,
+    "log-acc-buff-size": 17,
+}
+"""Each is an option of the target, and in capitals a key of `vta_config.json`."""
+_WIDTHS = {"LOG_INP_WIDTH": 3, "LOG_WGT_WIDTH": 3, "LOG_ACC_WIDTH": 5}
+
+DRAM_BYTES_PER_CYCLE = 8
+CYCLE_NANOSECONDS = 10
+"""A nominal 100 MHz, for wherever cycles have to be given as a time."""
+_LEAST_DEPTH = 2
+
+
+class Memory(IntEnum):
+    """As instructions name them."""
+
+    UOP = 0
+    WGT = 1
+    INP = 2
+    ACC = 3
+    OUT = 4
+    """The low bytes of the accumulators."""
+    ACC8 = 5
+    """The accumulators, loaded from int8."""
+
+    @property
+    def buffer(self) -> Memory:
+        return min(self, Memory.ACC)
+
+
+@dataclass(frozen=True)
+class Vta:
+    batch: int
+    block: int
+    buffer_bytes: tuple[int, ...]
+    """By `Memory.buffer`."""
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> Vta:
+        """Raises `TargetError` for hardware that cannot be built."""
+        sizes = {name: 1 << options.get(name, default) for name, default in DEFAULTS.items()}
+        buffers = (sizes[f"log-{name}-buff-size"] for name in ("uop", "wgt", "inp", "acc"))
+        hardware = cls(sizes["log-batch"], sizes["log-block"], tuple(buffers))
+        if flaw := hardware._flaw():
+            raise TargetError(f"No VTA can be built like this: {flaw}.")
+        return hardware
+
+    def lanes(self, memory: Memory) -> int:
+        """The elements of one entry."""
+        rows = self.block if memory is Memory.WGT else self.batch
+        return 1 if memory is Memory.UOP else rows * self.block
+
+    def entry_bytes(self, memory: Memory) -> int:
+        """In DRAM."""
+        return self.lanes(memory) * (4 if memory in (Memory.UOP, Memory.ACC) else 1)
+
+    def entries(self, memory: Memory) -> int:
+        return self.buffer_bytes[memory.buffer] // self.entry_bytes(memory.buffer)
+
+    def index_bits(self, memory: Memory) -> int:
+        return self.entries(memory).bit_length() - 1
+
+    @property
+    def micro_op_bits(self) -> tuple[int, int, int]:
+        """Of its destination, its source, which an ALU finds in ACC, and its weights."""
+        acc, inp, wgt = map(self.index_bits, (Memory.ACC, Memory.INP, Memory.WGT))
+        return acc, max(acc, inp), wgt
+
+    @property
+    def alignment(self) -> int:
+        """Addresses count entries, so a tensor has to start on a multiple of this."""
+        return max(map(self.entry_bytes, Memory))
+
+    def _flaw(self) -> str | None:
+        # What the two words of an instruction leave for each buffer's indices.
+        most_bits = {Memory.UOP: 13, Memory.WGT: 15, Memory.INP: 15, Memory.ACC: 11}
+        for memory, most in most_bits.items():
+            holds = (
+                f"the {memory.name} buffer of {self.buffer_bytes[memory]:,} bytes holds "
+                f"{self.entries(memory):,} entries of {self.entry_bytes(memory):,}"
+            )
+            if self.index_bits(memory) < _LEAST_DEPTH:
+                return f"{holds}, and needs at least {1 << _LEAST_DEPTH}"
+            if self.index_bits(memory) > most:
+                return f"{holds}, and a 128-bit instruction can address {1 << most:,}"
+        if sum(bits := self.micro_op_bits) > 32:
+            return f"a micro-op has 32 bits, and its indices need {' + '.join(map(str, bits))}"
+        return None
+
+
+def options_in(config: Mapping[str, Any]) -> dict[str, Any]:
+    """From the object in a `vta_config.json`. What it says of a board, such as `TARGET`, is left.
+
+    Raises `ValueError`.
+    """
+    keys = {name.upper().replace("-", "_"): name for name in DEFAULTS}
+    known = [*keys, *_WIDTHS]
+    for key in config:
+        if key.upper().startswith("LOG") and key not in known:
+            raise ValueError(f"{key!r} is no parameter.{did_you_mean(key.upper(), known)}")
+    if missing := [key for key in known if key not in config]:
+        raise ValueError(f"it lacks {', '.join(missing)}.")
+    for key, wanted in _WIDTHS.items():
+        if config[key] != wanted:
+            raise ValueError(
+                f"{key} is {config[key]!r} and must be {wanted}: inputs and weights are int8, and "
+                "accumulators int32."
+            )
+    return {name: config[key] for key, name in keys.items()}

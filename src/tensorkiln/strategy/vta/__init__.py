@@ -1,0 +1,1 @@
+"""The algorithm for VTA. It knows the hardware only through `Vta`."""

@@ -1,0 +1,68 @@
+"""What VTA adds to the schedule's vocabulary: its buffers, threads and instructions."""
+
+from __future__ import annotations
+
+from tensorkiln.base.dtypes import INT8, INT32
+from tensorkiln.base.vta import Memory
+from tensorkiln.ir.expr import Call, Const, Expr, Guard, Load, const
+from tensorkiln.ir.intrinsics import TENSOR_INSTRUCTIONS, TensorInstruction
+from tensorkiln.ir.loops import LOOP_KINDS, SCOPES, LoopKind, Scope
+from tensorkiln.ir.tensor import SUM, Reducer
+
+ALU_OPERATORS = ("min", "max", "add", "mul", "shr", "shl")
+
+BUFFERS = {
+    memory: Scope(f"vta.{memory.name.lower()}", max_bytes=1 << 30)
+    for memory in (Memory.INP, Memory.WGT, Memory.ACC)
+}
+VIRTUAL_THREAD = LoopKind("vta.thread", concurrent=True, bounded=True)
+"""Each iteration has its own copy of the buffers inside, and their instructions are interleaved."""
+
+
+def widened_load(value: Expr) -> Load | None:
+    """The load behind a value, which the hardware extends from int8 as it reads it."""
+    if isinstance(value, Call) and (value.op, value.dtype) == ("cast", INT32):
+        return load if isinstance(load := value.operands[0], Load) and load.dtype is INT8 else None
+    return value if isinstance(value, Load) else None
+
+
+def _is_copy(value: Expr, reducer: Reducer | None) -> bool:
+    if isinstance(value, Guard) and value.operands[2] is const(0, value.dtype):
+        value = value.operands[1]
+    return not reducer and isinstance(value, Load) and value.dtype in (INT8, INT32)
+
+
+def _is_product(value: Expr, reducer: Reducer | None) -> bool:
+    if (
+        reducer is not SUM
+        or not isinstance(value, Call)
+        or (value.op, value.dtype) != ("mul", INT32)
+    ):
+        return False
+    return all((load := widened_load(x)) is not None and load.dtype is INT8 for x in value.operands)
+
+
+def _is_epilogue(value: Expr, reducer: Reducer | None) -> bool:
+    if reducer or not isinstance(value, Call) or (value.op, value.dtype) != ("cast", INT8):
+        return False
+    return _is_arithmetic(value.operands[0])
+
+
+def _is_arithmetic(value: Expr) -> bool:
+    if isinstance(value, Const) or widened_load(value) is not None:
+        return value.dtype is INT32
+    is_known = isinstance(value, Call) and value.op in (*ALU_OPERATORS, "neg")
+    return is_known and all(map(_is_arithmetic, value.operands))
+
+
+DMA = TensorInstruction("vta.dma", accepts=_is_copy, does="copies a tensor, with zeros around it")
+GEMM = TensorInstruction("vta.gemm", accepts=_is_product, does="sums products of int8 in int32")
+ALU = TensorInstruction(
+    "vta.alu",
+    accepts=_is_epilogue,
+    does=f"applies {', '.join(ALU_OPERATORS)} to int32, and stores the result as int8",
+)
+
+SCOPES.update({scope.name: scope for scope in BUFFERS.values()})
+LOOP_KINDS[VIRTUAL_THREAD.name] = VIRTUAL_THREAD
+TENSOR_INSTRUCTIONS.update({each.name: each for each in (DMA, GEMM, ALU)})
