@@ -99,6 +99,7 @@ class _Rewriter(Builder):
                 new.update(zip(node.outputs, copy.outputs, strict=True))
                 continue
             made.add(node.outputs[0])
+            self.sources = node.sources[-1:]
             self.codes[node.outputs[0]], widened = (
                 codes,
                 self.apply("cast", codes.value, to=FLOAT32),
@@ -123,7 +124,9 @@ class _Rewriter(Builder):
         x = self._coded(layer.input, axis)
         skip = self._coded(layer.residual, axis) if layer.residual else None
         seen, wanted = (self._statistics[value, axis] for value in (layer.input, layer.result))
-        found = to_integers(layer, seen, x.exponent, skip.exponent if skip else None, wanted.exponent)
+        found = to_integers(
+            layer, seen, x.exponent, skip.exponent if skip else None, wanted.exponent
+        )
         self.weight_errors[layer] = found.weight_error
 
         def per_channel(array: Array) -> Value:

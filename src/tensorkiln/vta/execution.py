@@ -73,7 +73,7 @@ class Execution:
         size = self._hardware.entry_bytes(memory)
         start, stride, length = i.dram_base * size, i.x_stride * size, i.x_size * size
         span = self._dram.view(start, (i.y_size - 1) * stride + length)
-        self._hazards.move(i.module, start + stride * np.arange(i.y_size), length)
+        self._hazards.move(i.module, memory, start + stride * np.arange(i.y_size), length)
         return np.ndarray((i.y_size, length), np.uint8, span, strides=(stride, 1))
 
     def _compute(self, i: Instruction) -> int:

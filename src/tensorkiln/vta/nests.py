@@ -115,10 +115,12 @@ class Nest:
             for part in inside.operands:
                 yield from self._borders(part, free)
         elif inside is not TRUE:
-            margin = inside.operands[0] if isinstance(inside, NonNegative) else None
+            if not isinstance(inside, NonNegative):
+                raise ScheduleError(f"{inside} is no border that a load can pad")
+            margin = inside.operands[0]
             moving = [loop.var for loop in self.loops if loop.var in variables_of(margin)]
-            signs = [stride_of(margin, var) for var in moving if margin and var in free]
-            if margin is None or signs not in ([], [1], [-1]) or len(signs) != len(moving):
+            signs = [stride_of(margin, var) for var in moving if var in free]
+            if signs not in ([], [1], [-1]) or len(signs) != len(moving):
                 raise ScheduleError(f"{inside} is no border that a load can pad")
             yield next(iter(moving), None), 1 if signs == [1] else -1, self.at_start(margin)
 
