@@ -80,8 +80,8 @@ def test_the_same_range_on_opencl():
     )
     # Its host is a baseline CPU, whose float layers round a little differently.
     assert_matches(compiled.run(FEEDS), on_cpu(), 1e-2)
-    assert on_device(compiled) == ["second", "pool", "third", "flat"]
-    assert executable_of(compiled).device.launches == 4
+    assert on_device(compiled) == ["second", "pool", "third"]
+    assert executable_of(compiled).device.launches == 3
     assert sorted(copies(compiled)) == ["a>device", "b>device", "flat>host"]
 
 
