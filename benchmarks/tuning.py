@@ -137,6 +137,13 @@ def searches(options, folder):
         tasks = sorted(subject.tasks, key=lambda task: -task.seconds)[:3]
         judge = Lab(device, Database(), subject.model_bytes)
         defaults = judge.build(Candidate(*task.choice, task.sizes) for task in tasks)
+        weights = [task.seconds for task in tasks]
+        # The tuner shares its trials out by what each task takes at the start.
+        first = KernelTuner(judge, tasks, SEARCHES["random"](0), poor).states
+        starts = judge.build(state.candidate(state.first) for state in first)
+        times = judge.contest([Heat(x, [y]) for x, y in zip(defaults, starts, strict=True)])
+        for task, start in zip(tasks, starts, strict=True):
+            task.seconds *= times[start].ratio
         for seed in range(options.seeds):
             found = []
             for search in SEARCHES.values():
@@ -147,7 +154,7 @@ def searches(options, folder):
                 assert all(map(tuner.prepare, tuner.states))
                 found.append([state.incumbent for state in tuner.states])
             heats = [Heat(default, own) for default, *own in zip(defaults, *found, strict=True)]
-            records, weights = judge.contest(heats), [task.seconds for task in tasks]
+            records = judge.contest(heats)
             ratios = (np.average([records[x].ratio for x in own], weights=weights) for own in found)
             row(seed, options.trials, *(f"{ratio:.2f}" for ratio in ratios))
 

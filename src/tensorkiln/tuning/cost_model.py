@@ -11,7 +11,7 @@ from tensorkiln.base.dtypes import Array
 from tensorkiln.base.errors import TensorkilnError
 from tensorkiln.tuning.space import Features
 
-_LEAST_SAMPLES = 16
+_LEAST_SAMPLES = 10
 _GROWTH = 1.1
 """Training waits until there are this many times as many samples as last time."""
 _TREES = 60

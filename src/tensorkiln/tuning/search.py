@@ -13,8 +13,13 @@ from tensorkiln.tuning.space import Features, Point, Space
 _PARENTS = 6
 _POPULATION = 96
 _GENERATIONS = 3
-_EXPLORING = 0.2
-"""The share of each batch that the model has no say in, so that its mistakes are found."""
+_BRED, _SIFTED = 0.6, 0.2
+"""The shares of a batch that the model picks from offspring, and from `_DRAWS` uniform draws. It
+has no say in the rest, so that its mistakes are found."""
+_DRAWS = 128
+_NEAR = 0.3
+"""The share of that rest which changes the fastest schedule. More would miss a far better one."""
+_APART = 2
 _MOST_DRAWS = 400
 
 History = Mapping[Point, float]
@@ -72,35 +77,60 @@ class EvolutionarySearch:
 
     def propose(self, space: Space, history: History, count: int) -> list[Point]:
         generator = self._generator
-        parents = sorted(history, key=history.__getitem__)[:_PARENTS] or [*space.starts.values()]
+        ranked = sorted(history, key=history.__getitem__) or [*space.starts.values()]
+        # An algorithm that started badly may still end up the fastest.
+        leaders = {point.algorithm: point for point in reversed(ranked)}.values()
+        parents = list(dict.fromkeys([*ranked[:_PARENTS], *leaders]))
         chosen = _fresh(space.starts.values(), history, count)
         if self.model.is_trained:
-            guided = count - round(count * _EXPLORING)
-            chosen = _fresh([*chosen, *self._evolve(space, parents)], history, guided)
+            draws = self._ranked([space.draw(generator) for _ in range(_DRAWS)], space, {})
+            bred = self._evolve(space, parents, draws[:_PARENTS])
+            for ranking, share in ((bred, _BRED), (draws, _BRED + _SIFTED)):
+                chosen = _varied(chosen, ranking, history, round(count * share))
 
         def explore() -> Iterator[Point]:
             for _ in range(_MOST_DRAWS):
-                is_near = generator.random() < 0.7
+                is_near = generator.random() < _NEAR
                 yield space.mutate(parents[0], generator) if is_near else space.draw(generator)
 
         return _fresh(chain(chosen, explore()), history, count)
 
-    def _evolve(self, space: Space, parents: Sequence[Point]) -> list[Point]:
+    def _evolve(
+        self, space: Space, parents: Sequence[Point], strangers: Sequence[Point]
+    ) -> list[Point]:
         """Every point that it came across, the most promising first."""
         generator, scores = self._generator, dict[Point, float]()
-        population = [space.draw(generator) for _ in range(_POPULATION // 2)]
-        borrowed = list(filter(None, map(space.nearest, self._champions)))
-        population, elite = population + borrowed, [*parents, *borrowed]
+        population = [*strangers, *filter(None, map(space.nearest, self._champions))]
+        elite = [*parents, *population]
         for _ in range(_GENERATIONS):
             population += [
                 space.mutate(generator.choice(elite), generator) for _ in range(_POPULATION)
             ]
-            new = [point for point in dict.fromkeys(population) if point not in scores]
-            rows = [space.features(point) or {} for point in new]
-            scores |= zip(new, self.model.predict(rows), strict=True)
-            elite = [*parents, *sorted(scores, key=lambda point: -scores[point])[: 2 * _PARENTS]]
-        # A little noise keeps a batch from being one schedule with its idle decisions changed.
-        return sorted(scores, key=lambda point: generator.gauss(0, 0.01) - scores[point])
+            population = self._ranked(population, space, scores)
+            elite = [*parents, *population[: 2 * _PARENTS]]
+        return population
+
+    def _ranked(
+        self, points: Iterable[Point], space: Space, scores: dict[Point, float]
+    ) -> list[Point]:
+        """`scores` has those that are known already, and gets the others."""
+        new = [point for point in dict.fromkeys(points) if point not in scores]
+        scores |= zip(new, self.model.predict([space.features(x) or {} for x in new]), strict=True)
+        return sorted(scores, key=lambda point: -scores[point])
+
+
+def _varied(
+    chosen: list[Point], ranking: Iterable[Point], history: History, count: int
+) -> list[Point]:
+    """Fills up with the best that differ enough. A model ranks one schedule's twins all alike."""
+    chosen = list(chosen)
+    for point in ranking:
+        if len(chosen) >= count:
+            break
+        changes = (len(set(point.decisions) - set(other.decisions)) for other in chosen)
+        if point not in history and min(changes, default=_APART) >= _APART:
+            chosen.append(point)
+    return chosen
 
 
 SEARCHES: dict[str, Callable[[int], Search]] = {
