@@ -161,7 +161,7 @@ def test_mobilenet_v2(target):
 
 
 @pytest.mark.full
-def test_it_is_tuned_planned_and_validated_against_the_cpu(target, tmp_path):
+def test_it_is_tuned_planned_and_validated_against_the_cpu(target, tmp_path, monkeypatch):
     model, feeds = dense()
     report = tk.tune(model, tmp_path, target, trials=6)
     assert report["trials"] == 6 and len(read(tmp_path, PLANS)) == 1
@@ -170,4 +170,8 @@ def test_it_is_tuned_planned_and_validated_against_the_cpu(target, tmp_path):
     assert all(x.chosen_by != "estimate" for x in package_of(compiled).manifest.calls)
     assert_matches(compiled.run(feeds), onnx_runtime(model, feeds))
     verdicts = tk.validate(tmp_path)
-    assert verdicts["passed"], json.dumps(verdicts)
+    assert verdicts["passed"] and not verdicts["counts"]["skipped"], json.dumps(verdicts)
+    monkeypatch.setenv("TENSORKILN_OPENCL_DEVICE", "absent")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with pytest.raises(tk.TensorkilnError, match="Every record was skipped"):
+        tk.validate(tmp_path)

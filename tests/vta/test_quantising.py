@@ -61,6 +61,14 @@ def test_a_cpu_keeps_open_dimensions_and_vta_takes_the_samples():
     assert_matches(on_cpu.run({"x": STACKED}), onnx_runtime(network("n"), {"x": STACKED}), 5e-2)
 
 
+def test_a_listed_sample_is_never_cut():
+    feeds = {"x": random(7, 20), "shift": random(5)}
+    nodes = [node("MatMul", "x w", "p"), node("Sub", "p shift", "y")]
+    model = make_model(nodes, feeds, constants={"w": random(20, 5)}, shapes={"x": ("n", 20)})
+    compiled = tk.compile(model, "vta", calibration=[feeds], float_layers=[])
+    assert_matches(compiled.run(feeds), onnx_runtime(model, feeds), 5e-2)
+
+
 def dense(weights, x, bias=0):
     constants = {"w": weights, "b": np.broadcast_to(np.float32(bias), weights.shape[1])}
     nodes = [node("MatMul", "x w", "p"), node("Add", "p b", "q"), node("Relu", "q", "y")]
@@ -124,7 +132,7 @@ def test_a_residual_of_any_size_is_added_on_the_accelerator(gain):
         ({"calibration": "data.npz"}, "a list of dicts of inputs, not str"),
         ({"calibration": [STACKED]}, "In the calibration data"),
         ({"calibration": [{"image": STACKED}]}, "no input 'image'"),
-        ({"calibration": [{"x": STACKED[:, :2]}]}, r"calibration data: .*\[1, 2, 8, 8\]"),
+        ({"calibration": {"x": STACKED[:, :2]}}, r"calibration data: .*\[1, 2, 8, 8\]"),
         ({"calibration": [FEEDS, {"x": FEEDS["x"] * np.nan}]}, "sample 1, Relu 'a' is not finite"),
         ({"calibration": CALIBRATION, "float_layers": "Conv"}, "a list of names"),
         ({"calibration": CALIBRATION, "float_layers": ["Conv", "MatMul"]}, "no layer to quantise"),

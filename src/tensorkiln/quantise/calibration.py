@@ -11,7 +11,6 @@ import numpy as np
 from tensorkiln.base.dtypes import Array
 from tensorkiln.base.errors import InputError
 from tensorkiln.graph.ir import Graph, Value, without_dead_nodes
-from tensorkiln.runtime.feeds import checked_feeds
 from tensorkiln.runtime.manifest import TensorSpec
 from tensorkiln.runtime.signature import Signature
 
@@ -25,18 +24,18 @@ _MOST_EXPONENT = 60
 
 
 def calibration_feeds(given: Any, inputs: Sequence[TensorSpec]) -> list[Feeds]:
-    """Any of the feeds given may hold several: along a new first axis, or along the batch."""
+    """From a list of feeds, or from one dict whose arrays each hold all the samples."""
     if isinstance(given, str | bytes) or not isinstance(given, Iterable):
         raise InputError(f"calibration is a list of dicts of inputs, not {type(given).__name__}.")
-    feeds = []
+    signature, names = Signature(inputs), [spec.name for spec in inputs]
     try:
-        for arrays in [given] if isinstance(given, Mapping) else given:
-            Signature(inputs).check_names(arrays)
-            parts = {spec.name: _parts(spec, np.asarray(arrays[spec.name])) for spec in inputs}
-            if len(set(map(len, parts.values()))) > 1:
+        if isinstance(given, Mapping):
+            signature.check_names(given)
+            parts = [_parts(spec, np.asarray(given[spec.name])) for spec in inputs]
+            if len(set(map(len, parts))) > 1:
                 raise InputError("The inputs have different numbers of samples.")
-            for each in zip(*parts.values(), strict=True):
-                feeds.append(checked_feeds(inputs, dict(zip(parts, each, strict=True)), {}))
+            given = (dict(zip(names, each, strict=True)) for each in zip(*parts, strict=True))
+        feeds = [dict(zip(names, signature.bind(each)[0], strict=True)) for each in given]
     except InputError as error:
         raise InputError(f"In the calibration data: {error}") from None
     if not feeds:
@@ -45,6 +44,7 @@ def calibration_feeds(given: Any, inputs: Sequence[TensorSpec]) -> list[Feeds]:
 
 
 def _parts(spec: TensorSpec, array: Array) -> list[Array]:
+    """Samples lie along a new first axis, or along the batch."""
     if array.ndim == len(spec.shape) + 1:
         return [array[n, ...] for n in range(len(array))]
     if array.ndim != len(spec.shape) or not spec.shape:

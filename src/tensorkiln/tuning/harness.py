@@ -77,6 +77,13 @@ def checking_trial(
     return Trial((package,), bench.feeds, bench.target.cores, limit, timing, keep_outputs=True)
 
 
+def empty_trial(target: Target) -> Trial:
+    """Runs no kernel, so it fails only where the target's device cannot be opened."""
+    assembly = _Bench(target).assemble([])
+    package = Package(assembly.manifest, assembly.objects, np.zeros(0, np.uint8))
+    return Trial((package,), {}, 1, None, keep_outputs=True)
+
+
 def timing_trial(
     specimens: Sequence[Specimen], model_bytes: int, timing: Timing, limit: float
 ) -> tuple[Trial, list[int]]:

@@ -25,7 +25,7 @@ from tensorkiln.graph.workload import Workload
 from tensorkiln.tuning.checking import Tolerance, unfit_baseline, unscheduled
 from tensorkiln.tuning.devices import Device
 from tensorkiln.tuning.evidence import Evidence, save_evidence
-from tensorkiln.tuning.harness import Specimen, checking_trial
+from tensorkiln.tuning.harness import Specimen, checking_trial, empty_trial
 from tensorkiln.tuning.operands import seeded_operands
 from tensorkiln.tuning.trial import Failure, Outcome, Timing
 
@@ -87,6 +87,7 @@ class Validator:
         self._database, self._checks, self._device, self._local = database, checks, device, local
         self._phases = dict.fromkeys(PHASES, 0.0)
         self._targets: dict[object, Target | TensorkilnError] = {}
+        self._missing: dict[Target, str | None] = {}
         self._cases = [
             _Case(record, record.kernel, database.source_of(record)) for record in database.records
         ] + [
@@ -147,10 +148,19 @@ class Validator:
                 reason := self._device.lacks(target.cpu.architecture, target.cpu.features)
             ):
                 case.settle(SKIPPED, f"{reason}. {self._device.advice}")
+            elif reason := self._missing_device(target):
+                case.settle(SKIPPED, reason)
             elif isinstance(entry, Record):
                 ranks[entry.workload, entry.device] += 1
                 if checks.top_k and ranks[entry.workload, entry.device] > checks.top_k:
                     case.settle(SKIPPED, f"it is not among its workload's best {checks.top_k}")
+
+    def _missing_device(self, target: Target) -> str | None:
+        """A record is no worse for a GPU that is not here, and must not be pruned for that."""
+        if target.has_device and target not in self._missing:
+            (outcome,) = self._device.run([empty_trial(target)])
+            self._missing[target] = outcome.message if isinstance(outcome, Failure) else None
+        return self._missing.get(target)
 
     def _validate(self, key: str, sizes: tuple[int, ...], cases: list[_Case]) -> Iterator[_Case]:
         """Yields each case once it is settled. Those with one kernel share one run."""
