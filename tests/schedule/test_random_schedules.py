@@ -47,6 +47,7 @@ def random_step(rng, s, phase):
             lambda: step.split_reduction(
                 s, loop, rng.choice([2, 4, 32]), rng.choice(["inner", "outer"])
             ),
+            lambda: step.fuse_reduction(s, nest.name),
             lambda: step.precompute(s, source.name, random_layout(rng, source.rank)),
         ],
         [
@@ -66,6 +67,7 @@ def random_step(rng, s, phase):
             lambda: step.store_at(s, nest.name, scope="local"),
             lambda: step.transform_layout(s, nest.name, random_layout(rng, len(nest.axes))),
             lambda: step.separate_init(s, loop),
+            lambda: step.widen(s, nest.name, [rng.choice([1, 3, 4]) for _ in nest.axes]),
         ],
         [
             lambda: step.vectorise(s, nest.loops[-1]),

@@ -92,6 +92,13 @@ def test_the_bias_takes_back_what_rounding_adds_on_average():
     assert abs(found.mean() / expected.mean() - 1) < 0.01
 
 
+def test_a_layer_that_one_scale_cannot_serve_gives_a_warning():
+    x, weights = random(64, 9), random(9, 4)
+    x[:, 0], weights[0] = 1000, 0
+    with pytest.warns(UserWarning, match=r"MatMul for 'p' is \d+% off"):
+        dense(weights, x)
+
+
 def test_a_rare_outlier_is_clipped():
     """Steps of 1/4 would hold it. The squared error is 1042 then, 261 at 1/8 and 138 at 1/16."""
     x = random(1, 200_000)

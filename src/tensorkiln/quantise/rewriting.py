@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -25,6 +26,9 @@ from tensorkiln.quantise.calibration import (
 from tensorkiln.quantise.layers import Layer, find_layers
 from tensorkiln.quantise.scales import to_integers
 from tensorkiln.runtime.manifest import QuantisedLayer
+
+_ALARMING_ERROR = 0.3
+"""About twice the worst of ResNet-18, whose predictions survive."""
 
 
 class _Codes(NamedTuple):
@@ -64,6 +68,14 @@ def quantise(
             noise[n] += np.square(found[value] * 2.0**-exponent - exact).sum()
             signal[n] += np.square(exact).sum()
     errors = np.sqrt(noise / np.where(signal > 0, signal, 1)).tolist()
+    for layer, error in zip(layers, errors, strict=True):
+        if error > _ALARMING_ERROR:
+            warnings.warn(
+                f"Quantised, {layer.product.sources[0]} is {error:.0%} off on the calibration "
+                "data. Check the model's accuracy, and name layers to leave in float_layers.",
+                stacklevel=2,
+            )
+            break
     return rebuilt, tuple(
         QuantisedLayer(x.product.sources[0], 2.0**-y.exponent, rewriter.weight_errors[x], error)
         for x, y, error in zip(layers, codes, errors, strict=True)
