@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import chain
+from itertools import accumulate, chain, zip_longest
 from typing import Protocol
 
 from tensorkiln.tuning.cost_model import CostModel
@@ -13,9 +13,9 @@ from tensorkiln.tuning.space import Features, Point, Space
 _PARENTS = 6
 _POPULATION = 96
 _GENERATIONS = 3
-_BRED, _SIFTED = 0.6, 0.2
-"""The shares of a batch that the model picks from offspring, and from `_DRAWS` uniform draws. It
-has no say in the rest, so that its mistakes are found."""
+_SHARES = 0.3, 0.3, 0.3
+"""Of a batch, what the model picks from all offspring, from each algorithm's, and from `_DRAWS`
+uniform draws. It has no say in the rest, so that its mistakes are found."""
 _DRAWS = 128
 _NEAR = 0.3
 """The share of that rest which changes the fastest schedule. More would miss a far better one."""
@@ -84,8 +84,10 @@ class EvolutionarySearch:
         chosen = _fresh(space.starts.values(), history, count)
         if self.model.is_trained:
             draws = self._ranked([space.draw(generator) for _ in range(_DRAWS)], space, {})
+            draws = _in_turns(draws)
             bred = self._evolve(space, parents, draws[:_PARENTS])
-            for ranking, share in ((bred, _BRED), (draws, _BRED + _SIFTED)):
+            rankings = bred, _in_turns(x for x in bred if x not in history), draws
+            for ranking, share in zip(rankings, accumulate(_SHARES), strict=True):
                 chosen = _varied(chosen, ranking, history, round(count * share))
 
         def explore() -> Iterator[Point]:
@@ -107,7 +109,7 @@ class EvolutionarySearch:
                 space.mutate(generator.choice(elite), generator) for _ in range(_POPULATION)
             ]
             population = self._ranked(population, space, scores)
-            elite = [*parents, *population[: 2 * _PARENTS]]
+            elite = [*parents, *population[:_PARENTS], *_in_turns(population)[:_PARENTS]]
         return population
 
     def _ranked(
@@ -117,6 +119,14 @@ class EvolutionarySearch:
         new = [point for point in dict.fromkeys(points) if point not in scores]
         scores |= zip(new, self.model.predict([space.features(x) or {} for x in new]), strict=True)
         return sorted(scores, key=lambda point: -scores[point])
+
+
+def _in_turns(ranking: Iterable[Point]) -> list[Point]:
+    """The best of each algorithm, then the second best of each, and so on."""
+    own: dict[str, list[Point]] = {}
+    for point in ranking:
+        own.setdefault(point.algorithm, []).append(point)
+    return [point for turn in zip_longest(*own.values()) for point in turn if point]
 
 
 def _varied(
