@@ -145,6 +145,12 @@ def test_ties_fall_the_same_way_across_threads_and_blocks(target, op, last):
     check(*single_node(op, Fed(x), axis=1, select_last_index=last), target)
 
 
+def test_threads_past_the_last_filter_store_nothing_when_sizes_are_open(target):
+    image = Fed(random(5, 33, 9, 2), ("n", 33, "h", "w"))
+    window = {"dilations": [2, 1], "pads": [1] * 4}
+    check(*single_node("Conv", image, random(7, 33, 3, 3), random(7), **window), target)
+
+
 def test_one_package_multiplies_batches_of_any_shape(target):
     def operands(batch, m, k, n, other):
         a, b = random(batch, m, k), random(other, k, n, seed=1)

@@ -63,17 +63,35 @@ def with_barriers(body: Statement) -> Statement:
                     placed.append(child)
                 return loops.Block(tuple(placed)), before
             case loops.If():
-                taken, first = place(statement.body, before)
-                other, second = place(statement.otherwise, before)
+                taken, first = place_skippable(statement.body, before)
+                other, second = place_skippable(statement.otherwise, before)
                 return loops.If(statement.condition, taken, other), first | second
             case For():
                 repeats = statement.kind is not BLOCK and statement.var.high > 0
-                inside, after = place(
-                    statement.body, before | touched(statement) if repeats else before
-                )
+                around = before | touched(statement) if repeats else before
+                inside, after = place(statement.body, around)
+                if not isinstance(statement.extent, int) and _has_barrier(inside):
+                    inside, after = _closed(place(statement.body, before)[0])
                 return replace(statement, body=inside), before | after
         assert isinstance(statement, Allocate)
         inside, after = place(statement.body, before)
         return replace(statement, body=inside), after
 
+    def place_skippable(statement: Statement, before: _Touched) -> tuple[Statement, _Touched]:
+        placed, after = place(statement, before)
+        return _closed(placed) if _has_barrier(placed) else (placed, after)
+
     return place(body, _Touched())[0]
+
+
+def _has_barrier(statement: Statement) -> bool:
+    return any(each is BARRIER for each in statements_in(statement))
+
+
+def _closed(body: Statement) -> tuple[Statement, _Touched]:
+    """A body that has a barrier, and that a block may skip, ends with one too.
+
+    Otherwise a branch that only some threads take can end where the skip does, and PoCL 3.1 then
+    sends every thread the way that the first one went.
+    """
+    return loops.Block((body, BARRIER)), _Touched()

@@ -46,9 +46,10 @@ typedef long i64; typedef ulong u64;
 #define TK_DOUBLE_BITS(x) as_ulong(x)
 """
 
+# Asking for one block on a processor stops the assembler from spilling to fit more.
 _CUDA = """\
 typedef long long i64; typedef unsigned long long u64;
-#define TK_KERNEL(x, y) extern "C" __global__ void __launch_bounds__((x) * (y))
+#define TK_KERNEL(x, y) extern "C" __global__ void __launch_bounds__((x) * (y), 1)
 #define TK_GLOBAL
 #define TK_SHARED __shared__ __align__(16)
 #define TK_PARAMETER(name) char *name##_buffer
