@@ -10,8 +10,8 @@ import pytest
 
 from tensorkiln.base import host
 from tensorkiln.base.errors import InternalError, UnsupportedError
-from tensorkiln.build import workers
-from tensorkiln.build.workers import run_jobs
+from tensorkiln.build import worker_main, workers
+from tensorkiln.build.workers import attempt_jobs, run_jobs
 from tests.build.worker_jobs import process_id, shout
 
 JOBS = [b"a", b"", b"c" * 1_000_000, b"d", b"e"]
@@ -127,3 +127,10 @@ def test_a_busy_worker_exits_with_its_parent(tmp_path):
         parent.kill()
         assert select.select([pipe], [], [], 60)[0]
         assert pipe.read() == b""
+
+
+def test_a_limit_counts_the_job_and_not_the_workers_start(fresh_pool, tmp_path, monkeypatch):
+    (tmp_path / "slow_to_import.py").write_text("import time\ntime.sleep(3)\njob = bytes.upper")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(worker_main, "name_of", lambda _: b"slow_to_import:job")
+    assert dict(attempt_jobs(shout, JOBS, seconds=2)) == RESULTS

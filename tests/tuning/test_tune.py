@@ -70,14 +70,17 @@ def tasks_of(model):
 
 def test_candidates_that_crash_hang_or_are_wrong_fail_and_never_win(monkeypatch):
     (task,), database, seen = tasks_of(dense()[0]), Database(), {}
-    faults = iter([None, "crash", "hang", "unwritten"])
+    faults = iter(["crash", "hang", "unwritten"])
 
     def fault_of(request):
         return seen[request] if request in seen else seen.setdefault(request, next(faults, None))
 
-    plant(monkeypatch, fault_of)
     with LocalDevice() as device:
         tuner = KernelTuner(Lab(device, database, 0, timeout=3), [task], RandomSearch(0))
+        # Builds finish in any order, so the anchor, which has to be sound, is built beforehand.
+        assert tuner.prepare(tuner.states[0])
+        seen[tuner.states[0].anchor.request] = None
+        plant(monkeypatch, fault_of)
         tuner.run_round(5)
     # A kernel that does nothing is the fastest, so only the check of its result stops it.
     errors = sorted(record.error for record in database.records if record.status == "failed")

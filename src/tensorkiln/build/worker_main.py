@@ -1,7 +1,8 @@
 """The program that a worker process runs, and what it says to its parent.
 
-A request is two messages: the name of a function, and its argument. A reply is two as well: its
-kind and its content. The kind is `RESULT`, `CRASH`, or the name of a `TensorkilnError` class.
+A request is two messages: the name of a function, and its argument. An empty message says that
+the function is imported and the job begins. The reply is two more: its kind and its content. The
+kind is `RESULT`, `CRASH`, or the name of a `TensorkilnError` class.
 """
 
 import os
@@ -10,6 +11,7 @@ import select
 import sys
 import threading
 import traceback
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -33,6 +35,9 @@ def _serve(descriptor: int) -> None:
     parent = Connection(descriptor)
     while True:
         function, job = parent.recv_bytes(), parent.recv_bytes()
+        with suppress(Exception):  # `_reply` meets it again, and reports it.
+            find(function)
+        parent.send_bytes(b"")
         for message in _reply(function, job):
             parent.send_bytes(message)
 

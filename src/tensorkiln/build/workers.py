@@ -5,6 +5,7 @@ no `__main__` guard. They start when first needed and stay for the next compile.
 """
 
 import atexit
+import math
 import os
 import subprocess
 import tempfile
@@ -68,9 +69,12 @@ def attempt_jobs(
     try:
         hand_out()
         while busy:
-            eldest = next(iter(busy))
-            ready = wait([worker.connection for worker in busy], eldest.seconds_left)
-            worker = next((worker for worker in busy if worker.connection in ready), eldest)
+            most_urgent = min(busy, key=lambda worker: worker.deadline)
+            ready = wait([worker.connection for worker in busy], most_urgent.seconds_left)
+            worker = next((worker for worker in busy if worker.connection in ready), most_urgent)
+            if not worker.has_begun:
+                worker.await_beginning()
+                continue
             result = worker.receive()
             position = busy.pop(worker)
             _pool.release(worker, size)
@@ -94,7 +98,8 @@ class Worker:
 
     def __init__(self) -> None:
         self._seconds: float | None = None
-        self._started = 0.0
+        self.has_begun = False
+        self.deadline = math.inf
         # A file never fills up and blocks the worker, as a pipe that nobody reads would.
         self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self.connection, far_end = Pipe()
@@ -115,17 +120,25 @@ class Worker:
 
     @property
     def seconds_left(self) -> float | None:
-        if self._seconds is None:
-            return None
-        return max(self._started + self._seconds - time.monotonic(), 0)
+        return None if math.isinf(self.deadline) else max(self.deadline - time.monotonic(), 0)
 
     def send(self, function: bytes, job: bytes, seconds: float | None = None) -> None:
         with suppress(OSError):  # It has died, and `receive` will say how.
             self.connection.send_bytes(function)
             self.connection.send_bytes(job)
-        self._seconds, self._started = seconds, time.monotonic()
+        self._seconds, self.has_begun, self.deadline = seconds, False, math.inf
+
+    def await_beginning(self) -> None:
+        """Starts the job's clock. On a small board, Python's start alone could use up its limit."""
+        with suppress(EOFError, OSError):  # It has died, and `receive` will say how.
+            self.connection.recv_bytes()
+        self.has_begun = True
+        if self._seconds is not None:
+            self.deadline = time.monotonic() + self._seconds
 
     def receive(self) -> bytes | Exception:
+        if not self.has_begun:
+            self.await_beginning()
         try:
             if not self.connection.poll(self.seconds_left):
                 self._process.kill()
