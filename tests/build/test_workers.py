@@ -134,3 +134,11 @@ def test_a_limit_counts_the_job_and_not_the_workers_start(fresh_pool, tmp_path, 
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(worker_main, "name_of", lambda _: b"slow_to_import:job")
     assert dict(attempt_jobs(shout, JOBS, seconds=2)) == RESULTS
+
+
+def test_a_failed_import_is_reported_and_spoils_nothing(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(worker_main, "name_of", lambda _: b"no_such_module:job")
+        with pytest.raises(InternalError, match="No module named 'no_such_module'"):
+            list(run_jobs(shout, JOBS))
+    assert dict(run_jobs(shout, JOBS)) == RESULTS

@@ -11,7 +11,6 @@ import select
 import sys
 import threading
 import traceback
-from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -35,16 +34,17 @@ def _serve(descriptor: int) -> None:
     parent = Connection(descriptor)
     while True:
         function, job = parent.recv_bytes(), parent.recv_bytes()
-        with suppress(Exception):  # `_reply` meets it again, and reports it.
-            find(function)
-        parent.send_bytes(b"")
-        for message in _reply(function, job):
+        for message in _reply(parent, function, job):
             parent.send_bytes(message)
 
 
-def _reply(function: bytes, job: bytes) -> tuple[bytes, bytes]:
+def _reply(parent: Connection, function: bytes, job: bytes) -> tuple[bytes, bytes]:
     try:
-        return RESULT, find(function)(job)
+        try:
+            run = find(function)
+        finally:  # The parent reads this before any reply, even that of a failed import.
+            parent.send_bytes(b"")
+        return RESULT, run(job)
     except TensorkilnError as error:
         return name_of(type(error)), str(error).encode(errors="backslashreplace")
     except Exception:
