@@ -110,11 +110,13 @@ def _rounded_to_odd(x: Expr) -> Expr:
     """As float32, with the last bit set if any is lost. Rounding that again is rounding once."""
     if x.dtype is FLOAT32 or x.dtype is BOOL or x.dtype.bits < _MANTISSA_BITS:
         return cast(x, FLOAT32)
-    if x.dtype.is_integer and x.dtype.bits == 64:
-        # The same again, for the 11 bits that a float64 may have no room for.
-        sticky = (x | ((x & 0x7FF) + 0x7FF)) & ~0x7FF
-        x = select(call("abs", cast(x, FLOAT64)) < 2.0**53, x, sticky)
-    x = cast(x, FLOAT64)
+    if x.dtype.is_integer:
+        # Whole bytes go. That leaves 16 to 24 bits, and no narrow type has more than 11.
+        size = call("abs", cast(x, FLOAT32))
+        lost: Expr = const(0, x.dtype)
+        for dropped in range(8, x.dtype.bits - 16, 8):
+            lost = select(size < 2.0 ** (16 + dropped), lost, (1 << dropped) - 1)
+        return cast((x | ((x & lost) + lost)) & ~lost, FLOAT32)
     nearest = cast(x, FLOAT32)
     have, want = call("abs", cast(nearest, FLOAT64)), call("abs", x)
     bits = bitcast(nearest, INT32)
