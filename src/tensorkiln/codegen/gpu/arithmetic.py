@@ -1,6 +1,7 @@
 """The scalar operations as C. None has undefined behaviour, whatever its operands are.
 
-Operands are names or literals, so they may be repeated.
+Operands are names or literals, so they may be repeated. `float64.py` defines `f64` and its
+functions.
 """
 
 from __future__ import annotations
@@ -9,18 +10,18 @@ import math
 
 import numpy as np
 
-from tensorkiln.base.dtypes import BOOL, FLOAT32, FLOAT64, DType, Scalar
+from tensorkiln.base.dtypes import BOOL, FLOAT32, FLOAT64, UINT64, DType, Scalar
 
-_INFIX = {
+INFIX = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "eq": "==", "lt": "<", "le": "<=",
     "and": "&", "or": "|", "xor": "^",
 }  # fmt: skip
-_FUNCTIONS = {"abs": "fabs", "round": "rint", "rem": "fmod", "larger": "fmax"}
+FUNCTIONS = {"abs": "fabs", "round": "rint", "rem": "fmod", "larger": "fmax"}
 
 
 def memory_type(dtype: DType) -> str:
     if dtype in (FLOAT32, FLOAT64):
-        return "float" if dtype is FLOAT32 else "double"
+        return "float" if dtype is FLOAT32 else "f64"
     return f"{'i' if dtype.kind == 'int' and not dtype.is_narrow else 'u'}{8 * dtype.size}"
 
 
@@ -35,25 +36,32 @@ def literal(value: Scalar, dtype: DType) -> str:
         if abs(value) < 1 << 31:
             return f"(({value_type(dtype)}){value})"
         return f"(({value_type(dtype)}){int(value) % (1 << 64):#x}UL)"
-    if math.isfinite(value):
-        return f"({dtype.numpy.type(value)!s}{'f' * (dtype is FLOAT32)})"
+    if dtype is FLOAT32 and math.isfinite(value):
+        return f"({np.float32(value)!s}f)"
     bits = np.array(value, dtype.numpy).view(f"u{dtype.size}").item()
-    return f"TK_AS_{value_type(dtype).upper()}({bits:#x}UL)"
+    return reinterpret(f"{bits:#x}UL /* {value} */", UINT64, dtype)
 
 
 def operation(op: str, dtype: DType, *operands: str) -> str:
     """The caller converts the result to its type. `dtype` is that of the operands."""
     a, b = operands[0], operands[-1]
-    if op in ("eq", "lt", "le", "and", "or", "xor"):
-        return f"{a} {_INFIX[op]} {b}"
     if op in ("min", "max"):
-        keeps_nan = f" || {a} != {a}" * dtype.is_float
-        return f"{a} {'<' if op == 'min' else '>'} {b}{keeps_nan} ? {a} : {b}"
+        wins = operation("lt", dtype, *((a, b) if op == "min" else (b, a)))
+        keeps_nan = f" || {_is_nan(a, dtype)}" if dtype.is_float else ""
+        return f"{wins}{keeps_nan} ? {a} : {b}"
+    if dtype is FLOAT64:
+        return f"f64_{op}({', '.join(operands)})"
+    if op in ("eq", "lt", "le", "and", "or", "xor"):
+        return f"{a} {INFIX[op]} {b}"
     if not dtype.is_float:
         return _integer_operation(op, dtype, a, b)
     if op in ("add", "sub", "mul", "div"):
-        return f"{a} {_INFIX[op]} {b}"
-    return f"-{a}" if op == "neg" else f"{_FUNCTIONS.get(op, op)}({', '.join(operands)})"
+        return f"{a} {INFIX[op]} {b}"
+    return f"-{a}" if op == "neg" else f"{FUNCTIONS.get(op, op)}({', '.join(operands)})"
+
+
+def _is_nan(x: str, dtype: DType) -> str:
+    return f"!({operation('eq', dtype, x, x)})"
 
 
 def _integer_operation(op: str, dtype: DType, a: str, b: str) -> str:
@@ -68,28 +76,32 @@ def _integer_operation(op: str, dtype: DType, a: str, b: str) -> str:
             return f"{a} < 0 ? {negated} : {a}" if is_signed else a
         case "div" | "rem":
             by_minus_one = f"{b} == -1 ? {negated if op == 'div' else 0} : " * is_signed
-            return f"{b} == 0 ? 0 : {by_minus_one}{a} {_INFIX[op]} {b}"
+            return f"{b} == 0 ? 0 : {by_minus_one}{a} {INFIX[op]} {b}"
         case "shr" if is_signed:
             return f"{a} >> ({is_inside} ? {b} : {dtype.bits - 1})"
         case "shl" | "shr":
             return f"{is_inside} ? {unsigned}{a} {'<<' if op == 'shl' else '>>'} {b} : 0"
-    return f"{unsigned}{a} {_INFIX[op]} {unsigned}{b}"
+    return f"{unsigned}{a} {INFIX[op]} {unsigned}{b}"
 
 
 def convert(x: str, source: DType, target: DType) -> str:
     if target is BOOL:
-        return f"{x} != 0"
+        return f"!({operation('eq', source, x, literal(0, source))})"
+    if source is not FLOAT64 and target is FLOAT64:
+        return f"f64_of_{'uint' if source is BOOL else source.kind}({x})"
+    plain = f"f64_to_{target.kind}({x})" if source is FLOAT64 is not target else x
     if not source.is_float or target.is_float:
-        return x
+        return plain
     # Both bounds are powers of two, so they are exact.
     floor, roof = (literal(float(n), source) for n in (target.lowest, target.highest + 1))
     lowest, highest = (literal(n, target) for n in (target.lowest, target.highest))
-    inside = f"({value_type(target)}){x}"
-    return f"{x} != {x} ? 0 : {x} <= {floor} ? {lowest} : {x} >= {roof} ? {highest} : {inside}"
+    is_low, is_high = operation("le", source, x, floor), operation("le", source, roof, x)
+    inside = f"({value_type(target)}){plain}"
+    return f"{_is_nan(x, source)} ? 0 : {is_low} ? {lowest} : {is_high} ? {highest} : {inside}"
 
 
 def reinterpret(x: str, source: DType, target: DType) -> str:
     """A narrow type is held as its code already."""
     if target in (FLOAT32, FLOAT64):
-        return f"TK_AS_{value_type(target).upper()}({x})"
-    return f"TK_{value_type(source).upper()}_BITS({x})" if source in (FLOAT32, FLOAT64) else x
+        return f"TK_AS_FLOAT({x})" if target is FLOAT32 else f"f64_of_bits({x})"
+    return {FLOAT32: f"TK_FLOAT_BITS({x})", FLOAT64: f"f64_bits({x})"}.get(source, x)

@@ -11,8 +11,7 @@ class Dialect:
     """It is guarded, so that the sources of many kernels can be joined."""
     pointer_bytes: int
     """What a pointer takes of a kernel's parameters."""
-    doubles: str = ""
-    """What a kernel that uses float64 says first."""
+    may_lack_float64: bool = False
 
 
 _COMMON = """\
@@ -74,6 +73,6 @@ def _guarded(text: str) -> str:
 
 
 DIALECTS = {
-    "opencl": Dialect(_guarded(_OPENCL), 16, "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n"),
+    "opencl": Dialect(_guarded(_OPENCL), 16, may_lack_float64=True),
     "cuda": Dialect(_guarded(_CUDA), 8),
 }

@@ -18,6 +18,7 @@ from tensorkiln.codegen.gpu import arithmetic
 from tensorkiln.codegen.gpu.arithmetic import memory_type, value_type
 from tensorkiln.codegen.gpu.barriers import with_barriers
 from tensorkiln.codegen.gpu.dialects import DIALECTS
+from tensorkiln.codegen.gpu.float64 import float64_prelude
 from tensorkiln.codegen.gpu.launches import Launch, launches_of
 from tensorkiln.codegen.gpu.registers import unspread
 from tensorkiln.codegen.gpu.terms import Terms, index_type
@@ -70,7 +71,7 @@ def emit_source(function: Function, gpu: Gpu) -> EmittedSource:
             raise ScheduleError(excess)
     text = "".join(x.text(entry.name) for x, entry in zip(printers, entries, strict=True))
     return EmittedSource(
-        dialect.prelude + dialect.doubles * ("double" in text) + text,
+        dialect.prelude + float64_prelude(text, dialect.may_lack_float64) + text,
         tuple(entries),
         tuple(launch.blocks for launch in launches),
         maximum(0, *(printer.scratch_end for printer in printers)),

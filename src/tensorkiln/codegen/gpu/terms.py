@@ -126,7 +126,7 @@ class Terms:
                 details = [*map(self, term.operands), *"0" * DETAIL_WORDS][:DETAIL_WORDS]
                 check = f"first_check + {self._check_number(term)}"
                 self.line(f"TK_FAIL({', '.join([check, *details])})")
-                text = "0"
+                text = "0" if term.dtype.is_narrow else literal(0, term.dtype)
             case _:
                 raise InternalError(f"{term} is not bound")
         return self.named(value_type(term.dtype), text)

@@ -17,7 +17,13 @@ import numpy as np
 
 from tensorkiln.base.errors import DeviceError
 from tensorkiln.base.text import quote_all
-from tensorkiln.runtime.devices.driver import POISON, Driver, Stopwatch
+from tensorkiln.runtime.devices.driver import (
+    FLOAT64_EXTENSION,
+    NATIVE_FLOAT64,
+    POISON,
+    Driver,
+    Stopwatch,
+)
 from tensorkiln.runtime.manifest import DeviceEntry, DeviceProgram
 
 P = ParamSpec("P")
@@ -78,6 +84,7 @@ class _OpenCl(Driver):
     def __init__(self, cl: Any, name: str, device: Any) -> None:
         self.cl, self.name, self._device = cl, name, device
         self.max_threads, self.shared_bytes = device.max_work_group_size, device.local_mem_size
+        self.has_float64 = FLOAT64_EXTENSION in device.extensions
         self._buffers: dict[int, Any] = {}
         self._numbers = itertools.count(1)
         self._launching = threading.Lock()
@@ -100,8 +107,14 @@ class _OpenCl(Driver):
     @_reported
     def _build(self, source: str, names: Sequence[str]) -> Mapping[str, Any]:
         cl, device = self.cl, self._device
-        if "cl_khr_fp64" in source and "cl_khr_fp64" not in device.extensions:
-            raise DeviceError(f"The model computes in float64, which {self.name} does not have.")
+        if self.has_float64:
+            enable = f"#pragma OPENCL EXTENSION {FLOAT64_EXTENSION} : enable"
+            source = f"{enable}\n#define {NATIVE_FLOAT64} double\n{source}"
+        elif FLOAT64_EXTENSION in source:
+            raise DeviceError(
+                f"The package needs float64 in hardware, which {self.name} does not have. Compile "
+                "the model again, with float32 for any trigonometric or hyperbolic function."
+            )
         is_exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(is_exact)]
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
