@@ -52,3 +52,31 @@ def test_symbolic_image(target, op):
     model, _ = single_node(op, Fed(random(1, 8, 4, 4), ("n", 8, "h", "w")), **window)
     sizes = [(1, 1, 2), (2, 8, 6), (1, 17, 22)]
     check(model, [{"x0": random(n, 8, h, w)} for n, h, w in sizes], target)
+
+
+@pytest.mark.parametrize(
+    ("op", "extra"),
+    [
+        ("MaxPool", {"results": 2}),
+        ("LpPool", {}),
+        ("AveragePool", {}),
+        ("AveragePool", {"count_include_pad": 1, "opset": 11}),
+        ("AveragePool", {"count_include_pad": 1, "opset": 19}),
+    ],
+)
+def test_a_window_larger_than_the_input(target, op, extra):
+    """Less than a stride larger, it has one place. Up to two strides larger, it has none."""
+    window = {"kernel_shape": [3, 4], "strides": [3, 2], **extra}
+    model, _ = single_node(op, Fed(random(1, 8, 3, 3), (1, 8, 2, "w")), **window)
+    check(model, [{"x0": random(1, 8, 2, width)} for width in (1, 2, 3, 4, 9)], target)
+
+
+def test_a_window_wider_than_a_fixed_input(target):
+    x = Fed(np.float32([1, 2, 6]).reshape(1, 1, 3, 1))
+    model, feeds = single_node("AveragePool", x, kernel_shape=[3, 2], strides=[3, 2])
+    check(model, feeds, target, expected=[np.float32([[[[3]]]])])
+
+
+def test_valid_padding_rounds_up_too(target):
+    window = {"kernel_shape": [2, 2], "strides": [2, 2], "auto_pad": "VALID", "ceil_mode": 1}
+    check(*single_node("MaxPool", Fed(random(1, 3, 5, 4)), **window), target)

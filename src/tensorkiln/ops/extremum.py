@@ -55,7 +55,7 @@ def arg_extremum(x: Tensor, *, axis: int, op: str, last: bool) -> Tensor:
 
 
 def _poolable(x: Tensor, *, column_major: bool, **window: Any) -> Iterator[Requirement]:
-    return Window(**window).requirements(x)
+    return Window(**window).requirements(x, fewest_places=0)
 
 
 @operator(Kind.REDUCTION, requirements=_poolable)

@@ -45,15 +45,16 @@ class Window:
         axes = zip(position, self.strides, offset, self.dilations, strict=True)
         return tuple(at * stride + k * dilation for at, stride, k, dilation in axes)
 
-    def requirements(self, x: Tensor) -> Iterator[Requirement]:
+    def requirements(self, x: Tensor, fewest_places: int = 1) -> Iterator[Requirement]:
         fields = (self.size, self.strides, self.dilations, self.before, self.after)
         if x.rank < 3 or any(len(field) != x.rank - 2 for field in fields):
             raise ModelError(f"the window does not fit the spatial axes of input {list(x.shape)}")
         if min(self.strides + self.dilations) < 1:
             raise ModelError("strides and dilations must be at least 1")
-        for size, slack in zip(self.size, self.slack(x), strict=True):
+        for size, slack, stride in zip(self.size, self.slack(x), self.strides, strict=True):
+            least = (fewest_places - 1) * stride
             yield at_least(size, 1, "the window cannot have size ", size)
-            yield at_least(slack, 0, "the window is larger than the padded input, by ", -slack)
+            yield at_least(slack, least, "the window is larger than the padded input, by ", -slack)
 
 
 def _convolvable(x: Tensor, w: Tensor, *, groups: int, **window: Any) -> Iterator[Requirement]:
@@ -82,7 +83,7 @@ def conv(x: Tensor, w: Tensor, *, groups: int, **attributes: Any) -> Tensor:
 
 
 def _poolable(x: Tensor, *, op: str, **window: Any) -> Iterator[Requirement]:
-    return Window(**window).requirements(x)
+    return Window(**window).requirements(x, fewest_places=0)
 
 
 @operator(Kind.HEAVY, requirements=_poolable)

@@ -13,7 +13,8 @@ from tensorkiln.frontend.converters.power import power
 from tensorkiln.frontend.limits import MAX_WINDOW, check_size
 from tensorkiln.frontend.registry import converter
 from tensorkiln.graph.ir import Value
-from tensorkiln.graph.operator import equal
+from tensorkiln.graph.operator import at_least, equal
+from tensorkiln.ir.bounds import is_nonnegative
 from tensorkiln.ir.index import Index, Shape, maximum, minimum, product, total
 from tensorkiln.ops.window import Window
 
@@ -38,6 +39,7 @@ def window_of(
     expect_at_least(0, "pads", *pads)
     if any(isinstance(n, int) and n > MAX_WINDOW for n in (*size, *strides, *dilations, *pads)):
         raise UnsupportedError(f"the window is past the limit of {MAX_WINDOW}")
+    auto_pad = auto_pad or "NOTSET"
     expect_one_of(auto_pad, "auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
     if auto_pad != "NOTSET" and any(pads):
         raise ModelError(f"pads cannot be given with auto_pad {auto_pad}")
@@ -64,6 +66,26 @@ def _rounded_up(x: Value, window: Window) -> Window:
         width = minimum(given + stride - 1, span - 1)
         unreached = (extent - given + width - span) % stride
         after.append(maximum(width - unreached, 0) if isinstance(unreached, int) else width)
+    return replace(window, after=tuple(after))
+
+
+def _overhanging(b: OnnxBuilder, x: Value, window: Window) -> Window:
+    """Pads further where the window is larger than the input, by less than a stride.
+
+    ONNX Runtime rounds the number of steps towards zero, so such a window still has one place.
+    """
+    after = []
+    axes = zip(x.shape[2:], _padded_extents(x, window), window.spans, window.strides, strict=True)
+    for (extent, padded, span, stride), given in zip(axes, window.after, strict=True):
+        width = maximum(span - padded, 0)
+        widest = span - (padded - extent) - 1  # That is for an input of one element.
+        if stride == 1 or width == 0 or is_nonnegative(-widest):
+            after.append(given)
+            continue
+        b.require(at_least(extent, 1, "the window is larger than the empty input"))
+        # With a name of its own, the size does not grow along a chain of pools.
+        extended = b.define(padded + minimum(width, stride - 1))
+        after.append(given + extended - padded)
     return replace(window, after=tuple(after))
 
 
@@ -121,6 +143,7 @@ def pooled(b: OnnxBuilder, op: str, x: Value, window: Window) -> Value:
 
 
 def _pool_windows(
+    b: OnnxBuilder,
     x: Value,
     size: Sequence[int],
     auto_pad: str,
@@ -129,9 +152,12 @@ def _pool_windows(
     dilations: Sequence[int],
     ceil_mode: int,
 ) -> tuple[Window, Window]:
-    """The window as stated, and as it slides. Only explicit pads leave anything to round."""
+    """The window as stated, and as it slides. As in ONNX Runtime, `auto_pad` overrides `pads`."""
+    pads = pads if auto_pad in ("", "NOTSET") else ()
     stated = window_of(x, size, auto_pad, pads, strides, dilations)
-    return stated, _rounded_up(x, stated) if ceil_mode and auto_pad == "NOTSET" else stated
+    if auto_pad.startswith("SAME"):
+        return stated, stated
+    return stated, _rounded_up(x, stated) if ceil_mode else _overhanging(b, x, stated)
 
 
 @converter("MaxPool")
@@ -148,7 +174,7 @@ def max_pool(
     storage_order: int = 0,
 ) -> list[Value]:
     expect_one_of(storage_order, "storage_order", 0, 1)
-    _, window = _pool_windows(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    _, window = _pool_windows(b, x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
     results = [pooled(b, "max", x, window)]
     if any(b.wanted_results[1:]):
         results.append(b.apply("pool_argmax", x, column_major=bool(storage_order), **vars(window)))
@@ -156,6 +182,23 @@ def max_pool(
 
 
 @converter("AveragePool")
+def average_pool_7(
+    b: OnnxBuilder,
+    x: Value,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str,
+    count_include_pad: int,
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+    ceil_mode: int = 0,
+) -> Value:
+    """In these opsets, ONNX Runtime counts as padding what a window larger than the input adds."""
+    stated, window = _pool_windows(b, x, kernel_shape, auto_pad, pads, strides, (), ceil_mode)
+    return _averaged(b, x, window, (stated if ceil_mode else window) if count_include_pad else None)
+
+
+@converter("AveragePool", since=19)
 def average_pool(
     b: OnnxBuilder,
     x: Value,
@@ -168,12 +211,18 @@ def average_pool(
     dilations: Sequence[int] = (),
     ceil_mode: int = 0,
 ) -> Value:
-    stated, window = _pool_windows(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    stated, window = _pool_windows(
+        b, x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode
+    )
+    return _averaged(b, x, window, stated if count_include_pad else None)
+
+
+def _averaged(b: OnnxBuilder, x: Value, window: Window, counting: Window | None) -> Value:
+    """The pads of `counting` count as elements, but not those that `window` has beyond them."""
     sums, counted = pooled(b, "add", x, window), x.shape[2:]
-    if count_include_pad:
-        # The stated pads count, but not those that rounding up has added.
-        counted = _padded_extents(x, stated)
-        added = tuple(a - given for a, given in zip(window.after, stated.after, strict=True))
+    if counting:
+        counted = _padded_extents(x, counting)
+        added = tuple(a - given for a, given in zip(window.after, counting.after, strict=True))
         window = replace(window, before=(0,) * len(added), after=added)
     if all(b.is_nonnegative(-width) for width in window.before + window.after):
         return b.divided(sums, product(window.size))
@@ -193,7 +242,7 @@ def lp_pool(
     dilations: Sequence[int] = (),
     ceil_mode: int = 0,
 ) -> Value:
-    _, window = _pool_windows(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    _, window = _pool_windows(b, x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
     return _lp_norm(b, x, p, partial(pooled, b, "add", window=window))
 
 
