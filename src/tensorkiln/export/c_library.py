@@ -81,6 +81,11 @@ def export_package(package: Package, folder: Path, name: str) -> Exported:
             f"The C interface has only tensors, and cannot return the sequence or optional "
             f"{quote_all(others)}. Run this model from Python."
         )
+    if others := [result.name for result in manifest.results if result.form == "choice"]:
+        raise UnsupportedError(
+            f"The C interface has only fixed ranks, but that of {quote_all(others)} depends on "
+            "data. Run this model from Python."
+        )
 
     libraries = linked_libraries(manifest)
     copied = {

@@ -20,11 +20,14 @@ class NeedsSpecialisingError(UnsupportedError):
         values: Iterable[str] = (),
         shapes: Iterable[str] = (),
         containers: Iterable[str] = (),
+        needs_data: bool = False,
     ) -> None:
         self.values = tuple(values)
         """The inputs whose elements it depends on."""
         self.shapes = tuple(shapes)
         """The inputs whose shapes it depends on, where the model leaves those open."""
+        self.needs_data = needs_data
+        """Whether one of `values` is more than a switch, which is a single integer or bool."""
         needs = []
         if self.values:
             needs.append(f"the value of {quote_all(self.values)} (make it an initialiser)")
@@ -37,7 +40,7 @@ class NeedsSpecialisingError(UnsupportedError):
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), ("", self.values, self.shapes), {"args": self.args}
+        return type(self), ("", self.values, self.shapes, (), self.needs_data), {"args": self.args}
 
 
 def not_known(
@@ -73,4 +76,5 @@ def not_known(
     shapes = [x.name for x in inputs if x.name and not reached.isdisjoint(indices_in(x.shape))]
     if not values and not shapes:
         return UnsupportedError(f"{subject} must be known when compiling, but cannot be folded")
-    return NeedsSpecialisingError(subject, values, shapes)
+    needs_data = any(x.name in values and (x.dtype.is_float or x.size != 1) for x in inputs)
+    return NeedsSpecialisingError(subject, values, shapes, needs_data=needs_data)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
 from typing import TypeAlias
@@ -17,12 +18,13 @@ from tensorkiln.frontend.attributes import (
     check_names,
     resolve_references,
 )
+from tensorkiln.frontend.branching import by_cases
 from tensorkiln.frontend.builder import OnnxBuilder
 from tensorkiln.frontend.definitions import Definitions, LocalFunction
 from tensorkiln.frontend.external_data import ExternalData
 from tensorkiln.frontend.inputs import input_types
 from tensorkiln.frontend.interface import Known, input_item, output_tensors, tensor_inputs
-from tensorkiln.frontend.items import Item, map_tensors
+from tensorkiln.frontend.items import Item, OpenRank, map_tensors
 from tensorkiln.frontend.limits import check_subgraph_nesting
 from tensorkiln.frontend.loading import LoadedModel, Source, load_model
 from tensorkiln.frontend.nodes import Body, OnnxNode, blaming, read_body, read_opsets
@@ -79,7 +81,10 @@ def read_model(
 
 def body_of(model: LoadedModel) -> Body:
     graph = model.proto.graph
-    given = (*fed_inputs(graph), *graph.initializer, *(x.values for x in graph.sparse_initializer))
+    stored = {
+        x.name: x for x in (*graph.initializer, *(x.values for x in graph.sparse_initializer))
+    }
+    given = (*fed_inputs(graph), *stored.values())
     outputs, opsets = [info.name for info in graph.output], read_opsets(model.proto.opset_import)
     return read_body([each.name for each in given], graph.node, outputs, opsets)
 
@@ -115,6 +120,8 @@ class _Importer:
     def run(self, body: Body, scope: _Scope, caller: Attributes | None) -> list[Item | None]:
         """The body's outputs. `caller` has the calling node's attributes, if it is a function."""
         for node in body.nodes:
+            if self._ran_by_cases(node, body, scope, caller):
+                continue
             label = node.label
             if caller is None:
                 self._b.sources = (label,)
@@ -131,6 +138,25 @@ class _Importer:
                         raise ModelError(f"it gives nothing for its output {name!r}")
             scope.update(zip(node.outputs, results, strict=False))
         return [scope[name] if name else None for name in body.outputs]
+
+    def _ran_by_cases(
+        self, node: OnnxNode, body: Body, scope: _Scope, caller: Attributes | None
+    ) -> bool:
+        """If an operand's rank is open, builds the node for each rank that it may have."""
+        for name in filter(None, node.inputs):
+            if isinstance(tensor := scope[name], OpenRank):
+                break
+        else:
+            return False
+        alone = replace(body, nodes=(node,), outputs=tuple(filter(None, node.outputs)))
+
+        def build(b: OnnxBuilder, own: _Scope) -> list[Item]:
+            importer = _Importer(b, self._definitions, self._files, self._depth)
+            return list(filter(None, importer.run(alone, own, caller)))
+
+        results = by_cases(self._b, {x: scope[x] for x in node.reads}, name, tensor, build)
+        scope.update(zip(alone.outputs, results, strict=True))
+        return True
 
     def _subgraph(
         self, name: str, body: Body, proto: GraphProto, outer: _Scope, caller: Attributes | None

@@ -12,7 +12,7 @@ from tensorkiln.base.dtypes import Array, DType
 from tensorkiln.base.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.builder import OnnxBuilder
 from tensorkiln.frontend.dependence import NeedsSpecialisingError
-from tensorkiln.frontend.items import Absent, Item, TensorSequence
+from tensorkiln.frontend.items import Absent, Item, OpenRank, TensorSequence
 from tensorkiln.frontend.loading import text
 from tensorkiln.frontend.nodes import blaming
 from tensorkiln.frontend.sequences import as_tensors, pack
@@ -104,6 +104,9 @@ def output_tensors(b: OnnxBuilder, name: str, item: Item) -> tuple[ResultSpec, d
     named: dict[str, Value] = {}
     if isinstance(item, Value):
         form, named = "tensor", {name: item}
+    elif isinstance(item, OpenRank):
+        form, named = "choice", {f"{name}[choice]": item.choice}
+        named |= {f"{name}[{number}]": x for number, x in enumerate(item.candidates)}
     elif isinstance(item, Absent):
         form = "none"
     elif item.start is None:

@@ -51,7 +51,20 @@ class Absent:
     dtype: DType
 
 
-Item: TypeAlias = Value | TensorSequence | Absent
+@dataclass(frozen=True, eq=False)
+class OpenRank:
+    """A tensor whose rank a run decides, or the shape of such a tensor."""
+
+    choice: Value
+    """An int64 scalar: the position of the candidate that is the tensor. The others are zeros."""
+    candidates: tuple[Value, ...]
+
+    @property
+    def dtype(self) -> DType:
+        return self.candidates[0].dtype
+
+
+Item: TypeAlias = Value | OpenRank | TensorSequence | Absent
 
 
 def map_packed(packed: Packed, change: Callable[[Value], Value]) -> Packed:
@@ -64,6 +77,8 @@ def map_tensors(item: Item, change: Callable[[Value], Value]) -> Item:
         return change(item)
     if isinstance(item, Absent):
         return item
+    if isinstance(item, OpenRank):
+        return OpenRank(change(item.choice), tuple(map(change, item.candidates)))
     start = map_packed(item.start, change) if isinstance(item.start, Packed) else item.start
     return TensorSequence(item.dtype, tuple(map(change, item.listed)), start)
 
@@ -71,4 +86,6 @@ def map_tensors(item: Item, change: Callable[[Value], Value]) -> Item:
 def describe(item: Item) -> str:
     if isinstance(item, Value):
         return f"a {item.dtype} tensor of rank {item.rank}"
+    if isinstance(item, OpenRank):
+        return f"a {item.dtype} tensor whose rank depends on data"
     return "an empty optional" if isinstance(item, Absent) else f"a sequence of {item.dtype}"

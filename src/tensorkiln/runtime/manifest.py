@@ -32,8 +32,9 @@ class ResultSpec:
     name: str
     dtype: str
     form: str
-    """`tensor`; `none`, an empty optional; `list`, a sequence of these tensors; or `packed`, a
-    sequence given as a vector of all its elements and a table with the shape of each tensor."""
+    """`tensor`; `none`, an empty optional; `list`, a sequence of these tensors; `packed`, a
+    sequence given as a vector of all its elements and a table with the shape of each tensor; or
+    `choice`, a tensor of open rank, given as a position and the candidates that it picks from."""
     tensors: int
 
 

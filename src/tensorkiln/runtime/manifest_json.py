@@ -50,6 +50,7 @@ def check_manifest(manifest: Manifest) -> None:
 
     for result in manifest.results:
         counts = {"tensor": 1, "none": 0, "packed": 2, "list": result.tensors}
+        counts["choice"] = max(result.tensors, 3)
         if counts.get(result.form) != result.tensors:
             raise ValueError(f"the output {result.name!r} has an unknown form")
     if manifest.results and sum(x.tensors for x in manifest.results) != len(manifest.outputs):

@@ -22,7 +22,7 @@ def output_specs(manifest: Manifest) -> tuple[TensorSpec, ...]:
     """One for each of the model's outputs."""
     if not manifest.results:
         return manifest.outputs
-    kinds = {"list": "sequence", "packed": "sequence", "none": "optional"}
+    kinds = {"list": "sequence", "packed": "sequence", "none": "optional", "choice": "tensor"}
     return tuple(
         specs[0]
         if result.form == "tensor"
@@ -36,6 +36,8 @@ def grouped(results: Sequence[ResultSpec], tensors: Sequence[Array]) -> list[Any
     for result, own in _groups(results, tensors):
         if result.form == "packed":
             outputs.append(_unpacked(*own))
+        elif result.form == "choice":
+            outputs.append(own[1 + int(own[0])])
         elif result.form == "list":
             outputs.append(own)
         else:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tensorkiln.base.dtypes import INT64
 from tensorkiln.base.errors import ModelError
+from tensorkiln.frontend.branching import branched, is_decided_by_data
 from tensorkiln.frontend.builder import OnnxBuilder
 from tensorkiln.frontend.checks import (
     axes_of,
@@ -14,15 +16,19 @@ from tensorkiln.frontend.checks import (
     expect_one_of,
     expect_rank,
 )
+from tensorkiln.frontend.items import Item
 from tensorkiln.frontend.limits import check_rank
 from tensorkiln.frontend.registry import converter
 from tensorkiln.graph.ir import Value
 from tensorkiln.graph.operator import at_least, equal
 from tensorkiln.ir.index import Index, Shape, maximum, minimum, product, total
+from tensorkiln.ir.node import variables_of
 from tensorkiln.ops.movement import broadcasts_to
 
 _WIDEST_CONCAT = 64
 """A wider one becomes a tree, as a kernel's compile time grows faster than its operand count."""
+_MOST_OPEN_AXES = 4
+"""A Squeeze without axes doubles its branches for each dimension that data decides."""
 
 
 @converter("Identity")
@@ -31,15 +37,23 @@ def identity(b: OnnxBuilder, x: Value) -> Value:
 
 
 @converter("Reshape")
+def reshape_1(
+    b: OnnxBuilder, x: Value, *, shape: Sequence[int] = (), consumed_inputs: Sequence[int] = ()
+) -> Value:
+    return reshape(b, x, b.constant(shape, INT64))
+
+
+@converter("Reshape", since=5)
 def reshape(b: OnnxBuilder, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     wanted = b.integers(shape, "the shape", least=-1)
     if not allowzero:
-        wanted = tuple(_zero_copied(b, x, axis, extent) for axis, extent in enumerate(wanted))
+        wanted = tuple(_zero_copied(b, x, wanted, axis) for axis in range(len(wanted)))
     return b.reshape(x, _inferred(b, wanted, x.size))
 
 
-def _zero_copied(b: OnnxBuilder, x: Value, axis: int, extent: Index) -> Index:
+def _zero_copied(b: OnnxBuilder, x: Value, wanted: Shape, axis: int) -> Index:
     """A size of 0 stands for the input's dimension on the same axis."""
+    extent = wanted[axis]
     if axis >= x.rank:
         if extent == 0:
             raise ModelError(f"the shape copies axis {axis} of an input of rank {x.rank}")
@@ -49,10 +63,32 @@ def _zero_copied(b: OnnxBuilder, x: Value, axis: int, extent: Index) -> Index:
         return own if extent == 0 else extent
     if b.depends_on_data(extent) and not b.is_nonnegative(extent):
         return b.define(extent + own * (1 - minimum(maximum(extent, -extent), 1)), least=-1)
-    # Another tensor's size is meant as itself. Checking that keeps every later shape plain.
+    if _may_stand_for_input(b, x, wanted, axis):
+        b.require(at_least(extent, 0, "the shape cannot hold ", extent))
+        return b.define(extent + own * (1 - minimum(extent, 1)))
+    # The size is meant as itself. Checking that keeps every later shape plain.
     message = ("a computed size of ", extent, " cannot stand for a dimension of ", own)
     b.require(at_least(extent, minimum(own, 1), *message))
     return extent
+
+
+def _may_stand_for_input(b: OnnxBuilder, x: Value, wanted: Shape, axis: int) -> bool:
+    """Whether a valid run may have a 0 in this computed size, which then copies a dimension.
+
+    Sizes that only regroup the dimensions of the model's inputs are not taken to do so.
+    """
+    extent, own = wanted[axis], x.shape[axis]
+    if b.is_nonnegative(extent - minimum(own, 1)) or _divides(extent, own):
+        return False
+    others = [*wanted[:axis], *wanted[axis + 1 :]]
+    if _divides(extent, x.size):  # With a 0 the input is empty, so another size has to be 0 too.
+        return b.depends_on_data(extent) and not all(b.is_nonnegative(n - 1) for n in others)
+    is_foreign = variables_of(extent).isdisjoint(variables_of(x.size))
+    return is_foreign or -1 in others or product([own, *others]) == x.size
+
+
+def _divides(divisor: Index, extent: Index) -> bool:
+    return extent // divisor * divisor == extent
 
 
 def _inferred(b: OnnxBuilder, wanted: Shape, count: Index) -> Shape:
@@ -80,19 +116,37 @@ def flatten(b: OnnxBuilder, x: Value, *, axis: int) -> Value:
 
 
 @converter("Squeeze")
-def squeeze_1(b: OnnxBuilder, x: Value, *, axes: Sequence[int] = ()) -> Value:
-    return squeeze(b, x, axes or None)
+def squeeze_1(b: OnnxBuilder, x: Value, *, axes: Sequence[int] = ()) -> Item:
+    return squeeze(b, x, axes)
 
 
 @converter("Squeeze", since=13)
-def squeeze(b: OnnxBuilder, x: Value, axes: Value | Sequence[int] | None = None) -> Value:
-    if axes is None:
-        shape = b.fixed_shape(x.shape, "without axes, the result's rank")
-        return b.reshape(x, [extent for extent in shape if extent != 1])
-    removed = axes_of(b.fixed_integers(axes, "axes"), x.rank)
+def squeeze(b: OnnxBuilder, x: Value, axes: Value | Sequence[int] = ()) -> Item:
+    removed = sorted({axis_of(axis, x.rank) for axis in b.fixed_integers(axes, "axes")})
+    if not removed:
+        unknown = [extent for extent in x.shape if not isinstance(extent, int)]
+        if len(unknown) > _MOST_OPEN_AXES or not is_decided_by_data(b, b.sizes(unknown)):
+            b.fixed_shape(x.shape, "without axes, the result's rank")
+        return _without_ones(b, x, 0)
     for axis in removed:
         b.require(equal(x.shape[axis], 1, f"axis {axis} has size ", x.shape[axis], " and not 1"))
     return b.without_axes(x, removed)
+
+
+def _without_ones(b: OnnxBuilder, x: Value, first: int) -> Item:
+    """`x` without its axes of size 1, with a branch for each open one from `first` on."""
+    axis = next((j for j in range(first, x.rank) if not isinstance(x.shape[j], int)), None)
+    if axis is None:
+        return b.reshape(x, [extent for extent in x.shape if extent != 1])
+
+    def dropped(inner: OnnxBuilder) -> list[Item]:
+        return [_without_ones(inner, inner.without_axes(inner.reached(x, b), [axis]), axis)]
+
+    def kept(inner: OnnxBuilder) -> list[Item]:
+        return [_without_ones(inner, inner.reached(x, b), axis + 1)]
+
+    is_one = b.apply("eq", b.sizes([x.shape[axis]], ()), 1)
+    return branched(b, is_one, (dropped, kept), "the result's rank", leave_open=True)[0]
 
 
 @converter("Unsqueeze")
@@ -118,6 +172,9 @@ def transpose(b: OnnxBuilder, x: Value, *, perm: Sequence[int] | None = None) ->
 @converter("Concat")
 def concat(b: OnnxBuilder, *parts: Value, axis: int) -> Value:
     axis = axis_of(axis, parts[0].rank)
+    # A part that adds nothing need not agree with the others on the remaining axes.
+    kept = tuple(x for x in parts if x.rank != parts[0].rank or x.shape[axis] != 0)
+    parts = kept or parts
     if len(parts) > _WIDEST_CONCAT:
         each = -(-len(parts) // _WIDEST_CONCAT)
         runs = (parts[start : start + each] for start in range(0, len(parts), each))
