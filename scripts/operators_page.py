@@ -9,6 +9,7 @@ from onnx import TensorProto, defs
 
 from tensorkiln import specialising
 from tensorkiln.frontend import limits
+from tensorkiln.frontend.legacy_schemas import LEGACY_OPERATORS
 from tensorkiln.frontend.registry import find_converter
 from tensorkiln.frontend.schemas import NEWEST_OPSET, find_schema
 from tensorkiln.frontend.tensors import ONNX_CODES, onnx_type_name
@@ -41,7 +42,8 @@ def operators() -> dict[str, list[str]]:
     """The operators under each treatment, with opsets for those whose treatment varies."""
     schemas = defs.get_all_schemas_with_history()
     found: dict[str, list[str]] = {CONVERTED: [], EXPANDED: [], REFUSED: []}
-    for domain, name in sorted({(schema.domain, schema.name) for schema in schemas}):
+    names = {(schema.domain, schema.name) for schema in schemas}
+    for domain, name in sorted(names | {("", name) for name in LEGACY_OPERATORS}):
         newest = max(schema.since_version for schema in schemas if schema.domain == domain)
         opsets = range(1, newest + 1) if domain else range(limits.OLDEST_OPSET, NEWEST_OPSET + 1)
         treated = [(how, opset) for opset in opsets if (how := _treatment(domain, name, opset))]
@@ -72,7 +74,9 @@ def page() -> str:
         _paragraph(
             f"Tensorkiln reads opsets {limits.OLDEST_OPSET} to {NEWEST_OPSET} of `onnx` {release}, "
             "each with its own semantics. In an older model, it accepts the operators that were "
-            f"still the same in opset {limits.OLDEST_OPSET}. Whatever it does not offer is an "
+            f"still the same in opset {limits.OLDEST_OPSET}, and `Reshape`. A domain that a "
+            "model does not import has its newest opset. The operators that ONNX Runtime adds to "
+            "the default domain are read in every opset. Whatever it does not offer is an "
             "error that names the node, and one error lists every unsupported operator of a model."
         ),
         f"## Converted directly ({len(found[CONVERTED])})",

@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-import tensorkiln as tk
-from tensorkiln.base.errors import DeviceError, InputError, ModelError
+from tensorkiln.base.errors import DeviceError, InputError
 from tests.support.models import check, compile_for, ints, make_model, node, random
 from tests.support.subgraphs import branch, loop, subgraph
 
@@ -111,10 +110,21 @@ def test_each_iteration_draws_anew(target):
     assert len({row.tobytes() for row in rows}) == 4
 
 
-def test_a_loop_that_cannot_end_is_refused():
-    nodes = [loop(["", "", "x"], "y", [node("Neg", "a", "b")], "a", "b")]
-    with pytest.raises(ModelError, match="never end"):
-        tk.compile(make_model(nodes, {"x": X}))
+def test_the_body_ends_a_loop_with_neither_count_nor_condition(target):
+    body = [node("Add", "a x", "s"), node("Less", "i m", "more"), node("Identity", "s", "row")]
+    nodes = [loop(["", "", "x"], "y rows", body, "a", "s row")]
+    check(make_model(nodes, trips(1, x=X)[0], "y rows"), trips(0, 5, x=X), target)
+
+
+@pytest.mark.parametrize("direction", [0, 1])
+def test_scan_stops_each_sequence_at_its_length(direction, target):
+    body = subgraph([node("Add", "s p", "t"), node("Neg", "t", "n")], "s p", "t n")
+    for info in (*body.input, *body.output):
+        info.type.tensor_type.shape.dim.add(dim_value=2)
+    attributes = {"body": body, "num_scan_inputs": 1, "directions": [direction]}
+    feeds = {"lengths": np.array([4, 1, 2]), "first": random(3, 2), "a": random(3, 4, 2)}
+    scan = node("Scan", "lengths first a", "y rows", **attributes)
+    check(make_model([scan], feeds, "y rows", opset=8), feeds, target)
 
 
 def scan_model(feeds, shapes):

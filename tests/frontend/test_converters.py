@@ -100,7 +100,7 @@ def test_older_opsets(op, operands, attributes):
         ("Add", [MATRIX, ints(1)], {}, "input B is int64, but must have the type"),
         ("Add", [MATRIX, random(4)], {}, r"shapes \[4, 3\] and \[4\] cannot be broadcast"),
         ("MatMul", [MATRIX, MATRIX], {}, "the left has 3 columns but the right has 4 rows"),
-        ("PRelu", [MATRIX, random(2, 4, 3)], {}, "slope .* cannot be broadcast"),
+        ("PRelu", [MATRIX, random(4)], {}, "slope .* cannot be broadcast"),
         ("Reshape", [MATRIX, ints(5, -1)], {}, "cannot reshape 12 elements"),
         ("Reshape", [MATRIX, ints(-1, -1)], {}, ".* more than once"),
         ("Squeeze", [MATRIX, ints(0)], {}, "axis 0 has size 4"),

@@ -131,3 +131,15 @@ def test_different_symbols_broadcast_at_run_time(target):
     check(model, [{"x0": random(a, b), "x1": random(c)} for a, b, c in sizes], target)
     with pytest.raises(InputError, match="cannot be broadcast"):
         compile_for(model, target)({"x0": random(2, 3), "x1": random(4)})
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int32])
+@pytest.mark.parametrize(("bias", "lambd"), [(1.5, 1.5), (-2.5, -1.5), (12.5, 300.0), (12.0, 0.5)])
+def test_shrink_keeps_the_fractions_of_its_attributes(target, dtype, bias, lambd):
+    x = np.array([10, 1, 2, 0, -1, -2, -10, 100]).astype(dtype)
+    check(*single_node("Shrink", Fed(x), bias=bias, lambd=lambd), target)
+
+
+def test_shrink_is_exact_on_large_integers(target):
+    x = np.array([2**62 + 1, -(2**62) - 1, 10])
+    check(*single_node("Shrink", Fed(x), bias=1.5), target, expected=[x - [2, -2, 2]])

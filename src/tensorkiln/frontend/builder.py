@@ -111,7 +111,7 @@ class OnnxBuilder(Builder):
     ) -> tuple[Index, ...]:
         """The elements of an operand that holds sizes or positions, which may depend on data."""
         (count,) = self.fixed_shape((operand.size,), f"the length of {what}")
-        if operand.rank > 1 or count > most_elements:
+        if count not in (1, *operand.shape) or count > most_elements:
             raise ModelError(f"{what} cannot have shape {list(operand.shape)}")
         elements: list[Index] = []
         # The known parts of a vector stay known, though others beside them come from data.

@@ -10,7 +10,12 @@ from onnx import FunctionProto, ModelProto
 
 from tensorkiln.base.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.attributes import Attributes
-from tensorkiln.frontend.limits import MAX_EXPANDED_NODES, MAX_NESTING, OLDEST_OPSET
+from tensorkiln.frontend.limits import (
+    MAX_EXPANDED_NODES,
+    MAX_NESTING,
+    OLDER_OPERATORS,
+    OLDEST_OPSET,
+)
 from tensorkiln.frontend.loading import text
 from tensorkiln.frontend.nodes import (
     Body,
@@ -72,9 +77,7 @@ class Definitions:
             return self._functions[key]
         if node.overload:
             return f"{node.operator} (the model has no overload {node.overload!r})"
-        if node.domain not in opsets:
-            return f"{node.operator} (the model imports no opset for its domain)"
-        return _standard_operator(node, opsets[node.domain])
+        return _standard_operator(node, opsets.get(node.domain, 1))
 
     def _read_function(self, proto: FunctionProto) -> LocalFunction:
         defaults = {text(attribute.name): attribute for attribute in proto.attribute_proto}
@@ -129,7 +132,7 @@ def _standard_operator(node: OnnxNode, opset: int) -> StandardOperator | str:
     converter = find_converter(node.domain, node.op_type, opset)
     if converter is None and not schema.has_body:
         return node.operator
-    if not node.domain and opset < OLDEST_OPSET:
+    if not node.domain and opset < OLDEST_OPSET and node.op_type not in OLDER_OPERATORS:
         oldest = find_schema(node.domain, node.op_type, OLDEST_OPSET)
         if oldest and oldest.since != schema.since:
             return f"{node.operator} (before opset {oldest.since}: use onnx.version_converter)"

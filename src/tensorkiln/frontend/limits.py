@@ -10,6 +10,8 @@ from tensorkiln.ir.index import Shape
 
 OLDEST_OPSET = 7
 """In an older model, only the operators that were still the same in this opset are accepted."""
+OLDER_OPERATORS = ("Reshape",)
+"""And these, whose earlier forms are the only others that ONNX Runtime runs."""
 MAX_NESTING = 64
 """Function calls within function calls."""
 MAX_SUBGRAPH_NESTING = 16

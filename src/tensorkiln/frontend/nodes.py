@@ -14,11 +14,14 @@ from onnx import (
     OperatorSetIdProto,
     SparseTensorProto,
     TensorProto,
+    defs,
 )
 
 from tensorkiln.base.errors import ModelError
 from tensorkiln.frontend.limits import check_subgraph_nesting
 from tensorkiln.frontend.loading import text
+
+_NEWEST_OPSETS = {domain: newest for domain, (_, newest) in defs.C.schema_version_map().items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,12 +84,15 @@ def domain_name(domain: str) -> str:
     return "" if domain == "ai.onnx" else text(domain)
 
 
-def read_opsets(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
-    return {domain_name(entry.domain): entry.version for entry in imports}
+def read_opsets(
+    imports: Iterable[OperatorSetIdProto], outer: Mapping[str, int] = _NEWEST_OPSETS
+) -> dict[str, int]:
+    """A domain without an import has its `outer` opset: the newest, as in ONNX Runtime."""
+    return {**outer, **{domain_name(entry.domain): entry.version for entry in imports}}
 
 
 def function_body(function: FunctionProto, outer_opsets: Mapping[str, int]) -> Body:
-    opsets = {**outer_opsets, **read_opsets(function.opset_import)}
+    opsets = read_opsets(function.opset_import, outer_opsets)
     return read_body(function.input, function.node, function.output, opsets)
 
 
@@ -106,7 +112,7 @@ def read_body(
     producers: dict[str, OnnxNode | None] = {}
     for name in inputs:
         if name in producers:
-            raise ModelError(f"there are two inputs or initialisers named {name!r}")
+            raise ModelError(f"there are two inputs named {name!r}")
         producers[name] = None
     for node in nodes:
         for name in filter(None, node.outputs):
@@ -128,7 +134,7 @@ def _read_subgraph(graph: GraphProto, opsets: Mapping[str, int], depth: int) -> 
         *((tensor.name, tensor) for tensor in graph.initializer),
         *((tensor.values.name, tensor) for tensor in graph.sparse_initializer),
     ]
-    constants = [name for name, _ in stored]
+    constants = dict.fromkeys(name for name, _ in stored)  # Of two with one name, the last counts.
     inputs = tuple(info.name for info in graph.input if info.name not in constants)
     outputs = [info.name for info in graph.output]
     if not all(outputs):
@@ -150,7 +156,8 @@ def _read_node(node: NodeProto, opsets: Mapping[str, int], depth: int) -> OnnxNo
         node.name,
         tuple(node.input),
         tuple(node.output),
-        tuple(node.attribute),
+        # The standard leaves names with two underscores in front to tools, for their own notes.
+        tuple(each for each in node.attribute if not text(each.name).startswith("__")),
         subgraphs,
     )
 

@@ -15,6 +15,7 @@ from tensorkiln.base.errors import ModelError, UnsupportedError
 from tensorkiln.frontend import microsoft_schemas
 from tensorkiln.frontend.attributes import Attributes, check_names, type_name
 from tensorkiln.frontend.items import Absent, Item, TensorSequence, describe
+from tensorkiln.frontend.legacy_schemas import legacy_schema
 from tensorkiln.frontend.nodes import Body, OnnxNode, function_body
 from tensorkiln.frontend.tensors import ONNX_CODES, onnx_type_name
 from tensorkiln.graph.ir import Value
@@ -176,7 +177,10 @@ def find_schema(domain: str, op_type: str, opset: int) -> Schema | None:
     if domain == microsoft_schemas.DOMAIN:
         declared = microsoft_schemas.microsoft_schema(op_type)
         return Schema(declared) if declared else None
+    if (domain, op_type) == ("", "Constant"):  # ONNX Runtime reads all its forms in any opset.
+        opset = NEWEST_OPSET
     try:
         return Schema(defs.get_schema(op_type, opset, domain))
     except defs.SchemaError:
-        return None
+        legacy = None if domain else legacy_schema(op_type)
+        return Schema(legacy) if legacy else None

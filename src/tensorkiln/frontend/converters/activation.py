@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 
-from tensorkiln.base.dtypes import BOOL
+from tensorkiln.base.dtypes import BOOL, UINT64
+from tensorkiln.base.errors import ModelError
 from tensorkiln.frontend.builder import OnnxBuilder
 from tensorkiln.frontend.checks import expect_one_of
 from tensorkiln.frontend.registry import converter
@@ -39,7 +40,52 @@ def leaky_relu(b: OnnxBuilder, x: Value, *, alpha: float) -> Value:
 
 @converter("PRelu")
 def prelu(b: OnnxBuilder, x: Value, slope: Value) -> Value:
-    return _where_negative(b, x, b.apply("mul", x, b.fitted(slope, x.shape, "slope")))
+    pairs = zip(reversed(x.shape), reversed(slope.shape), strict=False)
+    # The standard does not let the slope enlarge the input, but ONNX Runtime does.
+    if slope.rank <= x.rank and not any(own == 1 != other for own, other in pairs):
+        slope = b.fitted(slope, x.shape, "slope")
+    return _where_negative(b, x, b.apply("mul", x, slope))
+
+
+@converter("ThresholdedRelu")
+def thresholded_relu(b: OnnxBuilder, x: Value, *, alpha: float) -> Value:
+    return b.apply("select", b.apply("lt", alpha, x), x, 0)
+
+
+@converter("Shrink")
+def shrink(b: OnnxBuilder, x: Value, *, bias: float, lambd: float) -> Value:
+    """The function body would round both attributes to the type of an integer input."""
+    upper = b.apply("select", _is_above(b, x, lambd), _shifted(b, x, -bias), 0)
+    return b.apply("select", _is_below(b, x, -lambd), _shifted(b, x, bias), upper)
+
+
+def _is_below(b: OnnxBuilder, x: Value, bound: float) -> Value:
+    if x.dtype.is_float:
+        return b.apply("lt", x, bound)
+    if x.dtype.lowest < bound <= x.dtype.highest:
+        return b.apply("lt", x, math.ceil(bound))
+    return b.constant(bound > x.dtype.highest, BOOL)
+
+
+def _is_above(b: OnnxBuilder, x: Value, bound: float) -> Value:
+    if x.dtype.is_float:
+        return b.apply("lt", bound, x)
+    if x.dtype.lowest <= bound < x.dtype.highest:
+        return b.apply("lt", math.floor(bound), x)
+    return b.constant(bound < x.dtype.lowest, BOOL)
+
+
+def _shifted(b: OnnxBuilder, x: Value, amount: float) -> Value:
+    """For integers, the exact sum is rounded towards zero, and then wraps."""
+    if x.dtype.is_float:
+        return b.apply("add", x, amount)
+    if not math.isfinite(amount):
+        raise ModelError(f"{x.dtype} elements cannot be shifted by {amount}")
+    whole = math.floor(amount)
+    floored = b.apply("add", x, b.cast(b.constant(whole % (1 << 64), UINT64), x.dtype))
+    if whole == amount:
+        return floored
+    return b.apply("add", floored, b.cast(_is_below(b, x, -amount), x.dtype))
 
 
 @converter("Elu")

@@ -38,7 +38,7 @@ def gather_nd(b: OnnxBuilder, x: Value, indices: Value, *, batch_dims: int = 0) 
     if not 0 <= batch_dims < min(x.rank, indices.rank):
         raise ModelError(f"batch_dims cannot be {batch_dims} for ranks {x.rank} and {indices.rank}")
     (depth,) = b.fixed_shape(indices.shape[-1:], "the last dimension of indices")
-    if not 1 <= depth <= x.rank - batch_dims:
+    if not 0 <= depth <= x.rank - batch_dims:
         raise ModelError(f"indices {list(indices.shape)} do not address data {list(x.shape)}")
     return b.apply("gather_nd", x, indices, batch_axes=batch_dims)
 

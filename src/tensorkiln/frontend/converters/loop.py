@@ -34,12 +34,15 @@ def loop(
     *initial: Item,
     body: Subgraph,
 ) -> list[Item]:
-    """Without the input cond, the specification has the body's own condition ignored."""
+    """With M alone, the specification has the body's own condition ignored.
+
+    It has a loop with neither M nor cond never end, but ONNX Runtime lets the body end that.
+    """
     if len(b.wanted_results) < len(initial):
         raise ModelError(f"it must have an output for each of its {len(initial)} carried values")
     body.expect(2 + len(initial), 1 + len(b.wanted_results))
     if trips is None and condition is None:
-        raise ModelError("with neither M nor cond, it would never end")
+        condition = b.constant(True, BOOL)
     limit = b.scalar(trips, "M") if trips else b.constant(LIMIT, INT64)
     if condition:
         limit = _if_true(b, b.scalar(condition, "cond"), limit)

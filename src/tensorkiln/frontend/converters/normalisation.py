@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensorkiln.base.errors import ModelError, UnsupportedError
+from tensorkiln.base.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
 from tensorkiln.frontend.builder import OnnxBuilder
 from tensorkiln.frontend.checks import (
     axes_of,
@@ -17,10 +17,13 @@ from tensorkiln.frontend.converters.power import power
 from tensorkiln.frontend.converters.reduction import l1_norm, l2_norm
 from tensorkiln.frontend.converters.window import pooled, window_of
 from tensorkiln.frontend.registry import converter
-from tensorkiln.frontend.tensors import element_type
+from tensorkiln.frontend.tensors import ONNX_CODES
 from tensorkiln.graph.ir import Value
 from tensorkiln.graph.operator import equal
 from tensorkiln.ir.index import product
+
+_STASH_TYPES = {ONNX_CODES[dtype]: dtype for dtype in (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)}
+_IMAGE_AXES = (0, 2, 3)
 
 
 def _moments(b: OnnxBuilder, x: Value, axes: Sequence[int]) -> tuple[Value, Value, Value]:
@@ -39,11 +42,14 @@ def _standardised(b: OnnxBuilder, x: Value, axes: Sequence[int], epsilon: float)
     return b.apply("mul", deviations, _inverse_root(b, variance, epsilon))
 
 
+def _stash(stash_type: int) -> DType:
+    """Exporters write 0 for the default, and ONNX Runtime ignores whatever is no float type."""
+    return _STASH_TYPES.get(stash_type, FLOAT32)
+
+
 def _stashed(b: OnnxBuilder, x: Value, stash_type: int) -> Value:
     """`x` with at least the precision that `stash_type` asks for."""
-    stash = element_type(stash_type)
-    if not stash.is_float:
-        raise ModelError(f"stash_type must be a float type, but is {stash}")
+    stash = _stash(stash_type)
     return b.cast(x, stash) if stash.bits > x.dtype.bits else x
 
 
@@ -64,10 +70,12 @@ def _channels_scaled(b: OnnxBuilder, x: Value, scale: Value, bias: Value) -> Val
 @converter("BatchNormalization")
 def batch_normalization_7(
     b: OnnxBuilder, x: Value, *parameters: Value, epsilon: float, momentum: float, spatial: int = 1
-) -> Value:
-    if any(b.wanted_results[1:]):
-        raise UnsupportedError("the outputs of training mode are only supported from opset 14")
-    return _with_statistics(b, x, parameters, epsilon, spatial=bool(spatial))
+) -> list[Value]:
+    """Here it is the further outputs that ask for training mode."""
+    if not any(b.wanted_results[1:]):
+        return [_with_statistics(b, x, parameters, epsilon, spatial=bool(spatial))]
+    expect_one_of(spatial, "in training mode, spatial", 1)
+    return _in_training(b, x, parameters, epsilon, momentum)
 
 
 @converter("BatchNormalization", since=14)
@@ -81,16 +89,24 @@ def batch_normalization(
 ) -> list[Value]:
     if not training_mode:
         return [_with_statistics(b, x, parameters, epsilon)]
+    return _in_training(b, x, parameters, epsilon, momentum)[:3]
+
+
+def _in_training(
+    b: OnnxBuilder, x: Value, parameters: Sequence[Value], epsilon: float, momentum: float
+) -> list[Value]:
+    """The result, the running statistics, and the batch's mean and inverse standard deviation."""
     channelled = _with_channels(b, x)
     scale, bias, *running = parameters
     mean, deviations, variance = _moments(b, channelled, [0, *range(2, x.rank)])
-    normalised = b.apply("mul", deviations, _inverse_root(b, variance, epsilon))
+    inverse = _inverse_root(b, variance, epsilon)
+    normalised = b.apply("mul", deviations, inverse)
     results = [b.reshape(_channels_scaled(b, normalised, scale, bias), x.shape)]
     for old, new in zip(running, (mean, variance), strict=True):
         kept = b.scaled(_per_channel(b, old, "a running statistic", channelled), momentum)
         updated = b.apply("add", kept, b.scaled(new, 1 - momentum))
         results.append(b.cast(b.reshape(updated, old.shape), old.dtype))
-    return results
+    return results + [b.reshape(saved, (saved.size,)) for saved in (mean, inverse)]
 
 
 def _with_channels(b: OnnxBuilder, x: Value) -> Value:
@@ -167,27 +183,42 @@ def layer_normalization(
     axes = range(axis_of(axis, x.rank), x.rank)
     mean, deviations, variance = _moments(b, _stashed(b, x, stash_type), axes)
     inverse = _inverse_root(b, variance, epsilon)
-    normalised = b.cast(b.apply("mul", deviations, inverse), x.dtype)
+    normalised = b.cast(b.apply("mul", deviations, inverse), scale.dtype)
     result = b.apply("mul", normalised, b.fitted(scale, x.shape, "scale"))
     if bias:
         result = b.apply("add", result, b.fitted(bias, x.shape, "the bias"))
-    return [result, *(b.cast(statistic, element_type(stash_type)) for statistic in (mean, inverse))]
+    return [result, *(b.cast(statistic, _stash(stash_type)) for statistic in (mean, inverse))]
 
 
+@converter("SimplifiedLayerNormalization")
 @converter("RMSNormalization")
 def rms_normalization(
     b: OnnxBuilder, x: Value, scale: Value, *, axis: int, epsilon: float, stash_type: int
-) -> Value:
+) -> list[Value]:
     x = _stashed(b, x, stash_type)
     mean_square = b.mean(b.apply("mul", x, x), range(axis_of(axis, x.rank), x.rank))
-    normalised = b.apply("mul", x, _inverse_root(b, mean_square, epsilon))
-    return b.apply("mul", b.cast(normalised, scale.dtype), b.fitted(scale, x.shape, "scale"))
+    inverse = _inverse_root(b, mean_square, epsilon)
+    normalised = b.cast(b.apply("mul", x, inverse), scale.dtype)
+    result = b.apply("mul", normalised, b.fitted(scale, x.shape, "scale"))
+    return [result, b.cast(inverse, _stash(stash_type))]
 
 
 @converter("MeanVarianceNormalization")
+def mean_variance_normalization_1(
+    b: OnnxBuilder, x: Value, *, across_channels: int, normalize_variance: int
+) -> Value:
+    axes = [axis for axis in (range(4) if across_channels else _IMAGE_AXES) if axis < x.rank]
+    if normalize_variance:
+        return mean_variance_normalization(b, x, axes=axes)
+    return b.apply("sub", x, b.mean(x, axes))
+
+
+@converter("MeanVarianceNormalization", since=9)
 def mean_variance_normalization(
     b: OnnxBuilder, x: Value, *, axes: Sequence[int], epsilon: float = 1e-9
 ) -> Value:
+    if axes == _IMAGE_AXES:  # The default also serves an input of a lower rank.
+        axes = [axis for axis in axes if axis < x.rank]
     _, deviations, variance = _moments(b, x, axes_of(axes, x.rank) or range(x.rank))
     return b.apply("div", deviations, b.apply("add", b.apply("sqrt", variance), epsilon))
 

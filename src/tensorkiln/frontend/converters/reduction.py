@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeAlias
 
+from tensorkiln.base.dtypes import INT64
 from tensorkiln.frontend.builder import OnnxBuilder
 from tensorkiln.frontend.checks import axis_of
 from tensorkiln.frontend.registry import converter
@@ -29,7 +30,9 @@ def _reduction(op_type: str, axes_operand_since: int = 18) -> Callable[[AlongAxe
             keepdims: int,
             noop_with_empty_axes: int = 0,
         ) -> Value:
-            chosen = sorted({axis_of(axis, x.rank) for axis in b.fixed_integers(axes, "axes")})
+            # As in torch, a scalar may be reduced along axis 0 or -1.
+            named = {axis_of(axis, x.rank or 1) for axis in b.fixed_integers(axes, "axes")}
+            chosen = sorted(named) if x.rank else []
             if not chosen and not noop_with_empty_axes:
                 chosen = list(range(x.rank))
             result = b.cast(along_axes(b, x, chosen), x.dtype)
@@ -85,7 +88,9 @@ def log_sum_exp(b: OnnxBuilder, x: Value, axes: Sequence[int]) -> Value:
 def _arg_extremum(
     op: str, b: OnnxBuilder, x: Value, *, axis: int, keepdims: int, select_last_index: int = 0
 ) -> Value:
-    axis = axis_of(axis, x.rank)
+    axis = axis_of(axis, x.rank or 1)
+    if x.rank == 0:
+        return b.constant(0, INT64)
     position = b.apply("arg_extremum", x, axis=axis, op=op, last=bool(select_last_index))
     return position if keepdims else b.without_axes(position, [axis])
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensorkiln.base.errors import ModelError, UnsupportedError
+from tensorkiln.base.errors import ModelError
 from tensorkiln.frontend.builder import OnnxBuilder
 from tensorkiln.frontend.checks import axis_of, expect_length, expect_one_of, expect_rank
 from tensorkiln.frontend.control import Iteration, add_loop, single
@@ -12,7 +12,7 @@ from tensorkiln.frontend.registry import converter
 from tensorkiln.frontend.sequences import stack
 from tensorkiln.frontend.subgraph import Subgraph, tensors
 from tensorkiln.graph.ir import Value
-from tensorkiln.graph.operator import equal
+from tensorkiln.graph.operator import at_least, equal
 from tensorkiln.ir.index import Index
 
 
@@ -26,17 +26,24 @@ def scan_8(
     directions: Sequence[int] = (),
 ) -> list[Value]:
     """Every operand and result has a batch axis in front."""
+    states = len(operands) - num_scan_inputs
+    if num_scan_inputs < 1 or states < 0:
+        raise ModelError(f"num_scan_inputs cannot be {num_scan_inputs} for its inputs")
+    for position, operand in enumerate(operands):
+        expect_rank(operand, "an input", 1 + (position >= states), or_more=True)
     if lengths:
-        raise UnsupportedError("the input sequence_lens is not supported")
-    if not operands:
-        raise ModelError("it must have an input to scan")
-    for operand in operands:
-        expect_rank(operand, "an input", 1, or_more=True)
-    wanted = b.wanted_results
+        expect_rank(lengths, "sequence_lens", 1)
+    wanted, longest = b.wanted_results, _common_length(b, [x.shape[1] for x in operands[states:]])
 
     def step(inner: OnnxBuilder, number: Index, carried: Sequence[Value]) -> Iteration:
         inner.wanted_results = wanted
         rows = [slice_at(inner, inner.capture(x), 0, number) for x in operands]
+        length = longest
+        if lengths:
+            own = slice_at(inner, inner.capture(lengths), 0, number)
+            (length,) = inner.integers(own, "sequence_lens", least=0)
+            inner.require(at_least(longest, length, "sequence_lens cannot hold ", length))
+        rows[states:] = [inner.slice(x, {0: (0, 1, length)}) for x in rows[states:]]
         results = scan(
             inner,
             *rows,
@@ -44,10 +51,18 @@ def scan_8(
             num_scan_inputs=num_scan_inputs,
             scan_input_directions=directions,
         )
+        results[states:] = [_zero_extended(inner, y, longest) for y in results[states:]]
         return Iteration(collected=list(map(single, results)))
 
-    batch = _common_length(b, [x.shape[0] for x in operands])
+    batch = _common_length(b, [x.shape[0] for x in (*operands, lengths) if x])
     return [stack(b, each) for each in add_loop(b, batch, (), step)[1]]
+
+
+def _zero_extended(b: OnnxBuilder, x: Value, length: Index) -> Value:
+    if x.shape[0] == length:
+        return x
+    after = (length - x.shape[0], *[0] * (x.rank - 1))
+    return b.apply("pad", x, b.constant(0, x.dtype), before=(0,) * x.rank, after=after)
 
 
 @converter("Scan", since=9)

@@ -7,7 +7,7 @@ from tensorkiln.frontend.builder import OnnxBuilder
 from tensorkiln.frontend.checks import axis_of, expect_one_of, expect_rank
 from tensorkiln.frontend.registry import converter
 from tensorkiln.graph.ir import Value
-from tensorkiln.ir.index import Shape, product
+from tensorkiln.ir.index import Shape, minimum, product
 
 
 def _first(b: OnnxBuilder, count: Value, items: Value) -> Value:
@@ -34,10 +34,11 @@ def non_zero(b: OnnxBuilder, x: Value) -> Value:
 
 @converter("Compress")
 def compress(b: OnnxBuilder, x: Value, condition: Value, *, axis: int | None = None) -> Value:
-    expect_rank(condition, "the condition", 1)
     if axis is None:
         x, axis = b.reshape(x, (x.size,)), 0
-    return b.apply("gather", x, _true_positions(b, condition), axis=axis_of(axis, x.rank))
+    axis, flags = axis_of(axis, x.rank), b.reshape(condition, (condition.size,))
+    flags = b.slice(flags, {0: (0, 1, minimum(flags.size, x.shape[axis]))})
+    return b.apply("gather", x, _true_positions(b, flags), axis=axis)
 
 
 @converter("Unique")

@@ -101,8 +101,8 @@ def dft_17(
     x, axis, last = _signal(b, x), axis_of(axis, x.rank), x.rank - 2
     if axis > last:
         raise ModelError("axis cannot be the last, which holds the parts of complex numbers")
-    if onesided and x.shape[-1] != (2 if inverse else 1):
-        raise ModelError(f"with onesided, the input must be {'complex' if inverse else 'real'}")
+    if onesided and inverse and x.shape[-1] != 2:
+        raise ModelError("with onesided and inverse, the input must be complex")
     is_half, given = onesided and inverse, x.shape[axis]
     n = _length(b, length, "dft_length") if length else 2 * (given - 1) if is_half else given
     b.require(at_least(n, 1, "a transform cannot have length ", n))
@@ -148,6 +148,8 @@ def stft(
     *,
     onesided: int,
 ) -> Value:
+    if x.rank == 2:  # torch exports a real signal without the axis of its parts.
+        x = b.reshape(x, (*x.shape, 1))
     expect_rank(x, "the signal", 3)
     x, step, total = _signal(b, x), _length(b, frame_step, "frame_step"), x.shape[1]
     n = _length(b, frame_length, "frame_length") if frame_length else None

@@ -102,7 +102,7 @@ def split_2(b: OnnxBuilder, x: Value, *, axis: int, split: Sequence[int] = ()) -
 @converter("Split", since=13)
 def split_13(b: OnnxBuilder, x: Value, split: Value | None = None, *, axis: int) -> list[Value]:
     axis, parts = axis_of(axis, x.rank), len(b.wanted_results)
-    if split is None:
+    if split is None or split.size == 0:
         return _split(b, x, axis, [x.shape[axis] // parts] * parts)
     sizes = b.integers(split, "split", least=0, most_elements=parts)
     expect_length(sizes, "split", parts)
@@ -118,10 +118,11 @@ def split_18(
     axis: int,
     num_outputs: int | None = None,
 ) -> list[Value]:
-    if (split is None) == (num_outputs is None):
-        raise ModelError("it must have either the input split or the attribute num_outputs")
+    """Given neither sizes nor a count, it splits as in opset 13, as ONNX Runtime does."""
     if num_outputs is None:
         return split_13(b, x, split, axis=axis)
+    if split and split.size != 0:
+        raise ModelError("it cannot have both the input split and the attribute num_outputs")
     if num_outputs != len(b.wanted_results):
         raise ModelError(f"num_outputs is {num_outputs}, but it has {len(b.wanted_results)}")
     axis = axis_of(axis, x.rank)
@@ -180,6 +181,19 @@ def pad(
         kept[axis] = (_named(b, start), 1, _named(b, count))
     before, after = (tuple(_named(b, b.at_least_zero(n)) for n in side) for side in (before, after))
     return b.apply("extend", b.slice(x, kept), before=before, after=after, mode=mode)
+
+
+@converter("CenterCropPad")
+def center_crop_pad(b: OnnxBuilder, x: Value, shape: Value, *, axes: Sequence[int] = ()) -> Value:
+    """The function body cannot take the int32 shape that the schema allows."""
+    chosen = axes_of(axes or range(x.rank), x.rank)
+    wanted = b.integers(shape, "the shape", least=0)
+    expect_length(wanted, "the shape", len(chosen))
+    gains = [size - x.shape[axis] for axis, size in zip(chosen, wanted, strict=True)]
+    fronts = [_named(b, maximum(n, 0) // 2) - _named(b, maximum(-n, 0) // 2) for n in gains]
+    backs = [gain - front for gain, front in zip(gains, fronts, strict=True)]
+    before, after = (along((0,) * x.rank, chosen, side) for side in (fronts, backs))
+    return b.apply("pad", x, b.constant(0, x.dtype), before=before, after=after)
 
 
 def _named(b: OnnxBuilder, size: Index) -> Index:
