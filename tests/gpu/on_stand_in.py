@@ -1,5 +1,7 @@
 """Runs models for `cuda` on stand_in_driver.cpp, in a process that has loaded that."""
 
+import ctypes
+import gc
 import re
 import subprocess
 import sys
@@ -29,8 +31,13 @@ def compile_for_this_cpu(source, arch):
 
 
 if __name__ == "__main__":
-    nvrtc.compile_cuda, workers.MIN_JOBS = compile_for_this_cpu, sys.maxsize
+    driver, workers.MIN_JOBS = ctypes.CDLL("libcuda.so.1"), sys.maxsize
     target = tk.Target("cuda")
+    tk.compile(single_node("Neg", Fed(random(3)))[0], target)
+    assert not ctypes.c_int.in_dll(driver, "starts").value, "a fork after this could not use CUDA"
+
+    nvrtc.compile_cuda, callers_context = compile_for_this_cpu, ctypes.c_void_p(0x1234)
+    driver.cuCtxPushCurrent(callers_context)
     for name in ("conv", "open attention"):
         check(*LAYERS[name](), target)
 
@@ -45,4 +52,10 @@ if __name__ == "__main__":
         executable_of(compiled).device.driver.allocate(1 << 40)
     with pytest.raises(tk.TensorkilnError, match="is for sm_80, and Stand-in is sm_90"):
         tk.compile(model, "cuda -arch=sm_80").run(feeds)
+    del compiled
+    gc.collect()
+    popped = ctypes.c_void_p()
+    assert not driver.cuCtxPopCurrent(ctypes.byref(popped))
+    assert popped.value == callers_context.value
+    assert driver.cuCtxPopCurrent(ctypes.byref(popped)), "another context was left under it"
     print(target)

@@ -11,6 +11,8 @@ from tensorkiln.base.errors import InternalError, TargetError
 _OPTIONS = (
     "--fmad=false",  # Only sums of products are fused, as on a CPU.
     "--ptxas-options=--verbose",
+    # Its cache starts the driver, which does not survive a fork, and a hit has no report.
+    "--no-cache",
     "--diag-suppress=177,550",  # Unused variables.
 )
 

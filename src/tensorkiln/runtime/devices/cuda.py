@@ -53,10 +53,14 @@ class _Cuda(Driver):
             raise DeviceError(f"{self.name} failed: {reply[0].name}.")
         return reply[-1]
 
-    def _enter(self) -> Any:
-        """Each thread has its own current context, and another library may have changed it."""
-        self._checked(self._api.cuCtxSetCurrent(self._context))
-        return self._api
+    @contextmanager
+    def _current(self) -> Iterator[Any]:
+        """Lends this thread our context, and then gives it back the one that it had, if any."""
+        self._checked(self._api.cuCtxPushCurrent(self._context))
+        try:
+            yield self._api
+        finally:
+            self._api.cuCtxPopCurrent()
 
     @contextmanager
     def load(
@@ -69,40 +73,46 @@ class _Cuda(Driver):
                 f"The package is for {target.get('arch')}, and {self.name} is {offered[-1]}. "
                 f"Compile the model with the target 'cuda -arch={offered[-1]}'."
             )
-        api, functions = self._enter(), {}
+        functions = {}
         with ExitStack() as modules:
-            for program, cubin in zip(programs, code, strict=True):
-                module = self._checked(api.cuModuleLoadData(cubin))
-                modules.callback(self._unload, module)
-                for entry in program.entries:
-                    found = api.cuModuleGetFunction(module, entry.name.encode())
-                    functions[entry.name] = self._checked(found)
+            with self._current() as api:
+                for program, cubin in zip(programs, code, strict=True):
+                    module = self._checked(api.cuModuleLoadData(cubin))
+                    modules.callback(self._unload, module)
+                    for entry in program.entries:
+                        found = api.cuModuleGetFunction(module, entry.name.encode())
+                        functions[entry.name] = self._checked(found)
             yield functions
 
     def _unload(self, module: Any) -> None:
-        self._enter().cuModuleUnload(module)
+        with self._current() as api:
+            api.cuModuleUnload(module)
 
-    def allocate(self, size: int) -> int:
-        api = self._enter()
-        reply = api.cuMemAlloc(size)
-        if reply[0] == api.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-            raise self.out_of_memory(size)
-        address = int(self._checked(reply))
-        self._checked(api.cuMemsetD8(address, POISON, size))
+    def allocate(self, size: int, starts: Sequence[int] = ()) -> int:
+        with self._current() as api:
+            reply = api.cuMemAlloc(size)
+            if reply[0] == api.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+                raise self.out_of_memory(size)
+            address = int(self._checked(reply))
+            self._checked(api.cuMemsetD8(address, POISON, size))
         return address
 
     def free(self, address: int) -> None:
         self.finish()
-        self._checked(self._api.cuMemFree(address))
+        with self._current() as api:
+            self._checked(api.cuMemFree(address))
 
     def upload(self, destination: int, source: int, size: int) -> None:
-        self._checked(self._enter().cuMemcpyHtoD(destination, source, size))
+        with self._current() as api:
+            self._checked(api.cuMemcpyHtoD(destination, source, size))
 
     def download(self, destination: int, source: int, size: int) -> None:
-        self._checked(self._enter().cuMemcpyDtoH(destination, source, size))
+        with self._current() as api:
+            self._checked(api.cuMemcpyDtoH(destination, source, size))
 
     def copy(self, destination: int, source: int, size: int) -> None:
-        self._checked(self._enter().cuMemcpyDtoD(destination, source, size))
+        with self._current() as api:
+            self._checked(api.cuMemcpyDtoD(destination, source, size))
 
     def launch(
         self,
@@ -111,24 +121,26 @@ class _Cuda(Driver):
         words: Sequence[int],
         timed: bool,
     ) -> Stopwatch | None:
-        api, count = self._enter(), len(pointers) + len(words)
+        count = len(pointers) + len(words)
         values = (ctypes.c_int64 * count)(*pointers, *words)
         first = ctypes.addressof(values)
         places = (ctypes.c_void_p * count)(*range(first, first + 8 * count, 8))
-        start = self._mark() if timed else None
-        for function, entry, blocks in grids:
-            sizes = blocks, 1, 1, *entry.threads, 1
-            self._checked(
-                api.cuLaunchKernel(function, *sizes, 0, _STREAM, ctypes.addressof(places), 0)
-            )
-        if not timed:
-            return None
-        end = self._mark()
+        with self._current() as api:
+            start = self._mark() if timed else None
+            for function, entry, blocks in grids:
+                sizes = blocks, 1, 1, *entry.threads, 1
+                self._checked(
+                    api.cuLaunchKernel(function, *sizes, 0, _STREAM, ctypes.addressof(places), 0)
+                )
+            if not timed:
+                return None
+            end = self._mark()
 
         def nanoseconds() -> int:
-            milliseconds = self._checked(api.cuEventElapsedTime(start, end))
-            for event in (start, end):
-                api.cuEventDestroy(event)
+            with self._current():
+                milliseconds = self._checked(api.cuEventElapsedTime(start, end))
+                for event in (start, end):
+                    api.cuEventDestroy(event)
             return round(1e6 * float(milliseconds))
 
         return nanoseconds
@@ -139,4 +151,5 @@ class _Cuda(Driver):
         return event
 
     def finish(self) -> None:
-        self._checked(self._enter().cuStreamSynchronize(_STREAM))
+        with self._current() as api:
+            self._checked(api.cuStreamSynchronize(_STREAM))
