@@ -74,8 +74,9 @@ class HostProgram:
                 slot, words = self.memory.new_slot(self.memory.host), max(code.request_words, 3)
                 code.add(Let(REQUEST, code.reserve(slot, words * INT64.size, ())))
             for space in self.memory.spaces:
-                address = code.reserve(space.arena_slot, space.arena.size, ())
-                code.add(Let(space.arena_address, address))
+                for number, arena in enumerate(space.arena.each):
+                    address = code.reserve(self.memory.new_slot(space), arena.size, ())
+                    code.add(Let(space.arena_address(number), address))
         buffers = tuple((tensor, Storage.whole(tensor)) for tensor in (code.context, frame))
         self.function = Function(support.MAIN, buffers, (), Block((*first, *rest)))
 

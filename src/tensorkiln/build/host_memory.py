@@ -14,7 +14,7 @@ from tensorkiln.base.errors import UnsupportedError
 from tensorkiln.base.target import Target
 from tensorkiln.build.host_code import HostCode
 from tensorkiln.build.weights import Weights
-from tensorkiln.codegen.memory_plan import Arena
+from tensorkiln.codegen.memory_plan import Arenas
 from tensorkiln.graph.ir import Value
 from tensorkiln.ir.expr import Expr, Local, const, from_index, local
 from tensorkiln.ir.index import LIMIT, Index, high
@@ -29,22 +29,20 @@ from tensorkiln.runtime.manifest import Transfer
 class Space:
     name: str
     weights: Context
-    arena_slot: int = 0
     workspace_slot: int = 0
-    arena: Arena = field(default_factory=Arena)
+    arena: Arenas = field(default_factory=Arenas)
     free_slots: list[int] = field(default_factory=list)
 
-    @property
-    def arena_address(self) -> Local:
-        return local(f"{self.name}_arena", INT64)
+    def arena_address(self, number: int) -> Local:
+        return local(f"{self.name}_arena{number}", INT64)
 
 
 @dataclass(eq=False)
 class Buffer:
     address: Expr
     space: Space
-    offset: int | None = None
-    """Its place in the arena, if it is there."""
+    offset: tuple[int, int] | None = None
+    """Its arena and its place there, if it has one."""
     slot: int | None = None
     """Its slot, if that is to be reused after it."""
     holders: int = 0
@@ -63,13 +61,14 @@ class HostMemory:
         self._code = code
         self._result_slots: dict[Value, int] = {}
         self.host = Space("host", Context.WEIGHTS)
-        device = Space("device", Context.DEVICE_WEIGHTS, arena=Arena(alignment))
+        arenas = Arenas(alignment, target.gpu.buffer_bytes if target.gpu else None)
+        device = Space("device", Context.DEVICE_WEIGHTS, arena=arenas)
         self.device = device if target.has_device else self.host
         self.home = device if target.gpu else self.host
         """Where branches and loops keep what they pass on."""
         self.spaces = list(dict.fromkeys((self.host, self.device)))
         for space in self.spaces:
-            space.arena_slot, space.workspace_slot = self.new_slot(space), self.new_slot(space)
+            space.workspace_slot = self.new_slot(space)
 
     def new_slot(self, space: Space) -> int:
         if space is not self.host:
@@ -87,8 +86,8 @@ class HostMemory:
         return self.device if slot in self.device_slots else self.host
 
     def take_bytes(self, size: int, space: Space) -> Buffer:
-        offset = space.arena.take(size)
-        return Buffer(space.arena_address + offset, space, offset=offset)
+        number, offset = space.arena.take(size)
+        return Buffer(space.arena_address(number) + offset, space, offset=(number, offset))
 
     def release(self, buffer: Buffer) -> None:
         """One holder lets go of it."""
@@ -98,7 +97,7 @@ class HostMemory:
 
     def discard(self, buffer: Buffer) -> None:
         if buffer.offset is not None:
-            buffer.space.arena.release(buffer.offset)
+            buffer.space.arena.release(*buffer.offset)
         elif buffer.slot is not None:
             self.release_slot(buffer.slot)
         if buffer.mirror:

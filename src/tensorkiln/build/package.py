@@ -65,6 +65,7 @@ def assemble(
         libraries=_shared_libraries(requests.values(), target),
         programs=tuple(_program(each, kernels[each]) for each in program.on_device),
         device_slots=tuple(sorted(program.memory.device_slots)),
+        weight_starts=program.weights.starts() if target.gpu else (),
         transfers=tuple(program.memory.transfers),
     )
     on_host = (each for each in dict.fromkeys(requests.values()) if not each.is_on_device)

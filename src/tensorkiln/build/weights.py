@@ -74,6 +74,9 @@ class Weights:
             progress(done, len(self._entries))
         return block
 
+    def starts(self) -> tuple[int, ...]:
+        return tuple(entry.offset for entry in self._entries.values())
+
     def integers(self) -> list[tuple[int, bytes]]:
         """The offset and content of each constant that could hold indices."""
         entries = (entry for entry in self._entries.values() if entry.dtype.is_integer)

@@ -22,18 +22,28 @@ class Arena:
         self._ends: dict[int, int] = {}
 
     def take(self, size: int) -> int:
-        size = -(-max(size, 1) // self._alignment) * self._alignment
+        size, start, gap = self._fit(size)
         self.requested += size
-        fitting = [gap for gap in self._gaps if gap[1] - gap[0] >= size]
-        last = [gap for gap in self._gaps[-1:] if gap[1] == self.size]
-        gap = min(fitting or last, key=lambda gap: gap[1] - gap[0], default=None)
-        start = gap[0] if gap else self.size
         if gap:
             position = self._gaps.index(gap)
             self._gaps[position : position + 1] = [(start + size, gap[1])] * (start + size < gap[1])
         self._ends[start] = start + size
         self.size = max(self.size, start + size)
         return start
+
+    def growth(self, size: int, most_bytes: int) -> int | None:
+        """Says how much `take` would add, or None if only a lone buffer may go that far."""
+        size, start, _ = self._fit(size)
+        added = max(start + size - self.size, 0)
+        return None if added and start and start + size >= most_bytes else added
+
+    def _fit(self, size: int) -> tuple[int, int, tuple[int, int] | None]:
+        """Returns the aligned size, its start, and the gap that it begins in."""
+        size = -(-max(size, 1) // self._alignment) * self._alignment
+        fitting = [gap for gap in self._gaps if gap[1] - gap[0] >= size]
+        last = [gap for gap in self._gaps[-1:] if gap[1] == self.size]
+        gap = min(fitting or last, key=lambda gap: gap[1] - gap[0], default=None)
+        return size, gap[0] if gap else self.size, gap
 
     def release(self, start: int) -> None:
         end = self._ends.pop(start)
@@ -45,6 +55,39 @@ class Arena:
             end = self._gaps[last][1]
             last += 1
         self._gaps[first:last] = [(start, end)]
+
+
+class Arenas:
+    """Plans as many arenas as keep each below `most_bytes`, or as large as one buffer."""
+
+    def __init__(self, alignment: int = ALIGNMENT, most_bytes: int | None = None) -> None:
+        self._alignment, self._most_bytes = alignment, most_bytes
+        self.each = [Arena(alignment)]
+
+    @property
+    def size(self) -> int:
+        return sum(arena.size for arena in self.each)
+
+    @property
+    def requested(self) -> int:
+        return sum(arena.requested for arena in self.each)
+
+    def take(self, size: int) -> tuple[int, int]:
+        """Returns the number of an arena, and an offset in it."""
+        number = 0
+        if self._most_bytes is not None:
+            # The smallest of those that grow least, so that large ones stay free.
+            offers = [
+                (growth, arena.size, number)
+                for number, arena in enumerate(self.each)
+                if (growth := arena.growth(size, self._most_bytes)) is not None
+            ]
+            number = min(offers)[-1] if offers else len(self.each)
+            self.each += [Arena(self._alignment)] * (not offers)
+        return number, self.each[number].take(size)
+
+    def release(self, number: int, start: int) -> None:
+        self.each[number].release(start)
 
 
 class Workspace(NamedTuple):

@@ -174,6 +174,8 @@ class Manifest:
     """One for each of the package's last objects."""
     device_slots: tuple[int, ...] = ()
     transfers: tuple[Transfer, ...] = ()
+    weight_starts: tuple[int, ...] = ()
+    """For a GPU, the offset of each tensor in the weights, where a driver may divide them."""
     quantised: tuple[QuantisedLayer, ...] = ()
 
     @property

@@ -155,7 +155,9 @@ class _Bench:
         self.launch(replace(_fill(type.dtype, target), sizes=_fixed(_flat(type))), [])
 
     def sweep(self, size: int) -> None:
-        if (rows := size // (_ROW * FLOAT32.size)) > 0:
+        gpu, total = self.target.gpu, size // (_ROW * FLOAT32.size)
+        most = gpu.buffer_bytes // (_ROW * FLOAT32.size) if gpu and gpu.buffer_bytes else total
+        for rows in (min(most, total - done) for done in range(0, total, max(most, 1))):
             unread = np.broadcast_to(np.float32(0), (rows, _ROW))
             filler = Value(TensorType(FLOAT32, unread.shape), data=unread)
             self.launch(replace(_sweep(self.target), sizes=(rows,)), [filler])

@@ -59,7 +59,7 @@ class BoardDriver(Driver):
                 for described, x in zip(programs, map(Program.from_bytes, code), strict=True)
             }
 
-    def allocate(self, size: int) -> int:
+    def allocate(self, size: int, starts: Sequence[int] = ()) -> int:
         with self._lock:
             address = self.board.allocate(max(size, 1))
         if address is None:

@@ -50,8 +50,11 @@ class Driver(ABC):
         """Each entry's function, by name."""
 
     @abstractmethod
-    def allocate(self, size: int) -> int:
-        """An address, to which offsets may be added. The memory holds `POISON`."""
+    def allocate(self, size: int, starts: Sequence[int] = ()) -> int:
+        """An address, to which offsets may be added. The memory holds `POISON`.
+
+        The caller promises that nothing but an upload reaches across any offset in `starts`.
+        """
 
     @abstractmethod
     def free(self, address: int) -> None: ...

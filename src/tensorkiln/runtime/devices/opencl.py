@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import ctypes
 import functools
 import itertools
@@ -32,7 +33,7 @@ R = TypeVar("R")
 CHOICE = "TENSORKILN_OPENCL_DEVICE"
 
 _OFFSET_BITS = 40
-"""An address is the number of a buffer, above an offset into it."""
+"""An address is the number of an allocation, above an offset into it."""
 _word = struct.Struct("q").pack
 
 
@@ -44,7 +45,7 @@ def open_driver() -> Driver:
             f"The target opencl needs pyopencl: pip install 'tensorkiln[opencl]'. ({error})"
         ) from None
     try:
-        found = {f"{x.name} ({p.name})": x for p in cl.get_platforms() for x in _devices(cl, p)}
+        found = _by_name([x for platform in cl.get_platforms() for x in _devices(cl, platform)])
     except cl.Error:
         found = {}
     if not found:
@@ -67,6 +68,15 @@ def _devices(cl: Any, platform: Any) -> list[Any]:
         return []
 
 
+def _by_name(devices: Sequence[Any]) -> dict[str, Any]:
+    """Numbers those devices, from 1, that share a name."""
+    names = [f"{device.name} ({device.platform.name})" for device in devices]
+    return {
+        name + f" #{names[: position + 1].count(name)}" * (names.count(name) > 1): devices[position]
+        for position, name in enumerate(names)
+    }
+
+
 def _reported(
     method: Callable[Concatenate[_OpenCl, P], R],
 ) -> Callable[Concatenate[_OpenCl, P], R]:
@@ -85,7 +95,9 @@ class _OpenCl(Driver):
         self.cl, self.name, self._device = cl, name, device
         self.max_threads, self.shared_bytes = device.max_work_group_size, device.local_mem_size
         self.has_float64 = FLOAT64_EXTENSION in device.extensions
-        self._buffers: dict[int, Any] = {}
+        self.most_buffer_bytes = device.max_mem_alloc_size
+        self._allocations: dict[int, tuple[list[int], list[Any]]] = {}
+        """For each, the buffers that make it up and the offset at which each starts."""
         self._numbers = itertools.count(1)
         self._launching = threading.Lock()
         """A function holds its arguments until it is queued."""
@@ -123,30 +135,48 @@ class _OpenCl(Driver):
         return {name: cl.Kernel(program, name) for name in names}
 
     @_reported
-    def allocate(self, size: int) -> int:
-        cl = self.cl
-        if size > min(self._device.max_mem_alloc_size, 1 << _OFFSET_BITS):
+    def allocate(self, size: int, starts: Sequence[int] = ()) -> int:
+        """Takes as few buffers as the device's limit on the size of one allows."""
+        cl, cuts, buffers = self.cl, [0], []
+        for start, end in itertools.pairwise([*sorted({x for x in starts if x < size}), size]):
+            if end - cuts[-1] > self.most_buffer_bytes and start > cuts[-1]:
+                cuts.append(start)
+        if size > min(self._device.global_mem_size, 1 << _OFFSET_BITS):
             raise self.out_of_memory(size)
-        try:
-            buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size)
-            cl.enqueue_fill_buffer(self._queue, buffer, np.uint8(POISON), 0, size).wait()
-        except cl.MemoryError:
-            raise self.out_of_memory(size) from None
+        for length in (end - start for start, end in itertools.pairwise([*cuts, size])):
+            if length > self.most_buffer_bytes:
+                raise DeviceError(
+                    f"The model needs a buffer of {length:,} bytes, and {self.name} allows "
+                    f"{self.most_buffer_bytes:,} in one. Each tensor has to fit: use a smaller "
+                    "batch or narrower weights, and compile the model again."
+                )
+            try:
+                buffers.append(cl.Buffer(self._context, cl.mem_flags.READ_WRITE, length))
+                cl.enqueue_fill_buffer(self._queue, buffers[-1], np.uint8(POISON), 0, length).wait()
+            except cl.MemoryError:
+                raise self.out_of_memory(size) from None
         number = next(self._numbers)
-        self._buffers[number] = buffer
+        self._allocations[number] = cuts, buffers
         return number << _OFFSET_BITS
 
     def free(self, address: int) -> None:
-        del self._buffers[address >> _OFFSET_BITS]  # Queued work keeps it alive.
+        del self._allocations[address >> _OFFSET_BITS]  # Queued work keeps its buffers alive.
 
     def _place(self, address: int) -> tuple[Any, int]:
         number, offset = divmod(address, 1 << _OFFSET_BITS)
-        return self._buffers[number], offset
+        cuts, buffers = self._allocations[number]
+        position = bisect.bisect(cuts, offset) - 1
+        return buffers[position], offset - cuts[position]
 
     @_reported
     def upload(self, destination: int, source: int, size: int) -> None:
-        buffer, offset = self._place(destination)
-        self.cl.enqueue_copy(self._queue, buffer, _host(source, size), dst_offset=offset)
+        done = 0
+        while done < size:
+            buffer, offset = self._place(destination + done)
+            length = min(size - done, buffer.size - offset)
+            data = _host(source + done, length or size)  # Past the end, OpenCL refuses it.
+            self.cl.enqueue_copy(self._queue, buffer, data, dst_offset=offset)
+            done += length
 
     @_reported
     def download(self, destination: int, source: int, size: int) -> None:

@@ -44,7 +44,10 @@ class LoadedDevice:
             self.functions: Mapping[str, Any] = held.enter_context(
                 driver.load(manifest.target, manifest.programs, package.objects[first:])
             )
-            self.weights = driver.allocate(package.weights.nbytes + abi.ALIGNMENT)
+            self.weights = driver.allocate(
+                package.weights.nbytes + abi.ALIGNMENT,
+                (*manifest.weight_starts, package.weights.nbytes),
+            )
             held.callback(driver.free, self.weights)
             if package.weights.nbytes:
                 driver.upload(self.weights, address_of(package.weights), package.weights.nbytes)
