@@ -1,4 +1,4 @@
-"""An OpenCL device with no float64 runs every model that has none, and gets the same answers."""
+"""An OpenCL device with no float64 runs every model, and gets the same answers."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ from onnx import TensorProto
 
 import tensorkiln as tk
 from tensorkiln.base.dtypes import DTYPES
-from tensorkiln.ir.scalar_ops import SCALAR_OPS, convert
+from tensorkiln.ir.scalar_ops import LIBM_FUNCTIONS, SCALAR_OPS, convert
 from tensorkiln.runtime.devices.driver import driver_for
 from tensorkiln.runtime.model import package_of
 from tests.conformance.cases import case_names, check_case, known_refusals, load_case
@@ -68,15 +68,14 @@ def test_an_integer_becomes_float16_with_no_float64_at_all():
     check(model, feeds, OPENCL, expected=[feeds["x0"].astype(np.float16)], tolerance=0)
 
 
-def test_a_function_that_only_hardware_has_is_refused():
-    model, feeds = single_node("Atan", Fed(random(3, dtype=np.float64)), opset=22)
-    with pytest.raises(tk.TensorkilnError, match="needs float64 in hardware"):
-        tk.compile(model, OPENCL).run(feeds)
+def test_older_source_that_asks_for_the_hardware_is_refused(driver):
+    with pytest.raises(tk.TensorkilnError, match="earlier release and needs float64"):
+        driver._build("#pragma OPENCL EXTENSION cl_khr_fp64 : enable", [])
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("part", range(8))
-def test_no_node_case_needs_float64_unless_it_has_some(part):
+def test_no_node_case_needs_float64_in_hardware(part):
     emulated, refused = 0, known_refusals()
     for name in case_names()[part::8]:
         if name in refused or why_unmatchable(name):
@@ -96,8 +95,8 @@ EXACT = [
     *("add", "sub", "mul", "div", "rem", "sqrt", "floor", "ceil", "trunc", "round"),
     *("neg", "abs", "eq", "lt", "le"),
 ]
-ULPS = dict.fromkeys(EXACT, 0) | {"pow": 8}
-ULPS |= dict.fromkeys(("exp", "expm1", "log", "log1p", "sin", "cos", "erf"), 1)
+ULPS = dict.fromkeys(EXACT, 0) | {"pow": 8, "erfc": 8}
+ULPS |= dict.fromkeys(LIBM_FUNCTIONS, 1)
 
 
 def operands():
@@ -141,6 +140,8 @@ def assert_within(ulps, found, wanted, name):
 
 
 def test_each_function_is_as_exact_as_it_says(driver):
+    on_floats = {op for op, described in SCALAR_OPS.items() if "float" in described.kinds}
+    assert on_floats - {*ULPS} == {"min", "max", "larger", "fma", "decay", "sigmoid"}, "untested"
     a, b = operands()
     calls = [f"f64_{op}({', '.join('ab'[: SCALAR_OPS[op].arity])})" for op in ULPS]
     calls = [

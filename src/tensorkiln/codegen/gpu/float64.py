@@ -13,7 +13,7 @@ from importlib.resources import files
 
 from tensorkiln.codegen.gpu.arithmetic import FUNCTIONS, INFIX
 from tensorkiln.ir.scalar_ops import LIBM_FUNCTIONS
-from tensorkiln.runtime.devices.driver import FLOAT64_EXTENSION, NATIVE_FLOAT64
+from tensorkiln.runtime.devices.driver import NATIVE_FLOAT64
 
 _BINARY = "add", "sub", "mul", "div", "eq", "lt", "le"
 _MACROS = {
@@ -38,16 +38,9 @@ def float64_prelude(kernels: str, is_optional: bool) -> str:
     if not is_optional:
         return f"#define {NATIVE_FLOAT64} double\n{_NATIVE}"
     either = f"#ifdef {NATIVE_FLOAT64}\n{_NATIVE}#else\n{_software()}#endif\n"
-    text = f"#ifndef TK_HAS_F64\n#define TK_HAS_F64\n{either}#endif\n"
-    if _functions_in(kernels) <= _functions_in(_software()):
-        return text
-    return f"#pragma OPENCL EXTENSION {FLOAT64_EXTENSION} : enable\n{text}"
+    return f"#ifndef TK_HAS_F64\n#define TK_HAS_F64\n{either}#endif\n"
 
 
 @cache
 def _software() -> str:
     return files(__package__).joinpath("soft_float64.cl").read_text()
-
-
-def _functions_in(source: str) -> set[str]:
-    return set(re.findall(r"\bf64_\w+", source))

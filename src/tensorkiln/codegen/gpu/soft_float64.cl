@@ -1,6 +1,6 @@
 // float64 in integer arithmetic, for OpenCL devices that have none.
 // Arithmetic, square roots and conversions round as IEEE 754 does. The other functions work with
-// 63 bits, and are within an ulp, but for a power beyond 2^64 or below 2^-64, which is within 8.
+// 63 bits, and are within an ulp, but for erfc and for very large or small powers, within 8.
 
 typedef struct { u64 bits; } f64;
 
@@ -84,6 +84,7 @@ static i64 f64_to_int(f64 x) { return (i64)(x.bits >> 63 ? 0 - f64_to_uint(x) : 
 
 static u64 tk_shifted(u64 m, int by) { return by > 63 ? m != 0 : m >> by | (m << (64 - by) != 0); }
 static tk_real tk_minus(tk_real x) { x.negative ^= 1; return x; }
+static tk_real tk_ldexp(tk_real x, int by) { return tk_scaled(x.m, x.e + by, x.negative); }
 
 static tk_real tk_sum(tk_real a, tk_real b) {
   const bool is_sorted = a.e > b.e || (a.e == b.e && a.m >= b.m);
@@ -92,6 +93,8 @@ static tk_real tk_sum(tk_real a, tk_real b) {
   const u64 m = a.negative == b.negative ? x + y : x - y;
   return tk_scaled(m, large.e + 1, m ? large.negative : a.negative & b.negative);
 }
+
+static tk_real tk_plus(tk_real x, int n) { return tk_sum(x, tk_integer(n)); }
 
 static tk_real tk_product(tk_real a, tk_real b) {
   return tk_scaled(mul_hi(a.m, b.m) | (a.m * b.m != 0), a.e + b.e + 64, a.negative ^ b.negative);
@@ -143,10 +146,8 @@ static f64 f64_rem(f64 a, f64 b) {
   return tk_close(tk_scaled(rest, y.e + 11, x.negative));
 }
 
-static f64 f64_sqrt(f64 a) {
-  if (tk_is_zero(a) || a.bits == TK_INFINITY) return a;
-  if (a.bits > TK_INFINITY) return TK_NAN;
-  const tk_real x = tk_open(a);
+// To 58 bits.
+static tk_real tk_short_root(tk_real x) {
   u64 digits = x.m >> (x.e & 1), root = 0, rest = 0;
   for (int n = 0; n < 58; ++n, digits <<= 2) {
     rest = rest << 2 | digits >> 62;
@@ -154,7 +155,17 @@ static f64 f64_sqrt(f64 a) {
     rest -= fits ? (root << 2) + 1 : 0;
     root = root << 1 | fits;
   }
-  return tk_close(tk_scaled(root << 1 | (rest != 0), (x.e + (x.e & 1)) / 2 - 27, 0));
+  return tk_scaled(root << 1 | (rest != 0), (x.e + (x.e & 1)) / 2 - 27, 0);
+}
+
+static tk_real tk_root(tk_real x) {
+  const tk_real near = tk_short_root(x);
+  return x.m ? tk_ldexp(tk_sum(near, tk_quotient(x, near)), -1) : x;
+}
+
+static f64 f64_sqrt(f64 x) {
+  if (tk_is_zero(x)) return x;
+  return x.bits > TK_INFINITY ? TK_NAN : tk_close(tk_short_root(tk_open(x)));
 }
 
 static f64 f64_trunc(f64 x) {
@@ -179,7 +190,7 @@ static f64 f64_round(f64 x) {
 // exp(x) - 1, for x up to a half in size.
 static tk_real tk_exp_series(tk_real x) {
   tk_real total = tk_integer(1);
-  for (int n = 17; n > 1; --n) total = tk_sum(tk_integer(1), tk_divided(tk_product(total, x), n));
+  for (int n = 17; n > 1; --n) total = tk_plus(tk_divided(tk_product(total, x), n), 1);
   return tk_product(total, x);
 }
 
@@ -189,13 +200,14 @@ static tk_real tk_exp(tk_real x) {
   const int whole = (int)tk_rounded(octaves.m, -octaves.e) * (x.negative ? -1 : 1);
   x = tk_sum(x, tk_product(tk_integer(-whole), TK_LN2_HIGH));
   x = tk_sum(x, tk_product(tk_integer(-whole), TK_LN2_LOW));
-  x = tk_sum(tk_exp_series(x), tk_integer(1));
-  return tk_scaled(x.m, x.e + whole, 0);
+  return tk_ldexp(tk_plus(tk_exp_series(x), 1), whole);
 }
+
+static tk_real tk_expm1(tk_real x) { return x.e < -64 ? tk_exp_series(x) : tk_plus(tk_exp(x), -1); }
 
 // log(1 + x) as 2 atanh(x / (2 + x)), for x from -1/4 to 1/2.
 static tk_real tk_log_series(tk_real x) {
-  const tk_real s = tk_quotient(x, tk_sum(x, tk_integer(2))), square = tk_product(s, s);
+  const tk_real s = tk_quotient(x, tk_plus(x, 2)), square = tk_product(s, s);
   tk_real total = tk_integer(0);
   for (int n = 27; n > 0; n -= 2)
     total = tk_sum(tk_divided(tk_integer(2), n), tk_product(total, square));
@@ -206,25 +218,22 @@ static tk_real tk_log_series(tk_real x) {
 static tk_real tk_log(tk_real x) {
   if (!x.m || x.e > TK_FAR / 2) return tk_scaled(1, TK_FAR, !x.m);
   const int whole = x.e + 63 + (x.m >> 62 == 3);
-  tk_real total = tk_log_series(tk_sum(tk_scaled(x.m, x.e - whole, 0), tk_integer(-1)));
+  tk_real total = tk_log_series(tk_plus(tk_ldexp(x, -whole), -1));
   total = tk_sum(total, tk_product(tk_integer(whole), TK_LN2_LOW));
   return tk_sum(total, tk_product(tk_integer(whole), TK_LN2_HIGH));
 }
 
-static f64 f64_exp(f64 x) { return tk_is_nan(x) ? x : tk_close(tk_exp(tk_open(x))); }
+static tk_real tk_log1p(tk_real x) { return x.e < -65 ? tk_log_series(x) : tk_log(tk_plus(x, 1)); }
 
-static f64 f64_expm1(f64 x) {
-  if (tk_exponent(x) < -1) return tk_close(tk_exp_series(tk_open(x)));
-  return tk_is_nan(x) ? x : tk_close(tk_sum(tk_exp(tk_open(x)), tk_integer(-1)));
-}
+static f64 f64_exp(f64 x) { return tk_is_nan(x) ? x : tk_close(tk_exp(tk_open(x))); }
+static f64 f64_expm1(f64 x) { return tk_is_nan(x) ? x : tk_close(tk_expm1(tk_open(x))); }
 
 static f64 f64_log(f64 x) {
   return f64_le(f64_of_bits(0), x) ? tk_close(tk_log(tk_open(x))) : TK_NAN;
 }
 
 static f64 f64_log1p(f64 x) {
-  if (tk_exponent(x) < -2) return tk_close(tk_log_series(tk_open(x)));
-  return f64_le(f64_neg(TK_ONE), x) ? tk_close(tk_log(tk_sum(tk_open(x), tk_integer(1)))) : TK_NAN;
+  return f64_le(f64_neg(TK_ONE), x) ? tk_close(tk_log1p(tk_open(x))) : TK_NAN;
 }
 
 static f64 f64_pow(f64 x, f64 y) {
@@ -237,20 +246,78 @@ static f64 f64_pow(f64 x, f64 y) {
   return tk_close(power);
 }
 
-// A series whose terms are all positive, times exp(-x^2).
-static f64 f64_erf(f64 a) {
-  if (!f64_lt(f64_abs(a), f64_of_int(6))) return tk_is_nan(a) ? a : tk_with_sign(TK_ONE, a);
-  const tk_real x = tk_open(a), square = tk_product(x, x), twice = tk_sum(square, square);
+// Hyperbolic functions. An odd function is worked out for the size of its operand.
+
+static tk_real tk_size(f64 x) { return tk_open(f64_abs(x)); }
+static f64 tk_odd(tk_real y, f64 x) { return tk_is_nan(x) ? x : tk_with_sign(tk_close(y), x); }
+
+static f64 f64_sinh(f64 x) {
+  const tk_real t = tk_expm1(tk_size(x));
+  return tk_odd(tk_ldexp(tk_sum(t, tk_quotient(t, tk_plus(t, 1))), -1), x);
+}
+
+static f64 f64_cosh(f64 x) {
+  const tk_real t = tk_exp(tk_size(x));
+  return tk_odd(tk_ldexp(tk_sum(t, tk_quotient(tk_integer(1), t)), -1), f64_abs(x));
+}
+
+static f64 f64_tanh(f64 x) {
+  const tk_real t = tk_expm1(tk_ldexp(tk_size(x), 1));
+  return tk_odd(tk_quotient(t, tk_plus(t, 2)), x);
+}
+
+static f64 f64_asinh(f64 x) {
+  const tk_real t = tk_size(x), square = tk_product(t, t);
+  const tk_real excess = tk_quotient(square, tk_plus(tk_root(tk_plus(square, 1)), 1));
+  return tk_odd(tk_log1p(tk_sum(t, excess)), x);
+}
+
+static f64 f64_acosh(f64 x) {
+  if (!f64_le(TK_ONE, x)) return TK_NAN;
+  const tk_real t = tk_plus(tk_open(x), -1);
+  return tk_close(tk_log1p(tk_sum(t, tk_root(tk_product(t, tk_plus(t, 2))))));
+}
+
+static f64 f64_atanh(f64 x) {
+  if (!f64_le(f64_abs(x), TK_ONE)) return TK_NAN;
+  const tk_real t = tk_size(x), gap = tk_plus(tk_minus(t), 1);
+  if (!gap.m) return tk_with_sign(f64_of_bits(TK_INFINITY), x);
+  return tk_odd(tk_ldexp(tk_log1p(tk_quotient(tk_ldexp(t, 1), gap)), -1), x);
+}
+
+// The error function.
+
+static tk_real tk_erf_slope(tk_real x) {
+  const tk_real two_over_root_pi = tk_scaled(0x906EBA8214DB688DUL, -63, 0);
+  return tk_product(two_over_root_pi, tk_exp(tk_minus(tk_product(x, x))));
+}
+
+// By a series whose terms all have one sign.
+static tk_real tk_erf(tk_real x) {
+  if (x.e + 63 > 2) return tk_scaled(1, 0, x.negative);
+  const tk_real twice = tk_ldexp(tk_product(x, x), 1);
   tk_real term = x, total = x;
   for (int n = 3; term.m && term.e > total.e - 64; n += 2) {
     term = tk_divided(tk_product(term, twice), n);
     total = tk_sum(total, term);
   }
-  const tk_real two_over_root_pi = tk_scaled(0x906EBA8214DB688DUL, -63, 0);
-  return tk_close(tk_product(tk_product(total, two_over_root_pi), tk_exp(tk_minus(square))));
+  return tk_product(total, tk_erf_slope(x));
 }
 
-// Sines.
+static f64 f64_erf(f64 x) { return tk_odd(tk_erf(tk_size(x)), x); }
+
+// From 1 on, 1 - erf(x) would cancel, so it is a continued fraction.
+static f64 f64_erfc(f64 a) {
+  const tk_real x = tk_open(a);
+  if (tk_is_nan(a)) return a;
+  if (f64_lt(a, TK_ONE)) return tk_close(tk_plus(tk_minus(tk_erf(x)), 1));
+  tk_real total = x;
+  for (int n = 24 + (256 >> 2 * min(tk_exponent(a), 4)); n > 0; --n)
+    total = tk_sum(x, tk_quotient(tk_scaled(n, -1, 0), total));
+  return tk_close(tk_quotient(tk_erf_slope(x), tk_ldexp(total, 1)));
+}
+
+// Trigonometric functions.
 
 // The bits of 2 / pi, with 128 before the point.
 __constant u64 tk_quarter_turns[] = {
@@ -267,10 +334,9 @@ static u64 tk_turn_bits(int first) {
 }
 
 // sin(|a| + quarters * pi / 2). However large a is, only 192 bits of 2 / pi bear on its angle.
-static f64 tk_sine(f64 a, int quarters) {
-  if (!tk_is_finite(a)) return TK_NAN;
-  tk_real x = tk_open(f64_abs(a));
-  if (tk_exponent(a) >= -1) {
+static tk_real tk_sine(f64 a, int quarters) {
+  tk_real x = tk_size(a);
+  if (tk_exponent(a) >= -1 && tk_is_finite(a)) {
     const u64 upper = tk_turn_bits(x.e + 126), middle = tk_turn_bits(x.e + 190);
     const u64 low = x.m * middle + mul_hi(x.m, tk_turn_bits(x.e + 254));
     const u64 high = x.m * upper + mul_hi(x.m, middle) + (low < x.m * middle);
@@ -284,10 +350,39 @@ static f64 tk_sine(f64 a, int quarters) {
   const tk_real step = tk_minus(tk_product(x, x));
   tk_real total = tk_integer(1);
   for (int n = 21 - (quarters & 1); n > 1; n -= 2)
-    total = tk_sum(tk_integer(1), tk_divided(tk_product(total, step), n * (n - 1)));
+    total = tk_plus(tk_divided(tk_product(total, step), n * (n - 1)), 1);
   if (!(quarters & 1)) total = tk_product(total, x);
-  return tk_close(quarters & 2 ? tk_minus(total) : total);
+  return quarters & 2 ? tk_minus(total) : total;
 }
 
-static f64 f64_sin(f64 x) { return tk_sine(x, x.bits >> 63 ? 2 : 0); }
-static f64 f64_cos(f64 x) { return tk_sine(x, 1); }
+static tk_real tk_sin(f64 x) { return tk_sine(x, x.bits >> 63 ? 2 : 0); }
+static f64 f64_sin(f64 x) { return tk_is_finite(x) ? tk_close(tk_sin(x)) : TK_NAN; }
+static f64 f64_cos(f64 x) { return tk_is_finite(x) ? tk_close(tk_sine(x, 1)) : TK_NAN; }
+
+static f64 f64_tan(f64 x) {
+  return tk_is_finite(x) ? tk_close(tk_quotient(tk_sin(x), tk_sine(x, 1))) : TK_NAN;
+}
+
+// Of a point in the first quadrant. Halving the angle three times makes its series short.
+static tk_real tk_angle(tk_real x, tk_real y) {
+  for (int n = 0; n < 3; ++n) x = tk_sum(x, tk_root(tk_sum(tk_product(x, x), tk_product(y, y))));
+  const tk_real slope = tk_quotient(y, x), step = tk_minus(tk_product(slope, slope));
+  tk_real total = tk_integer(0);
+  for (int n = 29; n > 0; n -= 2)
+    total = tk_sum(tk_divided(tk_integer(8), n), tk_product(total, step));
+  return tk_product(total, slope);
+}
+
+static f64 f64_atan(f64 x) { return tk_odd(tk_angle(tk_integer(1), tk_size(x)), x); }
+
+static f64 f64_asin(f64 x) {
+  if (!f64_le(f64_abs(x), TK_ONE)) return TK_NAN;
+  const tk_real t = tk_size(x);
+  return tk_odd(tk_angle(tk_root(tk_product(tk_plus(tk_minus(t), 1), tk_plus(t, 1))), t), x);
+}
+
+static f64 f64_acos(f64 x) {
+  if (!f64_le(f64_abs(x), TK_ONE)) return TK_NAN;
+  const tk_real t = tk_open(x);
+  return tk_close(tk_ldexp(tk_angle(tk_root(tk_plus(t, 1)), tk_root(tk_plus(tk_minus(t), 1))), 1));
+}

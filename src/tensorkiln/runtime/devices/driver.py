@@ -18,8 +18,6 @@ from tensorkiln.runtime.manifest import DeviceEntry, DeviceProgram
 POISON = 0xFF
 """Fills new memory. It is NaN in every float type, so an element that nothing wrote shows."""
 
-FLOAT64_EXTENSION = "cl_khr_fp64"
-"""OpenCL source names it only if it cannot do without."""
 NATIVE_FLOAT64 = "TK_NATIVE_F64"
 """A macro for the device's own float64 type. Without it, OpenCL source uses integers instead."""
 

@@ -18,13 +18,7 @@ import numpy as np
 
 from tensorkiln.base.errors import DeviceError
 from tensorkiln.base.text import quote_all
-from tensorkiln.runtime.devices.driver import (
-    FLOAT64_EXTENSION,
-    NATIVE_FLOAT64,
-    POISON,
-    Driver,
-    Stopwatch,
-)
+from tensorkiln.runtime.devices.driver import NATIVE_FLOAT64, POISON, Driver, Stopwatch
 from tensorkiln.runtime.manifest import DeviceEntry, DeviceProgram
 
 P = ParamSpec("P")
@@ -32,6 +26,7 @@ R = TypeVar("R")
 
 CHOICE = "TENSORKILN_OPENCL_DEVICE"
 
+_FLOAT64 = "cl_khr_fp64"
 _OFFSET_BITS = 40
 """An address is the number of an allocation, above an offset into it."""
 _word = struct.Struct("q").pack
@@ -94,7 +89,7 @@ class _OpenCl(Driver):
     def __init__(self, cl: Any, name: str, device: Any) -> None:
         self.cl, self.name, self._device = cl, name, device
         self.max_threads, self.shared_bytes = device.max_work_group_size, device.local_mem_size
-        self.has_float64 = FLOAT64_EXTENSION in device.extensions
+        self.has_float64 = _FLOAT64 in device.extensions
         self.most_buffer_bytes = device.max_mem_alloc_size
         self._allocations: dict[int, tuple[list[int], list[Any]]] = {}
         """For each, the buffers that make it up and the offset at which each starts."""
@@ -120,12 +115,12 @@ class _OpenCl(Driver):
     def _build(self, source: str, names: Sequence[str]) -> Mapping[str, Any]:
         cl, device = self.cl, self._device
         if self.has_float64:
-            enable = f"#pragma OPENCL EXTENSION {FLOAT64_EXTENSION} : enable"
+            enable = f"#pragma OPENCL EXTENSION {_FLOAT64} : enable"
             source = f"{enable}\n#define {NATIVE_FLOAT64} double\n{source}"
-        elif FLOAT64_EXTENSION in source:
+        elif _FLOAT64 in source:
             raise DeviceError(
-                f"The package needs float64 in hardware, which {self.name} does not have. Compile "
-                "the model again, with float32 for any trigonometric or hyperbolic function."
+                f"The package is from an earlier release and needs float64, which {self.name} "
+                "does not have. Compile the model again, and it will not."
             )
         is_exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(is_exact)]
