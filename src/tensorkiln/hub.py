@@ -1,13 +1,21 @@
-"""Turns `hf://OWNER/REPO/FILE` into a local file, downloading it from Hugging Face if need be."""
+"""Turns an `hf://` address into a file in Hugging Face's cache, downloading it if need be."""
+
+from __future__ import annotations
 
 import mmap
 import os
+import shutil
+import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensorkiln.base.errors import ModelError
-from tensorkiln.base.files import cache_folder
+
+if TYPE_CHECKING:
+    from huggingface_hub import HfUri
 
 _SCHEME = "hf://"
 _LOCATION_KEY = b"\n\x08location"
@@ -18,39 +26,66 @@ def local_path(source: str | os.PathLike[str]) -> Path:
     if not isinstance(source, str) or not source.startswith(_SCHEME):
         return Path(source)
 
-    parts = source.removeprefix(_SCHEME).split("/")
-    if len(parts) < 3 or {"", ".", ".."}.intersection(parts):
-        raise ModelError(f"Expected hf://OWNER/REPO/FILE, not {source!r}.")
-    repository, file = "/".join(parts[:2]), PurePosixPath(*parts[2:])
-    path = _download(repository, file)
-    data_files = _external_data_files(path)
-    if not data_files:
-        return path
-
-    # The hub's own cache is made of links that lead out of the model's folder, and no ONNX reader
-    # may follow those to external data. So such a model gets a folder of real files.
-    folder = cache_folder() / "models" / repository
-    for data_file in data_files:
-        _download(repository, file.parent / data_file, folder)
-    return _download(repository, file, folder)
-
-
-def _download(repository: str, file: PurePosixPath, folder: Path | None = None) -> Path:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    import huggingface_hub
-    from huggingface_hub import errors
+    address = _parsed(source)
+    path, file = _download(address), PurePosixPath(address.path_in_repo)
+    # A snapshot is named for its commit. A branch could move between the model and its data.
+    commit = path.parents[len(file.parts) - 1].name
+    for data_file in _external_data_files(path):
+        _download(replace(address, revision=commit, path_in_repo=str(file.parent / data_file)))
+    return path
+
+
+@contextmanager
+def without_links(model: Path) -> Iterator[Path]:
+    """Gives the model with real files as its data, as other engines refuse the cache's links."""
+    from tensorkiln.frontend.external_data import ExternalData
+
+    files = _external_data_files(model)
+    if not any((model.parent / file).is_symlink() for file in files):
+        yield model
+        return
+    sources = {file: ExternalData(model).path_of(str(file)) for file in files}
+    with tempfile.TemporaryDirectory() as folder:
+        for file, source in {**sources, PurePosixPath(model.name): model}.items():
+            Path(folder, file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, Path(folder, file))
+        yield Path(folder, model.name)
+
+
+def _parsed(source: str) -> HfUri:
+    from huggingface_hub import errors, parse_hf_uri
+
+    expected = f"Expected hf://OWNER/REPO/FILE or hf://OWNER/REPO@REVISION/FILE, not {source!r}"
+    try:
+        address = parse_hf_uri(source)
+    except errors.HfUriError as error:
+        raise ModelError(f"{expected}: {error.msg}") from None
+    if address.is_bucket or {"", ".", ".."}.intersection(address.path_in_repo.split("/")):
+        raise ModelError(f"{expected}.")
+    return address
+
+
+def _download(address: HfUri) -> Path:
+    from huggingface_hub import errors, hf_hub_download
 
     try:
-        return Path(huggingface_hub.hf_hub_download(repository, str(file), local_dir=folder))
+        return Path(
+            hf_hub_download(
+                address.id, address.path_in_repo, repo_type=address.type, revision=address.revision
+            )
+        )
     except errors.LocalEntryNotFoundError:
         reason = "it is not in the cache, and Hugging Face is out of reach or refused the request"
     except errors.EntryNotFoundError:
         reason = "the repository has no such file"
+    except errors.RevisionNotFoundError:
+        reason = "the repository has no such branch, tag or commit"
     except errors.RepositoryNotFoundError:
         reason = "the repository does not exist, or needs a token (set HF_TOKEN)"
     except Exception as error:  # Its HTTP client's errors, which vary by release, come through too.
         reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-    raise ModelError(f"Cannot download {_SCHEME}{repository}/{file}: {reason}.")
+    raise ModelError(f"Cannot download {address.to_uri()}: {reason}.")
 
 
 def _external_data_files(path: Path) -> list[PurePosixPath]:
@@ -63,8 +98,8 @@ def _external_data_files(path: Path) -> list[PurePosixPath]:
         model = onnx.load(path, format="protobuf", load_external_data=False)
     except Exception:
         return []
-    files = {PurePosixPath(location) for location in _locations_in(model)}
-    return sorted(file for file in files if not file.is_absolute() and ".." not in file.parts)
+    files = {PurePosixPath(os.path.normpath(location)) for location in _locations_in(model)}
+    return sorted(x for x in files if x.name and not x.is_absolute() and ".." not in x.parts)
 
 
 def _contains(path: Path, text: bytes) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 from tensorkiln.base.dtypes import Array, dtype_of
 from tensorkiln.base.errors import TensorkilnError
 from tensorkiln.base.text import format_shape
+from tensorkiln.hub import without_links
 
 DEFAULT_TOLERANCE = 1e-4
 
@@ -49,7 +50,8 @@ def reference_outputs(model: Path, feeds: Mapping[str, Array]) -> tuple[str, lis
     refusals = []
     for name, engine in (("ONNX Runtime", _onnx_runtime), ("onnx.reference", _onnx_reference)):
         try:
-            return name, [np.asarray(output) for output in engine(model, dict(feeds))]
+            with without_links(model) as path:
+                return name, [np.asarray(output) for output in engine(path, dict(feeds))]
         except Exception as error:  # Neither engine has a base class for its errors.
             refusals.append(f"\n  {name}: {error}")
     raise TensorkilnError(f"--check found no engine that runs this model.{''.join(refusals)}")

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
 from tensorkiln.base.errors import ModelError
 from tensorkiln.frontend.loading import file_contents, refuse_lfs_pointer
+
+_MOST_LINKS = 40
+"""Linux follows no more."""
 
 
 class ExternalData:
@@ -19,7 +23,7 @@ class ExternalData:
         """The `length` bytes that a tensor's `external_data` fields point to, without a copy."""
         location = fields.get("location", "")
         if location not in self._files:
-            self._files[location] = file_contents(self._resolve(location))
+            self._files[location] = file_contents(self.path_of(location))
             refuse_lfs_pointer(self._files[location], repr(location))
         contents, offset = self._files[location], _count(fields, "offset", 0)
         if (stated := _count(fields, "length", length)) != length:
@@ -31,29 +35,58 @@ class ExternalData:
             )
         return contents[offset : offset + length]
 
-    def _resolve(self, location: str) -> Path:
+    def path_of(self, location: str) -> Path:
+        """Returns the real file, which must belong to the model."""
         if self._model_path is None:
             raise ModelError(
                 f"its data is in the file {location!r}, which can only be found if the model is "
                 "given as a path"
             )
         folder, relative = self._model_path.parent, Path(os.path.normpath(location))
-        # In the Hugging Face cache, the model and its data are both links into one other folder.
-        homes = (folder.resolve(), self._model_path.resolve().parent)
         try:
             path = (folder / relative).resolve()
+            is_own = _belongs_to(self._model_path, folder / relative)
             is_special = path.exists() and not path.is_file()
         except (OSError, ValueError, RuntimeError) as error:  # The last is a loop of links.
             raise ModelError(f"cannot find its external data {location!r}: {error}") from None
-        if (
-            relative.is_absolute()
-            or ".." in relative.parts
-            or not any(map(path.is_relative_to, homes))
-        ):
+        if relative.is_absolute() or ".." in relative.parts or not is_own:
             raise ModelError(f"its external data {location!r} is outside the model's folder")
         if is_special:
             raise ModelError(f"its external data {location!r} is not a regular file")
         return path
+
+
+def _belongs_to(model: Path, data: Path) -> bool:
+    """Says whether the data lies under the model's folder, or one that the model links into.
+
+    The Hugging Face cache has up to two links for each file. `REPOSITORY/snapshots/COMMIT/FILE`
+    leads to `REPOSITORY/blobs/NAME`, and that may lead to `blobs/XX/HASH` beside the repository.
+    All repositories share that last folder, so a file there must be reached through our own.
+    """
+    homes = [step.parent for step in _steps(model)]
+    repositories = {x.parent for home in homes for x in (home, *home.parents) if _is_cached(x)}
+    stores = {repository.parent / "blobs" for repository in repositories}
+    homes = [home for home in homes if home.parent not in stores]
+    blobs = [repository / "blobs" for repository in repositories]
+    *links, file = _steps(data)
+    if links and links[-1].parent in blobs and file.parent.parent in stores:
+        return True
+    return any(map(file.is_relative_to, homes + blobs))
+
+
+def _is_cached(folder: Path) -> bool:
+    """Says whether it is a part of a repository in the hub's cache."""
+    is_repository = re.fullmatch("(model|dataset|space|kernel)s--.+", folder.parent.name)
+    return folder.name in ("snapshots", "blobs") and bool(is_repository)
+
+
+def _steps(path: Path) -> list[Path]:
+    """Returns each link that the path goes through and then its end, all in their real folders."""
+    steps, end = list[Path](), path.resolve()
+    while path.is_symlink() and len(steps) < _MOST_LINKS:
+        steps.append(path.parent.resolve() / path.name)
+        path = steps[-1].parent / path.readlink()
+    return [*steps, end]
 
 
 def _count(fields: Mapping[str, str], key: str, default: int) -> int:
