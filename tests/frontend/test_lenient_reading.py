@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx import helper, numpy_helper
+from onnx import AttributeProto, helper, numpy_helper
 
 from tensorkiln.base.errors import InputError, ModelError
 from tensorkiln.frontend import import_model
@@ -21,7 +21,7 @@ from tests.support.models import (
 )
 
 IMAGE, MATRIX, SCALAR = Fed(random(2, 3, 5, 4)), Fed(random(4, 3)), Fed(random())
-THREE = np.exp(random(3))
+THREE, TWICE = np.exp(random(3)), np.float32([1, 1, 2, 2])
 
 
 def imported(model, feeds):
@@ -93,6 +93,11 @@ def test_every_legacy_operator_has_a_case():
         ("ReduceSum", [SCALAR, ints(-1)], {}),
         ("Relu", [MATRIX], {"__note": 1}),
         ("Reshape", [MATRIX], {"opset": 4, "shape": [0, 1, -1]}),
+        ("Resize", [IMAGE, TWICE], {"opset": 10, "mode": "cubic"}),
+        ("Resize", [IMAGE, None, TWICE[None]], {}),
+        ("Resize", [IMAGE, None, Fed(random(0), ("n",)), ints(2, 3, 7, 7)], {}),
+        ("Resize", [IMAGE, None, TWICE], {"coordinate_transformation_mode": "tf_crop_and_resize"}),
+        ("RoiAlign", [IMAGE, np.float32([[0, 0, 3, 3]]), ints(1)], {"mode": "AVG"}),
         ("RMSNormalization", [MATRIX, THREE], {"opset": 23, "stash_type": 0}),
         ("SimplifiedLayerNormalization", [MATRIX, THREE], {}),
         ("Split", [MATRIX], {"opset": 18, "results": 2}),
@@ -135,6 +140,22 @@ def test_a_domain_without_its_import():
     model, feeds = single_node("Softmax", IMAGE)
     model.opset_import[0].CopyFrom(helper.make_opsetid("com.microsoft", 1))
     assert_agrees(model, feeds)
+
+
+def test_an_empty_list_of_axes_resizes_them_all():
+    model, feeds = single_node("Resize", IMAGE, None, TWICE)
+    model.graph.node[0].attribute.add(name="axes", type=AttributeProto.INTS)
+    assert_agrees(model, feeds)
+
+
+def test_a_function_need_not_declare_its_attributes():
+    leaky = node("LeakyRelu", "a", "r")
+    leaky.attribute.add(name="alpha", ref_attr_name="slope", type=AttributeProto.FLOAT)
+    function = helper.make_function(
+        "own", "F", ["a"], ["r"], [leaky], [helper.make_opsetid("", 21)]
+    )
+    call, feeds = node("F", "x", "y", domain="own", slope=0.5, unused=1), {"x": MATRIX.array}
+    assert_agrees(make_model([call], feeds, functions=[function]), feeds)
 
 
 def test_the_last_initialiser_of_a_name_counts():

@@ -42,7 +42,6 @@ class StandardOperator:
 @dataclass(frozen=True, eq=False)
 class LocalFunction:
     body: Body
-    attribute_names: frozenset[str]
     defaults: Attributes
 
 
@@ -81,8 +80,7 @@ class Definitions:
 
     def _read_function(self, proto: FunctionProto) -> LocalFunction:
         defaults = {text(attribute.name): attribute for attribute in proto.attribute_proto}
-        names = frozenset((*map(text, proto.attribute), *defaults))
-        return LocalFunction(function_body(proto, self._opsets), names, defaults)
+        return LocalFunction(function_body(proto, self._opsets), defaults)
 
     def survey(self, body: Body) -> None:
         """Refuses recursion, expansion past the limits, and all unsupported operators at once."""

@@ -15,7 +15,6 @@ from tensorkiln.base.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.attributes import (
     Attributes,
     attribute_value,
-    check_names,
     resolve_references,
 )
 from tensorkiln.frontend.branching import by_cases
@@ -198,7 +197,6 @@ class _Importer:
         while operands and operands[-1] is None:
             operands.pop()
         if isinstance(found, LocalFunction):
-            check_names(attributes, found.attribute_names, "the function")
             return self._call(found.body, operands, {**found.defaults, **attributes})
         schema = found.schema
         schema.check(operands, attributes, len(node.outputs))

@@ -10,7 +10,7 @@ from functools import reduce
 from tensorkiln.base.dtypes import BOOL, FLOAT32, FLOAT64, INT64
 from tensorkiln.base.errors import ModelError
 from tensorkiln.frontend.builder import OnnxBuilder
-from tensorkiln.frontend.checks import axes_of, expect_length, expect_one_of, expect_rank
+from tensorkiln.frontend.checks import axes_of, expect_length, expect_one_of
 from tensorkiln.frontend.registry import converter
 from tensorkiln.graph.ir import Value
 from tensorkiln.graph.operator import at_least, equal
@@ -65,7 +65,7 @@ def upsample_7(b: OnnxBuilder, x: Value, *, mode: str, scales: Sequence[float]) 
 @converter("Resize")
 def resize_10(b: OnnxBuilder, x: Value, scales: Value, *, mode: str) -> Value:
     mode = "linear" if mode in ("bilinear", "trilinear") else mode
-    expect_one_of(mode, "mode", "nearest", "linear")
+    expect_one_of(mode, "mode", "nearest", "linear", "cubic")
     method = _Method(mode, "asymmetric", _OUTWARDS)
     return _resized(b, x, _by_scales(b, x, range(x.rank), scales), {}, method)
 
@@ -85,7 +85,7 @@ def resize(
     exclude_outside: int,
     extrapolation_value: float,
     antialias: int = 0,
-    axes: Sequence[int] | None = None,
+    axes: Sequence[int] = (),
     keep_aspect_ratio_policy: str = "stretch",
 ) -> Value:
     transformation, policy = coordinate_transformation_mode, keep_aspect_ratio_policy
@@ -94,8 +94,8 @@ def resize(
     expect_one_of(transformation, "coordinate_transformation_mode", *_CENTRED, *others)
     expect_one_of(nearest_mode, "nearest_mode", *_TO_NEAREST, "floor", "ceil")
     expect_one_of(policy, "keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
-    chosen = axes_of(range(x.rank) if axes is None else axes, x.rank)
-    scales, sizes = (v if v and v.size != 0 else None for v in (scales, sizes))
+    chosen = axes_of(axes or range(x.rank), x.rank)
+    scales, sizes = _given(b, scales, sizes), _given(b, sizes, scales)
     if sizes and not scales:
         changes = _by_sizes(b, x, chosen, sizes, policy)
     elif scales and not sizes:
@@ -104,16 +104,25 @@ def resize(
         raise ModelError("it must have either scales or sizes")
     regions = {}
     if transformation == _CROP:
-        if roi is None:
-            raise ModelError(f"{_CROP} needs roi")
+        roi = roi or b.constant([0] * len(chosen) + [1] * len(chosen), FLOAT64)
         ends = _elements(b, b.cast(roi, FLOAT64), "roi", 2 * len(chosen))
         regions = {axis: ends[j :: len(chosen)] for j, axis in enumerate(chosen)}
     filtering = (cubic_coeff_a, bool(antialias), bool(exclude_outside), extrapolation_value)
     return _resized(b, x, changes, regions, _Method(mode, transformation, nearest_mode, *filtering))
 
 
-def _elements(b: OnnxBuilder, vector: Value, what: str, length: int) -> list[Value]:
-    expect_rank(vector, what, 1)
+def _given(b: OnnxBuilder, own: Value | None, other: Value | None) -> Value | None:
+    """One of scales and sizes, unless it is empty, or has to be because the other is not."""
+    if own is None or own.size == 0:
+        return None
+    if other and other.size != 0 and isinstance(other.size, int) and not isinstance(own.size, int):
+        b.require(equal(own.size, 0, "it must have either scales or sizes"))
+        return None
+    return own
+
+
+def _elements(b: OnnxBuilder, operand: Value, what: str, length: int) -> list[Value]:
+    vector = b.reshape(operand, (operand.size,))
     b.require(equal(vector.size, length, f"{what} must have length {length}, not ", vector.size))
     return [b.reshape(b.slice(vector, {0: (at, 1, 1)}), ()) for at in range(length)]
 

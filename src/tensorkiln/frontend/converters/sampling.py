@@ -137,7 +137,7 @@ def roi_align(
     spatial_scale: float,
     coordinate_transformation_mode: str = "output_half_pixel",
 ) -> Value:
-    transformation = coordinate_transformation_mode
+    mode, transformation = mode.lower(), coordinate_transformation_mode
     expect_one_of(mode, "mode", "avg", "max")
     expect_one_of(
         transformation, "coordinate_transformation_mode", "half_pixel", "output_half_pixel"
