@@ -102,3 +102,10 @@ def test_a_loop_reads_an_open_rank(target):
     nodes = [*AS_TORCH_SQUEEZES, node("Size", "found", "n")]
     nodes.append(loop(["n", "", "n"], "y", body, "a:i", "b:i"))
     check(model_of(nodes, "y"), FEEDS[:3], target)
+
+
+def test_a_scan_output_of_open_rank_specialises(target):
+    nodes = [*FOUND, node("Squeeze", "found", "s")]
+    nodes.append(loop(["two", ""], "y", [node("Neg", "s", "each")], "", "each:i"))
+    feeds = [{"x": np.float32(x)} for x in ([0, 1, 0], [1, 0, 1])]
+    check(make_model(nodes, feeds[0], "y", {"two": np.int64(2)}), feeds, target)

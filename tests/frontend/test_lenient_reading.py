@@ -203,3 +203,9 @@ def test_regrouped_dimensions_stay_plain_and_are_checked():
     assert str(import_model(model).outputs[0].type) == "float32[s, 6]"
     with pytest.raises(InputError, match="cannot stand for"):
         imported(model, {"x": random(1, 0, 6)})
+
+
+def test_a_dimension_cut_into_blocks_stays_plain():
+    nodes = [node("Shape", "x", "n", end=1), node("Div", "n four", "size")]
+    graph = import_model(reshaped(nodes, [4, 6], ("n", 6)))
+    assert str(graph.outputs[0].type) == "float32[n // 4, 4, 6]"

@@ -9,7 +9,7 @@ from onnx import TypeProto
 
 from tensorkiln.base.errors import ModelError
 from tensorkiln.frontend.builder import OnnxBuilder
-from tensorkiln.frontend.items import Item, describe
+from tensorkiln.frontend.items import Item, OpenRank, describe
 from tensorkiln.graph.ir import Value
 
 
@@ -29,8 +29,14 @@ class Subgraph:
             )
 
 
-def tensors(items: Sequence[Item], what: str) -> list[Value]:
-    for item in items:
-        if not isinstance(item, Value):
-            raise ModelError(f"{what} must be a tensor, but is {describe(item)}")
-    return [item for item in items if isinstance(item, Value)]
+def tensor_of(b: OnnxBuilder, item: Item, what: str) -> Value:
+    """A subgraph's result that has to be a tensor of one rank."""
+    if isinstance(item, OpenRank):
+        return item.candidates[int(b.fixed_array(item.choice, f"the rank of {what}"))]
+    if not isinstance(item, Value):
+        raise ModelError(f"{what} must be a tensor, but is {describe(item)}")
+    return item
+
+
+def tensors(b: OnnxBuilder, items: Sequence[Item], what: str) -> list[Value]:
+    return [tensor_of(b, item, what) for item in items]

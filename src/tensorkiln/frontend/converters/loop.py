@@ -21,7 +21,7 @@ from tensorkiln.frontend.items import (
 from tensorkiln.frontend.limits import MAX_UNROLLED_ITERATIONS
 from tensorkiln.frontend.registry import converter
 from tensorkiln.frontend.sequences import as_tensors, from_tensors, join, pack, rank_of, stack
-from tensorkiln.frontend.subgraph import Subgraph, tensors
+from tensorkiln.frontend.subgraph import Subgraph, tensor_of, tensors
 from tensorkiln.graph.ir import Value
 from tensorkiln.ir.index import LIMIT, Index
 
@@ -81,7 +81,8 @@ class _Loop:
         shape = [1] * self.condition.rank if self.condition else []
         going = b.reshape(b.constant(True, BOOL), shape)
         proceed, *results = self.body.build(b, [b.sizes([number], ()), going, *carried])
-        if not isinstance(proceed, Value) or proceed.dtype is not BOOL:
+        proceed = tensor_of(b, proceed, "the body's condition")
+        if proceed.dtype is not BOOL:
             raise ModelError(f"the body's condition must be bool, but is {describe(proceed)}")
         for before, after in zip(carried, results, strict=False):
             if before.dtype is not after.dtype and Absent not in (type(before), type(after)):
@@ -89,7 +90,7 @@ class _Loop:
         return (
             b.scalar(proceed, "the body's condition") if self.condition else None,
             results[: len(carried)],
-            tensors(results[len(carried) :], "a scan output"),
+            tensors(b, results[len(carried) :], "a scan output"),
         )
 
     def at_run_time(self, b: OnnxBuilder, limit: Value) -> list[Item]:

@@ -22,7 +22,7 @@ from tensorkiln.frontend.registry import converter
 from tensorkiln.graph.ir import Value
 from tensorkiln.graph.operator import at_least, equal
 from tensorkiln.ir.index import Index, Shape, maximum, minimum, product, total
-from tensorkiln.ir.node import variables_of
+from tensorkiln.ir.node import Substitution, variables_of
 from tensorkiln.ops.movement import broadcasts_to
 
 _WIDEST_CONCAT = 64
@@ -83,8 +83,15 @@ def _may_stand_for_input(b: OnnxBuilder, x: Value, wanted: Shape, axis: int) -> 
     others = [*wanted[:axis], *wanted[axis + 1 :]]
     if _divides(extent, x.size):  # With a 0 the input is empty, so another size has to be 0 too.
         return b.depends_on_data(extent) and not all(b.is_nonnegative(n - 1) for n in others)
-    is_foreign = variables_of(extent).isdisjoint(variables_of(x.size))
-    return is_foreign or -1 in others or product([own, *others]) == x.size
+    symbols = variables_of(extent)
+    if symbols.isdisjoint(variables_of(x.size)):
+        return True
+    # A quotient or a difference is 0 for a small input. Beside its divisor, a quotient regroups.
+    blocks = [n for n in others if isinstance(n, int) and n > 1]
+    regroups = any(whole // block == extent for whole in x.shape for block in blocks)
+    return not regroups and not b.is_nonnegative(
+        Substitution(dict.fromkeys(symbols, 1))(extent) - 1
+    )
 
 
 def _divides(divisor: Index, extent: Index) -> bool:

@@ -94,7 +94,7 @@ def scan(
             slice_at(inner, inner.capture(x), axis, length - 1 - number if reverse else number)
             for x, axis, reverse in zip(scanned, axes, backwards, strict=True)
         ]
-        results = tensors(body.build(inner, [*carried, *slices]), "an output of the body")
+        results = tensors(inner, body.build(inner, [*carried, *slices]), "an output of the body")
         return Iteration(results[:states], list(map(single, results[states:])))
 
     results, collected = add_loop(b, length, operands[:states], step)

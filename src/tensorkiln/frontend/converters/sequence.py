@@ -184,7 +184,7 @@ def sequence_map(
 
     def mapped(b: OnnxBuilder, items: Sequence[Item], position: Index) -> list[Value]:
         inputs = [_at(b, x, position) if isinstance(x, TensorSequence) else x for x in items]
-        return tensors(body.build(b, inputs), "an output of the body")
+        return tensors(b, body.build(b, inputs), "an output of the body")
 
     def step(inner: OnnxBuilder, position: Index, carried: Sequence[Value]) -> Iteration:
         items = [map_tensors(item, inner.capture) for item in operands]
