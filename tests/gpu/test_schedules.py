@@ -8,7 +8,7 @@ from tensorkiln import schedule as step
 from tensorkiln.base.dtypes import FLOAT32
 from tensorkiln.base.errors import ScheduleError
 from tensorkiln.ir.tensor import Tensor, compute, reduce
-from tensorkiln.schedule import Schedule
+from tensorkiln.schedule import Schedule, long_sums
 from tensorkiln.strategy import ALGORITHMS
 from tensorkiln.tuning.space import Space
 from tests.gpu.launching import check_schedule, source_of
@@ -21,7 +21,10 @@ OPENCL = tk.Target("opencl")
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize("seed", range(4))
-def test_any_point_of_a_space_is_right(name, seed, target):
+def test_any_point_of_a_space_is_right(name, seed, target, monkeypatch):
+    if seed == 3:  # These short sums are then cut into blocks, as long ones are.
+        monkeypatch.setattr(long_sums, "_block_terms", lambda nest: 3)
+
     def draw(problem, algorithm):
         space = Space(problem, (OPEN_SIZE,) * len(problem.workload.symbols))
         points = (space.draw(random.Random(f"{seed} {attempt}")) for attempt in range(100))

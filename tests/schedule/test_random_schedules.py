@@ -13,7 +13,7 @@ from tensorkiln.base.errors import ScheduleError
 from tensorkiln.ir.evaluate import evaluate
 from tensorkiln.ir.index import symbol
 from tensorkiln.ir.printer import format_function
-from tensorkiln.schedule import Schedule, lower, replay
+from tensorkiln.schedule import Schedule, long_sums, lower, replay
 from tensorkiln.schedule.trace import PRIMITIVES
 from tests.schedule import programs
 from tests.support.kernels import Native, random_inputs
@@ -104,7 +104,9 @@ def random_schedule(seed):
 @pytest.mark.parametrize(
     "seed", [*range(90), *(pytest.param(n, marks=pytest.mark.full) for n in range(90, 1000))]
 )
-def test_a_random_schedule_changes_no_result(seed, target):
+def test_a_random_schedule_changes_no_result(seed, target, monkeypatch):
+    if seed % 2:  # These short sums are then cut into blocks, as long ones are.
+        monkeypatch.setattr(long_sums, "_block_terms", lambda nest: 3)
     s, inputs, symbols = random_schedule(seed)
     kernel = Native(s, target, symbols)
     for rows in (0, 1, 6, 17) if symbols else (None,):

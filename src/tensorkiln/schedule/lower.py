@@ -6,9 +6,10 @@ over whatever box that finished body reads.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import TypeAlias
 
 from tensorkiln.base.errors import ScheduleError
 from tensorkiln.ir.bounds import Facts, ceiling, without_carries
@@ -27,8 +28,10 @@ from tensorkiln.ir.loops import (
     branch,
 )
 from tensorkiln.ir.node import Rewriter, Substitution
+from tensorkiln.ir.tensor import Indices
 from tensorkiln.schedule.domain import Domain
 from tensorkiln.schedule.legality import followed_axes, top_level_order
+from tensorkiln.schedule.long_sums import LongSum
 from tensorkiln.schedule.lookahead import with_lookahead
 from tensorkiln.schedule.partitioning import partition_loop
 from tensorkiln.schedule.regions import Region, region_of
@@ -36,6 +39,8 @@ from tensorkiln.schedule.state import Nest, Schedule, Split
 
 _MOST_COPIES = 256
 """The largest extent of a loop that is unrolled or vectorised."""
+
+_Visit: TypeAlias = Callable[[Indices], Statement]
 
 
 def lower(s: Schedule, name: str, symbols: Sequence[Symbol] = ()) -> Function:
@@ -60,11 +65,12 @@ class _Lowering:
         self._s = schedule
         self._open: list[Var] = []
         """The variables of the loops being lowered."""
+        self._long_sums: dict[str, LongSum | None] = {}
 
     def stage(self, nest: Nest, region: Region, facts: Facts) -> Statement:
         if nest.routine:
             return nest.routine.body
-        return self._loops(nest, Domain.of(nest, region, facts), initialising=False)
+        return self._loops(nest, Domain.of(nest, region, facts))
 
     def allocate(self, nest: Nest, region: Region, body: Statement) -> Statement:
         for tensor in nest.outputs:
@@ -80,17 +86,33 @@ class _Lowering:
                 body = Allocate(tensor, storage, nest.scope, body)
         return body
 
-    def _loops(self, nest: Nest, domain: Domain, initialising: bool) -> Statement:
-        """The loops that are pending, with the reduction's initialisation if it is due."""
-        depth = len(nest.loops) - len(domain.pending)
-        if nest.reducer and not initialising and depth == nest.init_position:
-            start = domain.without(nest.reduce_loops)
-            return block([self._loop(nest, start, True), self._loop(nest, domain, False)])
-        return self._loop(nest, domain, initialising)
+    def _loops(self, nest: Nest, domain: Domain, visit: _Visit | None = None) -> Statement:
+        """The loops that are pending, with the reduction's initialisation if it is due.
 
-    def _loop(self, nest: Nest, domain: Domain, initialising: bool) -> Statement:
+        With `visit`, they do that to each element in place of the stage's own work.
+        """
+        depth = len(nest.loops) - len(domain.pending)
+        if not nest.reducer or visit or depth != nest.init_position:
+            return self._loop(nest, domain, visit)
+        start = self._each(nest, domain, partial(_identity, nest, self._ends_in_padding(nest)))
+        long_sum = self._long_sums[nest.name] = LongSum.of(nest, domain)
+        reduction = self._loop(nest, domain, None)
+        region = long_sum and region_of(start, nest.outputs, domain.facts, written=True)
+        if not long_sum or not region:
+            return block([start, reduction])
+        first, last = (self._each(nest, domain, x) for x in (long_sum.start, long_sum.finish))
+        held = region.capacity(long_sum.sums.shape)
+        storage = Storage(held.origin, held.extents, self._s.layout(long_sum.sums), nest.padding)
+        return long_sum.allocate(nest, storage, block([start, first, reduction, last]))
+
+    def _each(self, nest: Nest, domain: Domain, visit: _Visit) -> Statement:
+        """Visits each accumulator that the pending loops reduce into."""
+        return self._loop(nest, domain.without(nest.reduce_loops), visit)
+
+    def _loop(self, nest: Nest, domain: Domain, visit: _Visit | None) -> Statement:
         if not domain.pending:
-            return _element(nest, domain, initialising, self._ends_in_padding(nest))
+            at = domain.position[: len(nest.axes)]
+            return visit(at) if visit else _element(nest, domain, self._ends_in_padding(nest))
         name = next(iter(domain.pending))
         kind = nest.kind(name)
         var, condition, inside = domain.enter(name)
@@ -100,10 +122,14 @@ class _Lowering:
                 "split it first"
             )
         self._open.append(var)
-        body = self._tiles(nest, name, inside, _peeled_at(nest, name, inside), initialising)
+        body = self._tiles(nest, name, inside, _peeled_at(nest, name, inside), visit)
         self._open.pop()
         loop = For(var, var.extent, branch(condition, body), kind)
-        return partition_loop(loop, self._open) if name in nest.partitioned else loop
+        lowered = partition_loop(loop, self._open) if name in nest.partitioned else loop
+        long_sum = self._long_sums.get(nest.name)
+        if long_sum and name in long_sum.periods:
+            return long_sum.in_blocks(lowered, name, self._each(nest, domain, long_sum.carry))
+        return lowered
 
     def _ends_in_padding(self, nest: Nest) -> bool:
         """Whether each vector of the stage is a block of a buffer that holds only its region."""
@@ -116,17 +142,17 @@ class _Lowering:
         return is_cut and nest.kind(f"{root}.i") is VECTORISED
 
     def _tiles(
-        self, nest: Nest, loop: str, domain: Domain, peeled: list[set[str]], initialising: bool
+        self, nest: Nest, loop: str, domain: Domain, peeled: list[set[str]], visit: _Visit | None
     ) -> Statement:
         """A copy of the loop's body for each size of each tile that is peeled here."""
         if not peeled:
-            body = self._loops(nest, domain, initialising)
-            return body if initialising else self._with_guests(nest, loop, body, domain.facts)
+            body = self._loops(nest, domain, visit)
+            return body if visit else self._with_guests(nest, loop, body, domain.facts)
         *cases, (_, last) = domain.tiles(peeled[0])
-        chain = self._tiles(nest, loop, last, peeled[1:], initialising)
+        chain = self._tiles(nest, loop, last, peeled[1:], visit)
         for condition, case in reversed(cases):
             chain = branch(
-                condition, self._tiles(nest, loop, case, peeled[1:], initialising), chain
+                condition, self._tiles(nest, loop, case, peeled[1:], visit), chain
             )
         return chain
 
@@ -177,15 +203,14 @@ def _peeled_at(nest: Nest, loop: str, inside: Domain) -> list[set[str]]:
     return tiles
 
 
-def _element(nest: Nest, domain: Domain, initialising: bool, overruns: bool) -> Statement:
-    at = domain.position[: len(nest.axes)]
-    reducer, dtypes = nest.reducer, [tensor.dtype for tensor in nest.outputs]
-    if reducer and initialising:
-        values = reducer.identity(dtypes)
-        return block(
-            Store(t, at, value, None, overruns)
-            for t, value in zip(nest.outputs, values, strict=True)
-        )
+def _identity(nest: Nest, overruns: bool, at: Indices) -> Statement:
+    assert nest.reducer
+    values = nest.reducer.identity([tensor.dtype for tensor in nest.outputs])
+    return block(Store(t, at, v, None, overruns) for t, v in zip(nest.outputs, values, strict=True))
+
+
+def _element(nest: Nest, domain: Domain, overruns: bool) -> Statement:
+    at, reducer = domain.position[: len(nest.axes)], nest.reducer
     place = Substitution(dict(zip(nest.axes + nest.reduce_axes, domain.position, strict=True)))
     within = Rewriter(partial(without_carries, facts=domain.facts))
     values = [within(place(value)) for value in nest.values]

@@ -21,6 +21,9 @@ from tensorkiln.ir.index import (
 from tensorkiln.ir.loops import For, Statement, block, branch, map_terms, statements_in, terms_in
 from tensorkiln.ir.node import Node, Rewriter, Substitution, variables_of, walk
 
+MIDDLE_MARK = "="
+"""Ends the name of a partitioned loop's middle part."""
+
 
 def partition_loop(loop: For, outer: Collection[Var]) -> Statement:
     """`outer` are the variables of the loops around it.
@@ -65,7 +68,7 @@ def _cut(loop: For, outer: Collection[Var]) -> Statement:
     steady = map_terms(loop.body, Rewriter(lambda term: simpler.get(term, term)))
     parts = [
         ("<", 0, start, loop.body),
-        ("=", start, stop, steady),
+        (MIDDLE_MARK, start, stop, steady),
         (">", stop, loop.extent, loop.body),
     ]
     return block(
