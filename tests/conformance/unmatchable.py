@@ -23,8 +23,8 @@ _REASONS = {
     "training_dropout_mask": _RANDOM,
     "dft_inverse": _NOISE,
     "dft_inverse_opset19": _NOISE,
-    "logsoftmax_small_log_probability_*_expanded": _CANCELS,
-    "logsoftmax_small_log_probability_*_expanded_ver18": _CANCELS,
+    "logsoftmax_small_log_probability_float[36]?_*_expanded": _CANCELS,
+    "logsoftmax_small_log_probability_float[36]?_*_expanded_ver18": _CANCELS,
     "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "The node has no pads, yet the expected averages count as padding what the last window "
         "overhangs. The standard divides by the elements and the pads, and so does ONNX Runtime."

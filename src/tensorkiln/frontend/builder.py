@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,7 @@ class OnnxBuilder(Builder):
         """For each output of the node being converted, whether it has a name."""
         self._extents: set[Index] = set(parent._extents if parent else ())
         self._from_data: set[SymInt] = parent._from_data if parent else set()
+        self._unrounded: dict[Value, Value] = parent._unrounded if parent else {}
 
     def _add_folded(
         self, op: Operator, inputs: tuple[Value, ...], attributes: Mapping[str, Any]
@@ -65,6 +67,8 @@ class OnnxBuilder(Builder):
             return outer
         if node := outer.producer("sizes", "full", "iota"):
             return self.apply(node.op, **node.attributes)
+        if outer in self._unrounded:
+            return self.rounded(self.capture(self._unrounded[outer]), outer.dtype)
         if outer not in self.captured:
             self.captured[outer] = self.input(None, outer.type)
         return self.captured[outer]
@@ -172,6 +176,24 @@ class OnnxBuilder(Builder):
 
     def cast(self, x: Value, dtype: DType) -> Value:
         return x if x.dtype is dtype else self.apply("cast", x, to=dtype)
+
+    def rounded(self, wide: Value, dtype: DType) -> Value:
+        """`wide` in a narrower type, as a value from which `unrounded` gets it back.
+
+        It is not the value that `cast` gives, as that one stands for rounding that was asked for.
+        """
+        narrow = self.cast(wide, dtype)
+        if narrow is wide:
+            return wide
+        if node := narrow.node:
+            (narrow,) = self.add(node.op, node.inputs, node.attributes, [narrow.type]).outputs
+        else:
+            narrow = replace(narrow)
+        self._unrounded[narrow] = wide
+        return narrow
+
+    def unrounded(self, x: Value) -> Value:
+        return self._unrounded.get(x, x)
 
     def as_float(self, x: Value) -> Value:
         """`x` for a function that is only defined on real numbers."""

@@ -1,6 +1,8 @@
-"""Has operators on 16-bit floats work in float32, and round only their results.
+"""Has a model of 16-bit floats work in float32, and round only where it asks to.
 
-Sums then keep their precision, and such models get the float32 schedules. Converters need not know.
+Each result has the 16-bit type that the standard gives it, and the builder remembers its unrounded
+value, which is what the next operator reads. The rounding is dead code unless an output, or an
+operator that depends on the type, reads it. Converters need not know.
 """
 
 from __future__ import annotations
@@ -14,14 +16,20 @@ from tensorkiln.frontend.builder import OnnxBuilder
 from tensorkiln.frontend.schemas import Schema
 from tensorkiln.graph.ir import Value
 
-_AS_THEY_ARE = frozenset(
+_MOVERS = frozenset(
     """
     Identity Reshape Flatten Squeeze Unsqueeze Transpose Expand Tile Concat Split Slice Pad Trilu
     DepthToSpace SpaceToDepth ReverseSequence Gather GatherElements GatherND Compress TensorScatter
-    Where OneHot Dropout CastLike QuantizeLinear DequantizeLinear If Loop Scan
+    Where OneHot Dropout
     """.split()  # noqa: SIM905
 )
-"""These only move elements, or give the types of their operands a meaning."""
+"""These only move elements, so stored ones, such as a table's, can stay 16 bits wide."""
+_READERS = frozenset(
+    "Cast Equal Less LessOrEqual Greater GreaterOrEqual ArgMax ArgMin NonZero".split()  # noqa: SIM905
+)
+"""The types of their results do not follow from those of their operands."""
+_TYPE_BOUND = frozenset(("QuantizeLinear", "DequantizeLinear", "If", "Loop", "Scan"))
+"""These give the types of their operands a meaning."""
 
 
 def in_working_precision(
@@ -31,15 +39,23 @@ def in_working_precision(
     operands: Sequence[Any],
     convert: Callable[[Sequence[Any]], Sequence[Any]],
 ) -> Sequence[Any]:
-    """What `convert` makes of the operands, widened if a result has the type of a 16-bit one."""
+    """Returns what `convert` makes of the operands, which it gets in float32 where that is safe."""
     halves = {j: x for j, x in enumerate(operands) if _is_half(x)}
+    if op_type == "CastLike":
+        return convert([b.unrounded(operands[0]), *operands[1:]])
     bound = {schema.input_type(position): x.dtype for position, x in halves.items()}
-    if op_type in _AS_THEY_ARE or bound.keys().isdisjoint(schema.output_types):
+    if op_type in _MOVERS or op_type in _READERS:
+        widens = any(b.unrounded(x) is not x for x in halves.values())
+    else:
+        widens = op_type not in _TYPE_BOUND and not bound.keys().isdisjoint(schema.output_types)
+    if not widens:
         return convert(operands)
-    results = convert([b.cast(x, FLOAT32) if j in halves else x for j, x in enumerate(operands)])
+    results = convert(
+        [b.cast(b.unrounded(x), FLOAT32) if j in halves else x for j, x in enumerate(operands)]
+    )
     wanted = chain(schema.output_types, repeat(schema.output_types[-1]))
     return [
-        b.cast(y, bound[name]) if y and name in bound else y
+        b.rounded(y, bound[name]) if y and name in bound else y
         for y, name in zip(results, wanted, strict=False)
     ]
 
