@@ -69,8 +69,12 @@ def test_a_normalisation_over_a_long_row(target):
 
 @pytest.mark.parametrize(
     ("rows", "depth", "columns", "right"),
-    [(1, MILLION, 1, "fed"), (3, 200_003, 17, "constant"), (40, 65_536, 33, "constant")]
-    + [(7, 100_001, 20, "open")],
+    [
+        (1, MILLION, 1, "fed"),
+        (3, 200_003, 17, "constant"),
+        (40, 65_536, 33, "constant"),
+        (7, 100_001, 20, "open"),
+    ],
 )
 def test_a_deep_product(rows, depth, columns, right, target):
     a, b = filled(rows, depth), np.ones((depth, columns), np.float32)

@@ -13,12 +13,26 @@ from tensorkiln.base.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.dependence import not_known
 from tensorkiln.frontend.limits import MAX_RANK, check_rank, check_size
 from tensorkiln.graph.builder import Builder
-from tensorkiln.graph.folding import is_short, known_elements
+from tensorkiln.graph.folding import known_elements
 from tensorkiln.graph.inference import infer
 from tensorkiln.graph.ir import Value, indices_in
 from tensorkiln.graph.operator import Operator, at_least
 from tensorkiln.ir.bounds import is_nonnegative
-from tensorkiln.ir.index import LIMIT, Index, Shape, Symbol, SymInt, maximum, product
+from tensorkiln.ir.index import (
+    LIMIT,
+    Index,
+    Shape,
+    Symbol,
+    SymInt,
+    complexity,
+    high,
+    low,
+    maximum,
+    product,
+)
+
+_MOST_COMPLEXITY = 96
+"""The sizes of ordinary networks stay within it, and so keep the form that proofs work on."""
 
 
 class OnnxBuilder(Builder):
@@ -97,9 +111,25 @@ class OnnxBuilder(Builder):
     def at_least_zero(self, index: Index) -> Index:
         return index if self.is_nonnegative(index) else maximum(index, 0)
 
-    def shortened(self, extent: Index) -> Index:
+    def shortened(self, size: Index) -> Index:
         """A symbol in place of a size that has grown long, so that the next does not grow on it."""
-        return extent if is_short(extent) else self.define(extent)
+        if complexity(size) <= _MOST_COMPLEXITY:
+            return size
+        return self.define(size, max(low(size), 0) if self.is_nonnegative(size) else low(size))
+
+    def with_short_shape(self, x: Value) -> Value:
+        shape = tuple(map(self.shortened, x.shape))
+        if shape == x.shape:
+            return x
+        if x in self._unrounded:
+            return self.rounded(self.with_short_shape(self._unrounded[x]), x.dtype)
+        return self.apply("slice", x, starts=(0,) * x.rank, steps=(1,) * x.rank, shape=shape)
+
+    def sizes(
+        self, values: Sequence[Index], shape: Shape | None = None, dtype: DType = INT64
+    ) -> Value:
+        short = [self.shortened(size) if high(size) <= LIMIT else size for size in values]
+        return super().sizes(short, shape, dtype)
 
     def depends_on_data(self, index: Index) -> bool:
         return isinstance(index, SymInt) and not self._from_data.isdisjoint(index.variables)

@@ -135,7 +135,8 @@ class _Importer:
                 for name, result in zip_longest(node.outputs, results):
                     if name and result is None:
                         raise ModelError(f"it gives nothing for its output {name!r}")
-            scope.update(zip(node.outputs, results, strict=False))
+            short = (self._b.with_short_shape(y) if isinstance(y, Value) else y for y in results)
+            scope.update(zip(node.outputs, short, strict=False))
         return [scope[name] if name else None for name in body.outputs]
 
     def _ran_by_cases(

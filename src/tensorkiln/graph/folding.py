@@ -15,8 +15,8 @@ from tensorkiln.graph.operator import Kind, Operator
 from tensorkiln.ir.evaluate import evaluate
 from tensorkiln.ir.execute import MOST_STEPS, TooManyStepsError
 from tensorkiln.ir.expr import Const, Expr, Load, const, from_index, known_index
-from tensorkiln.ir.index import Index, ravel
-from tensorkiln.ir.node import Rewriter, Substitution, walk
+from tensorkiln.ir.index import Index, complexity, ravel
+from tensorkiln.ir.node import Rewriter, Substitution
 from tensorkiln.ir.tensor import Stage, Tensor, stages_of
 
 _FREE_ELEMENTS = 1 << 12
@@ -27,8 +27,8 @@ _MOST_GROWN_ELEMENTS = 1 << 27
 _MOST_TERMS = 1 << 26
 """Generated code computes a larger stage sooner than NumPy would."""
 _MOST_SIZES = 64
-_MOST_OPERANDS = 64
-"""A larger symbolic size is left to run time, so that sizes do not grow with the graph."""
+_MOST_COMPLEXITY = 1024
+"""A more complex size is left to run time, so that sizes do not grow with the graph."""
 
 
 def fold_constants(
@@ -97,11 +97,8 @@ def fold_sizes(inputs: Sequence[Value], inferred: Inference) -> list[Index] | No
         return None
     known = [index for index in map(known_index, elements) if index is not None]
     unread = all(isinstance(index, int) or not index.reads for index in known)
-    return known if len(known) == len(elements) and unread and all(map(is_short, known)) else None
-
-
-def is_short(index: Index) -> bool:
-    return sum(len(node.operands) for node in walk([index])) <= _MOST_OPERANDS
+    is_short = all(complexity(index) <= _MOST_COMPLEXITY for index in known)
+    return known if len(known) == len(elements) and unread and is_short else None
 
 
 def _bounds(load: Load) -> list[tuple[int, Index]]:

@@ -480,6 +480,18 @@ def maximum(*options: Index) -> Index:
     return extremum(options, 1)
 
 
+@lru_cache(maxsize=1 << 12)
+def complexity(index: Index) -> int:
+    """Counts the operands of an index as it is written out, however often a part repeats.
+
+    Those of a quotient, remainder or extremum count double, as a proof may try each both ways.
+    """
+    if isinstance(index, int):
+        return 0
+    count = sum(1 + complexity(operand) for operand in index.operands)
+    return count if isinstance(index, Sum | Product) else 2 * count
+
+
 def ravel(indices: Sequence[Index], shape: Sequence[Index]) -> Index:
     """The row-major position of an element."""
     position: Index = 0

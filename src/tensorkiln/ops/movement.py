@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 import numpy as np
 
@@ -91,7 +92,7 @@ def strided_slice(x: Tensor, *, starts: Shape, steps: Shape, shape: Shape) -> Te
     )
 
 
-def _joinable(*parts: Tensor, axis: int) -> Iterator[Requirement]:
+def _joinable(*parts: Tensor, axis: int, ends: Shape = ()) -> Iterator[Requirement]:
     for part in parts[1:]:
         if (part.rank, part.dtype) != (parts[0].rank, parts[0].dtype):
             raise ModelError("the inputs differ in rank or element type")
@@ -101,17 +102,19 @@ def _joinable(*parts: Tensor, axis: int) -> Iterator[Requirement]:
 
 
 @operator(Kind.INJECTIVE, requirements=_joinable)
-def concat(*parts: Tensor, axis: int) -> Tensor:
-    def element(i: Indices, among: Sequence[Tensor]) -> Expr:
-        if len(among) == 1:
-            return among[0][i]
-        half = len(among) // 2
-        rest = i[axis] - total(part.shape[axis] for part in among[:half])
-        later = element(replaced(i, axis, rest), among[half:])
-        return guard(nonnegative(-1 - rest), element(i, among[:half]), later)
+def concat(*parts: Tensor, axis: int, ends: Shape = ()) -> Tensor:
+    """`ends` may give shorter names for the positions at which the parts end."""
+    edges = (0, *(ends or accumulate(part.shape[axis] for part in parts)))
 
-    shape = replaced(parts[0].shape, axis, total(part.shape[axis] for part in parts))
-    return compute("concat", shape, lambda i: element(i, parts))
+    def element(i: Indices, first: int, stop: int) -> Expr:
+        if stop - first == 1:
+            return parts[first][replaced(i, axis, i[axis] - edges[first])]
+        middle = (first + stop) // 2
+        is_early = nonnegative(edges[middle] - 1 - i[axis])
+        return guard(is_early, element(i, first, middle), element(i, middle, stop))
+
+    shape = replaced(parts[0].shape, axis, edges[-1])
+    return compute("concat", shape, lambda i: element(i, 0, len(parts)))
 
 
 def replaced(indices: Sequence[Index], axis: int, index: Index) -> Indices:

@@ -7,7 +7,6 @@ holds on every target and for every stored trace.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tensorkiln.base.dtypes import FLOAT32
@@ -76,7 +75,11 @@ class LongSum:
         return Store(self.totals, at, const(0, FLOAT32))
 
     def carry(self, at: Indices) -> Statement:
-        rounded, total, term = local(f"{self.totals.name}'", FLOAT32), self.totals[at], self.sums[at]
+        rounded, total, term = (
+            local(f"{self.totals.name}'", FLOAT32),
+            self.totals[at],
+            self.sums[at],
+        )
         return block(
             [
                 Let(rounded, total + term),

@@ -151,9 +151,7 @@ class _Lowering:
         *cases, (_, last) = domain.tiles(peeled[0])
         chain = self._tiles(nest, loop, last, peeled[1:], visit)
         for condition, case in reversed(cases):
-            chain = branch(
-                condition, self._tiles(nest, loop, case, peeled[1:], visit), chain
-            )
+            chain = branch(condition, self._tiles(nest, loop, case, peeled[1:], visit), chain)
         return chain
 
     def _with_guests(self, host: Nest, loop: str, body: Statement, facts: Facts) -> Statement:

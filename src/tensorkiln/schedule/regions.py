@@ -12,12 +12,13 @@ from typing import Any, TypeAlias
 
 from tensorkiln.ir.bounds import Facts, ceiling, distribute, extreme, is_nonnegative
 from tensorkiln.ir.expr import Load, NonNegative, loads_in
-from tensorkiln.ir.index import Index, Shape, SymInt, maximum, minimum
+from tensorkiln.ir.index import Index, Shape, SymInt, Var, complexity, maximum, minimum
 from tensorkiln.ir.loops import For, If, Let, Statement, Store, children
 from tensorkiln.ir.node import variables_of
 from tensorkiln.ir.tensor import Indices, Tensor
 
 _LARGEST_TILE = 1 << 24
+_MOST_COMPLEXITY = 256
 
 Corners: TypeAlias = tuple[Indices, Indices]
 """The first and the last index along each axis."""
@@ -62,6 +63,8 @@ def region_of(
         return None
     origin, extents = [], []
     for first, last, whole in zip(*corners, next(iter(tensors)).shape, strict=True):
+        if not written and _is_unwieldy(first, last):
+            first, last = 0, whole - 1
         if not is_nonnegative(first, facts):
             first = maximum(first, 0)
         if not is_nonnegative(whole - 1 - last, facts):
@@ -69,6 +72,15 @@ def region_of(
         origin.append(first)
         extents.append(distribute(last - first + 1))
     return Region(tuple(origin), tuple(extents))
+
+
+def _is_unwieldy(first: Index, last: Index) -> bool:
+    """Each producer's bounds are made from its reader's, and can double with every stage.
+
+    Those that no loop moves are then given up for the whole axis.
+    """
+    is_fixed = not any(isinstance(v, Var) for v in variables_of(first) | variables_of(last))
+    return is_fixed and complexity(first) + complexity(last) > _MOST_COMPLEXITY
 
 
 @lru_cache(maxsize=4096)

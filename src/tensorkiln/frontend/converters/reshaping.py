@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 from tensorkiln.base.dtypes import INT64
 from tensorkiln.base.errors import ModelError
@@ -29,6 +30,8 @@ _WIDEST_CONCAT = 64
 """A wider one becomes a tree, as a kernel's compile time grows faster than its operand count."""
 _MOST_OPEN_AXES = 4
 """A Squeeze without axes doubles its branches for each dimension that data decides."""
+_MOST_OPEN_LENGTHS = 8
+"""With more, each part's end gets a symbol, or the n-th would be a sum of n terms."""
 
 
 @converter("Identity")
@@ -186,6 +189,10 @@ def concat(b: OnnxBuilder, *parts: Value, axis: int) -> Value:
         each = -(-len(parts) // _WIDEST_CONCAT)
         runs = (parts[start : start + each] for start in range(0, len(parts), each))
         parts = tuple(concat(b, *run, axis=axis) for run in runs)
+    lengths = [part.shape[axis] for part in parts if part.rank > axis]
+    if len(variables_of(total(lengths))) > _MOST_OPEN_LENGTHS:
+        ends = accumulate(lengths, lambda start, length: b.define(start + length))
+        return b.apply("concat", *parts, axis=axis, ends=tuple(ends))
     return b.apply("concat", *parts, axis=axis) if len(parts) > 1 else parts[0]
 
 
