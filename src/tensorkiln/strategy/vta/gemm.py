@@ -31,6 +31,7 @@ from tensorkiln.strategy.vta.tiles import Tiling
 from tensorkiln.vta import kinds
 
 _VECTOR = "per_channel"
+_NEGATED = "negated"
 
 
 def packed_layouts(workload: Workload, hardware: Vta) -> tuple[tuple[Layout, ...], ...] | None:
@@ -100,6 +101,8 @@ class VtaGemm(Algorithm):
         )
         for vector in [name for name in s.nests if name.startswith(_VECTOR)]:
             step.precompute(s, vector, f"0,1,0:{hardware.batch},1:{hardware.block}")
+        for amounts in [name for name in s.nests if name.startswith(_NEGATED)]:
+            step.precompute(s, amounts, str(layout))
         inline_all_but(s, ["padded"])
         operands = [x for x in s.nest(result).inputs if x.name != sums]
         for operand in (x for x in operands if x in expression.constants):
@@ -165,6 +168,10 @@ def _widened(x: Tensor) -> Tensor:
     return compute("widened", x.shape, lambda i: cast(x[i], INT32))
 
 
+def _negative(x: Tensor, i: Indices) -> Expr:
+    return -x[i]
+
+
 def _matmul(a: Tensor, b: Tensor, *zeros: Tensor) -> Any:
     return matmul.compute(_widened(a), _widened(b))
 
@@ -194,9 +201,12 @@ def _on_alu(op: str, layer: Layer, hardware: Vta, *operands: Tensor) -> Tensor:
         x: spread(x) for x in operands if x.shape != shape or (x.stage and not x.stage.inputs)
     }
 
+    amounts = [x for x in operands[1:] if op == "shl" and x not in vectors]
+    negated = {x: compute(_NEGATED, shape, partial(_negative, x)) for x in amounts}
+
     def read(x: Tensor, i: Indices) -> Expr:
         if x not in vectors:
-            return x[i]
+            return -negated[x][i] if x in negated else x[i]
         if (immediate := immediate_of(x)) is not None:
             return const(immediate, INT32)
         return sign(vectors[x][i[layer.batch_axis] % hardware.batch, i[layer.channel_axis]])
