@@ -36,6 +36,13 @@ def test_a_target_holds_the_files_values_and_not_its_name(tmp_path):
     assert str(from_file(tmp_path, json.dumps(CONFIG | {"LOG_BLOCK": 5}))) == "vta -log-block=5"
 
 
+def test_instructions_that_a_design_lacks_are_options_and_keys(tmp_path):
+    assert str(tk.Target("vta -acc8-load=1 -alu-mul=true -wide-shift=1")) == "vta"
+    target = from_file(tmp_path, json.dumps(CONFIG | {"ALU_MUL": False, "WIDE_SHIFT": 1}))
+    assert str(target) == "vta -alu-mul=0"
+    assert (target.vta.has_acc8_load, target.vta.has_alu_mul) == (True, False)
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [
@@ -46,6 +53,7 @@ def test_a_target_holds_the_files_values_and_not_its_name(tmp_path):
         ({"LOG_WGT_WIDTH": 2}, "LOG_WGT_WIDTH is 2 and must be 3"),
         ({"LOG_BATCH": -1}, "log-batch takes a whole number"),
         ({"LOG_BATCH": True}, "log-batch takes a whole number"),
+        ({"ALU_MULT": 0}, "Did you mean 'ALU_MUL'"),
         ({"LOG_BLOK": 4}, "Did you mean 'LOG_BLOCK'"),
     ],
 )

@@ -18,8 +18,8 @@ IMAGE, WEIGHTS = random(2, 3, 16, dtype=np.int8), random(16, 16, dtype=np.int8)
 
 
 class Bench:
-    def __init__(self):
-        self.board = Simulator(HARDWARE)
+    def __init__(self, **options):
+        self.board = Simulator(Vta.of(options))
 
     def move(self, memory, array, **fields):
         """An instruction that loads the array, or stores over it."""
@@ -115,6 +115,27 @@ def test_a_fault_names_its_instruction(changes, words):
     bench = Bench()
     with pytest.raises(DeviceError, match=words):
         bench.run([replace(x, **changes.get(n, {})) for n, x in enumerate(bench.product())])
+
+
+@pytest.mark.parametrize(
+    ("option", "fields", "words"),
+    [
+        ("acc8-load", {}, r"1 \(LOAD ACC8.*cannot load int8"),
+        ("alu-mul", {"alu_opcode": AluOp.MUL}, r"3 \(ALU MUL.*cannot multiply"),
+        ("wide-shift", {"alu_opcode": AluOp.SHR}, r"3 \(ALU SHR.*shifts by -16 to 15"),
+        ("wide-shift", {"alu_opcode": AluOp.SHR, "use_imm": 1, "imm": -17}, "shifts by"),
+    ],
+)
+def test_an_instruction_that_the_design_lacks_is_refused(option, fields, words):
+    def run(bench):
+        amounts = bench.move(Memory.ACC, np.arange(1, 17, dtype=np.int32), sram_base=1)
+        alu = Instruction(Opcode.ALU, uop_end=1, iter_out=1, iter_in=1, **fields)
+        loads = amounts, bench.move(Memory.ACC8, WEIGHTS[0]), bench.micro_ops((0, 1))
+        bench.run([*loads, alu, Instruction(Opcode.FINISH)])
+
+    run(Bench())
+    with pytest.raises(DeviceError, match=words):
+        run(Bench(**{option: 0}))
 
 
 def test_a_load_of_what_a_store_may_be_writing_is_a_hazard():

@@ -84,7 +84,8 @@ KINDS: dict[str, _Readers] = {
     "vta": {
         **CPU_OPTIONS,
         "config": _text,
-        **dict.fromkeys(vta.DEFAULTS, partial(_count, 0, 30)),
+        **dict.fromkeys(vta.SIZES, partial(_count, 0, 30)),
+        **dict.fromkeys(vta.INSTRUCTIONS, _switch),
         "virtual-threads": partial(_count, 1, 2),
     },
 }

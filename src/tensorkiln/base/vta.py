@@ -10,7 +10,7 @@ from typing import Any
 from tensorkiln.base.errors import TargetError
 from tensorkiln.base.text import did_you_mean
 
-DEFAULTS = {
+SIZES = {
     "log-batch": 0,
     "log-block": 4,
     "log-uop-buff-size": 15,
@@ -18,7 +18,12 @@ DEFAULTS = {
     "log-wgt-buff-size": 18,
     "log-acc-buff-size": 17,
 }
+INSTRUCTIONS = {"acc8-load": 1, "alu-mul": 1, "wide-shift": 1}
+"""Whether it has what only some designs do. A `vta_config.json` need not say."""
+DEFAULTS = SIZES | INSTRUCTIONS
 """Each is an option of the target, and in capitals a key of `vta_config.json`."""
+MOST_NARROW_SHIFT = 15
+"""Without `wide-shift`, an amount is five bits with a sign."""
 _WIDTHS = {"LOG_INP_WIDTH": 3, "LOG_WGT_WIDTH": 3, "LOG_ACC_WIDTH": 5}
 
 DRAM_BYTES_PER_CYCLE = 8
@@ -50,13 +55,17 @@ class Vta:
     block: int
     buffer_bytes: tuple[int, ...]
     """By `Memory.buffer`."""
+    has_acc8_load: bool
+    has_alu_mul: bool
+    has_wide_shift: bool
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> Vta:
         """Raises `TargetError` for hardware that cannot be built."""
-        sizes = {name: 1 << options.get(name, default) for name, default in DEFAULTS.items()}
+        sizes = {name: 1 << options.get(name, default) for name, default in SIZES.items()}
         buffers = (sizes[f"log-{name}-buff-size"] for name in ("uop", "wgt", "inp", "acc"))
-        hardware = cls(sizes["log-batch"], sizes["log-block"], tuple(buffers))
+        has = (bool(options.get(name, default)) for name, default in INSTRUCTIONS.items())
+        hardware = cls(sizes["log-batch"], sizes["log-block"], tuple(buffers), *has)
         if flaw := hardware._flaw():
             raise TargetError(f"No VTA can be built like this: {flaw}.")
         return hardware
@@ -112,9 +121,9 @@ def options_in(config: Mapping[str, Any]) -> dict[str, Any]:
     keys = {name.upper().replace("-", "_"): name for name in DEFAULTS}
     known = [*keys, *_WIDTHS]
     for key in config:
-        if key.upper().startswith("LOG") and key not in known:
+        if key.upper().startswith(("LOG", "ACC8", "ALU", "WIDE")) and key not in known:
             raise ValueError(f"{key!r} is no parameter.{did_you_mean(key.upper(), known)}")
-    if missing := [key for key in known if key not in config]:
+    if missing := [key for key in known if key not in config and keys.get(key) not in INSTRUCTIONS]:
         raise ValueError(f"it lacks {', '.join(missing)}.")
     for key, wanted in _WIDTHS.items():
         if config[key] != wanted:
@@ -122,4 +131,4 @@ def options_in(config: Mapping[str, Any]) -> dict[str, Any]:
                 f"{key} is {config[key]!r} and must be {wanted}: inputs and weights are int8, and "
                 "accumulators int32."
             )
-    return {name: config[key] for key, name in keys.items()}
+    return {name: config[key] for key, name in keys.items() if key in config}

@@ -6,11 +6,13 @@ program copies whatever crosses between the two.
 
 from __future__ import annotations
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tensorkiln.base.dtypes import INT8, INT32
 from tensorkiln.base.errors import TargetError
 from tensorkiln.base.target import Target
 from tensorkiln.graph.ir import Graph, Node
@@ -21,7 +23,8 @@ from tensorkiln.offload.partition import NO_PATTERN, partition_for_device
 from tensorkiln.ops.host import KERNEL
 from tensorkiln.passes.fuse import fuse, outline
 from tensorkiln.passes.grouping import group_nodes
-from tensorkiln.strategy.vta.layers import OPERATORS, layer_of
+from tensorkiln.strategy.vta.layers import NO_MULTIPLY, OPERATORS, layer_of
+from tensorkiln.strategy.vta.substitutes import with_substitutes
 
 HOST_OPERATORS = {
     "top_k": "sorting",
@@ -58,6 +61,8 @@ def fuse_and_place(graph: Graph, target: Target, ranges: Ranges | None = None) -
     cache_bytes = target.cpu.l2_bytes * target.cores // 2
     if not target.has_device:
         return fuse(graph, cache_bytes)
+    if target.vta:
+        graph = with_substitutes(graph, target.vta)
     graph, placements = partition_for_device(graph, target.kind, _claims(graph, target, ranges))
     reasons = {(x.operator, x.nodes): x.declines[target.kind] for x in placements if x.declines}
     reasons = {node: reason for node, reason in reasons.items() if reason != NO_PATTERN}
@@ -78,7 +83,10 @@ def require_device_work(fused: Graph, target: Target) -> None:
         heavy = [node for node in kernels if Workload.of(node)[0].reference.heavy]
         reasons = dict.fromkeys(node.attributes["on_host"] for node in heavy or kernels)
         advice = " A float model needs calibration data." * (list(reasons) == [_FLOAT])
-        raise TargetError(f"No layer can run on {target.kind}: {'; '.join(reasons)}.{advice}")
+        message = f"No layer can run on {target.kind}: {'; '.join(reasons)}.{advice}"
+        if NO_MULTIPLY not in reasons:
+            raise TargetError(message)
+        warnings.warn(message, stacklevel=2)  # It suits VTA, so it compiles for every design.
 
 
 def _host_operator(members: Sequence[Node]) -> Mapping[str, Any]:
@@ -113,6 +121,14 @@ def _node_refusal(node: Node, target: Target) -> str | None:
         return _FLOAT
     if target.vta and node.op.name not in OPERATORS:
         return f"VTA has no {node.op.name}"
+    is_widening = node.op.name == "cast" and node.inputs[0].dtype is INT8
+    if (
+        is_widening
+        and node.outputs[0].dtype is INT32
+        and target.vta
+        and not target.vta.has_acc8_load
+    ):
+        return "this VTA cannot load int8 into its accumulators (-acc8-load=0)"
     return HOST_OPERATORS.get(node.op.name)
 
 

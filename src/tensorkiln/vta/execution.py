@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorkiln.base.dtypes import Array
 from tensorkiln.base.errors import DeviceError
-from tensorkiln.base.vta import DRAM_BYTES_PER_CYCLE, Memory, Vta
+from tensorkiln.base.vta import DRAM_BYTES_PER_CYCLE, MOST_NARROW_SHIFT, Memory, Vta
 from tensorkiln.vta.core import Core
 from tensorkiln.vta.dram import Dram
 from tensorkiln.vta.hazards import Hazards
@@ -40,6 +40,8 @@ class Execution:
         if i.memory_type not in _LOADED:
             raise DeviceError("nothing can be loaded into that memory")
         memory = Memory(i.memory_type)
+        if memory is Memory.ACC8 and not self._hardware.has_acc8_load:
+            raise DeviceError("this VTA cannot load int8 into its accumulators")
         tile = self._tile(i, memory.buffer)
         tile[...] = 0
         if not i.y_size:
@@ -82,6 +84,9 @@ class Execution:
             return 0
         if i.opcode == Opcode.ALU and i.alu_opcode > max(AluOp):
             raise DeviceError("the ALU has no such operation")
+        is_alu = i.opcode == Opcode.ALU and not i.reset
+        if is_alu and i.alu_opcode == AluOp.MUL and not self._hardware.has_alu_mul:
+            raise DeviceError("this VTA's ALU cannot multiply")
         factors = (
             (i.dst_factor_out, i.dst_factor_in),
             (i.src_factor_out, i.src_factor_in),
@@ -97,6 +102,10 @@ class Execution:
         for memory, entries in shared.items():
             self._check_inside(memory, entries[-1] + 1)
             self._hazards.touch(i.module, memory, entries)
+        if is_alu and i.alu_opcode == AluOp.SHR and not self._hardware.has_wide_shift:
+            amounts = np.asarray(i.imm if i.use_imm else self._core.buffers[Memory.ACC][src])
+            if amounts.max() > MOST_NARROW_SHIFT or amounts.min() < ~MOST_NARROW_SHIFT:
+                raise DeviceError(f"this VTA shifts by {~MOST_NARROW_SHIFT} to {MOST_NARROW_SHIFT}")
         self._core.compute(i)
         self._counters[f"{'reset' if i.reset else Opcode(i.opcode).name.lower()}_counter"] += cycles
         return cycles

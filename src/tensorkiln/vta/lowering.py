@@ -180,6 +180,8 @@ class _Lowering:
         if not isinstance(load, Load) or not (is_narrow or buffer is Memory.ACC):
             raise ScheduleError(f"the {buffer.name} buffer cannot load {store.value}")
         memory = Memory.ACC8 if buffer is Memory.ACC and is_narrow else buffer
+        if memory is Memory.ACC8 and not self._hardware.has_acc8_load:
+            raise ScheduleError("this VTA cannot load int8 into its accumulators")
         elements = _Element(store.tensor, store.indices), _element(load)
         kind = Instruction(Opcode.LOAD, memory_type=memory)
         yield self._step(nest, kind, elements, (buffer, None), inside)
@@ -217,6 +219,8 @@ class _Lowering:
         if not isinstance(value, Call) or value.op not in kinds.ALU_OPERATORS:
             raise ScheduleError(f"the ALU cannot compute {value}")
         op, (left, right) = value.op, value.operands
+        if op == "mul" and not self._hardware.has_alu_mul:
+            raise ScheduleError("this VTA's ALU cannot multiply")
         if op == "shl":
             is_negated = isinstance(right, Call) and right.op == "neg"
             op, right = "shr", right.operands[0] if is_negated else -right
@@ -230,6 +234,8 @@ class _Lowering:
         if isinstance(right, Const):
             kind.use_imm, kind.imm = 1, int(right.value)
         else:
+            # The Chisel design takes a shift's direction from this field, even when it is unused.
+            kind.imm = -(value.op == "shl")
             elements.append(self._compute(nest, right, steps, changed))
         steps.append(self._step(nest, kind, elements, [Memory.ACC] * len(elements)))
         return elements[0]

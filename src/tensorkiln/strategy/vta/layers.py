@@ -20,6 +20,7 @@ from tensorkiln.vta.kinds import ALU_OPERATORS
 
 PRODUCTS = ("integer_conv", "integer_matmul")
 OPERATORS = (*PRODUCTS, *ALU_OPERATORS, "cast")
+NO_MULTIPLY = "this VTA's ALU cannot multiply (-alu-mul=0), and the factor is not a power of two"
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,8 @@ def layer_of(workload: Workload, hardware: Vta) -> Layer | str:
     windows = tuple(zip(window.strides, _fixed(window.spans), strict=True))
     lanes = {batch: hardware.batch, channel: hardware.block}
     steps = [step for step in expression.steps if step.op.name in ALU_OPERATORS]
+    if not hardware.has_alu_mul and any(step.op.name == "mul" for step in steps):
+        return NO_MULTIPLY
     loaded = [x for x in expression.inputs if x not in heavy.operands[:2] and x.shape == shape]
     loaded += [x for x in heavy.operands[:1] if _readers(expression)[x] > 1]
     others = [x for step in steps for x in step.operands if _is_vector(expression, x, shape)]
