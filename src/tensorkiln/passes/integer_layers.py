@@ -14,7 +14,8 @@ import numpy as np
 from tensorkiln.base.dtypes import FLOAT32, INT8, INT32, UINT8
 from tensorkiln.graph.inference import infer
 from tensorkiln.graph.ir import Graph, Value
-from tensorkiln.graph.pattern import Pattern, anything, constant, op, scalar_of
+from tensorkiln.graph.operator import Kind
+from tensorkiln.graph.pattern import Pattern, anything, constant, matches, op, scalar_of
 from tensorkiln.ir.evaluate import evaluate
 from tensorkiln.ir.index import high
 from tensorkiln.passes.fold_scales import is_moderate
@@ -22,7 +23,11 @@ from tensorkiln.passes.rewrite import Rewriting, Rule, rewrite, rule
 
 RULES: list[Rule] = []
 _FOLDING: list[Rule] = []
-_MOST_TERMS = int(INT32.highest) // (255 * 255)
+_WIDEST_CODE = 255
+_MOST_TERMS = int(INT32.highest) // _WIDEST_CODE**2
+_EXACT_IN_FLOAT32 = 1 << 24
+_LONGEST_CHAIN = 24
+"""The most nodes between the two products of attention. Fusion would not join many more."""
 
 _CODES = op("dequantise", anything("x"), constant("scale"), constant("zero"))
 _WEIGHTS = op("dequantise", constant("w"), constant("w_scale"), constant("w_zero"))
@@ -141,6 +146,65 @@ def same_codes(
     same = (scalar_of(scale), scalar_of(zero)) == (scalar_of(new_scale), scalar_of(new_zero))
     is_exact = x.dtype in (INT8, UINT8) and scale.dtype is FLOAT32 and _is_per_tensor(scale, zero)
     return x if same and is_exact and 1e-30 < (scalar_of(scale) or 0) < 1e30 else None
+
+
+_OPERANDS = [anything(name) for name in ("x", "w", "zero", "w_zero")]
+_INTEGER_SUMS = op("cast", op("integer_matmul", *_OPERANDS))
+_SOFTMAX = op("softmax", anything())
+_ATTENTION_WEIGHTS = op(
+    "quantise", _SOFTMAX | _SOFTMAX * constant("steps"), constant("scale"), constant("zero")
+).named("x")
+
+
+@rule(
+    RULES,
+    op("cast", op("integer_matmul", _ATTENTION_WEIGHTS, *_OPERANDS[1:])),
+)
+def attention_in_floats(
+    b: Rewriting,
+    result: Value,
+    x: Value,
+    w: Value,
+    zero: Value,
+    w_zero: Value,
+    scale: Value,
+    steps: Value | None = None,
+) -> Value | None:
+    """Attention is one kernel only in floats, which hold its sums of codes exactly."""
+    step, factor = scalar_of(scale), scalar_of(steps) if steps else 1
+    if not step or factor is None or result.dtype is not FLOAT32 or w.data is not None:
+        return None
+    # The weights of a row sum to 1, and rounding at most doubles each.
+    if not 2 * abs(factor / step) * _WIDEST_CODE < _EXACT_IN_FLOAT32:
+        return None
+    weights = _from_float_scores(b, x, _LONGEST_CHAIN)
+    return weights and _float_sums(b, result, weights, w, zero, w_zero)
+
+
+def _from_float_scores(b: Rewriting, value: Value, reach: int) -> Value | None:
+    """Computes `value` again, with the integer product that it alone comes from in floats."""
+    node = value.node
+    if node is None or reach == 0 or b.is_shared(value):
+        return None
+    for found in matches(_INTEGER_SUMS, value):
+        is_exact = high(found["x"].shape[-1]) * _WIDEST_CODE**2 < _EXACT_IN_FLOAT32
+        return _float_sums(b, value, **found) if is_exact and value.dtype is FLOAT32 else None
+    is_last_axis = node.attributes.get("axes") == (value.rank - 1,)
+    if node.op.kind is Kind.ELEMENTWISE or (node.op.name == "softmax" and is_last_axis):
+        for position, operand in enumerate(node.inputs):
+            if operand.shape == value.shape and (new := _from_float_scores(b, operand, reach - 1)):
+                b.absorb(node)
+                operands = (*node.inputs[:position], new, *node.inputs[position + 1 :])
+                return b.apply(node.op, *operands, **node.attributes)
+    return None
+
+
+def _float_sums(b: Rewriting, sums: Value, x: Value, w: Value, zero: Value, w_zero: Value) -> Value:
+    assert sums.node
+    b.absorb(sums.node)
+    one = b.constant(1, FLOAT32)
+    centred = (b.apply("dequantise", q, one, offset) for q, offset in ((x, zero), (w, w_zero)))
+    return b.apply("matmul", *centred)
 
 
 _CONSTANT: Pattern = op("dequantise", constant(), constant(), constant())
