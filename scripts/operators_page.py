@@ -10,6 +10,7 @@ from onnx import TensorProto, defs
 from tensorkiln import specialising
 from tensorkiln.frontend import limits
 from tensorkiln.frontend.legacy_schemas import LEGACY_OPERATORS
+from tensorkiln.frontend.microsoft_schemas import BLOCKED_DOMAIN, SIGNATURES
 from tensorkiln.frontend.registry import find_converter
 from tensorkiln.frontend.schemas import NEWEST_OPSET, find_schema
 from tensorkiln.frontend.tensors import ONNX_CODES, onnx_type_name
@@ -87,10 +88,30 @@ def page() -> str:
             "any others. A model's own functions are expanded in the same way."
         ),
         _paragraph(", ".join(found[EXPANDED])),
+        f"## ONNX Runtime's own ({sum(map(len, SIGNATURES.values()))})",
+        _paragraph(
+            "Its optimisers and quantisers write these. Each is taken apart into the standard "
+            "operators that it stands for, so it reaches the same kernels as they would."
+        ),
+        *(
+            _paragraph(f"In `{domain}`: {', '.join(f'`{name}`' for name in sorted(names))}.")
+            for domain, names in SIGNATURES.items()
+        ),
+        _paragraph(
+            "These options are refused by name: `do_rotary`, `rotary_embedding_dim`, "
+            "`past_present_share_buffer`, `past_sequence_length`, `cache_indirection` and a mask "
+            "of rank 4 in attention, and `gate_weight` in `GatedAdd`."
+        ),
+        _paragraph(
+            f"A file with `{BLOCKED_DOMAIN}` operators was saved above `ORT_ENABLE_EXTENDED`, and "
+            "has its weights in blocks whose size it does not record: 8 channels on x86-64 without "
+            "AVX-512, and otherwise 16. Like ONNX Runtime, Tensorkiln assumes the size of the "
+            "machine that reads the file. It warns that it does, and refuses a file whose shapes "
+            "contradict that size. The package that it compiles has no such tie to the machine."
+        ),
         f"## Refused ({len(found[REFUSED])})",
         _paragraph(", ".join(found[REFUSED])),
-        "So is any of another domain, unless the model defines it or [numbers.md](numbers.md) "
-        "lists it.",
+        "So is any other that this page does not list, unless the model defines it.",
         "## Element types",
         _paragraph(f"Offered, where an operator's schema allows them: {_type_names(offered)}."),
         _paragraph(f"Refused: {_type_names(others)}."),

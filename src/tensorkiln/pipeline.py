@@ -29,6 +29,7 @@ from tensorkiln.graph.printer import format_graph
 from tensorkiln.graph.verifier import verify
 from tensorkiln.offload.partition import Placement, partition
 from tensorkiln.offload.registry import backends_of
+from tensorkiln.passes.channel_orders import channel_orders
 from tensorkiln.passes.fold_scales import fold_scales
 from tensorkiln.passes.index_limits import index_limits
 from tensorkiln.passes.integer_layers import integer_layers
@@ -47,6 +48,7 @@ Progress = Callable[[str, int, int], None]
 """Is told a stage, and how many of how many of its parts are done."""
 
 PASSES: tuple[Callable[[Graph], Graph], ...] = (
+    channel_orders,
     simplify,
     recognise,
     integer_layers,

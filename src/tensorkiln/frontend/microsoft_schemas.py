@@ -1,78 +1,236 @@
-"""Schemas for the operators that ONNX Runtime's quantiser and optimiser write into models."""
+"""Schemas for the operators that ONNX Runtime's quantisers and optimisers write into models."""
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias
+from collections.abc import Mapping
+from typing import TypeAlias
 
 from onnx import defs, helper
 
 DOMAIN = "com.microsoft"
+BLOCKED_DOMAIN = "com.microsoft.nchwc"
 
+_FLOATS, _BYTES = ("float", "double", "float16", "bfloat16"), ("uint8", "int8")
+_CODES = (*_BYTES, "uint16", "int16", "uint4", "int4")
 _TYPES = {
-    "T": ("float", "double", "float16", "bfloat16"),
+    "T": _FLOATS,
+    "M": _FLOATS,
     "F": ("float",),
-    "A": ("uint8", "int8"),
-    "B": ("uint8", "int8"),
-    "C": ("uint8", "int8"),
+    "A": _BYTES,
+    "B": _BYTES,
+    "C": _BYTES,
     "I": ("int32",),
-    "Y": ("float", "uint8", "int8"),
+    "L": ("bool",),
+    "Y": ("float", *_BYTES),
+    "Q": _CODES,
+    "D": (*_CODES, "int32"),
 }
-_Signature: TypeAlias = tuple[str, str, dict[str, Any]]
-_BINARY: _Signature = (
-    "A:A A_scale:F A_zero:A? B:A B_scale:F B_zero:A? C_scale:F C_zero:A?",
-    "C:A",
-    {},
+
+_Type = defs.OpSchema.AttrType
+_Attributes: TypeAlias = Mapping[str, int | float | str | defs.OpSchema.AttrType]
+_Signature: TypeAlias = tuple[str, str, _Attributes]
+"""The inputs, the outputs and the attributes.
+
+A parameter is `name:type`, then `?` if it is optional or `*` if it repeats. An attribute has its
+default, or else its type. `!` after its name makes it required.
+"""
+
+_WINDOW: _Attributes = {"auto_pad": "NOTSET", "pads": _Type.INTS, "strides": _Type.INTS}
+_POOL: _Attributes = {**_WINDOW, "kernel_shape!": _Type.INTS, "ceil_mode": 0}
+_DILATED_POOL: _Attributes = {**_POOL, "dilations": _Type.INTS}
+_CONV: _Attributes = {**_WINDOW, "kernel_shape": _Type.INTS, "dilations": _Type.INTS, "group": 1}
+_FUSED_CONV: _Signature = (
+    "X:T W:T B:T? Z:T?",
+    "Y:T",
+    {**_CONV, "activation": _Type.STRING, "activation_params": _Type.FLOATS},
 )
-_SIGNATURES: dict[str, _Signature] = {
-    "Gelu": ("X:T", "Y:T", {}),
+_PRODUCT: _Attributes = {"alpha": 1.0, "transA": 0, "transB": 0}
+_BATCHED_PRODUCT: _Attributes = {**_PRODUCT, "transBatchA": 0, "transBatchB": 0}
+_HEADS: _Attributes = {
+    "num_heads!": _Type.INT,
+    "scale": 0.0,
+    "mask_filter_value": -10000.0,
+    "unidirectional": 0,
+}
+_SELF_ATTENTION: _Attributes = {**_HEADS, "do_rotary": 0, "past_present_share_buffer": 0}
+_SKIP_RESULTS = "output:T mean:F? inv_std_var:F? input_skip_bias_sum:T?"
+_GROUPS: _Attributes = {
+    "activation!": _Type.INT,
+    "groups!": _Type.INT,
+    "channels_last": 1,
+    "epsilon": 1e-5,
+}
+_UNARY = "X:A X_scale:F X_zero_point:A? Y_scale:F Y_zero_point:A?"
+_BINARY = "A:A A_scale:F A_zero_point:A? B:A B_scale:F B_zero_point:A? C_scale:F C_zero_point:A?"
+
+_FLOAT_OPERATORS: dict[str, _Signature] = {
+    "Attention": (
+        "input:T weights:T bias:T? mask_index:I? past:T? attention_bias:T? past_sequence_length:I?",
+        "output:T present:T?",
+        {**_SELF_ATTENTION, "qkv_hidden_sizes": _Type.INTS, "rotary_embedding_dim": 0},
+    ),
+    "BiasAdd": ("X:T bias:T skip:T", "Y:T", {}),
     "BiasGelu": ("A:T B:T", "C:T", {}),
+    "BiasSoftmax": ("data:T bias:T", "output:T", {"axis": 1, "is_inner_broadcast!": _Type.INT}),
+    "BiasSplitGelu": ("X:T bias:T", "Y:T", {}),
+    "EmbedLayerNormalization": (
+        "input_ids:I segment_ids:I? word_embedding:T position_embedding:T segment_embedding:T? "
+        "gamma:T beta:T mask:I? position_ids:I?",
+        "output:T mask_index:I? embedding_sum:T?",
+        {"epsilon": 1e-12, "mask_index_type": 1},
+    ),
     "FastGelu": ("X:T bias:T?", "Y:T", {}),
+    "FusedConv": _FUSED_CONV,
+    "FusedGemm": (
+        "A:T B:T C:T?",
+        "Y:T",
+        {
+            **_PRODUCT,
+            "beta": 1.0,
+            "activation": _Type.STRING,
+            **{f"activation_{name}": _Type.FLOAT for name in ("alpha", "beta", "gamma")},
+        },
+    ),
+    "FusedMatMul": ("A:T B:T", "Y:T", _BATCHED_PRODUCT),
+    "GatedAdd": ("X:T Y:T gate:T gate_weight:T?", "output:T", {}),
+    "Gelu": ("X:T", "Y:T", {}),
+    "GemmFastGelu": ("X:T W:T bias:T?", "Y:T", {}),
+    "GroupNorm": ("X:T gamma:M beta:M", "Y:T", _GROUPS),
+    "MultiHeadAttention": (
+        "query:T key:T? value:T? bias:T? key_padding_mask:I? attention_bias:T? past_key:T? "
+        "past_value:T? past_sequence_length:I? cache_indirection:I?",
+        "output:T present_key:T? present_value:T? qk:T?",
+        _HEADS,
+    ),
+    "NhwcConv": ("X:T W:T B:T?", "Y:T", _CONV),
+    "NhwcFusedConv": _FUSED_CONV,
     "QuickGelu": ("X:T", "Y:T", {"alpha": 1.702}),
+    "ScaledSiLU": ("X:T scale:M?", "Y:T", {"alpha": 1.0}),
+    "SkipGroupNorm": ("X:T gamma:M beta:M skip:T bias:T?", "Y:T S:T?", _GROUPS),
     "SkipLayerNormalization": (
         "input:T skip:T gamma:T beta:T? bias:T?",
-        "output:T mean:F? inv_std_var:F? sum:T?",
+        _SKIP_RESULTS,
         {"epsilon": 1e-12},
     ),
-    "QLinearAdd": _BINARY,
-    "QLinearMul": _BINARY,
-    "QLinearGlobalAveragePool": (
-        "X:A x_scale:F x_zero:A y_scale:F y_zero:A",
-        "Y:A",
-        {"channels_last": 0},
+    "SkipSimplifiedLayerNormalization": (
+        "input:T skip:T gamma:T bias:T?",
+        _SKIP_RESULTS,
+        {"epsilon": 1e-12},
+    ),
+    "TransposeMatMul": ("A:T B:T", "Y:T", _PRODUCT),
+}
+_QUANTISED_OPERATORS: dict[str, _Signature] = {
+    "DequantizeLinear": ("x:D x_scale:T x_zero_point:D?", "y:T", {"axis": 1}),
+    "DynamicQuantizeLSTM": (
+        "X:F W:B R:B B:F? sequence_lens:I? initial_h:F? initial_c:F? P:F? "
+        "W_scale:F W_zero_point:B R_scale:F R_zero_point:B",
+        "Y:F? Y_h:F? Y_c:F?",
+        {
+            "activations": _Type.STRINGS,
+            "activation_alpha": _Type.FLOATS,
+            "activation_beta": _Type.FLOATS,
+            "clip": _Type.FLOAT,
+            "direction": "forward",
+            "hidden_size": _Type.INT,
+            "input_forget": 0,
+        },
+    ),
+    "DynamicQuantizeMatMul": ("A:F B:B b_scale:F b_zero_point:B? bias:F?", "Y:F", {}),
+    "MatMulIntegerToFloat": (
+        "A:A B:B a_scale:T b_scale:T a_zero_point:A? b_zero_point:B? bias:T?",
+        "Y:T",
+        {},
+    ),
+    "NhwcMaxPool": ("x:A", "y:A", _DILATED_POOL),
+    "QAttention": (
+        "input:A weight:B bias:T input_scale:T weight_scale:T mask_index:I? input_zero_point:A? "
+        "weight_zero_point:B? past:T?",
+        "output:T present:T?",
+        _SELF_ATTENTION,
+    ),
+    "QEmbedLayerNormalization": (
+        "input_ids:I segment_ids:I? word_embedding:B position_embedding:B segment_embedding:B? "
+        "gamma:B beta:B mask:I? word_embedding_scale:F position_embedding_scale:F "
+        "segment_embedding_scale:F? gamma_scale:F beta_scale:F word_embedding_zero_point:B "
+        "position_embedding_zero_point:B segment_embedding_zero_point:B? gamma_zero_point:B "
+        "beta_zero_point:B",
+        "layernorm_out:F mask_index_out:I",
+        {"epsilon": 1e-12},
     ),
     "QGemm": (
-        "A:A a_scale:F a_zero:A B:B b_scale:F b_zero:B C:I? y_scale:F? y_zero:C?",
+        "A:A a_scale:F a_zero_point:A B:B b_scale:F b_zero_point:B C:I? y_scale:F? y_zero_point:C?",
         "Y:Y",
-        {"alpha": 1.0, "transA": 0, "transB": 0},
+        _PRODUCT,
     ),
-    "DynamicQuantizeMatMul": ("A:F B:B b_scale:F b_zero:B? bias:F?", "Y:F", {}),
-    "MatMulIntegerToFloat": ("A:A B:B a_scale:F b_scale:F a_zero:A? b_zero:B? bias:F?", "Y:F", {}),
+    "QLinearAdd": (_BINARY, "C:A", {}),
+    "QLinearAveragePool": (_UNARY, "Y:A", {**_POOL, "count_include_pad": 0, "channels_last": 0}),
+    "QLinearConcat": ("Y_scale:F Y_zero_point:A inputs:Y*", "Y:A", {"axis!": _Type.INT}),
+    "QLinearConv": (
+        "x:A x_scale:F x_zero_point:A w:B w_scale:F w_zero_point:B y_scale:F y_zero_point:C B:I?",
+        "y:C",
+        {**_CONV, "channels_last": 0},
+    ),
+    "QLinearGlobalAveragePool": (_UNARY, "Y:A", {"channels_last": 0}),
+    "QLinearLeakyRelu": (_UNARY, "Y:A", {"alpha": 0.01}),
+    "QLinearMul": (_BINARY, "C:A", {}),
+    "QLinearReduceMean": (_UNARY, "Y:A", {"axes!": _Type.INTS, "keepdims!": _Type.INT}),
+    "QLinearSigmoid": (_UNARY, "Y:A", {}),
+    "QLinearSoftmax": (_UNARY, "Y:A", {"axis": -1, "opset!": _Type.INT}),
+    "QLinearWhere": (
+        "condition:L X:A x_scale:F x_zero_point:A Y:A y_scale:F y_zero_point:A "
+        "z_scale:F z_zero_point:A",
+        "Z:A",
+        {},
+    ),
+    "QuantizeLinear": ("x:T y_scale:T y_zero_point:Q?", "y:Q", {"axis": 1}),
 }
-"""Inputs and outputs as `name:type`, with `?` if optional, and the attributes' defaults."""
+_BLOCKED_OPERATORS: dict[str, _Signature] = {
+    "AveragePool": ("X:F", "Y:F", {**_DILATED_POOL, "count_include_pad": 0}),
+    "Conv": ("X:F W:F B:F? Sum:F?", "Y:F", _FUSED_CONV[2]),
+    "GlobalAveragePool": ("X:F", "Y:F", {}),
+    "GlobalMaxPool": ("X:F", "Y:F", {}),
+    "MaxPool": ("X:F", "Y:F", {**_DILATED_POOL, "storage_order": 0}),
+    "ReorderInput": ("X:F", "Y:F", {"channels_last": 0}),
+    "ReorderOutput": ("X:F", "Y:F", {"channels!": _Type.INT, "channels_last": 0}),
+    "Upsample": (
+        "X:F",
+        "Y:F",
+        {"scales!": _Type.INTS, "mode": "nearest", "coordinate_transformation_mode": "asymmetric"},
+    ),
+}
+SIGNATURES = {DOMAIN: _FLOAT_OPERATORS | _QUANTISED_OPERATORS, BLOCKED_DOMAIN: _BLOCKED_OPERATORS}
+"""By domain, then by operator."""
 
 
-def microsoft_schema(op_type: str) -> defs.OpSchema | None:
-    if op_type not in _SIGNATURES:
+def microsoft_schema(domain: str, op_type: str) -> defs.OpSchema | None:
+    if op_type not in SIGNATURES[domain]:
         return None
-    inputs, outputs, defaults = _SIGNATURES[op_type]
+    inputs, outputs, attributes = SIGNATURES[domain][op_type]
     return defs.OpSchema(
         op_type,
-        DOMAIN,
+        domain,
         1,
         inputs=list(map(_parameter, inputs.split())),
         outputs=list(map(_parameter, outputs.split())),
         type_constraints=[
             (name, [f"tensor({each})" for each in types], "") for name, types in _TYPES.items()
         ],
-        attributes=[
-            defs.OpSchema.Attribute(name, helper.make_attribute(name, value))
-            for name, value in defaults.items()
-        ],
+        attributes=[_attribute(name, given) for name, given in attributes.items()],
     )
 
 
 def _parameter(text: str) -> defs.OpSchema.FormalParameter:
     options = defs.OpSchema.FormalParameterOption
-    name, variable = text.removesuffix("?").split(":")
-    option = options.Optional if text.endswith("?") else options.Single
-    return defs.OpSchema.FormalParameter(name, variable, param_option=option)
+    name, variable = text.rstrip("?*").split(":")
+    option = {"?": options.Optional, "*": options.Variadic}.get(text[-1], options.Single)
+    return defs.OpSchema.FormalParameter(
+        name, variable, param_option=option, is_homogeneous=option != options.Variadic
+    )
+
+
+def _attribute(
+    name: str, given: int | float | str | defs.OpSchema.AttrType
+) -> defs.OpSchema.Attribute:
+    if isinstance(given, _Type):
+        return defs.OpSchema.Attribute(name.rstrip("!"), given, required=name.endswith("!"))
+    return defs.OpSchema.Attribute(name, helper.make_attribute(name, given))

@@ -174,8 +174,8 @@ def _type_proto(value: Value | None) -> TypeProto:
 def find_schema(domain: str, op_type: str, opset: int) -> Schema | None:
     if not 0 < opset < 1 << 31:
         return None
-    if domain == microsoft_schemas.DOMAIN:
-        declared = microsoft_schemas.microsoft_schema(op_type)
+    if domain in microsoft_schemas.SIGNATURES:
+        declared = microsoft_schemas.microsoft_schema(domain, op_type)
         return Schema(declared) if declared else None
     if (domain, op_type) == ("", "Constant"):  # ONNX Runtime reads all its forms in any opset.
         opset = NEWEST_OPSET

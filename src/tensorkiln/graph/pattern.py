@@ -21,6 +21,7 @@ class Pattern:
     name: str | None = None
     """Where the match keeps the value. A name that is used twice matches one value."""
     accepts: Callable[[Value], bool] | None = None
+    ignores_operands: bool = False
 
     def __add__(self, other: Pattern) -> Pattern:
         return op("add", self, other)
@@ -72,6 +73,11 @@ def op(names: str, *operands: Pattern) -> Pattern:
     return Pattern(tuple(names.split()), operands)
 
 
+def result_of(*names: str) -> Pattern:
+    """Matches any of these operators, whatever its operands are and however many."""
+    return Pattern(names, ignores_operands=True)
+
+
 def matches(pattern: Pattern, value: Value, found: Match | None = None) -> Iterator[Match]:
     """Each way in which `value` has this form."""
     found = found or {}
@@ -86,6 +92,9 @@ def matches(pattern: Pattern, value: Value, found: Match | None = None) -> Itera
             yield from matches(alternative, value, found)
     elif not pattern.operators:
         yield found
+    elif pattern.ignores_operands:
+        if value.producer(*pattern.operators):
+            yield found
     elif (node := value.producer(*pattern.operators)) and len(node.inputs) == len(pattern.operands):
         yield from _match_all(pattern.operands, node.inputs, found)
         if node.op.commutative:

@@ -19,7 +19,7 @@ from tensorkiln.ir.scalar_ops import working_type
 _HEADS_FIRST = (0, 2, 1, 3)
 
 
-def _by_head(b: OnnxBuilder, x: Value, what: str, heads: int | None) -> Value:
+def by_head(b: OnnxBuilder, x: Value, what: str, heads: int | None) -> Value:
     """As (batch, head, position, feature)."""
     if x.rank == 4:
         if heads is not None:
@@ -30,6 +30,21 @@ def _by_head(b: OnnxBuilder, x: Value, what: str, heads: int | None) -> Value:
     batch, length, hidden = x.shape
     b.require(equal(hidden % heads, 0, f"{what} has ", hidden, f" features for {heads} heads"))
     return b.transpose(b.reshape(x, (batch, length, heads, hidden // heads)), _HEADS_FIRST)
+
+
+def heads_joined(b: OnnxBuilder, x: Value) -> Value:
+    batch, heads, length, features = x.shape
+    return b.reshape(b.transpose(x, _HEADS_FIRST), (batch, length, heads * features))
+
+
+def scaled_scores(b: OnnxBuilder, queries: Value, keys: Value, scale: float | None) -> Value:
+    """The scale defaults to the inverse root of the head size."""
+    if scale is None:
+        features = b.cast(b.sizes(queries.shape[3:], ()), FLOAT64)
+        factor = b.cast(b.apply("div", 1, b.apply("sqrt", features)), queries.dtype)
+    else:
+        factor = b.constant(scale, queries.dtype)
+    return b.apply("mul", b.apply("matmul", queries, b.transpose(keys, (0, 1, 3, 2))), factor)
 
 
 def _for_each_query_head(b: OnnxBuilder, x: Value, what: str, queries: Value) -> Value:
@@ -108,20 +123,14 @@ def _attention(
         raise ModelError("Q, K and V must all have rank 3, or all rank 4")
     if (past_k is None) != (past_v is None) or (past_k and lengths):
         raise ModelError("past_key and past_value go together, and without nonpad_kv_seqlen")
-    queries = _by_head(b, q, "Q", q_num_heads)
-    k, v = _by_head(b, k, "K", kv_num_heads), _by_head(b, v, "V", kv_num_heads)
+    queries = by_head(b, q, "Q", q_num_heads)
+    k, v = by_head(b, k, "K", kv_num_heads), by_head(b, v, "V", kv_num_heads)
     if past_k and past_v:
         expect_rank(past_k, "past_key", 4)
         expect_rank(past_v, "past_value", 4)
         k, v = b.apply("concat", past_k, k, axis=2), b.apply("concat", past_v, v, axis=2)
 
-    keys = b.transpose(_for_each_query_head(b, k, "K", queries), (0, 1, 3, 2))
-    if scale is None:
-        features = b.cast(b.sizes(queries.shape[3:], ()), FLOAT64)
-        factor = b.cast(b.apply("div", 1, b.apply("sqrt", features)), q.dtype)
-    else:
-        factor = b.constant(scale, q.dtype)
-    scores = capped = b.apply("mul", b.apply("matmul", queries, keys), factor)
+    scores = capped = scaled_scores(b, queries, _for_each_query_head(b, k, "K", queries), scale)
     if softcap > 0:
         capped = b.scaled(b.apply("tanh", b.apply("div", scores, softcap)), softcap)
 
@@ -139,7 +148,7 @@ def _attention(
 
     y = b.apply("matmul", weights, b.cast(_for_each_query_head(b, v, "V", queries), q.dtype))
     if q.rank == 3:
-        y = b.reshape(b.transpose(y, _HEADS_FIRST), (*q.shape[:2], y.shape[1] * y.shape[3]))
+        y = heads_joined(b, y)
     return [y, k, v, (scores, capped, logits, weights)[qk_matmul_output_mode]]
 
 

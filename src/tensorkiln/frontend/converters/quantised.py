@@ -28,6 +28,11 @@ def _per_axis(b: OnnxBuilder, parameter: Value, what: str, x: Value, axis: int) 
     if parameter.size == 1 and parameter.rank <= 1:
         return b.reshape(parameter, ())
     expect_rank(parameter, what, 1)
+    # An open length may turn out to be 1, and then the axis does not have to exist.
+    if not isinstance(parameter.size, int) and not -x.rank <= axis < x.rank:
+        misfit = f"axis {axis} is out of range for rank {x.rank}, and {what} has "
+        b.require(equal(parameter.size, 1, misfit, parameter.size, " elements"))
+        return b.reshape(parameter, ())
     axis = axis_of(axis, x.rank)
     return b.fitted(
         b.reshape(parameter, (parameter.size, *[1] * (x.rank - 1 - axis))), x.shape, what
@@ -156,6 +161,32 @@ def matmul_integer(
     x_zero = _per_line(b, _or_zero(b, x_zero, x.dtype), "A's zero point", left, -1)
     y_zero = _per_line(b, _or_zero(b, y_zero, y.dtype), "B's zero point", right, -2)
     return without_added_axes(b, b.apply("integer_matmul", left, right, x_zero, y_zero), x, y)
+
+
+def rescaled(b: OnnxBuilder, sums: Value, x_scale: Value, w_scale: Value) -> Value:
+    """Gives sums of products of codes their real values."""
+    factor = b.fitted(b.apply("mul", x_scale, w_scale), sums.shape, "the scales")
+    return b.apply("mul", b.cast(sums, factor.dtype), factor)
+
+
+def integer_product_as_float(
+    b: OnnxBuilder,
+    x: Value,
+    w: Value,
+    x_scale: Value,
+    w_scale: Value,
+    x_zero: Value | None,
+    w_zero: Value | None,
+) -> Value:
+    return rescaled(b, matmul_integer(b, x, w, x_zero, w_zero), x_scale, w_scale)
+
+
+def dynamic_product(
+    b: OnnxBuilder, x: Value, w: Value, w_scale: Value, w_zero: Value | None
+) -> Value:
+    """Multiplies floats by quantised weights, having quantised them over their own range."""
+    codes, x_scale, x_zero = dynamic_quantize_linear(b, x)
+    return integer_product_as_float(b, codes, w, x_scale, w_scale, x_zero, w_zero)
 
 
 def requantised(

@@ -15,6 +15,7 @@ from tensorkiln.frontend.builder import OnnxBuilder
 from tensorkiln.frontend.checks import expect_length, expect_one_of, expect_rank
 from tensorkiln.frontend.control import Iteration, add_loop, single
 from tensorkiln.frontend.converters import activation
+from tensorkiln.frontend.converters.quantised import dynamic_product
 from tensorkiln.frontend.converters.scan_loop import flipped, slice_at
 from tensorkiln.frontend.registry import converter
 from tensorkiln.graph.ir import Value
@@ -63,6 +64,23 @@ def _activations(
 
 
 @dataclass(frozen=True)
+class _Weights:
+    """W or R of one direction, transposed."""
+
+    matrix: Value
+    quantisation: Sequence[Value] = ()
+    """If it holds codes: their scale and zero point, each one number or one for each column."""
+
+    def mapped(self, function: Callable[[Value], Value]) -> _Weights:
+        return _Weights(function(self.matrix), list(map(function, self.quantisation)))
+
+    def times(self, b: OnnxBuilder, x: Value) -> Value:
+        if self.quantisation:
+            return dynamic_product(b, x, self.matrix, *self.quantisation)
+        return b.apply("matmul", x, self.matrix)
+
+
+@dataclass(frozen=True)
 class _Cell:
     """What one step of one direction works with. Its values belong to the step's builder."""
 
@@ -70,8 +88,7 @@ class _Cell:
     hidden: Index
     projected: Value
     """This step's input times W, plus the biases: [batch, gates * hidden]."""
-    recurrent: Value
-    """R, transposed."""
+    recurrent: _Weights
     extra: Value | None
     """LSTM's peepholes, or the part of GRU's bias that the reset gate scales."""
     functions: Sequence[_Activation]
@@ -82,7 +99,8 @@ class _Cell:
 
     def summed(self, state: Value, first: int, count: int) -> Value:
         """Some gates before their activations."""
-        product = self.b.apply("matmul", state, self.gates(self.recurrent, first, count))
+        weights = self.recurrent.mapped(lambda x: self.gates(x, first, count) if x.rank else x)
+        product = weights.times(self.b, state)
         return self.b.apply("add", product, self.gates(self.projected, first, count))
 
     def activated(self, function: int, x: Value) -> Value:
@@ -98,7 +116,7 @@ def _rnn_step(cell: _Cell, h: Value) -> list[Value]:
 def _gru_step(cell: _Cell, h: Value, *, linear_before_reset: bool) -> list[Value]:
     b = cell.b
     if linear_before_reset:
-        product = b.apply("matmul", h, cell.recurrent)
+        product = cell.recurrent.times(b, h)
         update, reset = (
             cell.activated(0, b.apply("add", cell.gates(product, n), cell.gates(cell.projected, n)))
             for n in range(2)
@@ -173,7 +191,9 @@ def _recur(
     direction: str,
     hidden_size: int | None,
     layout: int,
+    quantisation: Sequence[Sequence[Value]] = ((), ()),
 ) -> list[Value]:
+    """`quantisation` has the scales and zero points of W and of R, by direction."""
     expect_one_of(direction, "direction", "forward", "reverse", "bidirectional")
     expect_one_of(layout, "layout", 0, 1)
     if clip is not None and not clip > 0:
@@ -194,6 +214,10 @@ def _recur(
     hidden = r.shape[2] if hidden_size is None else hidden_size
     columns = kind.gates * hidden
     w, r = _fitted(b, w, "W", ways, columns, width), _fitted(b, r, "R", ways, columns, hidden)
+    for name, parameters in zip("WR", quantisation, strict=True):
+        for given in parameters:
+            shape = (ways, columns) if given.rank > 1 else (ways,)
+            _expect_shape(b, given, f"a scale or zero point of {name}", *shape)
     bias = bias and _fitted(b, bias, "B", ways, 2 * columns)
     peepholes = peepholes and _fitted(b, peepholes, "P", ways, 3 * hidden)
     lengths = lengths and b.reshape(_fitted(b, lengths, "sequence_lens", batch), (batch, 1))
@@ -206,8 +230,11 @@ def _recur(
 
     def run(way: int) -> list[Value]:
         """Y and the last states of one direction, each with an axis for the directions."""
-        weights, recurrent = (b.transpose(slice_at(b, m, 0, way), (1, 0)) for m in (w, r))
-        projected = b.apply("matmul", b.reshape(x, (steps * batch, width)), weights)
+        weights, recurrent = (
+            _Weights(b.transpose(m, (0, 2, 1)), own).mapped(lambda x: slice_at(b, x, 0, way))
+            for m, own in zip((w, r), quantisation, strict=True)
+        )
+        projected = weights.times(b, b.reshape(x, (steps * batch, width)))
         extra = peepholes and slice_at(b, peepholes, 0, way)
         if bias:
             summed, extra = _biases(b, kind, slice_at(b, bias, 0, way), hidden, extra)
@@ -219,7 +246,7 @@ def _recur(
             row = slice_at(inner, inner.capture(projected), 0, time)
             own, more = functions[way * each :], extra and inner.capture(extra)
             new = kind.step(
-                _Cell(inner, hidden, row, inner.capture(recurrent), more, own, clip), *old
+                _Cell(inner, hidden, row, recurrent.mapped(inner.capture), more, own, clip), *old
             )
             if lengths:
                 live = inner.apply("lt", time, inner.capture(lengths))
@@ -334,12 +361,13 @@ def lstm(
     clip: float | None = None,
     hidden_size: int | None = None,
     layout: int = 0,
+    quantisation: Sequence[Sequence[Value]] = ((), ()),
 ) -> list[Value]:
     kind = _Kind(
         4, ("Sigmoid", "Tanh", "Tanh"), partial(_lstm_step, input_forget=bool(input_forget))
     )
     return _recur(
-        b, kind, x, w, r, bias, lengths, [h, c], peepholes,
+        b, kind, x, w, r, bias, lengths, [h, c], peepholes, quantisation=quantisation,
         activations=activations, alphas=activation_alpha, betas=activation_beta,
         clip=clip, direction=direction, hidden_size=hidden_size, layout=layout,
     )  # fmt: skip

@@ -142,7 +142,7 @@ def pooled(b: OnnxBuilder, op: str, x: Value, window: Window) -> Value:
     return b.apply("pool", x, op=op, **vars(window))
 
 
-def _pool_windows(
+def pool_windows(
     b: OnnxBuilder,
     x: Value,
     size: Sequence[int],
@@ -174,7 +174,7 @@ def max_pool(
     storage_order: int = 0,
 ) -> list[Value]:
     expect_one_of(storage_order, "storage_order", 0, 1)
-    _, window = _pool_windows(b, x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    _, window = pool_windows(b, x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
     results = [pooled(b, "max", x, window)]
     if any(b.wanted_results[1:]):
         results.append(b.apply("pool_argmax", x, column_major=bool(storage_order), **vars(window)))
@@ -194,8 +194,8 @@ def average_pool_7(
     ceil_mode: int = 0,
 ) -> Value:
     """In these opsets, ONNX Runtime counts as padding what a window larger than the input adds."""
-    stated, window = _pool_windows(b, x, kernel_shape, auto_pad, pads, strides, (), ceil_mode)
-    return _averaged(b, x, window, (stated if ceil_mode else window) if count_include_pad else None)
+    stated, window = pool_windows(b, x, kernel_shape, auto_pad, pads, strides, (), ceil_mode)
+    return averaged(b, x, window, (stated if ceil_mode else window) if count_include_pad else None)
 
 
 @converter("AveragePool", since=19)
@@ -211,13 +211,11 @@ def average_pool(
     dilations: Sequence[int] = (),
     ceil_mode: int = 0,
 ) -> Value:
-    stated, window = _pool_windows(
-        b, x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode
-    )
-    return _averaged(b, x, window, stated if count_include_pad else None)
+    stated, window = pool_windows(b, x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    return averaged(b, x, window, stated if count_include_pad else None)
 
 
-def _averaged(b: OnnxBuilder, x: Value, window: Window, counting: Window | None) -> Value:
+def averaged(b: OnnxBuilder, x: Value, window: Window, counting: Window | None) -> Value:
     """The pads of `counting` count as elements, but not those that `window` has beyond them."""
     sums, counted = pooled(b, "add", x, window), x.shape[2:]
     if counting:
@@ -242,7 +240,7 @@ def lp_pool(
     dilations: Sequence[int] = (),
     ceil_mode: int = 0,
 ) -> Value:
-    _, window = _pool_windows(b, x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    _, window = pool_windows(b, x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
     return _lp_norm(b, x, p, partial(pooled, b, "add", window=window))
 
 
