@@ -14,7 +14,7 @@ from tensorkiln.hub import local_path
 from tests.support.models import assert_matches, compile_for, onnx_runtime
 
 FOLDER = "hf://onnx-community/Kokoro-82M-v1.0-ONNX/onnx"
-HANDED_OVER = [
+AMPLIFIED = [
     "/encoder/Div_output_0",
     "/decoder/decoder/generator/m_source/l_sin_gen/Transpose_3_output_0",
     "/decoder/decoder/generator/STFT_output_0",
@@ -41,13 +41,26 @@ def read_from_inputs(model, names):
     )
 
 
+def noisy_values(model):
+    """Those of `AMPLIFIED`, and all that is quantised: a rounding there moves a whole code."""
+    quantising = [x for x in model.graph.node if x.op_type.startswith("DynamicQuantize")]
+    names = [*AMPLIFIED, *(node.input[0] for node in quantising)]
+    names += [node.output[0] for node in quantising if node.op_type.endswith("LSTM")]
+    computed = {name for node in model.graph.node for name in node.output}
+    return [name for name in dict.fromkeys(names) if name in computed]
+
+
 @pytest.mark.full
-@pytest.mark.parametrize(("file", "tolerance"), [("model.onnx", 1e-4)])
+@pytest.mark.parametrize(
+    ("file", "tolerance"),
+    # A quantised LSTM rounds its state in each step, where no value can be handed over.
+    [("model.onnx", 1e-4), ("model_quantized.onnx", 5e-3)],
+)
 def test_each_stage_of_an_utterance(file, tolerance, target):
     model = onnx.load(local_path(f"{FOLDER}/{file}"))
-    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in HANDED_OVER)
-    feeds = utterance(20)
+    names, feeds = noisy_values(model), utterance(20)
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
     results = compile_for(model, target)(feeds)
-    read_from_inputs(model, HANDED_OVER)
-    feeds |= {f"given{name}": x for name, x in zip(HANDED_OVER, results[1:], strict=True)}
+    read_from_inputs(model, names)
+    feeds |= {f"given{name}": x for name, x in zip(names, results[1:], strict=True)}
     assert_matches(results, onnx_runtime(model, feeds), tolerance)
