@@ -109,3 +109,10 @@ def test_a_scan_output_of_open_rank_specialises(target):
     nodes.append(loop(["two", ""], "y", [node("Neg", "s", "each")], "", "each:i"))
     feeds = [{"x": np.float32(x)} for x in ([0, 1, 0], [1, 0, 1])]
     check(make_model(nodes, feeds[0], "y", {"two": np.int64(2)}), feeds, target)
+
+
+def test_float16_values_of_open_rank(target):
+    nodes = [*FOUND, node("Gather", "table found", "rows"), node("Abs", "rows", "sizes")]
+    nodes += [node("Squeeze", "sizes", "s"), node("Neg", "s", "y")]
+    model = make_model(nodes, FEEDS[0], "y", {"table": random(LENGTH, 3, dtype=np.float16)})
+    check(model, FEEDS[1:3], target, tolerance=0)

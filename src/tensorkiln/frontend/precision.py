@@ -11,8 +11,9 @@ from collections.abc import Callable, Sequence
 from itertools import chain, repeat
 from typing import Any
 
-from tensorkiln.base.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from tensorkiln.base.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from tensorkiln.frontend.builder import OnnxBuilder
+from tensorkiln.frontend.items import OpenRank
 from tensorkiln.frontend.schemas import Schema
 from tensorkiln.graph.ir import Value
 
@@ -55,9 +56,15 @@ def in_working_precision(
     )
     wanted = chain(schema.output_types, repeat(schema.output_types[-1]))
     return [
-        b.rounded(y, bound[name]) if y and name in bound else y
+        _rounded(b, y, bound[name]) if y and name in bound else y
         for y, name in zip(results, wanted, strict=False)
     ]
+
+
+def _rounded(b: OnnxBuilder, y: Value | OpenRank, dtype: DType) -> Value | OpenRank:
+    if isinstance(y, OpenRank):
+        return OpenRank(y.choice, tuple(b.rounded(each, dtype) for each in y.candidates))
+    return b.rounded(y, dtype)
 
 
 def _is_half(operand: object) -> bool:
