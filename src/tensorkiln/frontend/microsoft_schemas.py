@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TypeAlias
+from onnx import defs
 
-from onnx import defs, helper
+from tensorkiln.frontend.signatures import AttrType, Declared, Signature, declared_schema
 
 DOMAIN = "com.microsoft"
 BLOCKED_DOMAIN = "com.microsoft.nchwc"
@@ -26,52 +25,43 @@ _TYPES = {
     "D": (*_CODES, "int32"),
 }
 
-_Type = defs.OpSchema.AttrType
-_Attributes: TypeAlias = Mapping[str, int | float | str | defs.OpSchema.AttrType]
-_Signature: TypeAlias = tuple[str, str, _Attributes]
-"""The inputs, the outputs and the attributes.
-
-A parameter is `name:type`, then `?` if it is optional or `*` if it repeats. An attribute has its
-default, or else its type. `!` after its name makes it required.
-"""
-
-_WINDOW: _Attributes = {"auto_pad": "NOTSET", "pads": _Type.INTS, "strides": _Type.INTS}
-_POOL: _Attributes = {**_WINDOW, "kernel_shape!": _Type.INTS, "ceil_mode": 0}
-_DILATED_POOL: _Attributes = {**_POOL, "dilations": _Type.INTS}
-_CONV: _Attributes = {**_WINDOW, "kernel_shape": _Type.INTS, "dilations": _Type.INTS, "group": 1}
-_FUSED_CONV: _Signature = (
+_WINDOW: Declared = {"auto_pad": "NOTSET", "pads": AttrType.INTS, "strides": AttrType.INTS}
+_POOL: Declared = {**_WINDOW, "kernel_shape!": AttrType.INTS, "ceil_mode": 0}
+_DILATED_POOL: Declared = {**_POOL, "dilations": AttrType.INTS}
+_CONV: Declared = {**_WINDOW, "kernel_shape": AttrType.INTS, "dilations": AttrType.INTS, "group": 1}
+_FUSED_CONV: Signature = (
     "X:T W:T B:T? Z:T?",
     "Y:T",
-    {**_CONV, "activation": _Type.STRING, "activation_params": _Type.FLOATS},
+    {**_CONV, "activation": AttrType.STRING, "activation_params": AttrType.FLOATS},
 )
-_PRODUCT: _Attributes = {"alpha": 1.0, "transA": 0, "transB": 0}
-_BATCHED_PRODUCT: _Attributes = {**_PRODUCT, "transBatchA": 0, "transBatchB": 0}
-_HEADS: _Attributes = {
-    "num_heads!": _Type.INT,
+_PRODUCT: Declared = {"alpha": 1.0, "transA": 0, "transB": 0}
+_BATCHED_PRODUCT: Declared = {**_PRODUCT, "transBatchA": 0, "transBatchB": 0}
+_HEADS: Declared = {
+    "num_heads!": AttrType.INT,
     "scale": 0.0,
     "mask_filter_value": -10000.0,
     "unidirectional": 0,
 }
-_SELF_ATTENTION: _Attributes = {**_HEADS, "do_rotary": 0, "past_present_share_buffer": 0}
+_SELF_ATTENTION: Declared = {**_HEADS, "do_rotary": 0, "past_present_share_buffer": 0}
 _SKIP_RESULTS = "output:T mean:F? inv_std_var:F? input_skip_bias_sum:T?"
-_GROUPS: _Attributes = {
-    "activation!": _Type.INT,
-    "groups!": _Type.INT,
+_GROUPS: Declared = {
+    "activation!": AttrType.INT,
+    "groups!": AttrType.INT,
     "channels_last": 1,
     "epsilon": 1e-5,
 }
 _UNARY = "X:A X_scale:F X_zero_point:A? Y_scale:F Y_zero_point:A?"
 _BINARY = "A:A A_scale:F A_zero_point:A? B:A B_scale:F B_zero_point:A? C_scale:F C_zero_point:A?"
 
-_FLOAT_OPERATORS: dict[str, _Signature] = {
+_FLOAT_OPERATORS: dict[str, Signature] = {
     "Attention": (
         "input:T weights:T bias:T? mask_index:I? past:T? attention_bias:T? past_sequence_length:I?",
         "output:T present:T?",
-        {**_SELF_ATTENTION, "qkv_hidden_sizes": _Type.INTS, "rotary_embedding_dim": 0},
+        {**_SELF_ATTENTION, "qkv_hidden_sizes": AttrType.INTS, "rotary_embedding_dim": 0},
     ),
     "BiasAdd": ("X:T bias:T skip:T", "Y:T", {}),
     "BiasGelu": ("A:T B:T", "C:T", {}),
-    "BiasSoftmax": ("data:T bias:T", "output:T", {"axis": 1, "is_inner_broadcast!": _Type.INT}),
+    "BiasSoftmax": ("data:T bias:T", "output:T", {"axis": 1, "is_inner_broadcast!": AttrType.INT}),
     "BiasSplitGelu": ("X:T bias:T", "Y:T", {}),
     "EmbedLayerNormalization": (
         "input_ids:I segment_ids:I? word_embedding:T position_embedding:T segment_embedding:T? "
@@ -87,8 +77,8 @@ _FLOAT_OPERATORS: dict[str, _Signature] = {
         {
             **_PRODUCT,
             "beta": 1.0,
-            "activation": _Type.STRING,
-            **{f"activation_{name}": _Type.FLOAT for name in ("alpha", "beta", "gamma")},
+            "activation": AttrType.STRING,
+            **{f"activation_{name}": AttrType.FLOAT for name in ("alpha", "beta", "gamma")},
         },
     ),
     "FusedMatMul": ("A:T B:T", "Y:T", _BATCHED_PRODUCT),
@@ -119,19 +109,19 @@ _FLOAT_OPERATORS: dict[str, _Signature] = {
     ),
     "TransposeMatMul": ("A:T B:T", "Y:T", _PRODUCT),
 }
-_QUANTISED_OPERATORS: dict[str, _Signature] = {
+_QUANTISED_OPERATORS: dict[str, Signature] = {
     "DequantizeLinear": ("x:D x_scale:T x_zero_point:D?", "y:T", {"axis": 1}),
     "DynamicQuantizeLSTM": (
         "X:F W:B R:B B:F? sequence_lens:I? initial_h:F? initial_c:F? P:F? "
         "W_scale:F W_zero_point:B R_scale:F R_zero_point:B",
         "Y:F? Y_h:F? Y_c:F?",
         {
-            "activations": _Type.STRINGS,
-            "activation_alpha": _Type.FLOATS,
-            "activation_beta": _Type.FLOATS,
-            "clip": _Type.FLOAT,
+            "activations": AttrType.STRINGS,
+            "activation_alpha": AttrType.FLOATS,
+            "activation_beta": AttrType.FLOATS,
+            "clip": AttrType.FLOAT,
             "direction": "forward",
-            "hidden_size": _Type.INT,
+            "hidden_size": AttrType.INT,
             "input_forget": 0,
         },
     ),
@@ -164,7 +154,7 @@ _QUANTISED_OPERATORS: dict[str, _Signature] = {
     ),
     "QLinearAdd": (_BINARY, "C:A", {}),
     "QLinearAveragePool": (_UNARY, "Y:A", {**_POOL, "count_include_pad": 0, "channels_last": 0}),
-    "QLinearConcat": ("Y_scale:F Y_zero_point:A inputs:Y*", "Y:A", {"axis!": _Type.INT}),
+    "QLinearConcat": ("Y_scale:F Y_zero_point:A inputs:Y*", "Y:A", {"axis!": AttrType.INT}),
     "QLinearConv": (
         "x:A x_scale:F x_zero_point:A w:B w_scale:F w_zero_point:B y_scale:F y_zero_point:C B:I?",
         "y:C",
@@ -173,9 +163,9 @@ _QUANTISED_OPERATORS: dict[str, _Signature] = {
     "QLinearGlobalAveragePool": (_UNARY, "Y:A", {"channels_last": 0}),
     "QLinearLeakyRelu": (_UNARY, "Y:A", {"alpha": 0.01}),
     "QLinearMul": (_BINARY, "C:A", {}),
-    "QLinearReduceMean": (_UNARY, "Y:A", {"axes!": _Type.INTS, "keepdims!": _Type.INT}),
+    "QLinearReduceMean": (_UNARY, "Y:A", {"axes!": AttrType.INTS, "keepdims!": AttrType.INT}),
     "QLinearSigmoid": (_UNARY, "Y:A", {}),
-    "QLinearSoftmax": (_UNARY, "Y:A", {"axis": -1, "opset!": _Type.INT}),
+    "QLinearSoftmax": (_UNARY, "Y:A", {"axis": -1, "opset!": AttrType.INT}),
     "QLinearWhere": (
         "condition:L X:A x_scale:F x_zero_point:A Y:A y_scale:F y_zero_point:A "
         "z_scale:F z_zero_point:A",
@@ -184,18 +174,22 @@ _QUANTISED_OPERATORS: dict[str, _Signature] = {
     ),
     "QuantizeLinear": ("x:T y_scale:T y_zero_point:Q?", "y:Q", {"axis": 1}),
 }
-_BLOCKED_OPERATORS: dict[str, _Signature] = {
+_BLOCKED_OPERATORS: dict[str, Signature] = {
     "AveragePool": ("X:F", "Y:F", {**_DILATED_POOL, "count_include_pad": 0}),
     "Conv": ("X:F W:F B:F? Sum:F?", "Y:F", _FUSED_CONV[2]),
     "GlobalAveragePool": ("X:F", "Y:F", {}),
     "GlobalMaxPool": ("X:F", "Y:F", {}),
     "MaxPool": ("X:F", "Y:F", {**_DILATED_POOL, "storage_order": 0}),
     "ReorderInput": ("X:F", "Y:F", {"channels_last": 0}),
-    "ReorderOutput": ("X:F", "Y:F", {"channels!": _Type.INT, "channels_last": 0}),
+    "ReorderOutput": ("X:F", "Y:F", {"channels!": AttrType.INT, "channels_last": 0}),
     "Upsample": (
         "X:F",
         "Y:F",
-        {"scales!": _Type.INTS, "mode": "nearest", "coordinate_transformation_mode": "asymmetric"},
+        {
+            "scales!": AttrType.INTS,
+            "mode": "nearest",
+            "coordinate_transformation_mode": "asymmetric",
+        },
     ),
 }
 SIGNATURES = {DOMAIN: _FLOAT_OPERATORS | _QUANTISED_OPERATORS, BLOCKED_DOMAIN: _BLOCKED_OPERATORS}
@@ -205,32 +199,4 @@ SIGNATURES = {DOMAIN: _FLOAT_OPERATORS | _QUANTISED_OPERATORS, BLOCKED_DOMAIN: _
 def microsoft_schema(domain: str, op_type: str) -> defs.OpSchema | None:
     if op_type not in SIGNATURES[domain]:
         return None
-    inputs, outputs, attributes = SIGNATURES[domain][op_type]
-    return defs.OpSchema(
-        op_type,
-        domain,
-        1,
-        inputs=list(map(_parameter, inputs.split())),
-        outputs=list(map(_parameter, outputs.split())),
-        type_constraints=[
-            (name, [f"tensor({each})" for each in types], "") for name, types in _TYPES.items()
-        ],
-        attributes=[_attribute(name, given) for name, given in attributes.items()],
-    )
-
-
-def _parameter(text: str) -> defs.OpSchema.FormalParameter:
-    options = defs.OpSchema.FormalParameterOption
-    name, variable = text.rstrip("?*").split(":")
-    option = {"?": options.Optional, "*": options.Variadic}.get(text[-1], options.Single)
-    return defs.OpSchema.FormalParameter(
-        name, variable, param_option=option, is_homogeneous=option != options.Variadic
-    )
-
-
-def _attribute(
-    name: str, given: int | float | str | defs.OpSchema.AttrType
-) -> defs.OpSchema.Attribute:
-    if isinstance(given, _Type):
-        return defs.OpSchema.Attribute(name.rstrip("!"), given, required=name.endswith("!"))
-    return defs.OpSchema.Attribute(name, helper.make_attribute(name, given))
+    return declared_schema(domain, op_type, SIGNATURES[domain][op_type], _TYPES)

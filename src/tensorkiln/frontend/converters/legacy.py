@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensorkiln.base.errors import ModelError
 from tensorkiln.frontend.builder import OnnxBuilder
 from tensorkiln.frontend.checks import expect_at_least, expect_length, expect_rank
 from tensorkiln.frontend.converters.activation import softplus
@@ -29,24 +28,14 @@ def scale(b: OnnxBuilder, x: Value, *, scale: float) -> Value:
     return b.scaled(x, scale)
 
 
-def _given(factor: float | None, name: str) -> float:
-    if factor is None:
-        raise ModelError(f"attribute {name!r} is missing")
-    return factor
-
-
 @converter("ScaledTanh")
-def scaled_tanh(
-    b: OnnxBuilder, x: Value, *, alpha: float | None = None, beta: float | None = None
-) -> Value:
-    return b.scaled(b.apply("tanh", b.scaled(x, _given(beta, "beta"))), _given(alpha, "alpha"))
+def scaled_tanh(b: OnnxBuilder, x: Value, *, alpha: float, beta: float) -> Value:
+    return b.scaled(b.apply("tanh", b.scaled(x, beta)), alpha)
 
 
 @converter("ParametricSoftplus")
-def parametric_softplus(
-    b: OnnxBuilder, x: Value, *, alpha: float | None = None, beta: float | None = None
-) -> Value:
-    return b.scaled(softplus(b, b.scaled(x, _given(beta, "beta"))), _given(alpha, "alpha"))
+def parametric_softplus(b: OnnxBuilder, x: Value, *, alpha: float, beta: float) -> Value:
+    return b.scaled(softplus(b, b.scaled(x, beta)), alpha)
 
 
 @converter("ImageScaler")
@@ -61,9 +50,7 @@ def image_scaler(b: OnnxBuilder, x: Value, *, scale: float, bias: Sequence[float
 
 
 @converter("Crop")
-def crop(
-    b: OnnxBuilder, x: Value, *, border: Sequence[int] = (), scale: Sequence[int] = ()
-) -> Value:
+def crop(b: OnnxBuilder, x: Value, *, border: Sequence[int], scale: Sequence[int] = ()) -> Value:
     """`border` is left, top, right and bottom. `scale`, a height and a width, overrides two."""
     expect_rank(x, "the input", 4)
     expect_length(border, "border", 4)
