@@ -13,7 +13,7 @@ from tensorkiln.base.dtypes import Array
 from tensorkiln.base.errors import DatabaseError, ModelError, PackageError
 from tensorkiln.base.target import Target
 from tensorkiln.hub import local_path
-from tensorkiln.runtime.model import Model, executable_of
+from tensorkiln.runtime.model import Model, check_threads, executable_of
 from tensorkiln.runtime.package_file import is_package, read_package
 
 if TYPE_CHECKING:
@@ -23,9 +23,10 @@ if TYPE_CHECKING:
 def compile(
     model: str | os.PathLike[str] | bytes | onnx.ModelProto,
     target: str | Mapping[str, Any] | Target = "llvm",
-    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    input_shapes: Mapping[str, Sequence[int | None]] | None = None,
     database: str | os.PathLike[str] | None = None,
     *,
+    threads: int | None = None,
     calibration: Iterable[Mapping[str, Any]] | Mapping[str, Any] | None = None,
     float_layers: Sequence[str] | None = None,
     graph_pack: tuple[str | None, str | None] | None = None,
@@ -41,7 +42,9 @@ def compile(
         model: A path, `hf://OWNER/REPO/FILE`, the bytes of an ONNX file, or an `onnx.ModelProto`.
         target: What to compile for. The default is this CPU, with all its usable cores.
         input_shapes: Shapes by input name, which fix the dimensions that the model leaves open.
+            None or -1 leaves one open. An input that is named here is never folded.
         database: A folder that `tune` wrote. Its best records, and its graph plan, are applied.
+        threads: How many threads a call may use, as for `load`.
         calibration: Sample inputs, each a dict as `run` takes. The model is quantised to int8.
         float_layers: The layers that stay float, in place of the first convolution and the
             classifier. A name is a type (`Conv`), a type and an index (`Conv:3`), or a node's own.
@@ -53,6 +56,7 @@ def compile(
         TensorkilnError: The model, the target or a shape is wrong or is not supported.
     """
     parsed_target = Target(target)
+    check_threads(threads)
     source = _source_of(model)
     directions = Directions(
         calibration, float_layers, graph_pack, device_annot, annot_start_name, annot_end_name
@@ -62,7 +66,7 @@ def compile(
     from tensorkiln.specialising import compile_or_defer
 
     records = None if database is None else Database.open(_folder(database))
-    return compile_or_defer(source, parsed_target, input_shapes, records, directions)
+    return compile_or_defer(source, parsed_target, input_shapes, records, directions, threads)
 
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
@@ -87,7 +91,7 @@ def tune(
     model: str | os.PathLike[str] | bytes | onnx.ModelProto,
     database: str | os.PathLike[str],
     target: str | Mapping[str, Any] | Target = "llvm",
-    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    input_shapes: Mapping[str, Sequence[int | None]] | None = None,
     *,
     sample_shapes: Mapping[str, Sequence[int]] | None = None,
     inputs: Mapping[str, Any] | None = None,

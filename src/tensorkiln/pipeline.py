@@ -21,8 +21,8 @@ from tensorkiln.build.kernels import (
 from tensorkiln.build.package import assemble, input_spec
 from tensorkiln.database.advice import Advice, Pick
 from tensorkiln.database.store import Database
-from tensorkiln.frontend.importer import read_model
-from tensorkiln.frontend.interface import Known
+from tensorkiln.frontend.importer import Imported, read_model
+from tensorkiln.frontend.interface import Known, metadata_of
 from tensorkiln.frontend.loading import LoadedModel, Source, load_model
 from tensorkiln.graph.ir import Graph, Node
 from tensorkiln.graph.printer import format_graph
@@ -38,8 +38,16 @@ from tensorkiln.passes.simplify import simplify
 from tensorkiln.quantise.calibration import Feeds, calibration_feeds
 from tensorkiln.quantise.rewriting import quantise
 from tensorkiln.runtime.feeds import open_inputs
-from tensorkiln.runtime.manifest import KernelCall, Package, QuantisedLayer, ResultSpec, TensorSpec
+from tensorkiln.runtime.manifest import (
+    KernelCall,
+    Package,
+    QuantisedLayer,
+    ResultSpec,
+    StoredArray,
+    TensorSpec,
+)
 from tensorkiln.runtime.model import Model
+from tensorkiln.runtime.signature import InputShapes
 from tensorkiln.strategy.devices import Ranges, fuse_and_place, require_device_work
 from tensorkiln.strategy.directions import resolve
 from tensorkiln.strategy.select import Choice, Selection, candidates, select
@@ -77,13 +85,14 @@ class Prepared:
     """Optimised. Where the device has only a part of it, its kernels are formed and placed."""
     inputs: tuple[TensorSpec, ...]
     results: tuple[ResultSpec, ...]
+    dimension_names: Mapping[str, str]
     quantised: tuple[QuantisedLayer, ...]
 
 
 def compile_model(
     source: Source | LoadedModel,
     target: Target,
-    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    input_shapes: InputShapes | None = None,
     *,
     known: Known | None = None,
     directions: Directions = NO_DIRECTIONS,
@@ -94,12 +103,15 @@ def compile_model(
     """`dump` names the listings to keep: `graph`, `loops`, `source`, `ll` and `asm`."""
     toolchain_of(target)  # A tool or a library that is missing is reported before any work is done.
     backends_of(target)
-    model = prepare_model(source, target, input_shapes, known, directions, progress)
+    loaded = load_model(source)
+    model = prepare_model(loaded, target, input_shapes, known, directions, progress)
     compiled = compile_graph(model.graph, target, database=database, progress=progress, dump=dump)
     manifest = replace(
         compiled.package.manifest,
         inputs=model.inputs,
+        outputs=tuple(_named(x, model.dimension_names) for x in compiled.package.manifest.outputs),
         results=model.results,
+        metadata=metadata_of(loaded.proto),
         quantised=model.quantised,
     )
     problems = (request.problem for _, request in compiled.launches)
@@ -120,7 +132,7 @@ def compile_model(
 def prepare_model(
     source: Source | LoadedModel,
     target: Target,
-    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    input_shapes: InputShapes | None = None,
     known: Known | None = None,
     directions: Directions = NO_DIRECTIONS,
     progress: Progress = quietly,
@@ -128,23 +140,25 @@ def prepare_model(
     """The stages that no database has a say in."""
     progress("Reading the model", 0, 1)
     loaded = load_model(source)
-    imported, results = read_model(loaded, input_shapes, known)
+    imported = read_model(loaded, input_shapes, known)
     ranges, stays_float = resolve(directions, loaded, target)
     feeds = []
     if directions.calibration is not None:
         feeds = calibration_feeds(directions.calibration, input_specs(imported))
         if target.vta and open_inputs(input_specs(imported), {}):  # Its streams have fixed sizes.
             shapes = {name: array.shape for name, array in feeds[0].items()}
-            imported, results = read_model(loaded, shapes, known)
+            imported = read_model(loaded, shapes, known)
             feeds = calibration_feeds(feeds, input_specs(imported))
-    graph, quantised = optimise(imported, progress), tuple[QuantisedLayer, ...]()
+    graph, quantised = optimise(imported.graph, progress), tuple[QuantisedLayer, ...]()
     if feeds:
         progress("Calibrating", 0, 1)
         graph, quantised = quantise(graph, feeds, stays_float, _runner)
     if target.vta or directions.annotates:
         graph = form_kernels(graph, target, ranges)
         require_device_work(graph, target)
-    return Prepared(graph, input_specs(imported), results, quantised)
+    return Prepared(
+        graph, input_specs(imported), imported.results, imported.dimension_names, quantised
+    )
 
 
 def _runner(graph: Graph) -> Callable[[Feeds], Sequence[Array]]:
@@ -152,10 +166,20 @@ def _runner(graph: Graph) -> Callable[[Feeds], Sequence[Array]]:
     return Model(compile_graph(graph, Target()).package).run
 
 
-def input_specs(graph: Graph) -> tuple[TensorSpec, ...]:
-    """Of a graph as it was imported, with the limits of those inputs that index tables."""
-    limits = index_limits(graph)
-    return tuple(replace(input_spec(x), index_limit=limits.get(x)) for x in graph.inputs)
+def input_specs(imported: Imported) -> tuple[TensorSpec, ...]:
+    """Describes the inputs, with their defaults and the limits of those that index tables."""
+    limits, specs = index_limits(imported.graph), []
+    for x in imported.graph.inputs:
+        spec = replace(_named(input_spec(x), imported.dimension_names), index_limit=limits.get(x))
+        if (default := imported.defaults.get(spec.name)) is not None:
+            spec = replace(spec, default=StoredArray(default.shape, default.tobytes()))
+        specs.append(spec)
+    return tuple(specs)
+
+
+def _named(spec: TensorSpec, names: Mapping[str, str]) -> TensorSpec:
+    declared = tuple(names.get(x, x) if isinstance(x, str) else x for x in spec.shape)
+    return spec if declared == spec.shape else replace(spec, declared=declared)
 
 
 def optimise(graph: Graph, progress: Progress = quietly) -> Graph:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import copy
 import os
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx
 
+from tensorkiln.assumptions import AssumingModel, Assumptions
 from tensorkiln.base.directions import NO_DIRECTIONS, Directions
 from tensorkiln.base.dtypes import DTYPES, Array
 from tensorkiln.base.errors import InputError, ModelError, TensorkilnError, UnsupportedError
@@ -20,14 +20,21 @@ from tensorkiln.base.target import Target
 from tensorkiln.base.text import format_shape
 from tensorkiln.database.store import Database
 from tensorkiln.frontend import NeedsSpecialisingError
-from tensorkiln.frontend.importer import fed_inputs
 from tensorkiln.frontend.inputs import check_given
-from tensorkiln.frontend.interface import Form, Known, declared_spec
-from tensorkiln.frontend.loading import LoadedModel, Source, load_model
+from tensorkiln.frontend.interface import (
+    Allowances,
+    Form,
+    Known,
+    declared_spec,
+    fed_inputs,
+    metadata_of,
+    optional_inputs,
+)
+from tensorkiln.frontend.loading import LoadedModel, Source, load_model, set_aside
 from tensorkiln.pipeline import compile_model
 from tensorkiln.runtime.manifest import TensorSpec
-from tensorkiln.runtime.model import Model
-from tensorkiln.runtime.signature import Signature, conform
+from tensorkiln.runtime.model import Model, variant_for
+from tensorkiln.runtime.signature import InputShapes, Signature, conform, fits
 
 MAX_SPECIALISATIONS = 32
 """How many compiled variants a model keeps. The least recently used one goes first."""
@@ -35,24 +42,58 @@ MAX_SPECIALISED_ELEMENTS = 1024
 """A larger input is data. Compiling for its value would be computing the model while compiling."""
 
 
+@dataclass(frozen=True)
+class Recipe:
+    """All that it takes to compile a model again."""
+
+    source: LoadedModel
+    target: Target
+    input_shapes: InputShapes
+    database: Database | None = None
+    threads: int | None = None
+
+    def compile(self, allowances: Allowances, directions: Directions = NO_DIRECTIONS) -> Model:
+        """Returns a model that specialises, if it cannot be compiled yet."""
+        try:
+            return self.compile_for(self.input_shapes, Known(allowances=allowances), directions)
+        except NeedsSpecialisingError as error:
+            refuse_directions(directions, error)
+            return SpecialisingModel(self, str(error), allowances.unequal)
+
+    def compile_for(
+        self, shapes: InputShapes, known: Known, directions: Directions = NO_DIRECTIONS
+    ) -> Model:
+        compiled = compile_model(
+            self.source,
+            self.target,
+            shapes,
+            known=known,
+            directions=directions,
+            database=self.database,
+        )
+        return Model(compiled.package, self.threads)
+
+
 def compile_or_defer(
     source: Source,
     target: Target,
-    input_shapes: Mapping[str, Sequence[int]] | None,
+    input_shapes: InputShapes | None,
     database: Database | None = None,
     directions: Directions = NO_DIRECTIONS,
+    threads: int | None = None,
 ) -> Model:
-    loaded = load_model(source)
-    try:
-        compiled = compile_model(
-            loaded, target, input_shapes, directions=directions, database=database
-        )
-        return Model(compiled.package)
-    except NeedsSpecialisingError as error:
-        refuse_directions(directions, error)
-        if isinstance(source, onnx.ModelProto):  # The caller may go on to change it.
-            loaded = load_model(copy.deepcopy(source))
-        return SpecialisingModel(loaded, target, input_shapes or {}, str(error), database)
+    loaded, shapes = load_model(source), {} if input_shapes is None else input_shapes
+    shapes = check_given(shapes, dict.fromkeys(x.name for x in loaded.proto.graph.input))
+    recipe = Recipe(loaded, target, shapes, database, threads)
+    model = recipe.compile(Allowances(), directions)
+    # Calibration data need not last, and fits only the inputs that it was given for.
+    assumptions = None if directions else Assumptions(loaded.proto.graph, shapes)
+    if not assumptions and not isinstance(model, SpecialisingModel):
+        return model
+    recipe = replace(recipe, source=set_aside(loaded, is_borrowed=loaded.proto is source))
+    if isinstance(model, SpecialisingModel):
+        model = SpecialisingModel(recipe, model.reason)
+    return AssumingModel(model, assumptions, recipe.compile) if assumptions else model
 
 
 def refuse_directions(directions: Directions, error: NeedsSpecialisingError) -> None:
@@ -83,7 +124,7 @@ class _Feeds:
         """Equal for the feeds that one variant serves."""
         shapes = (self.tensors[name].shape for name in needs.shapes if name in self.tensors)
         values = (self.tensors[name].tobytes() for name in needs.values if name in self.tensors)
-        return needs, *self.forms.values(), *shapes, *values
+        return needs, *self.tensors, *self.forms.values(), *shapes, *values
 
 
 class SpecialisingModel(Model):
@@ -92,22 +133,15 @@ class SpecialisingModel(Model):
     One thread compiles at a time, and others run the variants that there are meanwhile.
     """
 
-    def __init__(
-        self,
-        source: LoadedModel,
-        target: Target,
-        input_shapes: Mapping[str, Sequence[int]],
-        reason: str,
-        database: Database | None = None,
-    ) -> None:
-        self._database = database
-        self._source, self._target, self._reason = source, target, reason
-        graph = source.proto.graph
+    def __init__(self, recipe: Recipe, reason: str, unequal: frozenset[str] = frozenset()) -> None:
+        self._recipe, self.reason, self._unequal = recipe, reason, unequal
+        graph = recipe.source.proto.graph
+        self._optional = {info.name: info for info in optional_inputs(graph)}
         self._inputs = tuple(map(declared_spec, fed_inputs(graph)))
         self._outputs = tuple(map(_declared_output, graph.output))
         self._signature = Signature(self._inputs)
         shaped = [spec.name for spec in self._inputs if "sequence" not in spec.kind]
-        self._shapes, _ = check_given(input_shapes, dict.fromkeys(shaped))
+        self._shapes = check_given(recipe.input_shapes, dict.fromkeys([*shaped, *self._optional]))
         self._variants: OrderedDict[Hashable, Model] = OrderedDict()
         self._needs: tuple[_Needs, ...] = ()
         self._latest: Model | None = None
@@ -125,26 +159,34 @@ class SpecialisingModel(Model):
     def outputs(self) -> tuple[TensorSpec, ...]:
         return self._outputs
 
+    @property
+    def metadata(self) -> dict[str, str]:
+        return metadata_of(self._recipe.source.proto)
+
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
         feeds = self._flattened(inputs)
         return self._variant(feeds).run(feeds.tensors)
 
-    def variant_for(self, inputs: Mapping[str, Any]) -> Model:
-        """Internal: the compiled model that `run` would use."""
-        return self._variant(self._flattened(inputs))
+    def _variant_for(self, inputs: Mapping[str, Any]) -> Model:
+        feeds = self._flattened(inputs)
+        return variant_for(self._variant(feeds), feeds.tensors)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SpecialisingModel, (self._recipe, self.reason, self._unequal)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        raise UnsupportedError(f"The model cannot be saved until this is fixed: {self._reason}.")
+        raise UnsupportedError(f"The model cannot be saved until this is fixed: {self.reason}.")
 
     def _compiled(self) -> Model:
         if self._latest is None:
-            raise TensorkilnError(f"The model is not compiled until it is run: {self._reason}.")
+            raise TensorkilnError(f"The model is not compiled until it is run: {self.reason}.")
         return self._latest
 
     def _flattened(self, inputs: Mapping[str, Any]) -> _Feeds:
-        self._signature.check_names(inputs)
+        self._signature.check_names(inputs, ignoring=self._optional)
+        optional = (declared_spec(info) for name, info in self._optional.items() if name in inputs)
         feeds = _Feeds({}, {})
-        for spec in self._inputs:
+        for spec in (*self._inputs, *optional):
             given, dtype = inputs[spec.name], DTYPES[spec.dtype].numpy
             if given is None and "optional" in spec.kind:
                 feeds.forms[spec.name] = None
@@ -217,17 +259,17 @@ class SpecialisingModel(Model):
     def _compile_for(self, feeds: _Feeds, needs: _Needs) -> Model:
         fixed = {name: shape for name, shape in self._shapes.items() if name in feeds.tensors}
         for name, shape in fixed.items():
-            if (found := feeds.tensors[name].shape) != shape:
+            if not fits(found := feeds.tensors[name].shape, shape):
                 raise InputError(
                     f"Input {name!r} has shape {format_shape(found)}, "
                     f"but the model expects {format_shape(shape)}."
                 )
         shapes = fixed | {name: feeds.tensors[name].shape for name in needs.shapes}
-        known = Known(feeds.forms, {name: feeds.tensors[name].copy() for name in needs.values})
-        compiled = compile_model(
-            self._source, self._target, shapes, known=known, database=self._database
+        values = {name: feeds.tensors[name].copy() for name in needs.values}
+        allowances = Allowances(
+            self._unequal, frozenset(self._optional.keys() & feeds.tensors.keys())
         )
-        return Model(compiled.package)
+        return self._recipe.compile_for(shapes, Known(feeds.forms, values, allowances))
 
 
 def _declared_output(info: onnx.ValueInfoProto) -> TensorSpec:

@@ -8,7 +8,7 @@ import pytest
 import tensorkiln as tk
 from tensorkiln.build.kernels import KernelRequest
 from tensorkiln.database.advice import Advice, Pick
-from tensorkiln.frontend.importer import read_model
+from tensorkiln.frontend.importer import import_model
 from tensorkiln.pipeline import build_package, form_kernels, optimise
 from tensorkiln.strategy.placements import placements_in
 from tests.offload.libraries import DNNL, needs_dnnl
@@ -61,7 +61,7 @@ def test_with_no_library_every_node_is_ours(inspect):
 @needs_dnnl
 def test_under_a_plan_it_shows_what_the_plan_chose():
     target = tk.Target(DNNL)
-    fused = form_kernels(optimise(read_model(MODEL)[0]), target)
+    fused = form_kernels(optimise(import_model(MODEL)), target)
     default = build_package(fused, target, Advice()).selection
     (last,) = (x for x, origin in default.origins.items() if origin is fused.nodes[-1])
     pick = Pick(KernelRequest(default.choices[last].problem, "dnnl"))

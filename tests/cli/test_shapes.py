@@ -26,7 +26,7 @@ def test_shapes_are_read(text, shapes):
         ("a:1,3", "Cannot read"),
         ("a:[1] b:[2", r"Cannot read 'b:\[2'"),
         ("a:[1] a:[1]", "'a' twice"),
-        ("a:[1,-1]", "whole number"),
+        ("a:[1,-2]", "whole number"),
         ("a:[1,,2]", "whole number"),
         ("a:[batch]", "whole number"),
         ('{"a": [1.5]}', "whole number"),

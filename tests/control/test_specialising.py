@@ -9,7 +9,7 @@ import pytest
 import tensorkiln as tk
 from tensorkiln import specialising
 from tensorkiln.base.errors import InputError, UnsupportedError
-from tensorkiln.runtime.model import package_of
+from tensorkiln.runtime.model import package_of, variant_for
 from tests.support.models import check, ints, make_model, node, random
 from tests.support.subgraphs import declare
 
@@ -57,7 +57,7 @@ def test_the_least_recently_used_variant_is_dropped(monkeypatch):
 def test_threads_share_one_compile():
     model = tk.compile(summing())
     with ThreadPoolExecutor(4) as pool:
-        found = list(pool.map(model.variant_for, [{"x": X, "axes": ints(0)}] * 8))
+        found = list(pool.map(variant_for, [model] * 8, [{"x": X, "axes": ints(0)}] * 8))
     assert len(set(found)) == 1
 
 

@@ -87,10 +87,9 @@ def two_inputs(a=("n", None, 3), b=("n", -1, "a_1")):
     return make_model([], inputs, "a b", shapes={"a": a, "b": b})
 
 
-def test_only_equal_names_share_a_symbol():
+def test_dimensions_that_never_meet_have_symbols_of_their_own():
     a, b = (value.shape for value in import_model(two_inputs()).inputs)
-    assert a[0] is b[0]
-    assert len({*a, *b}) == 5
+    assert len({*a, *b}) == 6
 
 
 def test_a_given_shape_fixes_its_names_everywhere():
@@ -105,7 +104,6 @@ def test_a_given_shape_fixes_its_names_everywhere():
         ({"c": (1,)}, "the model's inputs are 'a', 'b'"),
         ({"a": (1, 2)}, r"has shape \[n, \?, 3\], but \[1, 2\] is given"),
         ({"a": (1, 2, 4)}, r"but \[1, 2, 4\] is given"),
-        ({"a": (1, 2, 3), "b": (2, 2, 3)}, "'n' is given as 1 for input 'a', but as 2"),
         ({"a": (1, -2, 3)}, "whole numbers"),
         ({"a": (1, 2.5, 3)}, "whole numbers"),
         ({"a": 3}, "whole numbers"),

@@ -8,7 +8,7 @@ import tensorkiln as tk
 from tensorkiln.base.dtypes import DTYPES
 from tensorkiln.ir.scalar_ops import LIBM_FUNCTIONS, SCALAR_OPS, convert
 from tensorkiln.runtime.devices.driver import driver_for
-from tensorkiln.runtime.model import package_of
+from tensorkiln.runtime.model import package_of, variant_for
 from tests.conformance.cases import case_names, check_case, known_refusals, load_case
 from tests.conformance.unmatchable import why_unmatchable
 from tests.support.models import Fed, assert_matches, check, ints, random, single_node
@@ -83,8 +83,8 @@ def test_no_node_case_needs_float64_in_hardware(part):
         case = load_case(name)
         compiled = tk.compile(case.model, OPENCL)
         names = [value.name for value in case.model.graph.input]
-        if hasattr(compiled, "variant_for"):
-            compiled = compiled.variant_for(dict(zip(names, case.data_sets[0][0], strict=False)))
+        if type(compiled) is not tk.Model:
+            compiled = variant_for(compiled, dict(zip(names, case.data_sets[0][0], strict=False)))
         if any(b"f64_" in code or b"fp64" in code for code in package_of(compiled).objects[2:]):
             check_case(case, OPENCL)
             emulated += 1

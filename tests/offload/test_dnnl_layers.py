@@ -6,7 +6,7 @@ import pytest
 import tensorkiln as tk
 from tensorkiln.build.kernels import KernelRequest
 from tensorkiln.database.advice import Advice, Pick
-from tensorkiln.frontend.importer import read_model
+from tensorkiln.frontend.importer import import_model
 from tensorkiln.graph.workload import Workload
 from tensorkiln.ir.layout import Layout
 from tensorkiln.pipeline import build_package, form_kernels, optimise
@@ -195,7 +195,7 @@ def lone_layer(layer, channels):
     feeds = {"x": random(2, channels, 5, 6), "other": random(2, channels, 5, 6, seed=1)}
     weights = {"w": random(channels, channels, 3, 3), "b": random(channels)}
     model = make_model([ANCHORS[layer], *TAILS["residual"]], feeds, constants=weights)
-    return model, feeds, form_kernels(optimise(read_model(model)[0]), tk.Target(DNNL))
+    return model, feeds, form_kernels(optimise(import_model(model)), tk.Target(DNNL))
 
 
 def problem_of(kernel, read, written):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from tensorkiln.frontend.importer import read_model
+from tensorkiln.frontend.importer import import_model
 from tensorkiln.graph.verifier import verify
 from tensorkiln.offload.partition import partition
 from tensorkiln.offload.registry import backends_of
@@ -56,7 +56,7 @@ def feeds_of(seed):
 
 
 def partitioned(model, target):
-    graph = optimise(read_model(model)[0])
+    graph = optimise(import_model(model))
     return graph, *partition(graph, backends_of(target))
 
 

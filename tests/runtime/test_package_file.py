@@ -60,7 +60,7 @@ def test_a_change_or_a_cut_anywhere_is_noticed(path):
         (lambda content: content[:20], "ends inside its header"),
         (lambda content: content + b"\0", "its header says"),
         (lambda content: content[:-1] + b"\xff", "weights do not match"),
-        (lambda content: content[:8] + b"\2" + content[9:], "format version 2.*Upgrade"),
+        (lambda content: content[:8] + b"\3" + content[9:], "format version 3.*Upgrade"),
         (lambda content: b"PK\3\4" + content, "not a Tensorkiln package"),
         (lambda content: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     ],

@@ -10,8 +10,7 @@ from onnx.reference import ReferenceEvaluator
 
 import tensorkiln as tk
 from tensorkiln.export.emulated import emulate_if_foreign
-from tensorkiln.runtime.model import executable_of, package_of
-from tensorkiln.specialising import SpecialisingModel
+from tensorkiln.runtime.model import executable_of, package_of, variant_for
 from tests.support import targets
 
 OPSET = 21
@@ -124,8 +123,7 @@ def _tensors(items):
 
 
 def _runnable_variant(compiled, feeds):
-    variant = compiled.variant_for(feeds) if type(compiled) is SpecialisingModel else compiled
-    return emulate_if_foreign(variant)
+    return emulate_if_foreign(variant_for(compiled, feeds))
 
 
 def run_anywhere(compiled, feeds):
@@ -154,8 +152,7 @@ def compile_for(model, target, input_shapes=None):
         if given and returned and all(x.size for x in given + returned):
             assert counter.launches > before
         for other in others:
-            if type(other) is SpecialisingModel:
-                other.variant_for(feeds)
+            variant_for(other, feeds)
         return results
 
     return run

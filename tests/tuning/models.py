@@ -4,7 +4,7 @@ import json
 
 import tensorkiln as tk
 from tensorkiln.database.advice import Advice
-from tensorkiln.frontend.importer import read_model
+from tensorkiln.frontend.importer import import_model
 from tensorkiln.pipeline import build_package, form_kernels, optimise
 from tensorkiln.strategy.select import select
 from tensorkiln.tuning.layout_options import default_choices
@@ -49,7 +49,7 @@ def branching(channels=64, prefix="", reverse=False):
 
 
 def fused_graph(model, target):
-    return form_kernels(optimise(read_model(model, None, None)[0]), tk.Target(target))
+    return form_kernels(optimise(import_model(model)), tk.Target(target))
 
 
 def choices_of(model, target):

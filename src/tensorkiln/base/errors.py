@@ -17,6 +17,10 @@ class InputError(TensorkilnError):
     """The inputs, or the shapes given for them, do not fit the model."""
 
 
+class SignatureError(InputError):
+    """The inputs' names or shapes are not those that the model was compiled for."""
+
+
 class TargetError(TensorkilnError):
     """The target is malformed, unknown or unavailable."""
 

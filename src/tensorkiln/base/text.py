@@ -10,11 +10,19 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
 
 
-def format_shape(shape: Iterable[int | str]) -> str:
+def format_shape(shape: Iterable[int | str | None]) -> str:
     """A dimension's name comes from the model, so one that could break the line is quoted."""
     extents = (text if text.isprintable() else repr(text) for text in map(str, shape))
     return f"[{', '.join(extents)}]"
 
 
 def quote_all(names: Iterable[object]) -> str:
-    return ", ".join(map(repr, names))
+    return list_some(map(repr, names))
+
+
+def list_some(items: Iterable[str], most: int = 12) -> str:
+    """Joins the items, or the first few with a count of the rest, so that a message stays short."""
+    listed = list(items)
+    if len(listed) <= most:
+        return ", ".join(listed)
+    return f"{', '.join(listed[: most // 2])} and {len(listed) - most // 2} more"

@@ -63,7 +63,7 @@ def describe_tuning(package: Package) -> Report:
 
 
 def _describe_tensor(spec: TensorSpec) -> Report:
-    return {"name": spec.name, "dtype": spec.dtype, "shape": spec.shape}
+    return {"name": spec.name, "dtype": spec.dtype, "shape": spec.as_declared().shape}
 
 
 def show_compile(report: Report) -> None:

@@ -6,11 +6,12 @@ from typing import Any, TypeAlias
 
 from tensorkiln.base.errors import InputError
 
-Shapes: TypeAlias = dict[str, tuple[int, ...]]
+Shapes: TypeAlias = dict[str, tuple[int | None, ...]]
 
 # A name is any text, and ends at the first bracketed list that a separator or the end follows.
 _ENTRY = re.compile(r"(.+?): ?\[([^\[\]]*)\](?:\s*,\s*|\s+|\Z)", re.DOTALL)
 _SIZE = re.compile(r"[0-9]{1,18}")
+_OPEN = ("-1", "None", "null", "?")
 
 
 def parse_shapes(text: str) -> Shapes:
@@ -19,12 +20,12 @@ def parse_shapes(text: str) -> Shapes:
     for name, sizes in _json_entries(text) or _entries(text.strip()):
         if name in shapes:
             raise InputError(f"--input-shapes gives {name!r} twice.")
-        if not all(_SIZE.fullmatch(size) for size in sizes):
+        if not all(_SIZE.fullmatch(size) or size in _OPEN for size in sizes):
             raise InputError(
                 f"--input-shapes gives {name!r} the shape [{','.join(sizes)}], "
-                "but each size must be a whole number, 0 or more."
+                "but each size must be a whole number, 0 or more, or -1 to stay open."
             )
-        shapes[name] = tuple(map(int, sizes))
+        shapes[name] = tuple(None if size in _OPEN else int(size) for size in sizes)
     return shapes
 
 

@@ -17,7 +17,7 @@ from tensorkiln.export.emulated import emulate_if_foreign, needs_emulation
 from tensorkiln.runtime.feeds import checked_feeds, seeded_feeds
 from tensorkiln.runtime.library import host_mismatch
 from tensorkiln.runtime.manifest import Package
-from tensorkiln.runtime.model import Model, package_of
+from tensorkiln.runtime.model import Model, package_of, variant_for
 from tensorkiln.runtime.package_file import is_package, read_package
 from tensorkiln.runtime.results import output_specs
 
@@ -103,19 +103,19 @@ def _package_for(
     from tensorkiln.database.store import Database
     from tensorkiln.frontend import NeedsSpecialisingError
     from tensorkiln.frontend.loading import load_model
-    from tensorkiln.specialising import SpecialisingModel, refuse_directions
+    from tensorkiln.specialising import Recipe, SpecialisingModel, refuse_directions
 
     try:
         return compile_file(path, target, shapes, (), database, directions)[0]
     except NeedsSpecialisingError as error:
         refuse_directions(directions, error)
         records = Database.open(database) if database else None
-        model = SpecialisingModel(load_model(path), target, shapes, str(error), records)
+        model = SpecialisingModel(Recipe(load_model(path), target, shapes, records), str(error))
         if others := [spec.name for spec in model.inputs if spec.kind != "tensor"]:
             raise _not_tensors(others) from None
         if arrays is None:
             raise UnsupportedError(f"{error}. Or give --inputs, to compile for those.") from None
-    return package_of(model.variant_for(arrays))
+    return package_of(variant_for(model, arrays))
 
 
 def prepare(
@@ -133,7 +133,7 @@ def prepare(
         refuse_for_package(path, {"--target": target, "--database": database}, directions)
         package = read_package(path)
     else:
-        given_shapes = {name: array.shape for name, array in (arrays or {}).items()}
+        given_shapes: Shapes = {name: array.shape for name, array in (arrays or {}).items()}
         package = _package_for(
             path, make_target(target, threads), given_shapes | shapes, arrays, database, directions
         )

@@ -11,12 +11,13 @@ import numpy as np
 from tensorkiln.base.dtypes import FLOAT64, INT32, INT64, Array, DType, Scalar
 from tensorkiln.base.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.dependence import not_known
+from tensorkiln.frontend.dimension_names import DimensionNames
 from tensorkiln.frontend.limits import MAX_RANK, check_rank, check_size
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.folding import known_elements
 from tensorkiln.graph.inference import infer
-from tensorkiln.graph.ir import Value, indices_in
-from tensorkiln.graph.operator import Operator, at_least
+from tensorkiln.graph.ir import Graph, Node, TensorType, Value, indices_in
+from tensorkiln.graph.operator import Operator, Requirement, at_least
 from tensorkiln.ir.bounds import is_nonnegative
 from tensorkiln.ir.index import (
     LIMIT,
@@ -29,6 +30,7 @@ from tensorkiln.ir.index import (
     low,
     maximum,
     product,
+    terms_of,
 )
 
 _MOST_COMPLEXITY = 96
@@ -38,8 +40,11 @@ _MOST_COMPLEXITY = 96
 class OnnxBuilder(Builder):
     """Each step returns its operand, and adds no node, where it would change nothing."""
 
-    def __init__(self, parent: OnnxBuilder | None = None) -> None:
+    def __init__(
+        self, parent: OnnxBuilder | None = None, names: DimensionNames | None = None
+    ) -> None:
         super().__init__(parent)
+        self._names: DimensionNames = parent._names if parent else names or DimensionNames({})
         self._parent = parent
         self.captured: dict[Value, Value] = {}
         """For a subgraph: the input that stands for each value of the enclosing graph."""
@@ -52,6 +57,9 @@ class OnnxBuilder(Builder):
     def _add_folded(
         self, op: Operator, inputs: tuple[Value, ...], attributes: Mapping[str, Any]
     ) -> tuple[Value, ...]:
+        if op.name == "broadcast":
+            for own, wanted in zip(inputs[0].shape[::-1], attributes["shape"][::-1], strict=False):
+                self._names.meet([own], [wanted])
         for type in infer(op, [value.type for value in inputs], attributes).types:
             check_size(type.shape, type.dtype)
             self._extents.update(indices_in(type.shape))
@@ -67,6 +75,32 @@ class OnnxBuilder(Builder):
                 at_least(LIMIT // count, extent, "a dimension of ", extent, " is too large")
             )
             count *= maximum(extent, 1)
+
+    # Where dimensions meet.
+
+    def add(
+        self,
+        op: Operator,
+        inputs: Sequence[Value],
+        attributes: Mapping[str, Any],
+        types: Iterable[TensorType],
+        subgraphs: Sequence[Graph] = (),
+    ) -> Node:
+        if op.name == "define":
+            self._names.derive(attributes["defines"][0], attributes["value"])
+        return super().add(op, inputs, attributes, types, subgraphs)
+
+    def require(self, requirement: Requirement) -> None:
+        first, *others = requirement.margins or (0,)
+        if others == [-first]:
+            terms = terms_of(first)[0]
+            self._names.meet(*([x for x in terms if terms[x] * sign > 0] for sign in (1, -1)))
+        super().require(requirement)
+
+    def _broadcast_extent(self, extents: Sequence[Index]) -> Index:
+        for count in range(1, len(extents)):
+            self._names.meet(extents[:count], [extents[count]])
+        return super()._broadcast_extent(extents)
 
     # Subgraphs.
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import zip_longest
 from typing import TypeAlias
 
-from onnx import GraphProto, ValueInfoProto
+from onnx import GraphProto
 
 import tensorkiln.frontend.converters  # noqa: F401
+from tensorkiln.base.dtypes import Array
 from tensorkiln.base.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.attributes import (
     Attributes,
@@ -21,8 +22,14 @@ from tensorkiln.frontend.branching import by_cases
 from tensorkiln.frontend.builder import OnnxBuilder
 from tensorkiln.frontend.definitions import Definitions, LocalFunction
 from tensorkiln.frontend.external_data import ExternalData
-from tensorkiln.frontend.inputs import input_types
-from tensorkiln.frontend.interface import Known, input_item, output_tensors, tensor_inputs
+from tensorkiln.frontend.inputs import InputTypes
+from tensorkiln.frontend.interface import (
+    Known,
+    fed_inputs,
+    input_item,
+    output_tensors,
+    tensor_inputs,
+)
 from tensorkiln.frontend.items import Item, OpenRank, map_tensors
 from tensorkiln.frontend.limits import check_subgraph_nesting
 from tensorkiln.frontend.loading import LoadedModel, Source, load_model
@@ -33,49 +40,80 @@ from tensorkiln.frontend.subgraph import Subgraph
 from tensorkiln.frontend.tensors import read_tensor
 from tensorkiln.graph.ir import Graph, Value
 from tensorkiln.runtime.manifest import ResultSpec
+from tensorkiln.runtime.signature import InputShapes, fits
 
 _Scope: TypeAlias = dict[str, Item | None]
 
 
-def import_model(source: Source, input_shapes: Mapping[str, Sequence[int]] | None = None) -> Graph:
+@dataclass(frozen=True)
+class Imported:
+    graph: Graph
+    results: tuple[ResultSpec, ...]
+    """How the graph's results make the model's outputs, unless all are tensors."""
+    dimension_names: Mapping[str, str]
+    """The model's own text for each of the inputs' symbols that is spelled otherwise."""
+    defaults: Mapping[str, Array]
+    """The initialisers of those of the graph's inputs that have one."""
+
+
+def import_model(source: Source, input_shapes: InputShapes | None = None) -> Graph:
     """The graph of an ONNX model, with `input_shapes` fixing dimensions that it leaves open.
 
     Types are inferred from the inputs alone: what the model declares about other values is ignored.
     Raises `ModelError` for a bad model, and `InputError` for shapes that do not fit it.
     """
-    return read_model(source, input_shapes)[0]
+    return read_model(source, input_shapes).graph
 
 
 def read_model(
     source: Source | LoadedModel,
-    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    input_shapes: InputShapes | None = None,
     known: Known | None = None,
-) -> tuple[Graph, tuple[ResultSpec, ...]]:
-    """The same, and how the graph's results make the model's outputs, unless all are tensors."""
+) -> Imported:
+    """The same, with what describes its inputs and outputs."""
     model, known = load_model(source), known or Known()
-    graph = model.proto.graph
+    graph, shapes = model.proto.graph, {} if input_shapes is None else input_shapes
     if not graph.output or not all(info.name for info in graph.output):
         raise ModelError("the model has no outputs, or one without a name")
+    body, definitions, files = body_of(model), Definitions(model.proto), ExternalData(model.path)
+    definitions.survey(body)
+    fed = fed_inputs(
+        graph, {*known.allowances.fed, *(shapes if isinstance(shapes, Mapping) else ())}
+    )
+    inputs = InputTypes(tensor_inputs(fed, known), shapes, known.allowances.unequal)
+    used = {name for node in body.nodes for name in node.reads}.union(body.outputs)
+    stored = _initialisers(model, used.union(info.name for info in fed), files)
+
+    def build() -> Imported:
+        b = OnnxBuilder(names=inputs.names)
+        tensors = {name: b.input(name, type) for name, type in inputs.types().items()}
+        defaults = {name: stored[name] for name, x in tensors.items() if _fits(stored.get(name), x)}
+        tensors |= {name: b.constant(array) for name, array in known.values.items()}
+        scope: _Scope = {name: b.constant(array) for name, array in stored.items()}
+        scope |= {info.name: input_item(info, known, tensors) for info in fed}
+        outputs = _Importer(b, definitions, files).run(body, scope, None)
+        built, results = _finish(b, body.outputs, list(filter(None, outputs)))
+        return Imported(built, results, inputs.names.declared, defaults)
+
+    return inputs.names.settle(build)
+
+
+def _initialisers(model: LoadedModel, wanted: set[str], files: ExternalData) -> dict[str, Array]:
+    graph, arrays = model.proto.graph, {}
     stored = [
         *((t.name, t, raw) for t, raw in zip(graph.initializer, model.raw_data, strict=True)),
         *((t.values.name, t, None) for t in graph.sparse_initializer),
     ]
-    fed, body = fed_inputs(graph), body_of(model)
-    definitions = Definitions(model.proto)
-    definitions.survey(body)
-
-    b, files = OnnxBuilder(), ExternalData(model.path)
-    types = input_types(tensor_inputs(fed, known), {} if input_shapes is None else input_shapes)
-    tensors = {name: b.input(name, type) for name, type in types.items()}
-    tensors |= {name: b.constant(array) for name, array in known.values.items()}
-    scope: _Scope = {info.name: input_item(info, known, tensors) for info in fed}
-    used = {name for node in body.nodes for name in node.reads}.union(body.outputs)
     for name, tensor, raw in stored:
-        if name in used:
+        if name in wanted:
             with blaming(f"initialiser {name!r}"):
-                scope[name] = b.constant(read_tensor(tensor, files, raw))
-    outputs = _Importer(b, definitions, files).run(body, scope, None)
-    return _finish(b, body.outputs, list(filter(None, outputs)))
+                arrays[name] = read_tensor(tensor, files, raw)
+    return arrays
+
+
+def _fits(default: Array | None, x: Value) -> bool:
+    sizes = [extent if isinstance(extent, int) else None for extent in x.shape]
+    return default is not None and default.dtype == x.dtype.numpy and fits(default.shape, sizes)
 
 
 def body_of(model: LoadedModel) -> Body:
@@ -86,13 +124,6 @@ def body_of(model: LoadedModel) -> Body:
     given = (*fed_inputs(graph), *stored.values())
     outputs, opsets = [info.name for info in graph.output], read_opsets(model.proto.opset_import)
     return read_body([each.name for each in given], graph.node, outputs, opsets)
-
-
-def fed_inputs(graph: GraphProto) -> list[ValueInfoProto]:
-    """The inputs that have no initialiser."""
-    constants = {tensor.name for tensor in graph.initializer}
-    constants.update(tensor.values.name for tensor in graph.sparse_initializer)
-    return [info for info in graph.input if info.name not in constants]
 
 
 def _finish(

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from onnx import ValueInfoProto
 
@@ -12,52 +11,72 @@ from tensorkiln.base.dtypes import DType
 from tensorkiln.base.errors import InputError, ModelError
 from tensorkiln.base.text import did_you_mean, format_shape, quote_all
 from tensorkiln.frontend.dependence import NeedsSpecialisingError
+from tensorkiln.frontend.dimension_names import Declared, DimensionNames, is_a_name
 from tensorkiln.frontend.limits import check_size
 from tensorkiln.frontend.loading import text
 from tensorkiln.frontend.nodes import blaming
 from tensorkiln.frontend.tensors import element_type
 from tensorkiln.graph.ir import TensorType
-from tensorkiln.ir.index import Index, symbol
-
-_Declared: TypeAlias = tuple[int | str, ...]
-"""Text is the name of an open dimension, and empty if it has none."""
+from tensorkiln.runtime.signature import InputShapes, fits
 
 
-def input_types(
-    infos: Sequence[ValueInfoProto], input_shapes: Mapping[str, Sequence[int]]
-) -> dict[str, TensorType]:
-    dtypes: dict[str, DType] = {}
-    shapes: dict[str, _Declared | None] = {}
-    for info in infos:
-        name = text(info.name)
-        with blaming(f"input {name!r}"):
-            dtypes[name], shapes[name] = _declaration(info)
-    given, sizes = check_given(input_shapes, shapes)
-    shapes.update(given)
-    if unranked := [name for name, shape in shapes.items() if shape is None]:
-        raise NeedsSpecialisingError("an input's rank", shapes=unranked)
-    taken = {extent for shape in shapes.values() for extent in shape or ()}
+class InputTypes:
+    def __init__(
+        self,
+        infos: Sequence[ValueInfoProto],
+        input_shapes: InputShapes,
+        distrusted: Collection[str] = (),
+    ) -> None:
+        """`distrusted` has the names of dimensions that are known to stand for several sizes."""
+        self._dtypes: dict[str, DType] = {}
+        declared: dict[str, Declared | None] = {}
+        for info in infos:
+            name = text(info.name)
+            with blaming(f"input {name!r}"):
+                self._dtypes[name], declared[name] = _declaration(info)
+        given = check_given(input_shapes, declared)
+        if unranked := [x for x, shape in declared.items() if shape is None and x not in given]:
+            raise NeedsSpecialisingError("an input's rank", shapes=unranked)
+        pairs = ((declared[name] or (), shape) for name, shape in given.items())
+        sizes = {
+            name: size
+            for name, (size, *others) in sizes_by_name(pairs).items()
+            if size is not None and not others and name not in distrusted
+        }
 
-    def dimension(name: str, axis: int, extent: int | str) -> Index:
-        if isinstance(extent, int):
-            return extent
-        if not extent:
-            extent = f"{name}_{axis}"
-            while extent in taken:
-                extent += "_"
-            taken.add(extent)
-        return sizes[extent] if extent in sizes else symbol(extent)
+        def shape_of(name: str) -> Declared:
+            if name not in given:
+                return tuple(
+                    sizes.get(x, x) if isinstance(x, str) else x for x in declared[name] or ()
+                )
+            axes = zip(declared[name] or [""] * len(given[name]), given[name], strict=True)
+            return tuple(own if size is None else size for own, size in axes)
 
-    types = {}
-    for name, declared in shapes.items():
-        shape = tuple(dimension(name, axis, extent) for axis, extent in enumerate(declared or ()))
-        with blaming(f"input {name!r}"):
-            check_size(shape, dtypes[name])
-        types[name] = TensorType(dtypes[name], shape)
-    return types
+        self.names = DimensionNames({name: shape_of(name) for name in declared}, distrusted)
+
+    def types(self) -> dict[str, TensorType]:
+        """Gives each input its type for a new import."""
+        types = {}
+        for name, shape in self.names.shapes().items():
+            with blaming(f"input {name!r}"):
+                check_size(shape, self._dtypes[name])
+            types[name] = TensorType(self._dtypes[name], shape)
+        return types
 
 
-def _declaration(info: ValueInfoProto) -> tuple[DType, _Declared | None]:
+def sizes_by_name(
+    shapes: Iterable[tuple[Declared, Sequence[int | None]]],
+) -> dict[str, set[int | None]]:
+    """Collects the sizes that each name stands for, from pairs of declared and actual shapes."""
+    sizes: dict[str, set[int | None]] = {}
+    for declared, actual in shapes:
+        for name, size in zip(declared, actual, strict=False):
+            if isinstance(name, str) and is_a_name(name):
+                sizes.setdefault(name, set()).add(size)
+    return sizes
+
+
+def _declaration(info: ValueInfoProto) -> tuple[DType, Declared | None]:
     if not info.name:
         raise ModelError("it must have a name and a type")
     tensor = info.type.tensor_type
@@ -70,45 +89,35 @@ def _declaration(info: ValueInfoProto) -> tuple[DType, _Declared | None]:
 
 
 def check_given(
-    input_shapes: Mapping[str, Sequence[int]], declared: Mapping[str, _Declared | None]
-) -> tuple[dict[str, tuple[int, ...]], dict[str, int]]:
-    """The given shapes as integers, and the size that they give to each named dimension."""
+    input_shapes: InputShapes, declared: Mapping[str, Declared | None]
+) -> dict[str, tuple[int | None, ...]]:
+    """Returns the given shapes as integers, with None for each size that is left as declared."""
     if not isinstance(input_shapes, Mapping):
         raise InputError("input shapes must be a dict from input names to shapes")
-    given: dict[str, tuple[int, ...]] = {}
-    sizes: dict[str, int] = {}
-    deciders: dict[str, str] = {}
+    given = {}
     for name, wanted in input_shapes.items():
         if name not in declared:
             raise InputError(
                 f"a shape is given for {name!r}, but the model's inputs are "
                 f"{quote_all(declared) or 'none'}.{did_you_mean(str(name), declared)}"
             )
-        shape = given[name] = _whole_numbers(name, wanted)
-        own = declared[name]
-        if own is None:
-            continue
-        pairs = list(zip(own, shape, strict=False))
-        if len(own) != len(shape) or any(isinstance(a, int) and a != b for a, b in pairs):
+        shape, own = _sizes(name, wanted), declared[name]
+        if own is not None and not fits(own, shape):
             expected = format_shape("?" if extent == "" else extent for extent in own)
             raise InputError(f"input {name!r} has shape {expected}, but {list(shape)} is given")
-        for extent, size in pairs:
-            if isinstance(extent, str) and extent:
-                decider = deciders.setdefault(extent, name)
-                if sizes.setdefault(extent, size) != size:
-                    raise InputError(
-                        f"dimension {extent!r} is given as {sizes[extent]} for input {decider!r}, "
-                        f"but as {size} for input {name!r}"
-                    )
-    return given, sizes
+        given[name] = shape
+    return given
 
 
-def _whole_numbers(name: str, shape: Sequence[int]) -> tuple[int, ...]:
-    problem = f"the shape given for {name!r} must be whole numbers from 0 up, but is {shape!r}"
+def _sizes(name: str, shape: Sequence[int | None]) -> tuple[int | None, ...]:
+    problem = (
+        f"the shape given for {name!r} must be whole numbers from 0 up, with None or -1 for one "
+        f"that stays open, but is {shape!r}"
+    )
     try:
-        sizes = tuple(int(operator.index(size)) for size in shape)
+        sizes = [-1 if size is None else int(operator.index(size)) for size in shape]
     except TypeError:
         raise InputError(problem) from None
-    if min(sizes, default=0) < 0:
+    if min(sizes, default=0) < -1:
         raise InputError(problem)
-    return sizes
+    return tuple(None if size == -1 else size for size in sizes)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from onnx import TypeProto, ValueInfoProto, helper
+from onnx import GraphProto, ModelProto, TypeProto, ValueInfoProto, helper
 
 from tensorkiln.base.dtypes import Array, DType
 from tensorkiln.base.errors import ModelError, UnsupportedError
@@ -25,11 +25,47 @@ Form: TypeAlias = tuple[tuple[str, int], ...] | None
 
 
 @dataclass(frozen=True)
+class Allowances:
+    """The ways in which inputs may depart from what is usual."""
+
+    unequal: frozenset[str] = frozenset()
+    """Names of dimensions that stand for more than one size."""
+    fed: frozenset[str] = frozenset()
+    """Inputs that are given in place of their initialisers."""
+
+    def __bool__(self) -> bool:
+        return bool(self.unequal or self.fed)
+
+
+@dataclass(frozen=True)
 class Known:
     """What a run has shown about the inputs, beyond what the model declares."""
 
     forms: Mapping[str, Form] = field(default_factory=dict)
     values: Mapping[str, Array] = field(default_factory=dict)
+    allowances: Allowances = field(default_factory=Allowances)
+
+
+def optional_inputs(graph: GraphProto) -> list[ValueInfoProto]:
+    """The inputs that have an initialiser."""
+    stored = {tensor.name for tensor in graph.initializer}
+    stored.update(tensor.values.name for tensor in graph.sparse_initializer)
+    return [info for info in graph.input if info.name in stored]
+
+
+def fed_inputs(graph: GraphProto, optional: Collection[str] = ()) -> list[ValueInfoProto]:
+    """The inputs that have no initialiser, and those among `optional` that have one."""
+    folded = {info.name for info in optional_inputs(graph) if info.name not in optional}
+    return [info for info in graph.input if info.name not in folded]
+
+
+def metadata_of(model: ModelProto) -> dict[str, str]:
+    """Protobuf gives bytes for text that is not UTF-8, which is no reason to refuse a model."""
+
+    def lenient(value: str | bytes) -> str:
+        return value if isinstance(value, str) else value.decode(errors="backslashreplace")
+
+    return {lenient(entry.key): lenient(entry.value) for entry in model.metadata_props}
 
 
 def _unwrapped(type: TypeProto) -> tuple[list[str], TypeProto]:

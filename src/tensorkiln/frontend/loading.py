@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import mmap
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeAlias
 
@@ -40,6 +41,17 @@ def load_model(source: Source | LoadedModel) -> LoadedModel:
         return _parse(memoryview(source), "the model's data", None)
     path = Path(source)
     return _parse(file_contents(path), repr(str(path)), path)
+
+
+def set_aside(model: LoadedModel, is_borrowed: bool) -> LoadedModel:
+    """Returns the model in a form to keep for a later compile, with little of it resident.
+
+    `is_borrowed` says that its protobuf is the caller's, who may go on to change it.
+    """
+    for mapping in {id(view.obj): view.obj for view in filter(None, model.raw_data)}.values():
+        if isinstance(mapping, mmap.mmap):
+            mapping.madvise(mmap.MADV_DONTNEED)
+    return replace(model, proto=copy.deepcopy(model.proto)) if is_borrowed else model
 
 
 def file_contents(path: Path) -> memoryview:

@@ -1,6 +1,6 @@
 """The inputs that a model is run or tuned on: the user's, or seeded ones."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -8,26 +8,27 @@ from tensorkiln.base.dtypes import DTYPES, Array, DType
 from tensorkiln.base.errors import InputError
 from tensorkiln.base.text import format_shape, quote_all
 from tensorkiln.runtime.manifest import TensorSpec
-from tensorkiln.runtime.signature import Signature
+from tensorkiln.runtime.signature import InputShapes, Signature, fits
 
 _SEED = 0
 
 
 def checked_feeds(
-    inputs: Sequence[TensorSpec], arrays: dict[str, Array], shapes: Mapping[str, tuple[int, ...]]
+    inputs: Sequence[TensorSpec], arrays: dict[str, Array], shapes: InputShapes
 ) -> dict[str, Array]:
     """The user's arrays in the form that the model takes, so that no timed call converts them."""
     signature = Signature(inputs)
     signature.check_known(shapes)
     types = {spec.name: DTYPES[spec.dtype] for spec in inputs}
     conformed, _ = signature.bind({name: _typed(x, types.get(name)) for name, x in arrays.items()})
+    feeds = {spec.name: array for spec, array in zip(inputs, conformed, strict=True)}
     for name, shape in shapes.items():
-        if arrays[name].shape != shape:
+        if not fits(feeds[name].shape, shape):
             raise InputError(
-                f"Input {name!r} has shape {format_shape(arrays[name].shape)} in --inputs, "
+                f"Input {name!r} has shape {format_shape(feeds[name].shape)} in --inputs, "
                 f"but {format_shape(shape)} in --input-shapes."
             )
-    return {spec.name: array for spec, array in zip(inputs, conformed, strict=True)}
+    return feeds
 
 
 def _typed(array: Array, dtype: DType | None) -> Array:
@@ -36,27 +37,32 @@ def _typed(array: Array, dtype: DType | None) -> Array:
     return array.view(dtype.numpy) if dtype and is_raw else array
 
 
-def _bound(inputs: Sequence[TensorSpec], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
+def _bound(inputs: Sequence[TensorSpec], shapes: InputShapes) -> dict[str, int]:
     signature = Signature(inputs)
     signature.check_known(shapes)
     sizes: dict[str, int] = {}
     for spec in inputs:
         if spec.name in shapes:
             signature.bind_shape(spec, shapes[spec.name], sizes)
-    return sizes
+    # An input without a shape of its own takes the sizes of the dimensions that share its names.
+    names = {
+        own: name
+        for spec in inputs
+        for own, name in zip(spec.shape, spec.as_declared().shape, strict=True)
+        if isinstance(own, str)
+    }
+    by_name = {names[own]: size for own, size in reversed(sizes.items())}
+    unsized = {own for spec in inputs if spec.name not in shapes for own in _open_symbols(spec)}
+    return {own: by_name[names[own]] for own in unsized if names[own] in by_name} | sizes
 
 
-def open_inputs(
-    inputs: Sequence[TensorSpec], shapes: Mapping[str, tuple[int, ...]]
-) -> list[TensorSpec]:
+def open_inputs(inputs: Sequence[TensorSpec], shapes: InputShapes) -> list[TensorSpec]:
     """Those whose shape is still open. A shape for one input fixes its symbols in all."""
     sizes = _bound(inputs, shapes)
-    return [spec for spec in inputs if _open_symbols(spec) - sizes.keys()]
+    return [spec for spec in inputs if _open_symbols(spec) - sizes.keys() and not spec.default]
 
 
-def seeded_feeds(
-    inputs: Sequence[TensorSpec], shapes: Mapping[str, tuple[int, ...]]
-) -> dict[str, Array]:
+def seeded_feeds(inputs: Sequence[TensorSpec], shapes: InputShapes) -> dict[str, Array]:
     """Valid inputs, the same on every run."""
     sizes = _bound(inputs, shapes)
     if unsized := open_inputs(inputs, shapes):
@@ -68,7 +74,8 @@ def seeded_feeds(
             f'--input-shapes "{example}" with a number for each name.'
         )
     generator = np.random.default_rng(_SEED)
-    return {spec.name: _seeded_array(spec, sizes, generator) for spec in inputs}
+    seeded = {x.name: _seeded_array(x, sizes, generator) for x in inputs if not x.default}
+    return checked_feeds(inputs, seeded, {})
 
 
 def _open_symbols(spec: TensorSpec) -> set[str]:

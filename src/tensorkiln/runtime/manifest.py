@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tensorkiln.base.dtypes import Array
+
+
+@dataclass(frozen=True)
+class StoredArray:
+    shape: tuple[int, ...]
+    content: bytes
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,14 @@ class TensorSpec:
     """For an output that generated code allocates: the context slot that holds it."""
     kind: str = "tensor"
     """`Model` also describes a `sequence`, an `optional` and an `optional sequence` this way."""
+    declared: tuple[int | str, ...] | None = field(default=None, repr=False)
+    """The shape in the model's own words, if it has one name for sizes that may differ."""
+    default: StoredArray | None = field(default=None, repr=False)
+    """For an input that may be left out: its initialiser."""
+
+    def as_declared(self) -> TensorSpec:
+        """Returns the description that users see."""
+        return replace(self, shape=self.declared, declared=None) if self.declared else self
 
 
 @dataclass(frozen=True)
@@ -177,6 +191,8 @@ class Manifest:
     weight_starts: tuple[int, ...] = ()
     """For a GPU, the offset of each tensor in the weights, where a driver may divide them."""
     quantised: tuple[QuantisedLayer, ...] = ()
+    metadata: dict[str, str] = field(default_factory=dict)
+    """The model's `metadata_props`."""
 
     @property
     def has_device(self) -> bool:

@@ -3,6 +3,7 @@
 import base64
 import dataclasses
 import json
+import math
 import re
 import types
 import typing
@@ -36,6 +37,9 @@ def check_manifest(manifest: Manifest) -> None:
     for spec in (*manifest.inputs, *manifest.outputs):
         if spec.dtype not in DTYPES:
             raise ValueError(f"{spec.name!r} has the unknown element type {spec.dtype!r}")
+        stored, size = spec.default, DTYPES[spec.dtype].size
+        if stored and len(stored.content) != math.prod(stored.shape) * size:
+            raise ValueError(f"the default of {spec.name!r} does not fill its shape")
     if len({spec.name for spec in manifest.inputs}) != len(manifest.inputs):
         raise ValueError("two inputs share a name")
 
@@ -72,13 +76,15 @@ def check_manifest(manifest: Manifest) -> None:
 
 def _decode(expected: Any, value: Any, where: str) -> Any:
     origin, arguments = typing.get_origin(expected), typing.get_args(expected)
+    if origin is types.UnionType and isinstance(value, dict | list):
+        return _decode(arguments[0], value, where)
     if isinstance(value, dict) and dataclasses.is_dataclass(expected):
         return _decode_record(expected, value, where)
     if isinstance(value, dict) and origin is dict:
         return value
     if isinstance(value, list) and origin is tuple:
         return tuple(_decode(arguments[0], entry, where) for entry in value)
-    if isinstance(value, str) and bytes in arguments:
+    if isinstance(value, str) and bytes in (expected, *arguments):
         return base64.b64decode(value, validate=True)
     if type(value) in (arguments if origin is types.UnionType else (expected,)):
         if type(value) is int and not 0 <= value < 1 << 63:
@@ -92,7 +98,8 @@ def _decode_record(record: Any, fields: dict[str, Any], where: str) -> Any:
     if unknown := fields.keys() - field_types.keys():
         raise ValueError(f"{where} has the unknown field {min(unknown)!r}")
     for field in dataclasses.fields(record):
-        if field.name not in fields and field.default is dataclasses.MISSING:
+        is_required = field.default is field.default_factory is dataclasses.MISSING
+        if field.name not in fields and is_required:
             raise ValueError(f"{where} lacks the field {field.name!r}")
     return record(
         **{

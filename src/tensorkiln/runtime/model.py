@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,10 @@ from tensorkiln.runtime.executable import Executable, Runnable
 from tensorkiln.runtime.library import host_mismatch
 from tensorkiln.runtime.manifest import Package, TensorSpec
 from tensorkiln.runtime.manifest_json import check_manifest
+from tensorkiln.runtime.memory import weight_memory
 from tensorkiln.runtime.package_file import write_package
 from tensorkiln.runtime.results import grouped, output_specs
+from tensorkiln.runtime.signature import Signature
 
 
 class Model:
@@ -29,14 +32,9 @@ class Model:
             check_manifest(package.manifest)
         except ValueError as error:
             raise InternalError(f"The manifest is inconsistent: {error}.") from None
-        if threads is None:
-            threads = package.manifest.threads or host.usable_cores()
-        elif not isinstance(threads, Integral) or not 1 <= threads <= MAX_CORES:
-            raise TensorkilnError(
-                f"threads must be a whole number from 1 to {MAX_CORES}, not {threads!r}."
-            )
-        self._package = package
-        self._threads = int(threads)
+        check_threads(threads)
+        self._package, self._asked_threads = package, threads
+        self._threads = int(threads or package.manifest.threads or host.usable_cores())
         self._executable: Runnable | None = None
         if host_mismatch(package.manifest) is None and not package.manifest.has_device:
             self._executable = Executable(package, self._threads)
@@ -44,12 +42,17 @@ class Model:
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
         """The `name`, `dtype` and `shape` of each input. Text in a shape is an open dimension."""
-        return self._package.manifest.inputs
+        return tuple(x.as_declared() for x in self._package.manifest.inputs if not x.default)
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
         """The same for each output, in the order that `run` returns them."""
-        return output_specs(self._package.manifest)
+        return tuple(spec.as_declared() for spec in output_specs(self._package.manifest))
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """The keys and values that the ONNX file has as its `metadata_props`."""
+        return dict(self._package.manifest.metadata)
 
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
         """Computes the outputs, as new arrays, from a dict of the inputs by name.
@@ -67,9 +70,37 @@ class Model:
         """The model that holds the code. One that specialises gives its latest variant."""
         return self
 
+    def _variant_for(self, inputs: Mapping[str, Any]) -> "Model":
+        """The model that holds the code for these inputs, which it compiles if it must."""
+        Signature(self._package.manifest.inputs).bind(inputs)
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (self._package, self._asked_threads)
+
     def __repr__(self) -> str:
         inputs, outputs = ([spec.name for spec in specs] for specs in (self.inputs, self.outputs))
         return f"<tensorkiln.Model from {inputs} to {outputs}>"
+
+
+def _unpickled(package: Package, threads: int | None) -> Model:
+    aligned = weight_memory(package.weights.size)
+    aligned[:] = package.weights
+    return Model(replace(package, weights=aligned), threads)
+
+
+def check_threads(threads: object) -> None:
+    if threads is not None and not (
+        isinstance(threads, Integral) and 1 <= int(threads) <= MAX_CORES
+    ):
+        raise TensorkilnError(
+            f"threads must be a whole number from 1 to {MAX_CORES}, not {threads!r}."
+        )
+
+
+def variant_for(model: Model, inputs: Mapping[str, Any]) -> Model:
+    """Internal: the compiled model that `run` would use."""
+    return model._variant_for(inputs)
 
 
 def package_of(model: Model) -> Package:

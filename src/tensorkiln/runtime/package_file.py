@@ -13,7 +13,7 @@ from tensorkiln.runtime.manifest import Package
 from tensorkiln.runtime.manifest_json import decode_manifest, encode_manifest
 
 MAGIC = b"\x89TKM\r\n\x1a\n"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _PAGE_BYTES = 4096
 _STRETCH_BYTES = 4 << 20

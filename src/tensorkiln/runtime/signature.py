@@ -1,20 +1,30 @@
 """Checks a caller's inputs against those that a model declares."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from tensorkiln.base.dtypes import DTYPES, Array
-from tensorkiln.base.errors import InputError
-from tensorkiln.base.text import format_shape, quote_all
+from tensorkiln.base.errors import InputError, SignatureError
+from tensorkiln.base.text import format_shape, list_some, quote_all
 from tensorkiln.runtime.manifest import TensorSpec
+
+InputShapes: TypeAlias = Mapping[str, Sequence[int | None]]
+"""Shapes that a user gives, by the input's name. None leaves a size open."""
+
+_PLAIN_PYTHON = (list, tuple, bool, int, float)
 
 
 class Signature:
     def __init__(self, inputs: Sequence[TensorSpec]) -> None:
         self._inputs = [(spec, DTYPES[spec.dtype].numpy) for spec in inputs]
         self._names = {spec.name for spec in inputs}
+        self._defaults = {
+            spec.name: np.frombuffer(spec.default.content, dtype).reshape(spec.default.shape)
+            for spec, dtype in self._inputs
+            if spec.default
+        }
 
     def bind(self, feeds: Mapping[str, Any]) -> tuple[list[Array], dict[str, int]]:
         """The inputs in order, as dense, aligned, native arrays; and the size of each symbol."""
@@ -22,7 +32,7 @@ class Signature:
         arrays = []
         sizes: dict[str, int] = {}
         for spec, dtype in self._inputs:
-            array = feeds[spec.name]
+            array = feeds[spec.name] if spec.name in feeds else self._defaults[spec.name]
             if type(array) is not np.ndarray or array.dtype is not dtype or not array.flags.carray:
                 array = conform(spec, dtype, array)
             if array.shape != spec.shape:
@@ -30,50 +40,63 @@ class Signature:
             arrays.append(array)
         return arrays, sizes
 
-    def bind_shape(self, spec: TensorSpec, shape: Sequence[int], sizes: dict[str, int]) -> None:
+    def bind_shape(
+        self, spec: TensorSpec, shape: Sequence[int | None], sizes: dict[str, int]
+    ) -> None:
         """Checks one input's shape, and adds the symbols that it is the first to fix to `sizes`."""
         if len(shape) != len(spec.shape):
             raise _wrong_shape(spec, shape)
         for expected, size in zip(spec.shape, shape, strict=True):
+            if size is None:
+                continue
             if isinstance(expected, int):
                 if size != expected:
                     raise _wrong_shape(spec, shape)
             elif sizes.setdefault(expected, size) != size:
                 first = next(other for other, _ in self._inputs if expected in other.shape)
-                reason = f", where {expected} is {sizes[expected]} in input {first.name!r}"
+                name = first.as_declared().shape[first.shape.index(expected)]
+                reason = f", where {name} is {sizes[expected]} in input {first.name!r}"
                 raise _wrong_shape(spec, shape, reason)
 
-    def check_names(self, feeds: Mapping[str, Any]) -> None:
+    def check_names(self, feeds: Mapping[str, Any], ignoring: Container[str] = ()) -> None:
         if type(feeds) is not dict and not isinstance(feeds, Mapping):
-            raise InputError(
+            raise SignatureError(
                 f"Inputs are given as a dict from name to array, not as {type(feeds).__name__}. "
                 f"{self._expected()}"
             )
         if feeds.keys() != self._names:
-            raise self._wrong_names(feeds)
+            self.check_known(name for name in feeds if name not in ignoring)
+            left_out = (spec.name for spec, _ in self._inputs if spec.name not in feeds)
+            if missing := [name for name in left_out if name not in self._defaults]:
+                raise SignatureError(
+                    f"No value was given for {quote_all(missing)}. {self._expected()}"
+                )
 
     def check_known(self, names: Iterable[str]) -> None:
         if unknown := [name for name in names if name not in self._names]:
-            raise InputError(f"The model has no input {quote_all(unknown)}. {self._expected()}")
-
-    def _wrong_names(self, feeds: Mapping[str, Any]) -> InputError:
-        self.check_known(feeds)
-        missing = [spec.name for spec, _ in self._inputs if spec.name not in feeds]
-        return InputError(f"No value was given for {quote_all(missing)}. {self._expected()}")
+            raise SignatureError(f"The model has no input {quote_all(unknown)}. {self._expected()}")
 
     def _expected(self) -> str:
-        inputs = ", ".join(
-            f"{spec.name!r} ({spec.dtype} {format_shape(spec.shape)})" for spec, _ in self._inputs
-        )
+        specs = (spec.as_declared() for spec, _ in self._inputs)
+        inputs = list_some((f"{x.name!r} ({x.dtype} {format_shape(x.shape)})" for x in specs), 6)
         return f"The model takes {inputs or 'no inputs'}."
 
 
+def fits(one: Sequence[int | str | None], other: Sequence[int | str | None]) -> bool:
+    """Tells whether two shapes agree in rank, and wherever both have a number."""
+    pairs = zip(one, other, strict=False)
+    clashes = (isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs)
+    return len(one) == len(other) and not any(clashes)
+
+
 def conform(spec: TensorSpec, dtype: np.dtype[Any], value: object) -> Array:
-    """Changes how a value is stored if it must, but never its type."""
+    """Changes how a value is stored if it must, but never the type of one that has a type."""
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"Input {spec.name!r} is not an array: {error}") from None
+    if type(value) in _PLAIN_PYTHON and array.dtype.kind in "biuf":
+        return _converted(spec, value, array)
     if array.dtype != dtype and array.dtype != dtype.newbyteorder():
         found = type(value).__name__ if array.dtype == object else array.dtype.name
         raise InputError(
@@ -84,8 +107,26 @@ def conform(spec: TensorSpec, dtype: np.dtype[Any], value: object) -> Array:
     return array.astype(dtype, order="C")
 
 
-def _wrong_shape(spec: TensorSpec, shape: Sequence[int], reason: str = "") -> InputError:
-    return InputError(
+def _converted(spec: TensorSpec, value: object, numbers: Array) -> Array:
+    """Gives Python's numbers the model's type, which may round them but not change them."""
+    wanted = DTYPES[spec.dtype]
+    with np.errstate(all="ignore"):
+        if wanted.is_float:
+            is_kept = np.isfinite(numbers) == np.isfinite(numbers.astype(wanted.numpy))
+        else:
+            # NumPy takes large integers through float64 when they stand beside other numbers.
+            numbers = np.array(value, object) if numbers.dtype.kind in "bf" else numbers
+            is_inside = (int(wanted.lowest) <= numbers) & (numbers <= int(wanted.highest))
+            is_kept = np.asarray(is_inside & (numbers % 1 == 0), bool)
+    if not is_kept.all():
+        raise InputError(
+            f"Input {spec.name!r} holds {numbers[~is_kept][0]}, which {spec.dtype} cannot hold."
+        )
+    return numbers.astype(wanted.numpy, order="C")
+
+
+def _wrong_shape(spec: TensorSpec, shape: Sequence[int | None], reason: str = "") -> InputError:
+    return SignatureError(
         f"Input {spec.name!r} has shape {format_shape(shape)}, "
-        f"but the model expects {format_shape(spec.shape)}{reason}."
+        f"but the model expects {format_shape(spec.as_declared().shape)}{reason}."
     )

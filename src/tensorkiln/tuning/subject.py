@@ -37,7 +37,7 @@ from tensorkiln.tuning.devices import Device
 from tensorkiln.tuning.tasks import extract_tasks, size_probe, symbols_from_shapes, with_defined
 from tensorkiln.tuning.trial import Result, Timing, Trial
 
-Shapes = Mapping[str, Sequence[int]]
+Shapes = Mapping[str, Sequence[int | None]]
 
 _TURN_SECONDS = 0.03
 _LEAST_TURNS = 5
@@ -71,7 +71,7 @@ class Subject:
         self.target, self._device = target, device
         prepared = prepare_model(source, target, input_shapes, None, directions)
         specs = prepared.inputs
-        samples, _ = check_given(sample_shapes or {}, dict.fromkeys(spec.name for spec in specs))
+        samples = check_given(sample_shapes or {}, dict.fromkeys(spec.name for spec in specs))
         if inputs is None and (unsized := open_inputs(specs, samples)):
             raise InputError(
                 f"The shape of {quote_all(spec.name for spec in unsized)} is open. To tune the "

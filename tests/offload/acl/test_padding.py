@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 import tensorkiln as tk
-from tensorkiln.frontend.importer import read_model
+from tensorkiln.frontend.importer import import_model
 from tensorkiln.offload.acl import backend
 from tensorkiln.offload.acl.installation import find_installation
 from tensorkiln.offload.acl.shim import shim_for
@@ -43,7 +43,7 @@ def claim_release(monkeypatch, fresh_backends):
 )
 def test_a_newer_release_gets_odd_sizes(claim_release, version, library):
     claim_release(version)
-    graph = optimise(read_model(joined(ODD)[0], None, None)[0])
+    graph = optimise(import_model(joined(ODD)[0]))
     _, placements = partition(graph, {"acl": backend.ArmComputeLibrary(tk.Target(ACL))})
     assert [x.library for x in placements] == [library] * 5
 
