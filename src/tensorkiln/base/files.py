@@ -8,6 +8,8 @@ from typing import BinaryIO
 
 TEMPORARY_PREFIX = ".tensorkiln-"
 
+_DESCRIPTORS = Path("/proc/self/fd")
+
 
 def cache_folder() -> Path:
     """The root of all that is kept between runs. It may not exist yet."""
@@ -33,14 +35,36 @@ def atomic_write(path: Path, *, durable: bool = False) -> Iterator[BinaryIO]:
     destination = Path(os.path.realpath(path))
     temporary = destination.with_name(f"{TEMPORARY_PREFIX}{os.urandom(8).hex()}.tmp")
     try:
-        # Unlike `tempfile`, a plain open honours the umask.
-        with temporary.open("xb") as file:
+        # Unlike `tempfile`, both ways of opening honour the umask.
+        nameless = _nameless_file(destination.parent)
+        with nameless or temporary.open("xb") as file:
             yield file
+            file.flush()
             if durable:
-                file.flush()
                 os.fsync(file.fileno())
+            if nameless:  # A link cannot replace a file, so it takes a rename as well.
+                _give_name(nameless, temporary)
         temporary.replace(destination)
     except BaseException:
         with contextlib.suppress(OSError):
             temporary.unlink()
         raise
+
+
+def _nameless_file(folder: Path) -> BinaryIO | None:
+    """A file that vanishes with a process that is killed. None where there are none, as on NFS."""
+    if not _DESCRIPTORS.is_dir():
+        return None
+    try:
+        return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
+    except OSError:
+        return None
+
+
+def _give_name(file: BinaryIO, path: Path) -> None:
+    # Python follows the source's link only when it is given a folder's descriptor.
+    descriptors = os.open(_DESCRIPTORS, os.O_PATH)
+    try:
+        os.link(str(file.fileno()), path, src_dir_fd=descriptors)
+    finally:
+        os.close(descriptors)

@@ -1,6 +1,7 @@
 """Turns a package into a shared library with a C header, and an example program."""
 
 import contextlib
+import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Mapping
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.base.errors import TensorkilnError, UnsupportedError
-from tensorkiln.base.files import TEMPORARY_PREFIX
+from tensorkiln.base.files import atomic_write
 from tensorkiln.base.text import quote_all
 from tensorkiln.export.description import INTERFACE_FILE, describe
 from tensorkiln.export.names import check_name, public_symbols
@@ -98,13 +99,12 @@ def export_package(package: Package, folder: Path, name: str) -> Exported:
         )
     try:
         folder.mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=TEMPORARY_PREFIX, dir=folder) as scratch:
+        with tempfile.TemporaryDirectory(prefix="tensorkiln-") as scratch:
             built = Exported.at(Path(scratch, _RESULTS), name, copied)
             _build(package, name, find_compiler(manifest.architecture), Path(scratch))
             for source, copy in zip(copied.values(), built.dependencies, strict=True):
                 shutil.copyfile(source, copy)
-            for source, destination in zip(built.paths, exported.paths, strict=True):
-                source.replace(destination)
+            _publish(built, exported)
     except BaseException as error:
         if is_new:
             with contextlib.suppress(OSError):
@@ -113,6 +113,17 @@ def export_package(package: Package, folder: Path, name: str) -> Exported:
             raise TensorkilnError(f"Cannot export to {folder}: {error.strerror}.") from None
         raise
     return exported
+
+
+def _publish(built: Exported, exported: Exported) -> None:
+    """Writes every file before the first takes its place. The stack ends them in reverse."""
+    with contextlib.ExitStack() as writes:
+        for source, destination in zip(built.paths[::-1], exported.paths[::-1], strict=True):
+            copy = writes.enter_context(atomic_write(destination))
+            with source.open("rb") as original:
+                shutil.copyfileobj(original, copy)
+            copy.flush()
+            os.fchmod(copy.fileno(), source.stat().st_mode)
 
 
 def _build(package: Package, name: str, compiler: Compiler, scratch: Path) -> None:
