@@ -20,6 +20,7 @@ from tensorkiln.base.target import Target
 from tensorkiln.base.text import format_shape
 from tensorkiln.database.store import Database
 from tensorkiln.frontend import NeedsSpecialisingError
+from tensorkiln.frontend.external_data import keep_external_data
 from tensorkiln.frontend.inputs import check_given
 from tensorkiln.frontend.interface import (
     Allowances,
@@ -90,6 +91,7 @@ def compile_or_defer(
     assumptions = None if directions else Assumptions(loaded.proto.graph, shapes)
     if not assumptions and not isinstance(model, SpecialisingModel):
         return model
+    keep_external_data(loaded)
     recipe = replace(recipe, source=set_aside(loaded, is_borrowed=loaded.proto is source))
     if isinstance(model, SpecialisingModel):
         model = SpecialisingModel(recipe, model.reason)

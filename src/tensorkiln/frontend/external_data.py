@@ -4,28 +4,30 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+from onnx import TensorProto
 
 from tensorkiln.base.errors import ModelError
-from tensorkiln.frontend.loading import file_contents, refuse_lfs_pointer
+from tensorkiln.frontend.loading import LoadedModel, file_contents, refuse_lfs_pointer, text
 
 _MOST_LINKS = 40
 """Linux follows no more."""
 
 
 class ExternalData:
-    def __init__(self, model_path: Path | None) -> None:
+    def __init__(self, model_path: Path | None, files: dict[str, memoryview] | None = None) -> None:
+        """`files` holds those that were read before, by location, and gains the others."""
         self._model_path = model_path
-        self._files: dict[str, memoryview] = {}
+        self._files = {} if files is None else files
 
     def read(self, fields: Mapping[str, str], length: int) -> memoryview:
         """The `length` bytes that a tensor's `external_data` fields point to, without a copy."""
         location = fields.get("location", "")
-        if location not in self._files:
-            self._files[location] = file_contents(self.path_of(location))
-            refuse_lfs_pointer(self._files[location], repr(location))
-        contents, offset = self._files[location], _count(fields, "offset", 0)
+        contents, offset = self.file(location), _count(fields, "offset", 0)
         if (stated := _count(fields, "length", length)) != length:
             raise ModelError(f"its external data has {stated} bytes, but its shape needs {length}")
         if offset + length > len(contents):
@@ -34,6 +36,13 @@ class ExternalData:
                 f"{offset + length}"
             )
         return contents[offset : offset + length]
+
+    def file(self, location: str) -> memoryview:
+        if location not in self._files:
+            contents = file_contents(self.path_of(location))
+            refuse_lfs_pointer(contents, repr(location))
+            self._files[location] = contents
+        return self._files[location]
 
     def path_of(self, location: str) -> Path:
         """Returns the real file, which must belong to the model."""
@@ -87,6 +96,24 @@ def _steps(path: Path) -> list[Path]:
         steps.append(path.parent.resolve() / path.name)
         path = steps[-1].parent / path.readlink()
     return [*steps, end]
+
+
+def keep_external_data(model: LoadedModel) -> None:
+    """Reads every file now, so that a model which is imported later is the one that was given."""
+    files = ExternalData(model.path, model.files)
+    for location in set(_locations_in(model.proto)):
+        with suppress(ModelError):  # It is an error only if the tensor is used.
+            files.file(text(location))
+
+
+def _locations_in(message: Any) -> Iterator[str]:
+    if not isinstance(message, TensorProto):
+        for field, value in message.ListFields():
+            if field.message_type:
+                for part in value if isinstance(value, Sequence) else [value]:
+                    yield from _locations_in(part)
+    elif message.data_location == TensorProto.EXTERNAL:
+        yield from (entry.value for entry in message.external_data if entry.key == "location")
 
 
 def _count(fields: Mapping[str, str], key: str, default: int) -> int:

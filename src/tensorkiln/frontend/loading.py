@@ -6,13 +6,14 @@ import copy
 import mmap
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeAlias
 
 from onnx import ModelProto
 
 from tensorkiln.base.errors import ModelError
+from tensorkiln.base.snapshot import snapshot
 from tensorkiln.frontend.wire import parse_model
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
@@ -28,6 +29,8 @@ class LoadedModel:
     raw_data: Sequence[memoryview | None]
     """For each of the graph's initialisers, its `raw_data` if that is kept out of `proto`."""
     path: Path | None
+    files: dict[str, memoryview] = field(default_factory=dict, repr=False)
+    """The external data that has been read so far, by location."""
 
 
 def load_model(source: Source | LoadedModel) -> LoadedModel:
@@ -48,18 +51,19 @@ def set_aside(model: LoadedModel, is_borrowed: bool) -> LoadedModel:
 
     `is_borrowed` says that its protobuf is the caller's, who may go on to change it.
     """
-    for mapping in {id(view.obj): view.obj for view in filter(None, model.raw_data)}.values():
+    views = filter(None, (*model.raw_data, *model.files.values()))
+    for mapping in {id(view.obj): view.obj for view in views}.values():
         if isinstance(mapping, mmap.mmap):
             mapping.madvise(mmap.MADV_DONTNEED)
     return replace(model, proto=copy.deepcopy(model.proto)) if is_borrowed else model
 
 
 def file_contents(path: Path) -> memoryview:
-    """The file's bytes, mapped if there are many."""
+    """The file's bytes as they are now, mapped from a copy if there are many."""
     try:
         with path.open("rb") as file:
             if os.fstat(file.fileno()).st_size >= _LEAST_MAPPED_BYTES:
-                return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+                return memoryview(snapshot(file))
             return memoryview(file.read())
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
@@ -88,11 +92,11 @@ def _parse(data: memoryview, subject: str, path: Path | None) -> LoadedModel:
     return LoadedModel(model, raw_data, path)
 
 
-def text(field: str | bytes) -> str:
+def text(value: str | bytes) -> str:
     """A text field, which protobuf hands over as bytes if it is not valid UTF-8."""
-    if isinstance(field, str):
-        return field
+    if isinstance(value, str):
+        return value
     try:
-        return field.decode()
+        return value.decode()
     except UnicodeDecodeError:
-        raise ModelError(f"{field!r} is not valid UTF-8 text") from None
+        raise ModelError(f"{value!r} is not valid UTF-8 text") from None

@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorkiln.base.errors import PackageError
 from tensorkiln.base.files import atomic_write
+from tensorkiln.base.snapshot import snapshot
 from tensorkiln.runtime.manifest import Package
 from tensorkiln.runtime.manifest_json import decode_manifest, encode_manifest
 
@@ -46,11 +47,11 @@ def write_package(package: Package, path: Path) -> None:
 
 
 def read_package(path: Path) -> Package:
-    """Verifies the whole file. The weights stay in it, mapped read-only."""
+    """Verifies the whole file. The weights are mapped from a copy, which nothing can change."""
     try:
         with path.open("rb") as file:
             _check_preamble(path, file.read(_PREAMBLE.size))
-            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            content = snapshot(file)
         return _parse(content)
     except OSError as error:
         raise PackageError(f"Cannot read the package {path}: {error.strerror}.") from None
