@@ -51,5 +51,15 @@ def test_cgroup_quota(tmp_path, files, quota):
 @pytest.mark.parametrize(("quota", "cores"), [(None, 4), (0.2, 1), (2.5, 3), (16, 4)])
 def test_usable_cores_honour_affinity_and_quota(monkeypatch, quota, cores):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 2, 4, 6})
+    monkeypatch.setattr(host, "physical_cores", len)
     monkeypatch.setattr(host, "cgroup_quota", lambda: quota)
     assert host.usable_cores() == cores
+
+
+@pytest.mark.parametrize(("cpus", "cores"), [({0, 1, 2, 3, 4}, 3), ({0, 2}, 1), ({2, 3, 9}, 3)])
+def test_the_hyperthreads_of_a_core_count_once(tmp_path, cpus, cores):
+    for cpu, siblings in enumerate(["0,2", "1,3", "0,2", "1,3", "4"]):
+        folder = tmp_path / f"sys/devices/system/cpu/cpu{cpu}/topology"
+        folder.mkdir(parents=True)
+        (folder / "thread_siblings_list").write_text(siblings + "\n")
+    assert host.physical_cores(cpus, tmp_path) == cores

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tensorkiln.base import host
-from tensorkiln.base.errors import InternalError, UnsupportedError
+from tensorkiln.base.errors import InternalError, ToolError, UnsupportedError
 from tensorkiln.build import worker_main, workers
 from tensorkiln.build.workers import attempt_jobs, run_jobs
 from tests.build.worker_jobs import process_id, shout
@@ -140,5 +140,23 @@ def test_a_failed_import_is_reported_and_spoils_nothing(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(worker_main, "name_of", lambda _: b"no_such_module:job")
         with pytest.raises(InternalError, match="No module named 'no_such_module'"):
+            list(run_jobs(shout, JOBS))
+    assert dict(run_jobs(shout, JOBS)) == RESULTS
+
+
+def test_a_worker_that_hangs_at_its_start_is_replaced(monkeypatch):
+    process_ids()
+    for worker in workers._pool._idle:
+        os.kill(worker._process.pid, signal.SIGSTOP)
+    monkeypatch.setattr(workers, "START_SECONDS", (0.2, 60))
+    large = [b"a" * 1_000_000] * 4  # No pipe holds one.
+    assert [result for _, result in run_jobs(shout, large)] == [job.upper() for job in large]
+
+
+def test_workers_that_never_start_are_an_error(fresh_pool, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(workers, "START_SECONDS", (0.1, 0.1))
+        patch.setattr(workers, "python_command", lambda _: ["sleep", "600"])
+        with pytest.raises(ToolError, match="hung at its start, and so did its replacement"):
             list(run_jobs(shout, JOBS))
     assert dict(run_jobs(shout, JOBS)) == RESULTS

@@ -2,11 +2,12 @@
 
 import ctypes
 import math
-import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path, PurePosixPath
+
+from tensorkiln.base.affinity import allowed_cpus
 
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
 AARCH64_CAPABILITY_BITS = {
@@ -27,7 +28,7 @@ def architecture() -> str:
 @cache
 def cpu_name() -> str:
     """LLVM's name for this processor."""
-    import llvmlite.binding as llvm
+    from tensorkiln.base.llvm import llvm
 
     return str(llvm.get_host_cpu_name())
 
@@ -37,7 +38,7 @@ def cpu_features() -> frozenset[str]:
     """What this processor and its operating system can execute, by LLVM's names."""
     if architecture() == "aarch64":
         return _aarch64_features()
-    import llvmlite.binding as llvm
+    from tensorkiln.base.llvm import llvm
 
     return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
 
@@ -53,7 +54,7 @@ def _aarch64_features() -> frozenset[str]:
 @cache
 def data_cache_bytes(level: int) -> int | None:
     """The size of a core's data cache at `level`, if the kernel tells it."""
-    for folder in Path(f"/sys/devices/system/cpu/cpu{min(_affinity())}/cache").glob("index*"):
+    for folder in Path(f"/sys/devices/system/cpu/cpu{min(allowed_cpus())}/cache").glob("index*"):
         if _read(folder / "level") == str(level) and _read(folder / "type") != "Instruction":
             kibibytes = _read(folder / "size").removesuffix("K")
             if kibibytes.isdecimal() and int(kibibytes):
@@ -62,9 +63,20 @@ def data_cache_bytes(level: int) -> int | None:
 
 
 def usable_cores() -> int:
-    """How many threads this process can keep busy, given its CPU affinity and its CPU quota."""
-    cores, quota = len(_affinity()), cgroup_quota()
+    """How many cores this process can keep busy, given its CPU affinity and its CPU quota."""
+    cores, quota = physical_cores(allowed_cpus()), cgroup_quota()
     return cores if quota is None else max(1, min(cores, math.ceil(quota)))
+
+
+def physical_cores(cpus: Iterable[int], root: Path = Path("/")) -> int:
+    """Counts the hyperthreads of a core once, as they share its vector units and caches."""
+    return len({_siblings(cpu, root) for cpu in cpus})
+
+
+@cache
+def _siblings(cpu: int, root: Path) -> str:
+    topology = root / f"sys/devices/system/cpu/cpu{cpu}/topology"
+    return _read(topology / "thread_siblings_list") or str(cpu)
 
 
 def cgroup_quota(root: Path = Path("/")) -> float | None:
@@ -103,12 +115,6 @@ def _quota_of(folder: Path) -> float | None:
     if len(words) == 2 and all(word.isdecimal() and int(word) for word in words):
         return int(words[0]) / int(words[1])
     return None
-
-
-def _affinity() -> set[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return os.sched_getaffinity(0)
-    return set(range(os.cpu_count() or 1))
 
 
 def _read(path: Path) -> str:

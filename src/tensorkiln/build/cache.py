@@ -95,7 +95,7 @@ class KernelCache:
 @cache
 def compiler_fingerprint() -> str:
     """Changes whenever the compiler's source or LLVM does."""
-    import llvmlite.binding as llvm
+    from tensorkiln.base.llvm import llvm
 
     return f"{source_fingerprint()} {llvmlite.__version__} {llvm.llvm_version_info}"
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import json
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
@@ -14,6 +13,7 @@ from typing import Any
 
 from tensorkiln.base.cpu import Cpu
 from tensorkiln.base.errors import TargetError, TensorkilnError
+from tensorkiln.base.forking import Turns
 from tensorkiln.base.gpu import Gpu
 from tensorkiln.base.target import Target
 from tensorkiln.base.vta import Vta
@@ -41,7 +41,7 @@ BUILD_SECONDS = 60
 
 _RECURSION_LIMIT = 8000
 """Expressions are walked recursively. Fusion caps their depth, but above Python's default."""
-_recursing = threading.RLock()
+_recursing = Turns()
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """The program that a worker process runs, and what it says to its parent.
 
-A request is two messages: the name of a function, and its argument. An empty message says that
-the function is imported and the job begins. The reply is two more: its kind and its content. The
-kind is `RESULT`, `CRASH`, or the name of a `TensorkilnError` class.
+The parent sends the name of a function. An empty message answers that it is imported, and only
+then comes its argument, so that a worker which hangs at its start cannot block the parent. The
+reply is two messages: its kind and its content. The kind is `RESULT`, `CRASH`, or the name of a
+`TensorkilnError` class.
 """
 
 import os
@@ -33,17 +34,17 @@ def _serve(descriptor: int) -> None:
     threading.Thread(target=_exit_with_parent, args=(descriptor,), daemon=True).start()
     parent = Connection(descriptor)
     while True:
-        function, job = parent.recv_bytes(), parent.recv_bytes()
-        for message in _reply(parent, function, job):
+        for message in _reply(parent, parent.recv_bytes()):
             parent.send_bytes(message)
 
 
-def _reply(parent: Connection, function: bytes, job: bytes) -> tuple[bytes, bytes]:
+def _reply(parent: Connection, function: bytes) -> tuple[bytes, bytes]:
     try:
         try:
             run = find(function)
         finally:  # The parent reads this before any reply, even that of a failed import.
             parent.send_bytes(b"")
+            job = parent.recv_bytes()
         return RESULT, run(job)
     except TensorkilnError as error:
         return name_of(type(error)), str(error).encode(errors="backslashreplace")

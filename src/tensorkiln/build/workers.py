@@ -8,6 +8,7 @@ import atexit
 import math
 import os
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -16,16 +17,22 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from multiprocessing.connection import Pipe, wait
 
-from tensorkiln.base import host
-from tensorkiln.base.errors import InternalError
+from tensorkiln.base import affinity, host
+from tensorkiln.base.errors import InternalError, ToolError
+from tensorkiln.base.forking import hold_across_fork
 from tensorkiln.base.interpreter import python_command, python_environment
 from tensorkiln.build import worker_main
 
 MAX_WORKERS = 8
 MIN_JOBS = 4
 """Fewer jobs than this finish sooner than a worker starts."""
+START_SECONDS = (15.0, 60.0)
+"""How long a process may take to be ready for a job, and then the one that replaces it. On a small
+board, Python's start alone can take many seconds, so it does not count against the job."""
 
 _LOG_TAIL_BYTES = 4096
+_spawning = hold_across_fork(threading.RLock())
+"""A child that held the far end of a worker's pipe would hide that worker's death."""
 
 
 class TimeLimitError(Exception):
@@ -58,12 +65,8 @@ def attempt_jobs(
     busy: dict[Worker, int] = {}
 
     def hand_out() -> None:
-        # Sending a large job waits for its worker to start, so start them all before sending any.
-        hired = []
         while waiting and (worker := _pool.acquire(size, insist=not busy)):
             busy[worker] = waiting.popleft()
-            hired.append(worker)
-        for worker in hired:
             worker.send(name, jobs[busy[worker]], seconds)
 
     try:
@@ -94,25 +97,31 @@ def _error_from(kind: bytes, text: str) -> Exception:
 
 
 class Worker:
-    """A process that runs one job at a time."""
+    """Runs one job at a time in a process, which it replaces if that hangs at its start."""
 
     def __init__(self) -> None:
+        self._function = self._job = b""
         self._seconds: float | None = None
+        self._starts = 0
         self.has_begun = False
         self.deadline = math.inf
-        # A file never fills up and blocks the worker, as a pipe that nobody reads would.
-        self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        self.connection, far_end = Pipe()
-        with far_end:
-            self._process = subprocess.Popen(
-                [*python_command(worker_main.__name__), str(far_end.fileno())],
-                env={**python_environment(), "OPENBLAS_NUM_THREADS": "1"},
-                pass_fds=[far_end.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                process_group=0,  # Ctrl-C reaches only the parent, which decides what stops.
-            )
+        self._spawn()
+
+    def _spawn(self) -> None:
+        with _spawning, affinity.unpinned():
+            # A file never fills up and blocks the worker, as a pipe that nobody reads would.
+            self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+            self.connection, far_end = Pipe()
+            with far_end:
+                self._process = subprocess.Popen(
+                    [*python_command(worker_main.__name__), str(far_end.fileno())],
+                    env={**python_environment(), "OPENBLAS_NUM_THREADS": "1"},
+                    pass_fds=[far_end.fileno()],
+                    stdin=subprocess.DEVNULL,
+                    stdout=self._log,
+                    stderr=self._log,
+                    process_group=0,  # Ctrl-C reaches only the parent, which decides what stops.
+                )
 
     @property
     def is_alive(self) -> bool:
@@ -123,26 +132,41 @@ class Worker:
         return None if math.isinf(self.deadline) else max(self.deadline - time.monotonic(), 0)
 
     def send(self, function: bytes, job: bytes, seconds: float | None = None) -> None:
+        self._function, self._job, self._seconds = function, job, seconds
+        self._starts, self.has_begun = 0, False
+        self._ask_to_begin()
+
+    def _ask_to_begin(self) -> None:
         with suppress(OSError):  # It has died, and `receive` will say how.
-            self.connection.send_bytes(function)
-            self.connection.send_bytes(job)
-        self._seconds, self.has_begun, self.deadline = seconds, False, math.inf
+            self.connection.send_bytes(self._function)
+        self.deadline = time.monotonic() + START_SECONDS[self._starts]
+        self._starts += 1
 
     def await_beginning(self) -> None:
-        """Starts the job's clock. On a small board, Python's start alone could use up its limit."""
-        with suppress(EOFError, OSError):  # It has died, and `receive` will say how.
-            self.connection.recv_bytes()
-        self.has_begun = True
-        if self._seconds is not None:
-            self.deadline = time.monotonic() + self._seconds
+        """Hands the job over and starts its clock, or else replaces the process at its deadline."""
+        if self.connection.poll(self.seconds_left):
+            with suppress(EOFError, OSError):  # It has died, and `receive` will say how.
+                self.connection.recv_bytes()
+                self.connection.send_bytes(self._job)
+            self._job, self.has_begun = b"", True
+            self.deadline = math.inf if self._seconds is None else time.monotonic() + self._seconds
+        elif self._starts < len(START_SECONDS):
+            self.stop()
+            self._spawn()
+            self._ask_to_begin()
+        else:
+            self._kill()
+            raise ToolError(
+                f"A worker process hung at its start, and so did its replacement. Check that "
+                f"{sys.executable} can import Tensorkiln.\n{self._output()}".rstrip()
+            )
 
     def receive(self) -> bytes | Exception:
-        if not self.has_begun:
+        while not self.has_begun:
             self.await_beginning()
         try:
             if not self.connection.poll(self.seconds_left):
-                self._process.kill()
-                self._process.wait()
+                self._kill()
                 return TimeLimitError(f"It was stopped after {self._seconds:.3g} s.")
             kind, content = self.connection.recv_bytes(), self.connection.recv_bytes()
         except (EOFError, OSError):
@@ -150,9 +174,12 @@ class Worker:
         return content if kind == worker_main.RESULT else _error_from(kind, content.decode())
 
     def stop(self) -> None:
+        self._kill()
+        self._close_files()
+
+    def _kill(self) -> None:
         self._process.kill()
         self._process.wait()
-        self._close_files()
 
     def disown(self) -> None:
         """In a forked child: lets go of the parent's worker without disturbing it."""
@@ -166,9 +193,11 @@ class Worker:
     def _obituary(self) -> InternalError:
         status = self._process.wait()
         ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        return InternalError(f"A worker process {ending}.\n{self._output()}".rstrip())
+
+    def _output(self) -> str:
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
-        output = self._log.read().decode(errors="replace")
-        return InternalError(f"A worker process {ending}.\n{output}".rstrip())
+        return self._log.read().decode(errors="replace")
 
 
 class _Pool:
@@ -176,15 +205,11 @@ class _Pool:
 
     def __init__(self) -> None:
         # Re-entrant, because collecting an abandoned iterator discards workers at any moment.
-        self._lock = threading.RLock()
+        self._lock = hold_across_fork(threading.RLock())
         self._workers: set[Worker] = set()
         self._idle: list[Worker] = []
         atexit.register(self._stop_idle)
-        os.register_at_fork(
-            before=self._lock.acquire,
-            after_in_parent=self._lock.release,
-            after_in_child=self._start_afresh,
-        )
+        os.register_at_fork(after_in_child=self._start_afresh)
 
     def acquire(self, size: int, *, insist: bool) -> Worker | None:
         """A free worker. A caller that has none insists, and may exceed `size` rather than wait."""
@@ -223,7 +248,6 @@ class _Pool:
             worker.disown()
         self._workers.clear()
         self._idle.clear()
-        self._lock.release()
 
 
 _pool = _Pool()

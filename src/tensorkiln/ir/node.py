@@ -6,20 +6,18 @@ Nodes are only made by functions that simplify first, and `rebuild` goes through
 
 from __future__ import annotations
 
-import os
 import threading
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar
 
+from tensorkiln.base.forking import hold_across_fork
+
 T = TypeVar("T")
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
-_creating = threading.RLock()
-os.register_at_fork(
-    before=_creating.acquire, after_in_parent=_creating.release, after_in_child=_creating.release
-)
+_creating = hold_across_fork(threading.RLock())
 
 NO_VARIABLES: frozenset[Any] = frozenset()
 

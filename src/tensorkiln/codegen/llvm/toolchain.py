@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-import llvmlite.binding as llvm
-
 from tensorkiln.base.cpu import Cpu
 from tensorkiln.base.errors import InternalError
+from tensorkiln.base.llvm import llvm
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import importlib
 import os
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 from tensorkiln.base.errors import DeviceError
+from tensorkiln.base.forking import Turns
 from tensorkiln.base.target_syntax import parse_target
 from tensorkiln.base.vta import Vta
 from tensorkiln.runtime.manifest import DeviceEntry, DeviceProgram
@@ -31,7 +31,7 @@ _MODULES = {
 }
 """Each has `open_driver`."""
 _drivers: dict[tuple[Any, ...], tuple[int, Driver]] = {}
-_opening = threading.Lock()
+_opening = Turns()
 
 
 class Driver(ABC):

@@ -1,0 +1,118 @@
+"""Keeps a forked child from waiting for a lock whose holder exists only in its parent.
+
+A lock that guards data is held across the fork, so that the child finds that data whole. One that
+only makes threads take turns, perhaps for long, is a `Turns`, which the child starts afresh.
+"""
+
+import functools
+import logging  # noqa: F401 (its own hooks complain if it is imported while a fork waits)
+import os
+import sys
+import threading
+import time
+import weakref
+from types import FrameType
+from typing import Any
+
+_PACKAGE = __name__.partition(".")[0]
+_IMPORT_SECONDS = 10.0
+"""A fork waits no longer for an import, which could itself be waiting for the forking thread."""
+
+_forking = threading.RLock()
+_guards: list[Any] = [_forking]
+_held: list[Any] = []
+_turns: "weakref.WeakSet[Turns]" = weakref.WeakSet()
+
+
+def hold_across_fork(lock: "threading.RLock") -> "threading.RLock":
+    """Makes every fork wait for the lock, and returns it."""
+    _guards.append(lock)
+    return lock
+
+
+class Turns:
+    """A re-entrant lock that is free in a forked child, unless the forking thread holds it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        _turns.add(self)
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+    def _forget_other_threads(self) -> None:
+        if self._lock.acquire(blocking=False):
+            self._lock.release()
+        else:
+            self._lock = threading.RLock()
+
+
+def _before_fork() -> None:
+    """Takes all the guards, but waits for none while it holds another.
+
+    They have no order: a finaliser may take any of them inside any other.
+    """
+    awaited, deadline = _forking, time.monotonic() + _IMPORT_SECONDS
+    while True:
+        taken = []
+        try:
+            awaited.acquire()
+            taken.append(awaited)
+            for awaited in _guards:
+                if not awaited.acquire(blocking=False):
+                    break
+                taken.append(awaited)
+            else:
+                if time.monotonic() > deadline or not _is_importing_elsewhere():
+                    _held[:], taken = taken, []
+                    return
+        finally:
+            for lock in taken:
+                lock.release()
+        time.sleep(0.001)
+
+
+def _is_importing_elsewhere() -> bool:
+    """Python leaves a half-imported module locked in the child, and we import on first use."""
+    own = threading.get_ident()
+    stacks = (_modules_of(top) for thread, top in sys._current_frames().items() if thread != own)
+    return any({_PACKAGE, "importlib"} <= modules for modules in stacks)
+
+
+def _modules_of(frame: FrameType | None) -> set[str]:
+    packages = set()
+    while frame:
+        packages.add(str(frame.f_globals.get("__name__")).partition(".")[0])
+        frame = frame.f_back
+    return packages
+
+
+def _release_guards() -> None:
+    # A fork whose wait was interrupted holds none, and must not take another's list for its own.
+    if _forking.acquire(blocking=False):
+        held, _held[:] = [*_held, _forking], []
+        for lock in held:
+            lock.release()
+
+
+def _in_child() -> None:
+    _release_guards()
+    for turns in _turns:
+        turns._forget_other_threads()
+    if sys.version_info < (3, 12):
+        _unlock_cached_properties()
+
+
+def _unlock_cached_properties() -> None:
+    """Before Python 3.12, each has one lock for all instances, held while it computes."""
+    modules = [module for name, module in sys.modules.items() if name.startswith(f"{_PACKAGE}.")]
+    for owner in {x for module in modules for x in vars(module).values() if isinstance(x, type)}:
+        for member in vars(owner).values():
+            if type(member) is functools.cached_property:
+                vars(member)["lock"] = threading.RLock()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_release_guards, after_in_child=_in_child)
