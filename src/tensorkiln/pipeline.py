@@ -9,6 +9,7 @@ from functools import partial
 
 from tensorkiln.base.directions import NO_DIRECTIONS, Directions
 from tensorkiln.base.dtypes import Array
+from tensorkiln.base.errors import within_memory
 from tensorkiln.base.target import Target
 from tensorkiln.build.kernels import (
     Kernel,
@@ -129,6 +130,7 @@ def compile_model(
     return replace(compiled, package=replace(compiled.package, manifest=manifest))
 
 
+@within_memory("read the model")
 def prepare_model(
     source: Source | LoadedModel,
     target: Target,
@@ -216,6 +218,7 @@ def compile_graph(
     return replace(compiled, placements=tuple(placements))
 
 
+@within_memory("compile the model")
 def build_package(
     fused: Graph,
     target: Target,

@@ -1,5 +1,8 @@
 """The errors that a user can cause, and the one that only a compiler fault can."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class TensorkilnError(Exception):
     """The base of every error that a user can cause."""
@@ -47,3 +50,12 @@ class ToolError(TensorkilnError):
 
 class InternalError(Exception):
     """The compiler broke one of its own invariants."""
+
+
+@contextmanager
+def within_memory(work: str) -> Iterator[None]:
+    """Reports a lack of memory for some work on a model, such as "compile the model"."""
+    try:
+        yield
+    except MemoryError as error:
+        raise UnsupportedError(f"There is no memory to {work}. {error}".rstrip()) from None

@@ -24,11 +24,9 @@ from tensorkiln.ir.loops import (
     Function,
     Invoke,
     Let,
-    Return,
     Storage,
     Store,
     address_of,
-    branch,
 )
 from tensorkiln.ir.node import Substitution
 from tensorkiln.ir.tensor import Tensor
@@ -106,6 +104,7 @@ class HostProgram:
             if slot is not None:
                 words = [memory.address(value, memory.host), *map(from_index, value.shape)]
                 code.add(*(Store(frame, (at,), word) for at, word in enumerate(words, start)))
+        memory.trim_slots()
 
     def _run(self, graph: Graph) -> None:
         """Afterwards the graph's results have buffers, and its other values have let theirs go."""
@@ -182,9 +181,7 @@ class HostProgram:
         else:
             arguments = (address_of(code.context), *pointers, *map(from_index, symbols))
             code.add(Invoke(request.symbol, arguments))
-            failed = code.invoke(support.LAP, len(self.calls))
-            if kernel.checks:
-                code.add(branch(~failed.equal(0), Return(failed + len(self.failures))))
+            code.return_unless_zero(code.invoke(support.LAP, len(self.calls), len(self.failures)))
         for step, message in kernel.checks:
             code.failure(node.subgraphs[0].nodes[step].sources, message)
         for value in node.outputs:

@@ -68,6 +68,9 @@ class HostCode:
         self.add(Invoke(function, (address_of(self.context), *map(from_index, arguments)), result))
         return result
 
+    def return_unless_zero(self, status: Expr) -> None:
+        self.add(If(~status.equal(0), Return(status)))
+
     def request(self, kind: Request, *operands: Expr | Index) -> None:
         words = [x if isinstance(x, Expr) else from_index(x) for x in (kind.value, *operands)]
         request, status = self.mapped("request", REQUEST, len(words)), Context.DEVICE_STATUS.value
@@ -76,8 +79,8 @@ class HostCode:
             *(Store(request, (position,), word) for position, word in enumerate(words)),
             Store(self.context, (status,), const(-1, INT64)),
             Invoke(DEVICE, (address_of(self.context), REQUEST)),
-            If(~self.word(status).equal(0), Return(self.word(status))),
         )
+        self.return_unless_zero(self.word(status))
 
     def failure(self, sources: Sequence[str], message: Sequence[str | int]) -> int:
         """The status that reports a new way to fail."""

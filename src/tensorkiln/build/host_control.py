@@ -13,12 +13,16 @@ from dataclasses import dataclass
 from tensorkiln.base.dtypes import BOOL, INT64
 from tensorkiln.build.host_code import HostCode
 from tensorkiln.build.host_memory import Buffer, HostMemory
+from tensorkiln.codegen.llvm import support
 from tensorkiln.graph.ir import Graph, Node, Value
 from tensorkiln.ir.expr import Expr, from_index, to_index
 from tensorkiln.ir.index import Index, Symbol
 from tensorkiln.ir.loops import Block, If, Let, Store, While, branch
 from tensorkiln.ir.node import variables_of
 from tensorkiln.ir.tensor import Tensor
+
+_ITERATIONS_PER_POLL = 256
+"""Launches poll too, but a loop's body may have none on the host."""
 
 
 @dataclass(frozen=True)
@@ -113,6 +117,10 @@ class ControlFlow:
 
             with code.nested() as statements:
                 self._bind(sizes)
+                with code.nested() as poll:
+                    code.return_unless_zero(code.invoke(support.POLL))
+                phase = sizes[counter].value & (_ITERATIONS_PER_POLL - 1)
+                code.add(If(phase.equal(0), Block(tuple(poll))))
                 for part, address in rows.items():
                     memory.send_to_address(part, address, home)
                 for result, (written, _) in pairs.items():
@@ -136,7 +144,9 @@ class ControlFlow:
             for stack, each in growing.items():
                 if isinstance(length := stack.shape[0], Symbol) and length is not counter:
                     code.add(Let(length, each.used.value))
-                address = code.named("stack", code.slot(each.slot)[0])
+                # It fits already. This records how much of the slot the run has used.
+                used = to_index(code.named("used", each.used.value)) * stack.dtype.size
+                address = code.reserve(each.slot, used, node.sources)
                 memory.buffers[stack] = Buffer(address, home, slot=each.slot)
             for final, place in zip(finals, places, strict=True):
                 memory.copy(self._allocate(final, node), place.value, final.type.bytes)

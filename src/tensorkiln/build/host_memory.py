@@ -14,12 +14,13 @@ from tensorkiln.base.errors import UnsupportedError
 from tensorkiln.base.target import Target
 from tensorkiln.build.host_code import HostCode
 from tensorkiln.build.weights import Weights
+from tensorkiln.codegen.llvm import support
 from tensorkiln.codegen.memory_plan import Arenas
 from tensorkiln.graph.ir import Value
 from tensorkiln.ir.expr import Expr, Local, const, from_index, local
 from tensorkiln.ir.index import LIMIT, Index, high
 from tensorkiln.ir.layout import Layout
-from tensorkiln.ir.loops import Invoke
+from tensorkiln.ir.loops import Invoke, address_of
 from tensorkiln.ops.host import ALIAS
 from tensorkiln.runtime.abi import ALIGNMENT, Context, Request
 from tensorkiln.runtime.manifest import Transfer
@@ -81,6 +82,13 @@ class HostMemory:
 
     def release_slot(self, slot: int) -> None:
         self._space_of(slot).free_slots.append(slot)
+
+    def trim_slots(self) -> None:
+        """Ends the program: the host's slots give back what runs no longer need."""
+        context = address_of(self._code.context)
+        for slot in range(self.slots):
+            if slot not in self.device_slots:
+                self._code.add(Invoke(support.TRIM, (context, const(slot, INT64))))
 
     def _space_of(self, slot: int) -> Space:
         return self.device if slot in self.device_slots else self.host

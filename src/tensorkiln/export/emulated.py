@@ -14,6 +14,7 @@ from tensorkiln.export.emulator import Emulator
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.executable import Executable, Runnable, failure_of
 from tensorkiln.runtime.manifest import Manifest, Package
+from tensorkiln.runtime.memory import no_memory_for
 from tensorkiln.runtime.model import Model, open_with, package_of
 from tensorkiln.runtime.signature import Signature
 
@@ -67,7 +68,10 @@ class EmulatedExecutable:
         for number, spec in enumerate(self.manifest.outputs):
             if spec.slot is None:
                 shape = tuple(sizes[x] if isinstance(x, str) else x for x in spec.shape)
-                results[number] = self.allocate(shape, DTYPES[spec.dtype].numpy)
+                try:
+                    results[number] = self.allocate(shape, DTYPES[spec.dtype].numpy)
+                except (MemoryError, ValueError):
+                    raise no_memory_for(spec.name, shape, DTYPES[spec.dtype].numpy) from None
 
         process = os.getpid()
         with self._locks.setdefault(process, threading.Lock()):

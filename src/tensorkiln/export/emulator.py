@@ -13,8 +13,9 @@ from pathlib import Path
 
 import numpy as np
 
+from tensorkiln.base.affinity import unpinned
 from tensorkiln.base.dtypes import Array
-from tensorkiln.base.errors import InternalError, ToolError
+from tensorkiln.base.errors import InputError, InternalError, ToolError
 from tensorkiln.export.qemu import qemu_command
 from tensorkiln.export.toolchain import Compiler, c_source, find_compiler, link_arguments
 from tensorkiln.runtime.manifest import Package
@@ -40,7 +41,7 @@ class Emulator:
         self._channel, theirs = socket.socketpair()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
         self._has_started = False
-        with theirs, tempfile.TemporaryDirectory(prefix="tensorkiln-") as folder:
+        with theirs, unpinned(), tempfile.TemporaryDirectory(prefix="tensorkiln-") as folder:
             self._process = subprocess.Popen(
                 [*command, _link(package, Path(folder)), str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
@@ -130,7 +131,7 @@ def _bytes_of(dense: Array) -> memoryview:
 
 def _or_out_of_memory(address: int) -> int:
     if not address:
-        raise MemoryError("The emulated process has no memory left.")
+        raise InputError("There is no memory left in the emulated process.")
     return address
 
 

@@ -1,18 +1,21 @@
 """The contract between generated code and the runtime. It is part of the package format.
 
-A package's code exports three C functions::
+A package's code exports four C functions::
 
     void   *tk_pool_create(int64_t threads);    /* starts no thread yet; NULL if out of memory */
+    void    tk_pool_start(void *pool);          /* optional; absent from format 1 */
     void    tk_pool_destroy(void *pool);        /* joins the workers; safe after fork */
     int64_t tk_run(int64_t *context, int64_t *frame);
 
 A pool belongs to one loaded model and its weights: it also holds what libraries have prepared.
+Its workers start at `tk_pool_start` or at the first parallel loop in each process, with the CPU
+affinity of the calling thread. They compute in the floating-point mode of each call's caller.
 
-`tk_run` returns 0, or the number (from 1) of an entry in the manifest's `failures`.
+`tk_run` returns 0, `STOPPED`, or the number (from 1) of an entry in the manifest's `failures`.
 
 A *context* holds the state of one call at a time: the words of `Context`, then a (pointer,
 capacity) pair for each of the manifest's `slots`. It starts zeroed but for `POOL`, `WEIGHTS`,
-`DRAWS` and `ENTROPY`.
+`DRAWS`, `ENTROPY` and `WATCH`.
 Generated code fills a slot with memory from the C allocator, and keeps it for the next call; the
 runtime `free`s it with the context. Any number of contexts may share a pool and run at once: a
 call that finds the pool busy runs on its own thread.
@@ -37,6 +40,7 @@ from enum import IntEnum
 
 RUN = "tk_run"
 POOL_CREATE = "tk_pool_create"
+POOL_START = "tk_pool_start"
 POOL_DESTROY = "tk_pool_destroy"
 DEVICE = "tk_device"
 
@@ -47,6 +51,9 @@ ALIGNMENT = 64
 """The weights, and every buffer that generated code allocates, start on such a boundary."""
 
 DETAIL_WORDS = 4
+
+STOPPED = -2
+"""The status of a call that its `Watch` has ended. The context and the pool serve as before."""
 
 
 class Context(IntEnum):
@@ -61,7 +68,7 @@ class Context(IntEnum):
     CLOCK = 4
     """Null, or where to add up nanoseconds and launches: a pair for each of `Manifest.calls`."""
     FAILED_CHECK = 5
-    """Set by a kernel that met bad data, to the number (from 1) of its check."""
+    """Set by a kernel that met bad data, to the number (from 1) of its check. Or `STOPPED`."""
     LAP_START = 6
     """When the kernel being timed began."""
     DRAWS = 7
@@ -73,7 +80,20 @@ class Context(IntEnum):
     DEVICE_WEIGHTS = 13
     """Where the device has its copy of the weights."""
     DEVICE_STATUS = 14
+    WATCH = 15
+    """Null, or the address of a `Watch`. Code of format 1 ignores it."""
     SLOTS = 16
+
+
+class Watch(IntEnum):
+    """Positions of the 64-bit words through which a long call asks whether to go on."""
+
+    THREAD = 0
+    """The `pthread_t` whose calls ask. It is 0 while `FUNCTION` runs."""
+    FUNCTION = 1
+    """An `int64_t (*)(void)`, called a few times a second. Any result but 0 stops the call."""
+    DUE = 2
+    """Generated code keeps the time of the next question here."""
 
 
 class Request(IntEnum):

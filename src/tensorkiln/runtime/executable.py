@@ -6,18 +6,22 @@ import os
 import struct
 import weakref
 from collections.abc import Callable, Container, Mapping, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 
+from tensorkiln.base import affinity
 from tensorkiln.base.dtypes import DTYPES, Array
 from tensorkiln.base.errors import InputError, InternalError, PackageError
 from tensorkiln.runtime import abi
+from tensorkiln.runtime.devices.requests import SERVER_ADDRESS
 from tensorkiln.runtime.devices.session import LoadedDevice, Session
 from tensorkiln.runtime.library import Library, host_mismatch
 from tensorkiln.runtime.manifest import Manifest, Package, TensorSpec
-from tensorkiln.runtime.memory import address_of, adopt, free
+from tensorkiln.runtime.memory import address_of, adopt, free, no_memory_for
 from tensorkiln.runtime.shared_libraries import library_files
+from tensorkiln.runtime.signals import watch
 from tensorkiln.runtime.signature import Signature
 
 
@@ -43,6 +47,7 @@ class _Context:
         self.words = (ctypes.c_int64 * (abi.Context.SLOTS + 2 * slots))()
         self.words[abi.Context.POOL] = pool
         self.words[abi.Context.WEIGHTS] = weights
+        self.words[abi.Context.WATCH] = watch.address
         self.frame = (ctypes.c_int64 * frame_words)()
         self.session: Session | None = None
 
@@ -61,6 +66,7 @@ class _Context:
 
 class _Output:
     def __init__(self, spec: TensorSpec, frame_position: int) -> None:
+        self.name = spec.name
         self.dtype = DTYPES[spec.dtype].numpy
         self.slot = spec.slot
         self.shape: tuple[Any, ...] = spec.shape
@@ -100,19 +106,22 @@ class Executable:
 
         self.device = device = LoadedDevice(package) if manifest.has_device else None
         if device:
-            library = Library(device.host_objects, device=device.server_address)
+            library = Library(device.host_objects, device=SERVER_ADDRESS)
         else:
             library = Library(package.objects, library_files(manifest))
-        self._native_run = library.run
+        self._library = library
+        self._native_run: Callable[[Any, Any], int] | None = None
+        """None until the first run in this process."""
         self._pool: int = library.pool_create(threads)
         if not self._pool:
             library.close()
-            raise MemoryError("There is no memory for the model's thread pool.")
+            raise PackageError("There is no memory for the model's thread pool.")
         self._contexts: list[_Context] = []
         self._idle_contexts: list[_Context] = []
         self._first_draws = itertools.count(step=1 << 38)
         release = weakref.finalize(self, _release, library, self._pool, self._contexts, device)
         release.atexit = False  # A daemon thread may still be inside the code at exit.
+        _executables.add(self)
 
     @property
     def launches(self) -> int:
@@ -128,7 +137,10 @@ class Executable:
 
     def run(self, feeds: Mapping[str, Any], clock: int = 0) -> list[Array]:
         # `inputs` holds any copies that were made, and must outlive the native call.
-        inputs, sizes = self._signature.bind(feeds)
+        try:
+            inputs, sizes = self._signature.bind(feeds)
+        except MemoryError as error:
+            raise InputError(f"There is no memory for a dense copy of an input. {error}") from None
         words: list[int] = []
         for array in inputs:
             words.append(address_of(array))
@@ -140,7 +152,10 @@ class Executable:
                 shape = output.shape
                 if output.is_symbolic:
                     shape = tuple(sizes.get(size, size) for size in shape)
-                result = self.allocate(shape, output.dtype)
+                try:
+                    result = self.allocate(shape, output.dtype)
+                except (MemoryError, ValueError):  # The latter is for a size past 63 bits.
+                    raise no_memory_for(output.name, shape, output.dtype) from None
                 words.append(address_of(result))
                 words += shape
                 results.append(result)
@@ -157,9 +172,11 @@ class Executable:
         try:
             context.words[abi.Context.CLOCK] = clock
             self._fill_frame(context.frame, 0, *words)
-            status = self._native_run(context.words, context.frame)
+            native_run = self._native_run or self._first_run
             if context.session:
-                status = context.session.finish(status)
+                status = context.session.call(partial(native_run, context.words, context.frame))
+            else:
+                status = native_run(context.words, context.frame)
             if status:
                 raise self._failure(context, status)
             for index, slot, output in self._slot_outputs:
@@ -167,6 +184,15 @@ class Executable:
         finally:
             self._idle_contexts.append(context)
         return results
+
+    def _first_run(self, context: Any, frame: Any) -> int:
+        """Workers inherit the CPUs of the thread that starts them, which OpenMP may have pinned."""
+        with affinity.unpinned() as was_pinned:
+            if was_pinned and self._library.pool_start:
+                self._library.pool_start(self._pool)
+            status: int = self._library.run(context, frame)
+        self._native_run = self._library.run
+        return status
 
     def _new_context(self) -> _Context:
         weights = address_of(self._weights)
@@ -177,9 +203,22 @@ class Executable:
         self._contexts.append(context)
         return context
 
-    def _failure(self, context: _Context, status: int) -> Exception:
+    def _failure(self, context: _Context, status: int) -> BaseException:
         context.words[abi.Context.FAILED_CHECK] = 0
+        if status == abi.STOPPED:
+            return watch.take_error()
         return failure_of(self.manifest, status, context.words[:])
+
+
+_executables: weakref.WeakSet[Executable] = weakref.WeakSet()
+
+
+def _forget_first_runs() -> None:
+    for executable in _executables:
+        executable._native_run = None
+
+
+os.register_at_fork(after_in_child=_forget_first_runs)
 
 
 def failure_of(manifest: Manifest, status: int, context: Sequence[int]) -> Exception:

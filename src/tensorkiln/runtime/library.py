@@ -6,17 +6,16 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-import llvmlite.binding as llvm
-
 from tensorkiln.base import host
 from tensorkiln.base.errors import PackageError
+from tensorkiln.base.llvm import llvm
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.elf import global_symbols
 from tensorkiln.runtime.manifest import Manifest
 
 _Run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
 _PoolCreate = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64)
-_PoolDestroy = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_PoolAction = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _OPENMP_PAUSE_SOFT = 1
 
 
@@ -32,7 +31,7 @@ def host_mismatch(manifest: Manifest) -> str | None:
 
 
 class Library:
-    """The three functions of `abi.py`, callable until `close`. Calls release the GIL."""
+    """The functions of `abi.py`, callable until `close`. Calls release the GIL."""
 
     def __init__(
         self, objects: Sequence[bytes], shared: Sequence[Path] = (), device: int | None = None
@@ -47,7 +46,8 @@ class Library:
             builder.import_symbol(symbol, address)
         if device:
             builder.import_symbol(abi.DEVICE, device)
-        for symbol in (abi.RUN, abi.POOL_CREATE, abi.POOL_DESTROY):
+        can_start = any((abi.POOL_START, True) in global_symbols(image) for image in objects[:1])
+        for symbol in (abi.RUN, abi.POOL_CREATE, abi.POOL_DESTROY, *[abi.POOL_START] * can_start):
             builder.export_symbol(symbol)
 
         # A JIT never forgets a library's name, so a shared one would grow with every model loaded.
@@ -59,7 +59,8 @@ class Library:
             raise PackageError(f"The package's code cannot be linked: {error}") from None
         self.run = _Run(self._symbols[abi.RUN])
         self.pool_create = _PoolCreate(self._symbols[abi.POOL_CREATE])
-        self.pool_destroy = _PoolDestroy(self._symbols[abi.POOL_DESTROY])
+        self.pool_destroy = _PoolAction(self._symbols[abi.POOL_DESTROY])
+        self.pool_start = _PoolAction(self._symbols[abi.POOL_START]) if can_start else None
 
     def close(self) -> None:
         self._symbols.close()

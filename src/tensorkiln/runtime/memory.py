@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.base.dtypes import Array
+from tensorkiln.base.errors import InputError
+from tensorkiln.base.text import format_shape
 
 free = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(("free", ctypes.CDLL(None)))
 
@@ -26,11 +28,22 @@ def address_of(array: Array) -> int:
 
 def weight_memory(size: int) -> Array:
     """Zeroed bytes that start on a page."""
-    memory = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    try:
+        memory = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError):
+        raise MemoryError(f"Its constants take {size:,} bytes.") from None
     if hasattr(mmap, "MADV_HUGEPAGE"):  # Streaming weights then needs far fewer page walks.
         with contextlib.suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(memory, np.uint8, size)
+
+
+def no_memory_for(output: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> InputError:
+    """The error for an output that NumPy could not allocate."""
+    size = math.prod(shape) * dtype.itemsize
+    return InputError(
+        f"Output {output!r}: there is no memory for {size} bytes, as {dtype}{format_shape(shape)}."
+    )
 
 
 def adopt(allocation: int, data: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

@@ -95,6 +95,7 @@ launch:
 unlock:
   %status = phi i64 [%refusal, %undo], [%outcome, %launch]
   store atomic i64 0, ptr %site release, align 8
+  call i64 @tk_poll(ptr %context)
   ret i64 %status
 }
 

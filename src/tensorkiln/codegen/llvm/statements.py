@@ -12,6 +12,7 @@ from tensorkiln.base.errors import ScheduleError
 from tensorkiln.codegen.legalise import legalise
 from tensorkiln.codegen.llvm import arithmetic
 from tensorkiln.codegen.llvm.dot_products import emit_dot_product
+from tensorkiln.codegen.llvm.polling import STRETCH, Countdown, WorkBounds
 from tensorkiln.codegen.llvm.terms import CONTEXT, Lanes, Terms, word
 from tensorkiln.codegen.llvm.writer import Module, Value, Writer, literal, literals, memory_type
 from tensorkiln.codegen.memory_plan import Workspace, buffer_bytes, workspace_of
@@ -26,6 +27,9 @@ from tensorkiln.ir.tensor import REDUCERS
 from tensorkiln.runtime.abi import ALIGNMENT
 
 _WORKSPACE = Value("ptr", "%workspace")
+_TILE_VECTORS = range(5, 33)
+"""A local buffer of so many vectors is a register tile. Fewer are cheap to spill."""
+_PARALLEL_LOOPS_PER_POLL = 16
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ class EmittedKernel:
 def emit_kernel(function: Function, cpu: Cpu) -> EmittedKernel:
     """Its C signature has the context and the workspace in front of the function's own."""
     function = legalise(function, arithmetic.native_types(cpu))
-    unit = _Unit(Module(cpu), function.name, workspace_of(function.body), [])
+    unit = _Unit(Module(cpu), function.name, workspace_of(function.body), [], WorkBounds())
     emitter = _Emitter(unit)
     parameters = [str(CONTEXT), "ptr noalias %workspace", *emitter.take_parameters(function, True)]
     emitter.statement(function.body)
@@ -51,7 +55,7 @@ def emit_kernel(function: Function, cpu: Cpu) -> EmittedKernel:
 def emit_host(function: Function, cpu: Cpu) -> str:
     """The function returns an int64 status, which is 0 if it runs to its end."""
     function = legalise(function, arithmetic.native_types(cpu))
-    unit = _Unit(Module(cpu), function.name, Workspace(0, 0), [])
+    unit = _Unit(Module(cpu), function.name, Workspace(0, 0), [], None)
     emitter = _Emitter(unit)
     parameters = emitter.take_parameters(function, False)
     emitter.statement(function.body)
@@ -68,6 +72,8 @@ class _Unit:
     name: str
     workspace: Workspace
     checks: list[Fail]
+    work: WorkBounds | None
+    """None for the host program, whose polls are statements of its own."""
 
     def check_number(self, check: Fail) -> int:
         for number, known in enumerate(self.checks, 1):
@@ -86,6 +92,8 @@ class _Emitter:
         self._place = Substitution({})
         self._scratch = _WORKSPACE
         self._scratch_used: Index = 0
+        self._countdown = Countdown(self.w)
+        self._has_tile = False
 
     def take_parameters(self, function: Function, distinct: bool) -> list[str]:
         parameters = []
@@ -118,8 +126,8 @@ class _Emitter:
                 self._allocate(statement)
             case loops.Let(name, value):
                 terms.bind(name, self._value(value))
-            case loops.While(condition, body):
-                self._while(condition, body)
+            case loops.While():
+                self._while(statement)
             case loops.Prefetch(tensor, (offset,), distance, level):
                 element = terms.address(tensor, self._place(offset))
                 address = w.offset(element, "i8", self._value(distance))
@@ -187,21 +195,26 @@ class _Emitter:
         w.jump(after)
         w.start(after)
 
-    def _while(self, condition: Expr, body: Statement) -> None:
+    def _while(self, loop: loops.While) -> None:
         w = self.w
         head, inside, after = w.fresh("while"), w.fresh("do"), w.fresh("done")
         w.jump(head)
         w.start(head)
         with self._terms.scope():
-            w.fork(self._value(condition), inside, after)
+            w.fork(self._value(loop.condition), inside, after)
             w.start(inside)
-            self.statement(body)
+            self.statement(loop.body)
+        if work := self._unit.work:
+            self._charge(word(work.per_trip(loop)))
         w.jump(head)
         w.start(after)
 
     def _allocate(self, allocation: Allocate) -> None:
         tensor, terms, used = allocation.tensor, self._terms, self._scratch_used
+        had_tile = self._has_tile
         if allocation.scope is loops.LOCAL:
+            vectors = allocation.storage.size * tensor.dtype.size // self.w.module.cpu.vector_bytes
+            self._has_tile |= vectors in _TILE_VECTORS
             type = f"[{allocation.storage.size} x {memory_type(tensor.dtype)}]"
             terms.pointers[tensor] = self.w.stack(type, ALIGNMENT)
         elif allocation.scope is loops.SCRATCH:
@@ -213,7 +226,7 @@ class _Emitter:
         with terms.scope():
             self.statement(allocation.body)
         del terms.pointers[tensor]
-        self._scratch_used = used
+        self._scratch_used, self._has_tile = used, had_tile
 
     def _for(self, loop: For) -> None:
         extent = self._place(loop.extent)
@@ -262,7 +275,8 @@ class _Emitter:
                 self.statement(inner)
 
     def _serial(self, loop: For, first: Value, stop: Value, runs: bool) -> None:
-        w = self.w
+        w, work = self.w, self._unit.work
+        charge = word(work.per_trip(loop)) if work and work.is_long(loop) else None
         before, head, after = w.block, w.fresh("loop"), w.fresh("done")
         if runs:
             w.jump(head)
@@ -273,11 +287,16 @@ class _Emitter:
         with self._terms.scope():
             self._terms.bind(loop.var, counter)
             self.statement(loop.body)
+        if charge:
+            self._charge(charge)
         following = w.binary("add nuw nsw", counter, word(1))
         incoming = f"[{first.name}, %{before}], [{following.name}, %{w.block}]"
         w.fill(phi, f"{counter.name} = phi i64 {incoming}")
         w.fork(w.compare("icmp slt", following, stop), head, after)
         w.start(after)
+
+    def _charge(self, work: Value) -> None:
+        self._countdown.charge(work, may_poll=not self._has_tile)
 
     def _parallel(self, loop: For, extent: Index) -> None:
         """Outlines the loop. The pool calls a wrapper, which unpacks a closure into arguments."""
@@ -309,6 +328,9 @@ class _Emitter:
         w.call(
             "void", "tk_parallel", CONTEXT, Value("ptr", f"@{name}.entry"), closure, terms(extent)
         )
+        if unit.work and unit.work.has_long_loop(loop):
+            self._countdown.return_if_stopped()
+            self._charge(word(STRETCH // _PARALLEL_LOOPS_PER_POLL))
 
 
 _FIRST, _STOP, _THREAD = (Value("i64", name) for name in ("%first", "%stop", "%thread"))

@@ -1,4 +1,4 @@
-; What every package needs beside its kernels: the thread pool, slots, failures and the clock.
+; What every package needs beside its kernels: the thread pool, failures and the clock.
 ; It uses only libc and POSIX threads. Names after a dollar sign are filled in by support.py.
 ;
 ; A pool is a header and then one range per thread. Words that different threads write are 128
@@ -21,7 +21,7 @@
   ptr,          ; 7: closure
   i64,          ; 8: iterations taken at once
   i64,          ; 9: threads that share the loop
-  [11 x i64],
+  [11 x i64],   ; 10: the first word is the caller's floating-point mode
   i64,          ; 11: workers inside the loop
   [15 x i64],
   i64,          ; 13: workers asleep
@@ -50,11 +50,10 @@ declare i32 @omp_get_thread_num()
 declare i64 @tk_main(ptr, ptr)
 declare i64 @llvm.smin.i64(i64, i64)
 declare i64 @llvm.smax.i64(i64, i64)
-$DECLARE_PAUSE
 
-define internal i64 @now() #0 {
+define internal i64 @now(i32 %clock) #0 {
   %time = alloca [2 x i64]
-  call i32 @clock_gettime(i32 1, ptr %time)
+  call i32 @clock_gettime(i32 %clock, ptr %time)
   %seconds = load i64, ptr %time
   %nanos.at = getelementptr i64, ptr %time, i64 1
   %nanos = load i64, ptr %nanos.at
@@ -64,16 +63,26 @@ define internal i64 @now() #0 {
 }
 
 ; Counts a kernel that has just run, and charges it the time since the last one, if there is a
-; clock. Returns the check that it failed, or 0.
-define i64 @tk_lap(ptr %context, i64 %call) #0 {
+; clock. Returns the status to end the call with, or 0. Its checks follow so many other failures.
+define i64 @tk_lap(ptr %context, i64 %call, i64 %failures) #0 {
   %launches.at = getelementptr i64, ptr %context, i64 $LAUNCHES
   %launches = load i64, ptr %launches.at
   %counted = add i64 %launches, 1
   store i64 %counted, ptr %launches.at
   call void @charge(ptr %context, i64 %call)
+  %phase = urem i64 %counted, $LAUNCHES_PER_POLL
+  %due = icmp eq i64 %phase, 0
+  br i1 %due, label %poll, label %done
+poll:
+  call i64 @tk_poll(ptr %context)
+  br label %done
+done:
   %check.at = getelementptr i64, ptr %context, i64 $FAILED_CHECK
   %check = load i64, ptr %check.at
-  ret i64 %check
+  %failed = icmp sgt i64 %check, 0
+  %failure = add i64 %check, %failures
+  %status = select i1 %failed, i64 %failure, i64 %check
+  ret i64 %status
 }
 
 ; A negative call only starts the clock.
@@ -85,7 +94,7 @@ define internal void @charge(ptr %context, i64 %call) #0 {
 read:
   %start.at = getelementptr i64, ptr %context, i64 $LAP_START
   %start = load i64, ptr %start.at
-  %now = call i64 @now()
+  %now = call i64 @now(i32 $FINE_CLOCK)
   store i64 %now, ptr %start.at
   %starting = icmp slt i64 %call, 0
   br i1 %starting, label %done, label %add
@@ -120,35 +129,6 @@ record:
   br label %done
 done:
   ret void
-}
-
-; Makes a slot hold at least this many bytes, without keeping its contents. Null if it cannot.
-define ptr @tk_reserve(ptr %context, i64 %slot, i64 %bytes) #0 {
-entry:
-  %slots = getelementptr i64, ptr %context, i64 $SLOTS
-  %memory.at = getelementptr [2 x i64], ptr %slots, i64 %slot, i64 0
-  %capacity.at = getelementptr [2 x i64], ptr %slots, i64 %slot, i64 1
-  %old = load ptr, ptr %memory.at
-  %capacity = load i64, ptr %capacity.at
-  %fits = icmp ult i64 %bytes, %capacity
-  br i1 %fits, label %keep, label %check
-keep:
-  ret ptr %old
-check:
-  %absurd = icmp ugt i64 %bytes, $MOST_BYTES
-  br i1 %absurd, label %refuse, label %grow
-refuse:
-  ret ptr null
-grow:
-  call void @free(ptr %old)
-  %last = or i64 %bytes, $ALIGNMENT_MASK
-  %size = add i64 %last, 1
-  %new = call ptr @aligned_alloc(i64 $ALIGNMENT, i64 %size)
-  %failed = icmp eq ptr %new, null
-  %held = select i1 %failed, i64 0, i64 %size
-  store ptr %new, ptr %memory.at
-  store i64 %held, ptr %capacity.at
-  ret ptr %new
 }
 
 define ptr @tk_pool_create(i64 %threads) #0 {
@@ -194,6 +174,19 @@ done:
   ret void
 }
 
+define void @tk_pool_start(ptr %pool) #0 {
+  %pid = call i64 @process()
+  %holder = atomicrmw xchg ptr %pool, i64 %pid acquire
+  %busy = icmp eq i64 %holder, %pid
+  br i1 %busy, label %done, label %start
+start:
+  call i64 @start_workers(ptr %pool)
+  store atomic i64 0, ptr %pool release, align 8
+  br label %done
+done:
+  ret void
+}
+
 ; A hold by another process is one that was copied by fork, so it is free to take.
 define i64 @tk_run(ptr %context, ptr %frame) #0 {
 entry:
@@ -209,6 +202,7 @@ entry:
   %wanted = load i64, ptr %wanted.at
   %threads = select i1 %busy, i64 1, i64 %wanted
   store i64 %threads, ptr %threads.at
+  call void @restart_watch(ptr %context)
   call void @charge(ptr %context, i64 -1)
   %status = call i64 @tk_main(ptr %context, ptr %frame)
   br i1 %busy, label %done, label %release
@@ -263,11 +257,14 @@ open:
   store ptr %closure, ptr %closure.at
   store i64 %chunk, ptr %chunk.at
   store i64 %threads, ptr %sharing.at
+  %mode.at = getelementptr %pool, ptr %pool, i64 0, i32 10
+  %mode = call i64 @float_mode()
+  store i64 %mode, ptr %mode.at
   br i1 $OPENMP, label %borrow, label %own
 borrow:
   ; Always the whole team: OpenMP ends the threads that a smaller one leaves out.
   %team = trunc i64 %running to i32
-  call void @GOMP_parallel(ptr @borrowed_worker, ptr %pool, i32 %team, i32 0)
+  call void @GOMP_parallel(ptr @borrowed_worker, ptr %context, i32 %team, i32 0)
   br label %done
 own:
   %generation.at = getelementptr %pool, ptr %pool, i64 0, i32 5
@@ -278,25 +275,66 @@ own:
   ; A worker counts itself in and then looks again, so either it sees this or is waited for.
   %closed = add i64 %generation, 2
   store atomic i64 %closed, ptr %generation.at seq_cst, align 8
+  call void @await_workers(ptr %context, ptr %pool)
+  br label %done
+done:
+  ret void
+}
+
+; Only the caller can ask the watch, so it polls on behalf of those that are still at work.
+define internal void @await_workers(ptr %context, ptr %pool) #0 {
+entry:
   %inside.at = getelementptr %pool, ptr %pool, i64 0, i32 11
+  br label %poll
+poll:
+  call i64 @tk_poll(ptr %context)
   br label %wait
 wait:
-  %spins = phi i64 [0, %own], [%spun, %rest]
+  %spins = phi i64 [0, %poll], [%spun, %rest]
   %inside = load atomic i64, ptr %inside.at seq_cst, align 8
   %finished = icmp eq i64 %inside, 0
   br i1 %finished, label %done, label %rest
 rest:
   %spun = add i64 %spins, 1
-  call i1 @relax(i64 %spun)
-  br label %wait
+  %yielded = call i1 @relax(i64 %spun)
+  br i1 %yielded, label %poll, label %wait
 done:
   ret void
 }
 
-define internal void @borrowed_worker(ptr %pool) #0 {
+define internal void @borrowed_worker(ptr %context) #0 {
+  %pool.at = getelementptr i64, ptr %context, i64 $POOL
+  %pool = load ptr, ptr %pool.at
   %number = call i32 @omp_get_thread_num()
   %thread = zext i32 %number to i64
+  %is.caller = icmp eq i64 %thread, 0
+  br i1 %is.caller, label %lead, label %follow
+lead:
+  call void @work(ptr %pool, i64 0)
+  call void @await_workers(ptr %context, ptr %pool)
+  ret void
+follow:
+  %inside.at = getelementptr %pool, ptr %pool, i64 0, i32 11
+  atomicrmw add ptr %inside.at, i64 1 seq_cst
+  call void @work_as_caller(ptr %pool, i64 %thread)
+  atomicrmw sub ptr %inside.at, i64 1 release
+  ret void
+}
+
+; Rounding and denormals follow the caller's mode, so no result depends on the thread that it got.
+define internal void @work_as_caller(ptr %pool, i64 %thread) #0 {
+  %mode.at = getelementptr %pool, ptr %pool, i64 0, i32 10
+  %mode = load i64, ptr %mode.at
+  %own = call i64 @float_mode()
+  %same = icmp eq i64 %mode, %own
+  br i1 %same, label %plain, label %switched
+plain:
   call void @work(ptr %pool, i64 %thread)
+  ret void
+switched:
+  call void @set_float_mode(i64 %mode)
+  call void @work(ptr %pool, i64 %thread)
+  call void @set_float_mode(i64 %own)
   ret void
 }
 
@@ -308,7 +346,7 @@ define internal i64 @process() #0 {
 
 ; One turn of a spin loop. Now and then it yields to any thread that wants this core, and says so.
 define internal i1 @relax(i64 %spins) #0 {
-  $PAUSE
+  call void @pause()
   %phase = and i64 %spins, 255
   %due = icmp eq i64 %phase, 0
   br i1 %due, label %yield, label %done
@@ -344,6 +382,9 @@ entry:
   %wanted = load i64, ptr %wanted.at
   br i1 $OPENMP, label %borrow, label %own
 borrow:
+  ; A fork may have copied the count of workers that were inside a loop.
+  %borrowed.at = getelementptr %pool, ptr %pool, i64 0, i32 11
+  store i64 0, ptr %borrowed.at
   ret i64 %wanted
 own:
   %home.at = getelementptr %pool, ptr %pool, i64 0, i32 1
@@ -448,7 +489,7 @@ enter:
   %still.open = icmp eq i64 %current, %generation
   br i1 %still.open, label %help, label %leave
 help:
-  call void @work(ptr %pool, i64 %thread)
+  call void @work_as_caller(ptr %pool, i64 %thread)
   br label %leave
 leave:
   atomicrmw sub ptr %inside.at, i64 1 release
@@ -461,7 +502,7 @@ done:
 define internal i64 @await_change(ptr %pool, i64 %seen) #0 {
 entry:
   %generation.at = getelementptr %pool, ptr %pool, i64 0, i32 5
-  %began = call i64 @now()
+  %began = call i64 @now(i32 $FINE_CLOCK)
   br label %spin
 spin:
   %spins = phi i64 [0, %entry], [%spun, %rest], [%spun, %clock]
@@ -475,7 +516,7 @@ rest:
   %yielded = call i1 @relax(i64 %spun)
   br i1 %yielded, label %clock, label %spin
 clock:
-  %now = call i64 @now()
+  %now = call i64 @now(i32 $FINE_CLOCK)
   %waited = sub i64 %now, %began
   %patient = icmp slt i64 %waited, $SPIN_NANOSECONDS
   br i1 %patient, label %spin, label %lie.down

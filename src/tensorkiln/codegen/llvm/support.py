@@ -1,4 +1,4 @@
-"""The code that every package carries beside its kernels. It is written in `support.ll`."""
+"""The code that every package carries beside its kernels. It starts in `support.ll`."""
 
 from __future__ import annotations
 
@@ -8,33 +8,46 @@ from string import Template
 from tensorkiln.base.cpu import Cpu
 from tensorkiln.codegen.llvm.writer import Module
 from tensorkiln.ir.index import LIMIT
+from tensorkiln.runtime import abi
 from tensorkiln.runtime.abi import ALIGNMENT, Context
 
 MAIN = "tk_main"
 """The host program, which `tk_run` calls with its own arguments."""
 RESERVE = "tk_reserve"
+TRIM = "tk_trim"
 LAP = "tk_lap"
+POLL = "tk_poll"
+STOPPED = "tk_stopped"
 SITE = "tk_site"
 
 _SPIN_NANOSECONDS = 2_000_000
 """Long enough to bridge serial kernels and back-to-back calls, as waking a thread is slow."""
 _PIECES_PER_THREAD = 16
-
-_PAUSES = {
-    "x86_64": ("declare void @llvm.x86.sse2.pause()", "call void @llvm.x86.sse2.pause()"),
-    "aarch64": ("declare void @llvm.aarch64.hint(i32)", "call void @llvm.aarch64.hint(i32 1)"),
-}
+_WATCH_NANOSECONDS = 200_000_000
+"""Asking takes the GIL, for which a busy Python thread can make the caller wait 5 ms."""
+_LAUNCHES_PER_POLL = 16
+_LARGE_BYTES = 1 << 20
+"""A smaller buffer is not worth giving back."""
+_KEEP_NANOSECONDS = 2_000_000_000
+"""Several times what it takes to fault a gigabyte in again."""
+_LARGEST_PAGE_BYTES = 1 << 16
+_LINUX = {"FINE_CLOCK": 1, "COARSE_CLOCK": 6, "MADV_DONTNEED": 4}
 
 
 def support_ir(cpu: Cpu, openmp: bool = False) -> str:
-    text = "".join(files(__package__).joinpath(x).read_text() for x in ("support.ll", "sites.ll"))
-    declaration, pause = _PAUSES[cpu.architecture]
+    parts = ("support", "slots", "stopping", "sites", cpu.architecture)
+    text = "".join(files(__package__).joinpath(f"{part}.ll").read_text() for part in parts)
     module = Module(cpu)
     module.definitions.append(
         Template(text).substitute(
             {word.name: word.value for word in Context},
-            DECLARE_PAUSE=declaration,
-            PAUSE=pause,
+            **_LINUX,
+            STOPPED=abi.STOPPED,
+            WATCH_NANOSECONDS=_WATCH_NANOSECONDS,
+            LAUNCHES_PER_POLL=_LAUNCHES_PER_POLL,
+            LARGE_BYTES=_LARGE_BYTES,
+            KEEP_NANOSECONDS=_KEEP_NANOSECONDS,
+            PAGE_MASK=_LARGEST_PAGE_BYTES - 1,
             OPENMP=str(openmp).lower(),
             ALIGNMENT=ALIGNMENT,
             ALIGNMENT_MASK=ALIGNMENT - 1,

@@ -135,9 +135,11 @@ class Writer:
         lanes = pointer.lanes or index.lanes
         return self.value("ptr", lanes, f"getelementptr {element}, {pointer}, {index}")
 
-    def stack(self, type: str, alignment: int) -> Value:
+    def stack(self, type: str, alignment: int, initial: Value | None = None) -> Value:
         name = self.fresh("%s")
         self._entry.append(f"  {name} = alloca {type}, align {alignment}")
+        if initial:
+            self._entry.append(f"  store {initial}, ptr {name}")
         return Value("ptr", name)
 
     def call(self, result: str, function: str, *arguments: Value, lanes: int = 0) -> Value:

@@ -28,6 +28,8 @@ __asm__(".pushsection .tk_weights, \"a\"\n"
 extern const char tk_weights[] __attribute__((visibility("hidden")));
 
 void *tk_pool_create(int64_t threads);
+/* Null for a package of format 1. */
+__attribute__((weak, visibility("hidden"))) void tk_pool_start(void *pool);
 void tk_pool_destroy(void *pool);
 int64_t tk_run(int64_t *context, int64_t *frame);
 
@@ -46,6 +48,9 @@ struct PUBLIC(model) {
     int64_t sizes[SIZE_COUNT + 1];
     /* Outputs of the last run that this one reads, and so must not write over. */
     char *borrowed[OUTPUT_COUNT + 1];
+    int has_run;
+    /* The process whose first run found its thread pinned, or 0. A child starts its own workers. */
+    pid_t pinned_in;
 };
 
 typedef struct PUBLIC(model) instance;
@@ -164,8 +169,23 @@ static tkm_status place_output(instance *self, size_t n, int64_t *words) {
     return TKM_OK;
 }
 
+/* Workers inherit the CPUs of the thread that starts them, which OpenMP may have pinned. */
+static int64_t first_call(instance *self, int64_t *context) {
+    cpu_set_t own, allowed;
+    self->has_run = 1;
+    self->pinned_in = read_affinity(&own, &allowed) && !CPU_EQUAL(&own, &allowed) ? getpid() : 0;
+    if (!self->pinned_in) return tk_run(context, self->frame);
+    sched_setaffinity(0, sizeof allowed, &allowed);
+    if (tk_pool_start) tk_pool_start((void *)context[CONTEXT_POOL]);
+    int64_t status = tk_run(context, self->frame);
+    sched_setaffinity(0, sizeof own, &own);
+    return status;
+}
+
 static tkm_status call_code(instance *self) {
-    int64_t *context = (int64_t *)&self->context, status = tk_run(context, self->frame);
+    int64_t *context = (int64_t *)&self->context;
+    int is_first = !self->has_run || (self->pinned_in && self->pinned_in != getpid());
+    int64_t status = is_first ? first_call(self, context) : tk_run(context, self->frame);
     if (!status) return TKM_OK;
     if (status < 0 || status > FAILURE_COUNT)
         return FAIL(TKM_INTERNAL_ERROR, "Generated code returned the status %" PRId64 ".", status);

@@ -1,4 +1,4 @@
-/* What the machine that runs an exported library has: `base/host.py`, in C. */
+/* What the machine that runs an exported library has: `base/host.py` and `affinity.py`, in C. */
 #include <sched.h>
 #include <stdio.h>
 #include <unistd.h>
@@ -43,11 +43,50 @@ static void read_numbers(const char *path, long *first, long *second) {
     fclose(file);
 }
 
+/* These are null unless the program uses OpenMP. */
+__attribute__((weak)) int omp_get_num_places(void);
+__attribute__((weak)) int omp_get_place_num_procs(int place);
+__attribute__((weak)) void omp_get_place_proc_ids(int place, int *cpus);
+
+static void add_place(int place, cpu_set_t *set) {
+    int cpus[CPU_SETSIZE], count = omp_get_place_num_procs(place);
+    if (count > CPU_SETSIZE) return;
+    omp_get_place_proc_ids(place, cpus);
+    for (int n = 0; n < count; n++) CPU_SET(cpus[n], set);
+}
+
+/* The CPUs of this thread, and those that it had before any pinning by OpenMP. 0 if unknown. */
+static int read_affinity(cpu_set_t *own, cpu_set_t *allowed) {
+    int places = omp_get_num_places ? omp_get_num_places() : 0;
+    if (sched_getaffinity(0, sizeof *own, own)) return 0;
+    CPU_ZERO(allowed);
+    if (places) add_place(0, allowed);
+    if (!CPU_EQUAL(own, allowed)) *allowed = *own;
+    else for (int place = 1; place < places; place++) add_place(place, allowed);
+    return 1;
+}
+
+/* Counts the hyperthreads of a core once, by the first of them. */
+static long physical_cores(const cpu_set_t *cpus) {
+    cpu_set_t cores;
+    CPU_ZERO(&cores);
+    for (long cpu = 0; cpu < CPU_SETSIZE; cpu++) {
+        if (!CPU_ISSET(cpu, cpus)) continue;
+        char path[96];
+        long first = cpu;
+        snprintf(path, sizeof path, "/sys/devices/system/cpu/cpu%ld/topology/thread_siblings_list",
+                 cpu);
+        read_numbers(path, &first, NULL);
+        CPU_SET(first, &cores);
+    }
+    return CPU_COUNT(&cores);
+}
+
 /* By the CPU affinity, and by the quota of the control group that a container sees as its root. */
 static long usable_cores(void) {
-    cpu_set_t allowed;
-    long cores = sched_getaffinity(0, sizeof allowed, &allowed) ? sysconf(_SC_NPROCESSORS_ONLN)
-                                                                : CPU_COUNT(&allowed);
+    cpu_set_t own, allowed;
+    long cores =
+        read_affinity(&own, &allowed) ? physical_cores(&allowed) : sysconf(_SC_NPROCESSORS_ONLN);
     long quota = 0, period = 0;
     read_numbers("/sys/fs/cgroup/cpu/cpu.cfs_quota_us", &quota, NULL);
     read_numbers("/sys/fs/cgroup/cpu/cpu.cfs_period_us", &period, NULL);

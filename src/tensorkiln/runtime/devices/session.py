@@ -5,19 +5,20 @@ from __future__ import annotations
 import ctypes
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
 from tensorkiln.base.errors import DeviceError, PackageError
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.abi import Context, Request
+from tensorkiln.runtime.devices.backlog import Backlog
 from tensorkiln.runtime.devices.driver import Stopwatch, driver_for
+from tensorkiln.runtime.devices.requests import serving
 from tensorkiln.runtime.manifest import Package
 from tensorkiln.runtime.memory import address_of
 
 _Words = ctypes.POINTER(ctypes.c_int64)
-_Server = ctypes.CFUNCTYPE(None, ctypes.c_void_p, _Words)
 _Status = ctypes.c_int64 * (1 + abi.DETAIL_WORDS)
 """The number of the first check that failed, and its details."""
 _MOST_BLOCKS = (1 << 31) - 1
@@ -53,29 +54,25 @@ class LoadedDevice:
                 driver.upload(self.weights, address_of(package.weights), package.weights.nbytes)
             self._held = held.pop_all()
         self._process = os.getpid()
-        self._sessions: dict[int, Session] = {}
-        self._server = _Server(self._serve)
-        self.server_address = ctypes.cast(self._server, ctypes.c_void_p).value
+        self._sessions: list[Session] = []
 
     @property
     def launches(self) -> int:
-        return sum(session.launches for session in list(self._sessions.values()))
+        return sum(session.launches for session in self._sessions)
 
     def open_session(self, context: ctypes.Array[ctypes.c_int64]) -> Session:
-        session = self._sessions[ctypes.addressof(context)] = Session(self, context)
+        session = Session(self, context)
+        self._sessions.append(session)
         return session
 
     def check_process(self) -> None:
         driver_for(self.manifest.target)
 
-    def _serve(self, context: int, request: Any) -> None:
-        self._sessions[context].serve(request)
-
     def close(self) -> None:
         if self._process == os.getpid():
             with suppress(DeviceError), self._held:  # A device that has failed frees nothing.
                 while self._sessions:
-                    self._sessions.popitem()[1].close()
+                    self._sessions.pop().close()
 
 
 class Session:
@@ -88,39 +85,44 @@ class Session:
         self._status = self._driver.allocate(abi.ALIGNMENT)
         self._clear_status()
         self._may_have_failed = False
-        self._error: BaseException | None = None
         self._stopwatches: list[tuple[int, Stopwatch]] = []
+        self._backlog = Backlog(self._driver.finish)
+        self._is_unfinished = False
         context[Context.DEVICE_WEIGHTS] = device.weights
 
-    def serve(self, request: Any) -> None:
-        """An exception cannot cross native code, so it waits for `finish`."""
-        try:
-            kind, status = request[0], 0
-            if kind == Request.LAUNCH:
-                self._launch(request)
-            elif kind == Request.RESERVE:
-                self._reserve(request[1], request[2])
-            else:
-                status = self._transfer(kind, *request[1:4])
-            self._context[Context.DEVICE_STATUS] = status
-            # The next kernel on the host is not charged for the wait.
-            self._context[Context.LAP_START] = time.monotonic_ns()
-        except BaseException as error:
-            self._error = error
+    def call(self, native_call: Callable[[], int]) -> int:
+        """Runs the host program, and gives its status or that of a check that failed before it.
 
-    def finish(self, status: int) -> int:
-        """Ends a call that returned this status. A check that failed on the device came first."""
-        error, self._error = self._error, None
-        stopwatches, self._stopwatches = self._stopwatches, []
-        self._driver.finish()
-        status = self._failed_check() or status
-        if error:
-            raise error
-        if status < 0:
-            raise DeviceError("The run was interrupted.")
-        for call, stopwatch in stopwatches:
+        A call that is stopped does not wait for the device. The next one does instead.
+        """
+        if self._is_unfinished:
+            self._finish()
+        self._is_unfinished, self._stopwatches = True, []
+        status = serving(self._serve, native_call)
+        if status == abi.STOPPED:
+            return status
+        status = self._finish() or status
+        self._is_unfinished = False
+        for call, stopwatch in self._stopwatches:
             self._clock(call)[0] += stopwatch()
         return status
+
+    def _finish(self) -> int:
+        self._backlog.shorten()
+        self._driver.finish()
+        return self._failed_check()
+
+    def _serve(self, request: Any) -> None:
+        kind, status = request[0], 0
+        if kind == Request.LAUNCH:
+            self._launch(request)
+        elif kind == Request.RESERVE:
+            self._reserve(request[1], request[2])
+        else:
+            status = self._transfer(kind, *request[1:4])
+        # The next kernel on the host is not charged for the wait.
+        self._context[Context.LAP_START] = time.monotonic_ns()
+        self._context[Context.DEVICE_STATUS] = status
 
     def _clock(self, call: int) -> Any:
         return ctypes.cast(self._context[Context.CLOCK] + 16 * call, _Words)
@@ -145,8 +147,10 @@ class Session:
             self._stopwatches.append((call, stopwatch))
             self._clock(call)[1] += 1
         self.launches += 1
+        self._backlog.add((call, *request[3:first], *words))
 
     def _reserve(self, slot: int, size: int) -> None:
+        self._backlog.shorten()
         context, position = self._context, Context.SLOTS + 2 * slot
         old, context[position], context[position + 1] = context[position], 0, 0
         if old:
@@ -157,6 +161,8 @@ class Session:
 
     def _transfer(self, kind: int, destination: int, source: int, size: int) -> int:
         driver, status = self._driver, 0
+        if kind != Request.COPY:
+            self._backlog.shorten()
         if kind == Request.DOWNLOAD:
             status = self._failed_check()
             if size:
