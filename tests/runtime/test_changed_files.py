@@ -1,6 +1,7 @@
 """A model keeps working when the files that it came from are overwritten in place."""
 
 import os
+import pickle
 import shutil
 import tempfile
 
@@ -71,4 +72,9 @@ def test_a_model_that_specialises_keeps_its_weights(tmp_path, is_external, damag
     for file in tmp_path.iterdir():
         damage(file)
     expected = table.cumsum(1) + bias
-    assert in_child(lambda: np.allclose(model.run(given)[0], expected, atol=1e-3)) == 0
+
+    def is_right():
+        both = model, pickle.loads(pickle.dumps(model))
+        return all(np.allclose(each.run(given)[0], expected, atol=1e-3) for each in both)
+
+    assert in_child(is_right) == 0

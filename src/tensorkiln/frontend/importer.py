@@ -75,7 +75,11 @@ def read_model(
     graph, shapes = model.proto.graph, {} if input_shapes is None else input_shapes
     if not graph.output or not all(info.name for info in graph.output):
         raise ModelError("the model has no outputs, or one without a name")
-    body, definitions, files = body_of(model), Definitions(model.proto), ExternalData(model.path, model.files)
+    body, definitions, files = (
+        body_of(model),
+        Definitions(model.proto),
+        ExternalData(model.path, model.files),
+    )
     definitions.survey(body)
     fed = fed_inputs(
         graph, {*known.allowances.fed, *(shapes if isinstance(shapes, Mapping) else ())}

@@ -8,7 +8,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from onnx import ModelProto
 
@@ -31,6 +31,18 @@ class LoadedModel:
     path: Path | None
     files: dict[str, memoryview] = field(default_factory=dict, repr=False)
     """The external data that has been read so far, by location."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raw_data = [None if view is None else bytes(view) for view in self.raw_data]
+        files = {location: bytes(view) for location, view in self.files.items()}
+        return _unpickled, (self.proto, raw_data, self.path, files)
+
+
+def _unpickled(
+    proto: ModelProto, raw_data: list[bytes | None], path: Path | None, files: dict[str, bytes]
+) -> LoadedModel:
+    views = [None if data is None else memoryview(data) for data in raw_data]
+    return LoadedModel(proto, views, path, {name: memoryview(x) for name, x in files.items()})
 
 
 def load_model(source: Source | LoadedModel) -> LoadedModel:
