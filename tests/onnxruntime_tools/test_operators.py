@@ -1,5 +1,7 @@
 """ONNX Runtime's operators one at a time, with the options that its tools seldom write."""
 
+import platform
+
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
@@ -206,6 +208,19 @@ def test_its_graph_matches_onnx_runtime(op_type, operands, attributes):
 )
 def test_its_code_matches_onnx_runtime(target, op_type, operands, attributes):
     check(*microsoft_node(op_type, operands, attributes), target)
+
+
+@pytest.mark.parametrize("op_type", ["QLinearAdd", "QLinearMul"])
+@pytest.mark.parametrize("shapes", [((256, 256), (256,)), ((256, 1), (256,))])
+def test_ties_fall_as_in_onnx_runtime(op_type, shapes):
+    x, y = (Fed(random(*shape, dtype=u8)) for shape in shapes)
+    step = f32(0.0371)
+    result_step = 2 * step if op_type == "QLinearAdd" else 150 * step * step
+    operands = [x, step, u8(77), y, 3 * step, u8(130), result_step, u8(101)]
+    (ours,) = interpreted(op_type, operands, {})
+    (theirs,) = onnx_runtime(*microsoft_node(op_type, operands, {}))
+    # Its kernels for other processors fuse other multiplications, and so break other ties.
+    assert np.abs(i32(ours) - theirs).max() <= (platform.machine() != "x86_64")
 
 
 def test_an_integer_product_can_be_float16(target):

@@ -67,7 +67,7 @@ OTHERS = {
     "bert QDQ-u8s8 all": "QLinearSoftmax",
     "cnn extended": "FusedConv FusedGemm",
     "cnn QDQ-u8s8 extended": "QLinearConcat",
-    "cnn QDQ-s8s8-per-channel all": "QLinearConcat",
+    "cnn QDQ-s8s8-per-channel all": "QGemm",
     "lstm all": "",
     "lstm dynamic-s8 all": "DynamicQuantizeLSTM",
 }

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from tensorkiln.base.dtypes import FLOAT32
 from tensorkiln.base.errors import ModelError
@@ -120,8 +121,19 @@ def qlinear_softmax(
     return _codes_like(b, x, b.apply("mul", weights, steps), b.constant(1, FLOAT32), zero)
 
 
+@dataclass(frozen=True)
+class _Coding:
+    """A tensor's one scale and zero point, both as float32."""
+
+    scale: Value
+    zero: Value
+
+
+_Operand: TypeAlias = tuple[Value, _Coding]
+
+
 def _qlinear_binary(
-    op: str,
+    combine: Callable[[OnnxBuilder, _Operand, _Operand, _Coding], Value],
     b: OnnxBuilder,
     x: Value,
     x_scale: Value,
@@ -132,12 +144,39 @@ def _qlinear_binary(
     scale: Value,
     zero: Value | None = None,
 ) -> Value:
-    reals = dequantize_linear(b, x, x_scale, x_zero), dequantize_linear(b, y, y_scale, y_zero)
-    return _codes_like(b, x, b.apply(op, *reals), scale, zero)
+    """`combine` gives the unrounded code, by the same steps as ONNX Runtime.
+
+    Scales are often in simple ratios. Half the results can then be ties, which those steps break.
+    """
+
+    def coding(name: str, scale: Value, zero: Value | None) -> _Coding:
+        offset = b.scalar(zero, f"{name}_zero_point") if zero else b.constant(0, FLOAT32)
+        return _Coding(b.scalar(scale, f"{name}_scale"), b.cast(offset, FLOAT32))
+
+    left = b.cast(x, FLOAT32), coding("A", x_scale, x_zero)
+    right = b.cast(y, FLOAT32), coding("B", y_scale, y_zero)
+    if x.shape[-1:] in ((), (1,)) and y.size != 1:  # What is the same along a row comes second.
+        left, right = right, left
+    code = combine(b, left, right, coding("C", scale, zero))
+    return _codes_like(b, x, code, b.constant(1, FLOAT32), None)
 
 
-microsoft("QLinearAdd")(partial(_qlinear_binary, "add"))
-microsoft("QLinearMul")(partial(_qlinear_binary, "mul"))
+def _sum(b: OnnxBuilder, left: _Operand, right: _Operand, result: _Coding) -> Value:
+    (x, first), (y, second) = left, right
+    x_ratio, y_ratio = (b.apply("div", each.scale, result.scale) for each in (first, second))
+    zeros = b.apply("fma", first.zero, x_ratio, b.apply("mul", second.zero, y_ratio))
+    rest = b.apply("fma", y, y_ratio, b.apply("sub", result.zero, zeros))
+    return b.apply("fma", x, x_ratio, rest)
+
+
+def _product(b: OnnxBuilder, left: _Operand, right: _Operand, result: _Coding) -> Value:
+    exact = b.apply("mul", *(b.apply("sub", x, own.zero) for x, own in (left, right)))
+    ratio = b.apply("div", b.apply("mul", left[1].scale, right[1].scale), result.scale)
+    return b.apply("add", b.apply("mul", exact, ratio), result.zero)
+
+
+microsoft("QLinearAdd")(partial(_qlinear_binary, _sum))
+microsoft("QLinearMul")(partial(_qlinear_binary, _product))
 
 
 def _recoded(b: OnnxBuilder, triples: Sequence[Value], scale: Value, zero: Value) -> list[Value]:
