@@ -92,6 +92,7 @@ def test_blocks_are_taken_out(name, sides, tmp_path):
     written, left = between_convolutions(BLOCKED[name], [], tmp_path, sides)
     assert platform.machine() != "x86_64" or any(each.domain == NCHWC for each in written)
     assert not {"channel_blocks", "channels_last"} & set(left)
+    assert name not in ("batch norm", "channel scale") or left.count("conv") == 2
     assert left.count("transpose") <= (name == "channels last")
 
 

@@ -8,7 +8,7 @@ and blocks the result. `passes/channel_orders.py` then cancels those steps.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,8 +18,12 @@ from tensorkiln.base.errors import ModelError
 from tensorkiln.frontend.builder import OnnxBuilder
 from tensorkiln.frontend.checks import expect_at_least, expect_length, expect_one_of, expect_rank
 from tensorkiln.frontend.converters import window
-from tensorkiln.frontend.converters.microsoft.common import as_channels_first, as_channels_last
-from tensorkiln.frontend.converters.microsoft.layers import fused_conv
+from tensorkiln.frontend.converters.microsoft.activation import activated
+from tensorkiln.frontend.converters.microsoft.common import (
+    as_channels_first,
+    as_channels_last,
+    plus,
+)
 from tensorkiln.frontend.converters.resize import resize
 from tensorkiln.frontend.microsoft_schemas import BLOCKED_DOMAIN
 from tensorkiln.frontend.registry import converter
@@ -75,14 +79,17 @@ def reorder_output(b: OnnxBuilder, x: Value, *, channels: int, channels_last: in
     return as_channels_last(b, b.slice(x, {1: (0, 1, channels)}), channels_last)
 
 
-@_nchwc("Conv", passes_on=[fused_conv, window.conv])
+@_nchwc("Conv", passes_on=[window.conv])
 def conv(
     b: OnnxBuilder,
     x: Value,
     w: Value,
     bias: Value | None = None,
     addend: Value | None = None,
-    **attributes: Any,
+    *,
+    activation: str | None = None,
+    activation_params: Sequence[float] = (),
+    **window_attributes: Any,
 ) -> Value:
     expect_rank(x, "the input", 4)
     expect_rank(w, "the weight", 4)
@@ -101,9 +108,20 @@ def conv(
         stored = b.reshape(w, (filters, *w.shape[1:], block))
         w = b.reshape(b.transpose(stored, (0, 4, 1, 2, 3)), w.shape)
     # A layer with fewer channels than a block, such as the first, reads an ordinary image.
-    if depth >= block or attributes["group"] > 1:
+    if depth >= block or window_attributes["group"] > 1:
         x = _unblocked(b, x)
-    return _blocked(b, fused_conv(b, x, w, bias, addend and _unblocked(b, addend), **attributes))
+    if _only_scales(x, w, window_attributes):
+        y = window.with_channel_bias(b, b.apply("mul", x, b.reshape(w, w.shape[:3])), bias)
+    else:
+        y = window.conv(b, x, w, bias, **window_attributes)
+    y = plus(b, y, addend and _unblocked(b, addend), "Sum")
+    return _blocked(b, activated(b, y, activation, activation_params))
+
+
+def _only_scales(x: Value, w: Value, attributes: Mapping[str, Any]) -> bool:
+    """Batch normalisation is saved as a 1x1 depthwise convolution, which would need a kernel."""
+    is_dense = not any(attributes.get("pads", ())) and set(attributes.get("strides", ())) <= {1}
+    return is_dense and w.shape == (x.shape[1], 1, 1, 1) and attributes["group"] == x.shape[1]
 
 
 def _on_blocks(pool: Callable[..., Value], b: OnnxBuilder, x: Value, **attributes: Any) -> Value:
