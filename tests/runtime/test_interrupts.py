@@ -11,10 +11,13 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
+from tensorkiln.runtime.model import package_of
+from tests.offload.libraries import needs_dnnl
 from tests.runtime import scenarios
 from tests.runtime.scenarios import FOR_EVER, SCALAR, distance_feeds
 from tests.support.models import make_model, node
 from tests.support.tools import needs_opencl
+from tests.vta.models import CALIBRATION, FEEDS, network
 
 HUGE = 4_000_000
 
@@ -105,6 +108,38 @@ def test_a_long_kernel_on_a_device_is_left_to_finish():
     assert_stops(model, distance_feeds(40_000, 100_000))
     assert threading.active_count() == before + 1  # It still waits for the device.
     np.testing.assert_array_equal(model.run(distance_feeds(3, 5))[0], [10, 10, 10])
+
+
+@pytest.mark.full
+def test_a_handlers_own_error_comes_out_of_any_part_of_a_run_on_a_device():
+    def ring(*_):
+        raise TimeoutError
+
+    model = tk.compile(network(), "vta", calibration=CALIBRATION)
+    expected, previous = model.run(FEEDS), signal.signal(signal.SIGALRM, ring)
+    try:
+        for delay in np.linspace(0.0001, 0.02, 20):
+            with pytest.raises(TimeoutError):
+                signal.setitimer(signal.ITIMER_REAL, delay)
+                for _ in range(1000):
+                    model.run(FEEDS)
+            np.testing.assert_array_equal(model.run(FEEDS), expected)
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+
+
+@needs_dnnl
+@pytest.mark.full
+def test_a_long_kernel_stops_on_the_threads_of_openmp():
+    source = scenarios.all_distances()
+    source.graph.node.append(node("Conv", "image kernel", "z"))
+    image = {"image": np.ones((1, 16, 8, 8), np.float32)}
+    other = make_model([], image, "z", {"kernel": np.ones((16, 16, 3, 3), np.float32)})
+    source.graph.MergeFrom(other.graph)
+    model = tk.compile(source, "llvm -libs=dnnl -num-cores=2")
+    assert package_of(model).manifest.libraries
+    assert_stops(model, distance_feeds(HUGE, HUGE) | image)
+    np.testing.assert_array_equal(model.run(distance_feeds(99, 5) | image)[0], np.full(99, 10))
 
 
 def test_a_handler_of_the_users_decides_when_to_stop_and_may_run_the_model(counting):

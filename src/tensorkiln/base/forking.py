@@ -55,6 +55,7 @@ def _before_fork() -> None:
 
     They have no order: a finaliser may take any of them inside any other.
     """
+    _locking_properties(len(sys.modules))  # Here, the result serves every later child too.
     awaited, deadline = _forking, time.monotonic() + _IMPORT_SECONDS
     while True:
         taken = []
@@ -102,17 +103,20 @@ def _in_child() -> None:
     _release_guards()
     for turns in _turns:
         turns._forget_other_threads()
-    if sys.version_info < (3, 12):
-        _unlock_cached_properties()
+    for each in _locking_properties(len(sys.modules)):
+        each.lock = threading.RLock()
 
 
-def _unlock_cached_properties() -> None:
-    """Before Python 3.12, each has one lock for all instances, held while it computes."""
-    modules = [module for name, module in sys.modules.items() if name.startswith(f"{_PACKAGE}.")]
-    for owner in {x for module in modules for x in vars(module).values() if isinstance(x, type)}:
-        for member in vars(owner).values():
-            if type(member) is functools.cached_property:
-                vars(member)["lock"] = threading.RLock()
+@functools.lru_cache(maxsize=1)
+def _locking_properties(module_count: int) -> list[Any]:
+    """Finds our cached properties, each of which holds one lock as it computes before Python 3.12.
+
+    The search takes milliseconds, so it is repeated only when the count of modules has changed.
+    """
+    modules = [x for name, x in sys.modules.copy().items() if name.startswith(f"{_PACKAGE}.")]
+    classes = {x for module in modules for x in vars(module).copy().values() if isinstance(x, type)}
+    members = (member for each in classes for member in vars(each).copy().values())
+    return [x for x in members if type(x) is functools.cached_property and hasattr(x, "lock")]
 
 
 os.register_at_fork(before=_before_fork, after_in_parent=_release_guards, after_in_child=_in_child)
