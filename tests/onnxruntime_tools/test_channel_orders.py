@@ -40,6 +40,11 @@ def through_channels_last(d, x):
     return d.add("Transpose", last, perm=[0, 3, 1, 2])
 
 
+def padded_and_shared(d, x):
+    shared = d.add("Relu", d.conv(x, 32, 20))
+    return d.add("Add", d.conv(d.add("Abs", shared), 20, 32), d.conv(shared, 20, 32))
+
+
 BLOCKED = {
     "batch norm": lambda d, x: d.add("Relu", batch_norm(d, d.add("Relu", x))),
     "channel scale": lambda d, x: d.add("Mul", d.add("Relu", x), d.normal(1, 32, 1, 1)),
@@ -47,6 +52,10 @@ BLOCKED = {
     "narrow layer": lambda d, x: d.conv(d.conv(x, 32, 6), 6, 32, 3),
     "padded depthwise": lambda d, x: d.conv(d.conv(d.conv(x, 32, 20), 20, 20, 3, group=20), 20, 32),
     "padded input": lambda d, x: d.conv(d.add("Abs", d.conv(x, 32, 20)), 20, 32),
+    "padded alone": lambda d, x: d.conv(
+        d.add("Abs", d.conv(d.add("Abs", d.conv(x, 32, 20)), 20, 20, 3, group=20)), 20, 32
+    ),
+    "padded and shared": padded_and_shared,
     "hard swish": lambda d, x: d.add("HardSwish", x),
     "silu": lambda d, x: d.add("Mul", x, d.add("Sigmoid", x)),
     "gelu": lambda d, x: d.add("Gelu", x, domain="com.microsoft"),
@@ -86,13 +95,19 @@ def between_convolutions(middle, steps, folder, sides):
     return onnx.load(path).graph.node, [each.op.name for each in graph.nodes]
 
 
+def is_a_layer(written):
+    """Batch normalisation and scales are saved as convolutions too, under these names."""
+    return written.op_type.endswith("Conv") and not written.name.endswith(("bn_nchwc", "mul_nchwc"))
+
+
 @pytest.mark.parametrize("sides", [(5, 6), pytest.param(("h", "w"), marks=pytest.mark.full)])
 @pytest.mark.parametrize("name", BLOCKED)
 def test_blocks_are_taken_out(name, sides, tmp_path):
     written, left = between_convolutions(BLOCKED[name], [], tmp_path, sides)
     assert platform.machine() != "x86_64" or any(each.domain == NCHWC for each in written)
     assert not {"channel_blocks", "channels_last"} & set(left)
-    assert name not in ("batch norm", "channel scale") or left.count("conv") == 2
+    assert left.count("conv") == sum(is_a_layer(each) for each in written)
+    assert name != "padded alone" or "slice" not in left
     assert left.count("transpose") <= (name == "channels last")
 
 

@@ -11,6 +11,7 @@ from tensorkiln.graph.ir import Graph, Node, Value
 from tensorkiln.graph.operator import OPERATORS, Kind
 from tensorkiln.graph.pattern import anything, op, result_of
 from tensorkiln.ops.channels import BLOCKS_UNDONE, to_channels_first, to_channels_last
+from tensorkiln.ops.movement import replaced
 from tensorkiln.passes.rewrite import Rewriting, Rule, rewrite, rule
 from tensorkiln.passes.simplify import attributes_of, reshapes, transposes, unchanged
 
@@ -24,10 +25,13 @@ RULES = [
     Rule(op("reshape", op("reshape", _X)), reshapes),
     Rule(op("transpose", _X), transposes),
 ]
+_UNPADDING: list[Rule] = []
+_LONGEST_PADDED_CHAIN = 16
 
 
 def channel_orders(graph: Graph) -> Graph:
-    return rewrite(graph, RULES) if _has_channel_views(graph) else graph
+    # Which values are shared is only known once the views are gone.
+    return rewrite(rewrite(graph, RULES), _UNPADDING) if _has_channel_views(graph) else graph
 
 
 def _has_channel_views(graph: Graph) -> bool:
@@ -115,3 +119,51 @@ def broadcast_before_blocks(b: Rewriting, result: Value, x: Value, blocked: Valu
         return None
     spread = b.apply("broadcast", x, shape=(result.shape[0], x.shape[1], *result.shape[2:4]))
     return b.apply("channel_blocks", spread, **attributes_of(blocked))
+
+
+@rule(_UNPADDING, op("slice", _X))
+def padding_never_computed(b: Rewriting, result: Value, x: Value) -> Value | None:
+    """Blocks pad the channels, and a slice drops the padding where the blocks end."""
+    cut = attributes_of(result)
+    if x.rank != 4 or any(cut["starts"]) or set(cut["steps"]) != {1}:
+        return None
+    count = result.shape[1]
+    if not isinstance(count, int) or count in (0, x.shape[1]) or x.data is not None:
+        return None
+    is_of_channels = result.shape == replaced(x.shape, 1, count)
+    return _first_channels(b, x, count, _LONGEST_PADDED_CHAIN) if is_of_channels else None
+
+
+def _first_channels(b: Rewriting, x: Value, count: int, reach: int) -> Value | None:
+    """Computes only these channels of an image or its operand, if nothing reads the others."""
+    axis, node = x.rank - 3, x.node
+    if axis < 0 or x.shape[axis] == 1:
+        return x
+    if x.data is not None:
+        return _leading(b, x, axis, count)
+    if node is None or x.rank != 4 or reach == 0 or b.is_shared(x):
+        return None
+    attributes, source = dict(node.attributes), node.inputs[0] if node.inputs else x
+    operands: list[Value | None]
+    if node.op.name == "pad":
+        is_inverse = source.shape == replaced(x.shape, 1, count) and not any(attributes["before"])
+        return source if is_inverse else None
+    if node.op.name == "conv" and attributes["groups"] == 1:
+        operands = [source, _leading(b, node.inputs[1], 0, count)]
+    elif node.op.name == "conv" and attributes["groups"] == source.shape[1] == x.shape[1]:
+        attributes["groups"] = count
+        inner = _first_channels(b, source, count, reach - 1)
+        operands = [inner, _leading(b, node.inputs[1], 0, count)]
+    elif node.op.name == "pool" or node.op.kind is Kind.ELEMENTWISE:
+        operands = [_first_channels(b, each, count, reach - 1) for each in node.inputs]
+    else:
+        return None
+    if None in operands:
+        return None
+    b.absorb(node)
+    return b.apply(node.op, *filter(None, operands), **attributes)
+
+
+def _leading(b: Rewriting, x: Value, axis: int, count: int) -> Value:
+    shape = replaced(x.shape, axis, count)
+    return b.apply("slice", x, starts=(0,) * x.rank, steps=(1,) * x.rank, shape=shape)
