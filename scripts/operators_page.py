@@ -90,8 +90,8 @@ def page() -> str:
         _paragraph(", ".join(found[EXPANDED])),
         f"## ONNX Runtime's own ({sum(map(len, SIGNATURES.values()))})",
         _paragraph(
-            "Its optimisers and quantisers write these. Each is taken apart into the standard "
-            "operators that it stands for, so it reaches the same kernels as they would."
+            "Its optimisers and quantisers write most of these. Each is taken apart into the "
+            "standard operators that it stands for, so it reaches the same kernels as they would."
         ),
         *(
             _paragraph(f"In `{domain}`: {', '.join(f'`{name}`' for name in sorted(names))}.")

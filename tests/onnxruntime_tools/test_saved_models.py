@@ -4,12 +4,16 @@ import platform
 from collections import Counter
 from functools import cache, partial
 
+import numpy as np
 import onnx
 import pytest
 
+from tensorkiln.frontend import import_model
+from tensorkiln.passes.integer_layers import integer_layers
 from tensorkiln.pipeline import compile_model
 from tests.onnxruntime_tools import networks, tools
-from tests.support.models import assert_matches, compile_for, onnx_runtime
+from tests.support.interpreter import interpret
+from tests.support.models import assert_matches, compile_for, make_model, node, onnx_runtime, random
 
 pytestmark = pytest.mark.filterwarnings("ignore:ONNX Runtime laid out")
 
@@ -130,3 +134,33 @@ def test_it_matches_onnx_runtime_on_our_fast_kernels(recipe, target, tmp_path):
             Counter(c.algorithm for c in x) for x in (calls, plain_calls(network, target))
         )
         assert next(algorithms) == next(algorithms)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("codes", "weights"), [("u16", "s8"), ("u8", "s4")])
+def test_other_widths_use_its_own_quantise_operators(codes, weights, target, tmp_path):
+    onnx.save(networks.cnn(), plain := tmp_path / "plain.onnx")
+    feeds, path = networks.cnn_feeds(9), tmp_path / "quantised.onnx"
+    tools.static_quantiser(plain, path, [feeds], "QDQ", codes, weights, per_channel=True)
+    written = {(node.domain, node.op_type) for node in onnx.load(path).graph.node}
+    assert ("com.microsoft", "DequantizeLinear") in written
+    assert_matches(compile_for(path, target)(feeds), onnx_runtime(path, feeds), QUANTISED)
+
+
+@pytest.mark.parametrize(("depth", "steps", "fuses"), [(8, 256, 1), (300, 256, 0), (8, 1e5, 0)])
+def test_integer_attention_fuses_only_where_floats_are_exact(depth, steps, fuses):
+    shapes = {"q": (5, depth), "k": (depth, 7), "v": (7, 6)}
+    feeds = {name: random(*shape, dtype=np.uint8) for name, shape in shapes.items()}
+    scales = {"fine": 0.01, "coarse": 0.05, "step": 1 / steps}
+    constants = {name: np.float32(x) for name, x in scales.items()} | {"zero": np.uint8(100)}
+    nodes = [
+        node("QLinearMatMul", "q fine zero k fine zero coarse zero", "scores"),
+        node("DequantizeLinear", "scores coarse zero", "logits"),
+        node("Softmax", "logits", "weights"),
+        node("QuantizeLinear", "weights step zero", "p"),
+        node("QLinearMatMul", "p step zero v fine zero fine zero", "y"),
+    ]
+    before = import_model(make_model(nodes, feeds, constants=constants))
+    after = integer_layers(before)
+    assert sum(each.op.name == "matmul" for each in after.nodes) == 2 * fuses
+    assert_matches(interpret(after, feeds.values()), interpret(before, feeds.values()))

@@ -8,7 +8,12 @@ import onnx
 import onnxruntime
 from onnxruntime import quantization
 
-BYTES = {"u8": quantization.QuantType.QUInt8, "s8": quantization.QuantType.QInt8}
+CODES = {
+    "u8": quantization.QuantType.QUInt8,
+    "s8": quantization.QuantType.QInt8,
+    "u16": quantization.QuantType.QUInt16,
+    "s4": quantization.QuantType.QInt4,
+}
 
 
 def session_optimiser(source, result, level):
@@ -43,7 +48,7 @@ def dynamic_quantiser(source, result, weights="s8", per_channel=False):
     quantization.quantize_dynamic(
         source,
         result,
-        weight_type=BYTES[weights],
+        weight_type=CODES[weights],
         per_channel=per_channel,
         reduce_range=True,  # Without VNNI, ONNX Runtime's own sums saturate on eight bits.
         extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
@@ -64,10 +69,11 @@ def static_quantiser(source, result, samples, form, codes="u8", weights="s8", pe
         result,
         Samples(),
         quantization.QuantFormat[form],
-        activation_type=BYTES[codes],
-        weight_type=BYTES[weights],
+        activation_type=CODES[codes],
+        weight_type=CODES[weights],
         per_channel=per_channel,
         reduce_range=True,
+        extra_options={"UseQDQContribOps": codes == "u16" or weights == "s4"},
     )
 
 

@@ -19,10 +19,14 @@ _TYPES = {
     "B": _BYTES,
     "C": _BYTES,
     "I": ("int32",),
+    "K": ("int64",),
     "L": ("bool",),
     "Y": ("float", *_BYTES),
     "Q": _CODES,
     "D": (*_CODES, "int32"),
+    "J": ("int32", "int64"),
+    "N": ("float", "double", "int16", "int32", "int64"),
+    "E": (*_FLOATS, *_BYTES, "bool", *(f"{u}int{n}" for u in ("", "u") for n in (16, 32, 64))),
 }
 
 _WINDOW: Declared = {"auto_pad": "NOTSET", "pads": AttrType.INTS, "strides": AttrType.INTS}
@@ -174,6 +178,17 @@ _QUANTISED_OPERATORS: dict[str, Signature] = {
     ),
     "QuantizeLinear": ("x:T y_scale:T y_zero_point:Q?", "y:Q", {"axis": 1}),
 }
+_FORERUNNERS: dict[str, Signature] = {
+    "ExpandDims": ("X:E axis:I", "Y:E", {}),
+    "GatherND": ("data:E indices:J", "output:E", {}),
+    "GridSample": (
+        "X:T Grid:T",
+        "Y:T",
+        {"align_corners": 0, "mode": "bilinear", "padding_mode": "zeros"},
+    ),
+    "Range": ("start:N limit:N delta:N?", "Y:N", {}),
+    "Trilu": ("X:E k:K?", "Y:E", {"upper": 1}),
+}
 _BLOCKED_OPERATORS: dict[str, Signature] = {
     "AveragePool": ("X:F", "Y:F", {**_DILATED_POOL, "count_include_pad": 0}),
     "Conv": ("X:F W:F B:F? Sum:F?", "Y:F", _FUSED_CONV[2]),
@@ -192,7 +207,10 @@ _BLOCKED_OPERATORS: dict[str, Signature] = {
         },
     ),
 }
-SIGNATURES = {DOMAIN: _FLOAT_OPERATORS | _QUANTISED_OPERATORS, BLOCKED_DOMAIN: _BLOCKED_OPERATORS}
+SIGNATURES = {
+    DOMAIN: _FLOAT_OPERATORS | _QUANTISED_OPERATORS | _FORERUNNERS,
+    BLOCKED_DOMAIN: _BLOCKED_OPERATORS,
+}
 """By domain, then by operator."""
 
 

@@ -82,6 +82,11 @@ EVERYDAY = [
     ("Attention", [*QKV, PAST_MASK, PAST], {**CAUSAL, "results": 2}),
 ]
 OTHERS = [
+    ("ExpandDims", [X, i32(-2)], {}),
+    ("GatherND", [X, Fed(i32([[1, 4], [0, 2]]))], {}),
+    ("GridSample", [IMAGE, Fed(random(2, 4, 3, 2))], {"padding_mode": "border"}),
+    ("Range", [Fed(i32(3)), i32(9)], {}),
+    ("Trilu", [X, np.int64(2)], {"upper": 0}),
     ("Gelu", [X], {}),
     ("FastGelu", [X, ROW], {}),
     ("QuickGelu", [X], {}),
@@ -221,6 +226,15 @@ def test_ties_fall_as_in_onnx_runtime(op_type, shapes):
     (theirs,) = onnx_runtime(*microsoft_node(op_type, operands, {}))
     # Its kernels for other processors fuse other multiplications, and so break other ties.
     assert np.abs(i32(ours) - theirs).max() <= (platform.machine() != "x86_64")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("longest", "tolerance"), [(2, None), (1, 5e-2)])
+def test_a_quantised_lstm_stops_each_row_at_its_length(target, longest, tolerance):
+    """ONNX Runtime leaves the steps after the longest row out of X's range, and we do not."""
+    lengths = Fed(i32([longest, 1, 0, longest, 1]))
+    case = quantised_lstm(2, [], None, lengths, direction="bidirectional")
+    check(*microsoft_node(*case), target, tolerance=tolerance)
 
 
 def test_an_integer_product_can_be_float16(target):
