@@ -134,13 +134,10 @@ def test_non_zero_of_a_scalar(target, value):
     assert_matches(run_anywhere(tk.compile(model, target), feeds), [expected])
 
 
-def test_compress_takes_a_short_condition_and_refuses_one_that_selects_too_far(target):
+def test_compress_takes_a_condition_of_any_length(target):
     mask = np.array([False, True, True])
     model, feeds = single_node("Compress", Fed(random(2, 4)), Fed(mask, ("n",)), axis=1)
-    run = compile_for(model, target)
-    assert_matches(run(feeds), [feeds["x0"][:, 1:3]])
-    with pytest.raises(tk.TensorkilnError, match="index 4 is out of range"):
-        run({**feeds, "x1": np.ones(5, bool)})
+    check(model, [feeds, {**feeds, "x1": np.ones(5, bool)}], target)
 
 
 @pytest.mark.parametrize("attributes", [{"sorted": 0}, {"sorted": 1, "axis": 1}])

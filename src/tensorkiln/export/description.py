@@ -110,7 +110,10 @@ def _braced(entries: Iterable[object]) -> str:
 
 def _info(spec: TensorSpec) -> str:
     shape = [size if isinstance(size, int) else -1 for size in spec.shape]
-    names = [string_literal(size) if isinstance(size, str) else "NULL" for size in spec.shape]
+    names = [
+        string_literal(size) if isinstance(size, str) else "NULL"
+        for size in spec.as_declared().shape
+    ]
     return _braced(
         [
             string_literal(spec.name),
