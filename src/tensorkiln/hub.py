@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tensorkiln.base.errors import ModelError
 
@@ -94,11 +94,13 @@ def _external_data_files(path: Path) -> list[PurePosixPath]:
         return []
     import onnx
 
+    from tensorkiln.frontend.external_data import locations_in
+
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
     except Exception:
         return []
-    files = {PurePosixPath(os.path.normpath(location)) for location in _locations_in(model)}
+    files = {PurePosixPath(os.path.normpath(location)) for location in locations_in(model)}
     return sorted(x for x in files if x.name and not x.is_absolute() and ".." not in x.parts)
 
 
@@ -108,15 +110,3 @@ def _contains(path: Path, text: bytes) -> bool:
         return False
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         return content.find(text) >= 0
-
-
-def _locations_in(message: Any) -> Iterator[str]:
-    """Tensors also sit in attributes, subgraphs and functions, so this walks every message."""
-    if message.DESCRIPTOR.name == "TensorProto":
-        if message.data_location == message.EXTERNAL:
-            yield from (entry.value for entry in message.external_data if entry.key == "location")
-        return
-    for field, value in message.ListFields():
-        if field.message_type is not None:
-            for child in [value] if hasattr(value, "ListFields") else value:
-                yield from _locations_in(child)

@@ -101,17 +101,18 @@ def _steps(path: Path) -> list[Path]:
 def keep_external_data(model: LoadedModel) -> None:
     """Reads every file now, so that a model which is imported later is the one that was given."""
     files = ExternalData(model.path, model.files)
-    for location in set(_locations_in(model.proto)):
+    for location in set(locations_in(model.proto)):
         with suppress(ModelError):  # It is an error only if the tensor is used.
             files.file(text(location))
 
 
-def _locations_in(message: Any) -> Iterator[str]:
+def locations_in(message: Any) -> Iterator[str]:
+    """Tensors also sit in attributes, subgraphs and functions, so this walks every message."""
     if not isinstance(message, TensorProto):
         for field, value in message.ListFields():
             if field.message_type:
                 for part in value if isinstance(value, Sequence) else [value]:
-                    yield from _locations_in(part)
+                    yield from locations_in(part)
     elif message.data_location == TensorProto.EXTERNAL:
         yield from (entry.value for entry in message.external_data if entry.key == "location")
 
