@@ -85,7 +85,7 @@ def test_an_empty_input_needs_no_data(lookup, instance):
 def test_bad_input_gets_the_message_that_python_gives(lookup, instance, change):
     good = lookup_feeds(4)
     with pytest.raises(tk.TensorkilnError) as in_python:
-        tk.compile(LOOKUP).run(good | change)
+        tk.Model(package_of(tk.compile(LOOKUP))).run(good | change)
     with pytest.raises(CError) as in_c:
         lookup.compute(instance, good | change)
     assert in_c.value.args == (BAD_INPUT, str(in_python.value))

@@ -179,9 +179,10 @@ COMMANDS = {
     "inspect opencl": "inspect @image.onnx --target opencl --dump-code source",
     "compile cuda": "compile @text.onnx --target CUDA",
     "export": f"export @image.onnx {TUNING} -o deploy --name pinned --threads 2",
-    "tune": f"tune @text.onnx --database d {SHAPES} --trials 2 --search guided --seed 1 --threads 2",
-    "tune a graph": "tune @image.onnx --database d -i @image.npz --graph-only --time-budget 30",
-    "tune open": "tune @text.onnx --database d --sample-shapes ids:[1,4] --trials 1 --target llvm",
+    "tune": f"tune @text.onnx --database d {SHAPES} --trials 2 --search random --threads 2",
+    "tune a graph": "tune @image.onnx --database d -i @image.npz --graph-only --time-budget 30 "
+    "--target llvm",
+    "tune open": "tune @text.onnx --database d --sample-shapes ids:[1,4] --trials 1 --seed 1",
     "validate": "validate --database @tuned --target TUNED_FOR --baseline-target llvm --top-k 1 "
     "--rtol 1e-3 --atol 1e-3 --number 1 --repeat 1 --min-repeat-ms 0 --cpu-flush --timeout 60 "
     "--failures failed --prune pruned",
