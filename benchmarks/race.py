@@ -17,8 +17,8 @@ import tensorkiln as tk
 from benchmarks import engine
 from benchmarks.models import MODELS, SUITES
 from benchmarks.report import PEERS, write_chart, write_table
-from tensorkiln.build.roofline import measure_roofline
 from tensorkiln.runtime.package_file import read_package
+from tensorkiln.tuning.roofline import measure_roofline
 
 
 def timed_compile(model, package, cache, target, shapes=None):

@@ -16,10 +16,10 @@ from tensorkiln.base import forking  # noqa: F401 (a fork must wait for the impo
 if TYPE_CHECKING:
     from tensorkiln import backend
     from tensorkiln.api import compile, load, tune, validate
-    from tensorkiln.base.cluster import Cluster
     from tensorkiln.base.errors import TensorkilnError
     from tensorkiln.base.target import Target
     from tensorkiln.runtime.model import Model
+    from tensorkiln.tuning.cluster_address import Cluster
 
     __version__: str
 
@@ -37,7 +37,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Cluster": "tensorkiln.base.cluster",
+    "Cluster": "tensorkiln.tuning.cluster_address",
     "Model": "tensorkiln.runtime.model",
     "Target": "tensorkiln.base.target",
     "TensorkilnError": "tensorkiln.base.errors",

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from tensorkiln.base.cluster import Cluster
 from tensorkiln.base.directions import Directions
 from tensorkiln.base.dtypes import Array
 from tensorkiln.base.errors import DatabaseError, ModelError, PackageError
@@ -18,6 +17,8 @@ from tensorkiln.runtime.package_file import is_package, read_package
 
 if TYPE_CHECKING:
     import onnx
+
+    from tensorkiln.tuning.cluster_address import Cluster
 
 
 def compile(

@@ -7,11 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tensorkiln.base.directions import NO_DIRECTIONS, Directions
-from tensorkiln.base.dtypes import Array
-from tensorkiln.base.errors import within_memory
-from tensorkiln.base.target import Target
-from tensorkiln.build.kernels import (
+from tensorkiln.assemble.kernels import (
     Kernel,
     KernelRequest,
     attempt_kernels,
@@ -19,7 +15,11 @@ from tensorkiln.build.kernels import (
     deep_recursion,
     toolchain_of,
 )
-from tensorkiln.build.package import assemble, input_spec
+from tensorkiln.assemble.package import assemble, input_spec
+from tensorkiln.base.directions import NO_DIRECTIONS, Directions
+from tensorkiln.base.dtypes import Array
+from tensorkiln.base.errors import within_memory
+from tensorkiln.base.target import Target
 from tensorkiln.database.advice import Advice, Pick
 from tensorkiln.database.store import Database
 from tensorkiln.frontend.importer import Imported, read_model

@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 import tensorkiln as tk
-from tensorkiln.build.kernels import KernelRequest
+from tensorkiln.assemble.kernels import KernelRequest
 from tensorkiln.database.advice import Advice, Pick
 from tensorkiln.frontend.importer import import_model
 from tensorkiln.pipeline import build_package, form_kernels, optimise

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import tensorkiln as tk
-from tensorkiln.build import workers
+from tensorkiln.assemble import workers
 from tensorkiln.codegen.gpu import nvrtc
 from tensorkiln.runtime.model import executable_of
 from tests.gpu.layers import LAYERS

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from tensorkiln.build.kernels import KernelRequest
+from tensorkiln.assemble.kernels import KernelRequest
 from tensorkiln.database.advice import Advice, Pick
 from tensorkiln.frontend.importer import import_model
 from tensorkiln.graph.workload import Workload

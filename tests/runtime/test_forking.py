@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
+from tensorkiln.assemble import kernels, workers
 from tensorkiln.base import forking
 from tensorkiln.base.llvm import llvm
-from tensorkiln.build import kernels, workers
 from tensorkiln.graph.workload import Workload
 from tensorkiln.ir import node as interning
 from tests.runtime.scenarios import in_child, run_script

@@ -30,7 +30,7 @@ PINNED = """
     import numpy as np
     import tensorkiln as tk
     from tensorkiln.base import host
-    from tensorkiln.build import workers
+    from tensorkiln.assemble import workers
 
     def report():
         before = set(os.listdir("/proc/self/task"))

@@ -6,8 +6,8 @@ import re
 
 import numpy as np
 
+from tensorkiln.assemble.kernels import support_code
 from tensorkiln.base.dtypes import INT64
-from tensorkiln.build.kernels import support_code
 from tensorkiln.codegen.llvm.statements import emit_host, emit_kernel
 from tensorkiln.codegen.llvm.support import MAIN
 from tensorkiln.codegen.llvm.toolchain import compile_ir

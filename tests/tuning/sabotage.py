@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tensorkiln.build.kernels import build_kernel
+from tensorkiln.assemble.kernels import build_kernel
 from tensorkiln.codegen.llvm.toolchain import compile_ir
 from tensorkiln.tuning import harness, lab, validation
 

@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from tensorkiln.build.kernels import KernelRequest
+from tensorkiln.assemble.kernels import KernelRequest
 from tensorkiln.database.records import trace_text
 from tensorkiln.database.store import Database
 from tensorkiln.strategy import ALGORITHMS

@@ -7,8 +7,8 @@ import onnx
 import pytest
 
 import tensorkiln as tk
-from tensorkiln.base.cluster import checked_address
 from tensorkiln.tuning import cluster, devices
+from tensorkiln.tuning.cluster_address import checked_address
 from tensorkiln.tuning.trial import Timing, Trial
 from tests.support.models import assert_matches, onnx_runtime
 from tests.support.tools import CORTEX_A72, needs, needs_emulator

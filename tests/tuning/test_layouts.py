@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tensorkiln.build.kernels import KernelRequest, build_kernel
+from tensorkiln.assemble.kernels import KernelRequest, build_kernel
 from tensorkiln.database.store import Database
 from tensorkiln.ir.layout import Layout
 from tensorkiln.tuning.devices import LocalDevice

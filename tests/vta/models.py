@@ -3,8 +3,8 @@
 import numpy as np
 
 import tensorkiln as tk
+from tensorkiln.assemble.kernels import KernelRequest, build_schedule
 from tensorkiln.base.dtypes import INT8, INT32
-from tensorkiln.build.kernels import KernelRequest, build_schedule
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.ir import TensorType
 from tensorkiln.ir.evaluate import evaluate

@@ -5,9 +5,9 @@ import pytest
 
 import tensorkiln as tk
 from tensorkiln import schedule as step
+from tensorkiln.assemble.kernels import KernelRequest, build_kernel
 from tensorkiln.base.dtypes import INT8, INT32
 from tensorkiln.base.errors import ScheduleError
-from tensorkiln.build.kernels import KernelRequest, build_kernel
 from tensorkiln.pipeline import form_kernels
 from tensorkiln.strategy.vta import tiles
 from tensorkiln.strategy.vta.layers import layer_of

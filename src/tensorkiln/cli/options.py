@@ -7,12 +7,12 @@ from typing import Annotated
 
 import typer
 
-from tensorkiln.base.cluster import Cluster
 from tensorkiln.base.errors import TensorkilnError
 from tensorkiln.base.target_syntax import MAX_CORES
 from tensorkiln.cli.reports import Report
 from tensorkiln.cli.shapes import Shapes, parse_shapes
 from tensorkiln.cli.terminal import say_json
+from tensorkiln.tuning.cluster_address import Cluster
 
 _CODE_FORMS = ("graph", "loops", "source", "ll", "asm")
 FAILED_CHECK = 1

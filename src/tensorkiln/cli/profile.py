@@ -15,7 +15,7 @@ from tensorkiln.runtime.manifest import KernelCall
 from tensorkiln.runtime.model import executable_of
 
 if TYPE_CHECKING:
-    from tensorkiln.build.roofline import Roofline
+    from tensorkiln.tuning.roofline import Roofline
 
 _WARM_UP_RUNS = 3
 _NODES_SHOWN = 2
@@ -23,7 +23,7 @@ _NODES_SHOWN = 2
 
 def profile_session(session: Session, at_least: int, seconds: float) -> Report:
     from tensorkiln.base.target import Target
-    from tensorkiln.build.roofline import measure_roofline
+    from tensorkiln.tuning.roofline import measure_roofline
 
     executable = executable_of(session.model)
     is_cpu = not executable.manifest.has_device

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorkiln.base.cluster import Cluster
 from tensorkiln.base.dtypes import Array
 from tensorkiln.base.errors import DeviceError
 from tensorkiln.cli.sources import Prepared, open_session
 from tensorkiln.cli.terminal import progress_bar
 from tensorkiln.runtime.manifest import Manifest
 from tensorkiln.runtime.model import Model, executable_of
+from tensorkiln.tuning.cluster_address import Cluster
 
 
 class Runs(NamedTuple):

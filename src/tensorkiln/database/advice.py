@@ -8,10 +8,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from tensorkiln.assemble.kernels import KernelRequest
 from tensorkiln.base.errors import DatabaseError
 from tensorkiln.base.target import Target
 from tensorkiln.base.target_syntax import format_target
-from tensorkiln.build.kernels import KernelRequest
 from tensorkiln.database.records import Plan, Record, Step, device_of, place_of
 from tensorkiln.database.store import Database
 from tensorkiln.database.structure import structural_keys

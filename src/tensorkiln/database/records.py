@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from msgspec import Meta, Raw, Struct
 
+from tensorkiln.assemble.kernels import KernelRequest
 from tensorkiln.base import vta
 from tensorkiln.base.errors import DatabaseError
 from tensorkiln.base.target import Target
-from tensorkiln.build.kernels import KernelRequest
 from tensorkiln.graph.workload import Workload
 from tensorkiln.ir.layout import Layout
 from tensorkiln.strategy import ALGORITHMS, Problem

@@ -9,13 +9,13 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
-from tensorkiln.base.cluster import Cluster
 from tensorkiln.base.directions import Directions
 from tensorkiln.base.errors import TensorkilnError
 from tensorkiln.base.target import Target
 from tensorkiln.database.store import Database
 from tensorkiln.frontend.loading import Source
 from tensorkiln.tuning.cluster import open_device
+from tensorkiln.tuning.cluster_address import Cluster
 from tensorkiln.tuning.devices import LocalDevice
 from tensorkiln.tuning.plot import PLOT_NAME, require_plotting, write_plot
 from tensorkiln.tuning.subject import Shapes, Subject

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tensorkiln.assemble.kernels import KernelRequest
 from tensorkiln.base.dtypes import Array, dtype_of
 from tensorkiln.base.target import Target
-from tensorkiln.build.kernels import KernelRequest
 from tensorkiln.graph.operator import Kind
 from tensorkiln.graph.workload import Workload
 from tensorkiln.ir.layout import Layout

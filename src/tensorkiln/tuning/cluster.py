@@ -12,10 +12,10 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from tensorkiln.base.cluster import Cluster, checked_address
+from tensorkiln.assemble.cache import source_fingerprint
 from tensorkiln.base.errors import DeviceError
 from tensorkiln.base.text import quote_all
-from tensorkiln.build.cache import source_fingerprint
+from tensorkiln.tuning.cluster_address import Cluster, checked_address
 from tensorkiln.tuning.devices import Device, Hardware, LocalDevice
 from tensorkiln.tuning.trial import Failure, Outcome, Trial
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Self
 
+from tensorkiln.assemble import worker_main
+from tensorkiln.assemble.workers import TimeLimitError, Worker
 from tensorkiln.base import host
 from tensorkiln.base.errors import DeviceError, TensorkilnError
 from tensorkiln.base.target import Target
-from tensorkiln.build import worker_main
-from tensorkiln.build.workers import TimeLimitError, Worker
 from tensorkiln.export import qemu
 from tensorkiln.tuning.trial import Failure, Outcome, Result, Trial, execute
 

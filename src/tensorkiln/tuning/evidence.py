@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tensorkiln.assemble.kernels import KernelRequest, attempt_kernels
 from tensorkiln.base.dtypes import Array
 from tensorkiln.base.errors import TensorkilnError
 from tensorkiln.base.npz import write_npz
-from tensorkiln.build.kernels import KernelRequest, attempt_kernels
 
 
 @dataclass

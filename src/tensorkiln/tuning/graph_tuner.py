@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from tensorkiln.assemble.kernels import KernelRequest
 from tensorkiln.base.target import Target
-from tensorkiln.build.kernels import KernelRequest
 from tensorkiln.database.advice import best_record
 from tensorkiln.database.records import (
     FORMAT_VERSION,

@@ -9,10 +9,10 @@ from functools import cache, lru_cache
 
 import numpy as np
 
+from tensorkiln.assemble.kernels import Kernel, KernelRequest, build_kernels
+from tensorkiln.assemble.package import Assembly, assemble
 from tensorkiln.base.dtypes import FLOAT32, Array, DType
 from tensorkiln.base.target import Target
-from tensorkiln.build.kernels import Kernel, KernelRequest, build_kernels
-from tensorkiln.build.package import Assembly, assemble
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.ir import Graph, Node, TensorType, Value
 from tensorkiln.graph.workload import Workload

@@ -13,8 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Raw
 
-from tensorkiln.base.dtypes import Array
-from tensorkiln.build.kernels import (
+from tensorkiln.assemble.kernels import (
     Kernel,
     KernelRequest,
     attempt_kernels,
@@ -22,7 +21,8 @@ from tensorkiln.build.kernels import (
     build_schedule,
     deep_recursion,
 )
-from tensorkiln.build.workers import attempt_jobs
+from tensorkiln.assemble.workers import attempt_jobs
+from tensorkiln.base.dtypes import Array
 from tensorkiln.database.records import (
     FORMAT_VERSION,
     Machine,

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from tensorkiln.assemble.kernels import KernelRequest, schedule_of
 from tensorkiln.base.directions import NO_DIRECTIONS, Directions
 from tensorkiln.base.dtypes import Array
 from tensorkiln.base.errors import InputError
 from tensorkiln.base.target import Target
 from tensorkiln.base.text import quote_all
-from tensorkiln.build.kernels import KernelRequest, schedule_of
 from tensorkiln.database.advice import Advice
 from tensorkiln.database.records import Plan, trace_text
 from tensorkiln.database.store import Database

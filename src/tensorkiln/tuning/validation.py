@@ -14,11 +14,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tensorkiln.assemble.kernels import Kernel, KernelRequest, deep_recursion, run_job
+from tensorkiln.assemble.workers import attempt_jobs
 from tensorkiln.base.dtypes import Array
 from tensorkiln.base.errors import DatabaseError, InputError, TensorkilnError
 from tensorkiln.base.target import Target
-from tensorkiln.build.kernels import Kernel, KernelRequest, deep_recursion, run_job
-from tensorkiln.build.workers import attempt_jobs
 from tensorkiln.database.records import Plan, Record, Scheduled, device_of
 from tensorkiln.database.store import Database
 from tensorkiln.graph.workload import Workload

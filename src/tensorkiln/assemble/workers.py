@@ -17,11 +17,11 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from multiprocessing.connection import Pipe, wait
 
+from tensorkiln.assemble import worker_main
 from tensorkiln.base import affinity, host
 from tensorkiln.base.errors import InternalError, ToolError
 from tensorkiln.base.forking import hold_across_fork
 from tensorkiln.base.interpreter import python_command, python_environment
-from tensorkiln.build import worker_main
 
 MAX_WORKERS = 8
 MIN_JOBS = 4

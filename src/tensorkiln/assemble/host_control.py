@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from tensorkiln.assemble.host_code import HostCode
+from tensorkiln.assemble.host_memory import Buffer, HostMemory
 from tensorkiln.base.dtypes import BOOL, INT64
-from tensorkiln.build.host_code import HostCode
-from tensorkiln.build.host_memory import Buffer, HostMemory
 from tensorkiln.codegen.llvm import support
 from tensorkiln.graph.ir import Graph, Node, Value
 from tensorkiln.ir.expr import Expr, from_index, to_index

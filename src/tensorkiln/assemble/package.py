@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from tensorkiln.assemble.host import HostProgram
+from tensorkiln.assemble.kernels import Kernel, KernelRequest, deep_recursion, support_code
 from tensorkiln.base.target import Target
-from tensorkiln.build.host import HostProgram
-from tensorkiln.build.kernels import Kernel, KernelRequest, deep_recursion, support_code
 from tensorkiln.codegen.llvm.statements import emit_host
 from tensorkiln.codegen.llvm.toolchain import compile_ir
 from tensorkiln.graph.ir import Graph, Node, Value

@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
+from tensorkiln.assemble.kernels import KernelRequest
 from tensorkiln.base.dtypes import Array, DType
-from tensorkiln.build.kernels import KernelRequest
 from tensorkiln.graph.ir import TensorType, Value
 from tensorkiln.ir.evaluate import evaluate
 from tensorkiln.ir.layout import Layout

@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Mapping
 
+from tensorkiln.assemble.host_code import REQUEST, HostCode
+from tensorkiln.assemble.host_control import ControlFlow
+from tensorkiln.assemble.host_memory import Buffer, HostMemory, Space
+from tensorkiln.assemble.kernels import Kernel, KernelRequest
 from tensorkiln.base.dtypes import INT64
 from tensorkiln.base.errors import InternalError
 from tensorkiln.base.target import Target
-from tensorkiln.build.host_code import REQUEST, HostCode
-from tensorkiln.build.host_control import ControlFlow
-from tensorkiln.build.host_memory import Buffer, HostMemory, Space
-from tensorkiln.build.kernels import Kernel, KernelRequest
 from tensorkiln.codegen.llvm import support
 from tensorkiln.graph import work
 from tensorkiln.graph.ir import Graph, Node

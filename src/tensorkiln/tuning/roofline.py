@@ -12,9 +12,9 @@ from threading import Barrier
 
 import numpy as np
 
+from tensorkiln.assemble.kernels import support_code
 from tensorkiln.base.cpu import Cpu
 from tensorkiln.base.dtypes import FLOAT32, INT64
-from tensorkiln.build.kernels import support_code
 from tensorkiln.codegen.llvm.statements import emit_host
 from tensorkiln.codegen.llvm.support import MAIN
 from tensorkiln.codegen.llvm.toolchain import compile_ir

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from tensorkiln.build import cache as cache_module
-from tensorkiln.build.cache import KernelCache, source_fingerprint
+from tensorkiln.assemble import cache as cache_module
+from tensorkiln.assemble.cache import KernelCache, source_fingerprint
 
 
 def entries(cache):

@@ -11,14 +11,14 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cache, cached_property, partial
 from typing import Any
 
+from tensorkiln.assemble.cache import KernelCache, compiler_fingerprint
+from tensorkiln.assemble.workers import attempt_jobs, run_jobs
 from tensorkiln.base.cpu import Cpu
 from tensorkiln.base.errors import TargetError, TensorkilnError
 from tensorkiln.base.forking import Turns
 from tensorkiln.base.gpu import Gpu
 from tensorkiln.base.target import Target
 from tensorkiln.base.vta import Vta
-from tensorkiln.build.cache import KernelCache, compiler_fingerprint
-from tensorkiln.build.workers import attempt_jobs, run_jobs
 from tensorkiln.codegen.gpu import nvrtc
 from tensorkiln.codegen.gpu.statements import emit_source
 from tensorkiln.codegen.llvm.statements import emit_kernel

@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tensorkiln.assemble import worker_main, workers
+from tensorkiln.assemble.workers import attempt_jobs, run_jobs
 from tensorkiln.base import host
 from tensorkiln.base.errors import InternalError, ToolError, UnsupportedError
-from tensorkiln.build import worker_main, workers
-from tensorkiln.build.workers import attempt_jobs, run_jobs
-from tests.build.worker_jobs import process_id, shout
+from tests.assemble.worker_jobs import process_id, shout
 
 JOBS = [b"a", b"", b"c" * 1_000_000, b"d", b"e"]
 RESULTS = {position: job.upper() for position, job in enumerate(JOBS)}
@@ -21,8 +21,8 @@ SCRIPT_START = f"""
 import sys
 sys.path += {sys.path!r}
 from tensorkiln.base import host
-from tensorkiln.build.workers import run_jobs
-from tests.build import worker_jobs
+from tensorkiln.assemble.workers import run_jobs
+from tests.assemble import worker_jobs
 host.usable_cores = lambda: 2
 """
 

@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from tensorkiln.assemble.host_code import HostCode
+from tensorkiln.assemble.weights import Weights
 from tensorkiln.base.dtypes import FLOAT64, INT64
 from tensorkiln.base.errors import UnsupportedError
 from tensorkiln.base.target import Target
-from tensorkiln.build.host_code import HostCode
-from tensorkiln.build.weights import Weights
 from tensorkiln.codegen.llvm import support
 from tensorkiln.codegen.memory_plan import Arenas
 from tensorkiln.graph.ir import Value
