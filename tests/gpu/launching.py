@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from tensorkiln.codegen.gpu import nvrtc
-from tensorkiln.codegen.gpu.statements import emit_source
 from tensorkiln.ir.evaluate import evaluate, evaluate_index
 from tensorkiln.runtime.devices.driver import driver_for
 from tensorkiln.runtime.manifest import DeviceProgram
 from tensorkiln.schedule import lower
+from tensorkiln.targets.gpu.codegen import nvrtc
+from tensorkiln.targets.gpu.codegen.statements import emit_source
 from tests.support.kernels import random_inputs
 
 

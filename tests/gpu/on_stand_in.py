@@ -13,8 +13,8 @@ import pytest
 
 import tensorkiln as tk
 from tensorkiln.assemble import workers
-from tensorkiln.codegen.gpu import nvrtc
 from tensorkiln.runtime.model import executable_of
+from tensorkiln.targets.gpu.codegen import nvrtc
 from tests.gpu.layers import LAYERS
 from tests.support.models import Fed, assert_matches, check, ints, onnx_runtime, random, single_node
 

@@ -3,9 +3,9 @@
 import sys
 
 import tensorkiln as tk
-from tensorkiln.codegen.gpu import statements
 from tensorkiln.ir.expr import TRUE
-from tensorkiln.strategy.gpu import tiles
+from tensorkiln.targets.gpu import tiles
+from tensorkiln.targets.gpu.codegen import statements
 from tests.gpu.launching import check_schedule, launch
 from tests.gpu.layers import LAYERS, scheduled
 from tests.support.kernels import random_inputs

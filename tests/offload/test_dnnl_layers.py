@@ -12,8 +12,8 @@ from tensorkiln.ir.layout import Layout
 from tensorkiln.pipeline import build_package, form_kernels, optimise
 from tensorkiln.runtime.model import Model
 from tensorkiln.strategy.libraries import libraries_for
-from tensorkiln.strategy.problem import Problem
 from tensorkiln.strategy.select import Choice
+from tensorkiln.targets.common.problem import Problem
 from tests.offload.libraries import DNNL, algorithms, checked, declines, needs_dnnl, sampled
 from tests.support.models import (
     Fed,

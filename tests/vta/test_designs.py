@@ -12,9 +12,9 @@ from tensorkiln.base.errors import ScheduleError
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.ir import TensorType
 from tensorkiln.pipeline import compile_graph
+from tensorkiln.runtime.devices.vta.isa import AluOp, Opcode
+from tensorkiln.runtime.devices.vta.program import Program
 from tensorkiln.runtime.model import Model, executable_of, package_of
-from tensorkiln.vta.isa import AluOp, Opcode
-from tensorkiln.vta.program import Program
 from tests.support.models import assert_matches, make_model, node, random, reference
 from tests.vta.models import CALIBRATION, FEEDS, layer, network, on_device, problem_of, specimen_of
 

@@ -3,9 +3,9 @@
 import pytest
 
 from tensorkiln.base.vta import Vta
-from tensorkiln.vta import isa
-from tensorkiln.vta.disassembler import describe
-from tensorkiln.vta.isa import Instruction, MicroOp
+from tensorkiln.runtime.devices.vta import isa
+from tensorkiln.runtime.devices.vta.disassembler import describe
+from tensorkiln.runtime.devices.vta.isa import Instruction, MicroOp
 
 DEFAULT = Vta.of({})
 LOOPS = {"uop_bgn": 5, "uop_end": 8192, "iter_out": 3, "iter_in": 16383}

@@ -9,8 +9,8 @@ from tensorkiln.assemble.kernels import KernelRequest, build_kernel
 from tensorkiln.base.dtypes import INT8, INT32
 from tensorkiln.base.errors import ScheduleError
 from tensorkiln.pipeline import form_kernels
-from tensorkiln.strategy.vta import tiles
-from tensorkiln.strategy.vta.layers import layer_of
+from tensorkiln.targets.vta import tiles
+from tensorkiln.targets.vta.layers import layer_of
 from tests.vta.models import GEMM, TARGETS, check_kernel, layer, problem_of, specimen_of
 
 LAYERS = {

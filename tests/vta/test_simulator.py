@@ -6,9 +6,17 @@ import pytest
 from tensorkiln.base.dtypes import INT8
 from tensorkiln.base.errors import DeviceError
 from tensorkiln.base.vta import Memory, Vta
-from tensorkiln.vta.isa import AluOp, Instruction, MicroOp, Module, Opcode, encode, encode_micro_op
-from tensorkiln.vta.program import Program
-from tensorkiln.vta.simulator import Simulator
+from tensorkiln.runtime.devices.vta.isa import (
+    AluOp,
+    Instruction,
+    MicroOp,
+    Module,
+    Opcode,
+    encode,
+    encode_micro_op,
+)
+from tensorkiln.runtime.devices.vta.program import Program
+from tensorkiln.runtime.devices.vta.simulator import Simulator
 from tests.support.models import random
 from tests.vta.models import layer, problem_of, specimen_of
 

@@ -19,8 +19,6 @@ from tensorkiln.base.forking import Turns
 from tensorkiln.base.gpu import Gpu
 from tensorkiln.base.target import Target
 from tensorkiln.base.vta import Vta
-from tensorkiln.codegen.gpu import nvrtc
-from tensorkiln.codegen.gpu.statements import emit_source
 from tensorkiln.codegen.llvm.statements import emit_kernel
 from tensorkiln.codegen.llvm.support import support_ir
 from tensorkiln.codegen.llvm.toolchain import compile_ir
@@ -30,11 +28,13 @@ from tensorkiln.ir.loops import Function
 from tensorkiln.ir.printer import format_function
 from tensorkiln.offload.glue import failures_of, kernel_ir
 from tensorkiln.offload.registry import backend_for
+from tensorkiln.runtime.devices.vta.disassembler import disassemble
 from tensorkiln.schedule import Schedule, lower, replay
 from tensorkiln.strategy import ALGORITHMS, Problem
 from tensorkiln.strategy.libraries import required_coverage
-from tensorkiln.vta.disassembler import disassemble
-from tensorkiln.vta.lowering import emit_program
+from tensorkiln.targets.gpu.codegen import nvrtc
+from tensorkiln.targets.gpu.codegen.statements import emit_source
+from tensorkiln.targets.vta.lowering import emit_program
 
 BUILD_SECONDS = 60
 """The longest that a stored trace may take to build."""

@@ -11,11 +11,11 @@ from tensorkiln.base.vta import CYCLE_NANOSECONDS, DRAM_BYTES_PER_CYCLE
 from tensorkiln.cli.reports import Report
 from tensorkiln.cli.sources import Session
 from tensorkiln.cli.terminal import say, say_table
+from tensorkiln.runtime.devices.vta.board import Activity
+from tensorkiln.runtime.devices.vta.isa import Module
 from tensorkiln.runtime.executable import Executable
 from tensorkiln.runtime.manifest import KernelCall
 from tensorkiln.runtime.model import executable_of
-from tensorkiln.vta.board import Activity
-from tensorkiln.vta.isa import Module
 
 _WIDTH = 64
 _SHADES = " .:=#"

@@ -1,10 +1,10 @@
 """For each kind of kernel and target: the algorithms, their estimates and their schedules."""
 
-from tensorkiln.strategy.algorithm import Algorithm
-from tensorkiln.strategy.cpu import CPU_ALGORITHMS
-from tensorkiln.strategy.gpu import GPU_ALGORITHMS
-from tensorkiln.strategy.problem import Problem
-from tensorkiln.strategy.vta.gemm import VtaGemm
+from tensorkiln.targets.common.algorithm import Algorithm
+from tensorkiln.targets.common.problem import Problem
+from tensorkiln.targets.cpu import CPU_ALGORITHMS
+from tensorkiln.targets.gpu import GPU_ALGORITHMS
+from tensorkiln.targets.vta.gemm import VtaGemm
 
 ALGORITHMS: dict[str, Algorithm] = {
     each.name: each for each in (*CPU_ALGORITHMS, *GPU_ALGORITHMS, VtaGemm())

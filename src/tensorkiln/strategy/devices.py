@@ -23,8 +23,8 @@ from tensorkiln.offload.partition import NO_PATTERN, partition_for_device
 from tensorkiln.ops.host import KERNEL
 from tensorkiln.passes.fuse import fuse, outline
 from tensorkiln.passes.grouping import group_nodes
-from tensorkiln.strategy.vta.layers import NO_MULTIPLY, OPERATORS, layer_of
-from tensorkiln.strategy.vta.substitutes import with_substitutes
+from tensorkiln.targets.vta.layers import NO_MULTIPLY, OPERATORS, layer_of
+from tensorkiln.targets.vta.substitutes import with_substitutes
 
 HOST_OPERATORS = {
     "top_k": "sorting",

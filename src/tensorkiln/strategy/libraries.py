@@ -6,7 +6,7 @@ from tensorkiln.base.errors import TargetError
 from tensorkiln.base.target import Target
 from tensorkiln.graph.workload import Workload
 from tensorkiln.offload.coverage import Coverage, coverage_of
-from tensorkiln.strategy.problem import Problem
+from tensorkiln.targets.common.problem import Problem
 
 
 def libraries_for(problem: Problem) -> list[str]:

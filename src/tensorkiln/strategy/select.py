@@ -19,12 +19,12 @@ from tensorkiln.graph.workload import Workload
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ops.host import ALIAS, KERNEL
 from tensorkiln.strategy import ALGORITHMS
-from tensorkiln.strategy.cpu.machine import conversion_cycles
 from tensorkiln.strategy.devices import for_any_kernel, target_of
 from tensorkiln.strategy.libraries import required_coverage
-from tensorkiln.strategy.problem import Problem
-from tensorkiln.strategy.vta.gemm import packed_layouts
-from tensorkiln.strategy.vta.layers import Layer, layer_of, packed
+from tensorkiln.targets.common.problem import Problem
+from tensorkiln.targets.cpu.machine import conversion_cycles
+from tensorkiln.targets.vta.gemm import packed_layouts
+from tensorkiln.targets.vta.layers import Layer, layer_of, packed
 
 
 class Choice(NamedTuple):

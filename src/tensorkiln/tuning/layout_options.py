@@ -7,17 +7,17 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from tensorkiln.base.target import Target
-from tensorkiln.codegen.gpu.statements import VECTOR
 from tensorkiln.graph.ir import Graph, Node, Value
 from tensorkiln.graph.operator import Kind
 from tensorkiln.graph.workload import Workload
 from tensorkiln.ir.index import product
 from tensorkiln.ir.layout import Layout
 from tensorkiln.strategy import Problem
-from tensorkiln.strategy.cpu.machine import Machine
 from tensorkiln.strategy.devices import target_of
 from tensorkiln.strategy.libraries import libraries_for
 from tensorkiln.strategy.select import Choice, Selection, candidates
+from tensorkiln.targets.cpu.machine import Machine
+from tensorkiln.targets.gpu.codegen.statements import VECTOR
 from tensorkiln.tuning.space import plausible_algorithms
 
 _WINDOWS = ("conv", "integer_conv", "pool")

@@ -14,7 +14,7 @@ from tensorkiln.graph.workload import Step, Workload
 from tensorkiln.ir.index import Index, product
 from tensorkiln.ir.node import substitute
 from tensorkiln.ir.tensor import Tensor
-from tensorkiln.strategy.algorithm import Sizer
+from tensorkiln.targets.common.algorithm import Sizer
 
 _PRODUCTS = ("matmul", "conv", "integer_matmul", "integer_conv")
 _KEEP_RANGE = ("cast", "copy", "concat", "pad", "extend", "min", "max")

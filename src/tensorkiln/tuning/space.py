@@ -9,8 +9,8 @@ from typing import NamedTuple, TypeAlias
 
 from tensorkiln.graph import work
 from tensorkiln.strategy import ALGORITHMS, Problem
-from tensorkiln.strategy.algorithm import Algorithm, Decisions
 from tensorkiln.strategy.select import candidates
+from tensorkiln.targets.common.algorithm import Algorithm, Decisions
 from tensorkiln.tuning.operands import sizer
 
 _ESTIMATE_MARGIN = 3

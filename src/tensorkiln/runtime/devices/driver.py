@@ -27,7 +27,7 @@ Stopwatch: TypeAlias = Callable[[], int]
 _MODULES = {
     "opencl": "tensorkiln.runtime.devices.opencl",
     "cuda": "tensorkiln.runtime.devices.cuda",
-    "vta": "tensorkiln.vta.driver",
+    "vta": "tensorkiln.runtime.devices.vta.driver",
 }
 """Each has `open_driver`."""
 _drivers: dict[tuple[Any, ...], tuple[int, Driver]] = {}

@@ -1,0 +1,1 @@
+"""The algorithms of every kind of target are written with these parts."""

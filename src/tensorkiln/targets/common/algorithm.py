@@ -1,0 +1,78 @@
+"""One way to compute a kind of workload: an expression, and a family of schedules for it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
+
+from tensorkiln.base.errors import ScheduleError
+from tensorkiln.graph.operator import Compute
+from tensorkiln.graph.workload import Expression
+from tensorkiln.ir.index import Index
+from tensorkiln.ir.layout import Layout
+from tensorkiln.schedule import Schedule
+from tensorkiln.targets.common.problem import Problem
+
+Decisions: TypeAlias = Mapping[str, int]
+Footprints: TypeAlias = Mapping[str, float]
+Sizer: TypeAlias = Callable[[Index], int]
+"""Gives an extent at the sizes that a kernel is tuned for."""
+
+
+class Algorithm(ABC):
+    name: str
+    """An identifier. It starts the symbol of each of its kernels."""
+    target_kinds: tuple[str, ...] = ("llvm",)
+
+    @abstractmethod
+    def applies(self, problem: Problem) -> bool:
+        """It must not depend on the outputs' layouts: every algorithm can write any layout."""
+
+    @abstractmethod
+    def estimate(self, problem: Problem) -> float:
+        """Cycles on one core. Only the order of the estimates for one workload matters."""
+
+    @abstractmethod
+    def schedule(
+        self, s: Schedule, expression: Expression, problem: Problem, decisions: Decisions
+    ) -> None:
+        """Takes the steps that these decisions stand for."""
+
+    def natural_layout(self, problem: Problem) -> Layout | None:
+        """The layout that it writes its one output in most cheaply. None means the plain one."""
+        return None
+
+    def alternatives(self, problem: Problem) -> Mapping[str, Compute]:
+        """Other tensor expressions for operators, with the same results up to rounding."""
+        return {}
+
+    def default_decisions(self, problem: Problem) -> Decisions:
+        return {}
+
+    def space(self, problem: Problem, size: Sizer) -> Mapping[str, Sequence[int]]:
+        """For each decision that a tuner may change, the values to try, in ascending order."""
+        return {}
+
+    def footprints(self, problem: Problem, decisions: Decisions, size: Sizer) -> Footprints | None:
+        """What a cost model should know of these decisions, worked out without scheduling.
+
+        None means that they are not worth a trial, as when a tile would spill.
+        """
+        return {}
+
+    def unscheduled(self, problem: Problem) -> tuple[Schedule, Expression]:
+        expression = problem.workload.express(self.alternatives(problem))
+        arguments = expression.inputs + expression.outputs
+        layouts = dict(zip(arguments, problem.input_layouts + problem.output_layouts, strict=True))
+        schedule = Schedule(expression.inputs, expression.outputs, expression.constants, layouts)
+        return schedule, expression
+
+    def scheduled(self, problem: Problem, decisions: Decisions) -> Schedule:
+        """Decisions that are left out take their defaults."""
+        defaults = self.default_decisions(problem)
+        if unknown := decisions.keys() - defaults.keys():
+            raise ScheduleError(f"{self.name} has no decision {min(unknown)!r}")
+        schedule, expression = self.unscheduled(problem)
+        self.schedule(schedule, expression, problem, {**defaults, **decisions})
+        return schedule

@@ -1,0 +1,180 @@
+"""A product, a softmax over its rows and a second product, for a few queries at a time.
+
+The scores of those queries against every key stay in the first-level cache, so memory is linear in
+the sequence length.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from tensorkiln import schedule as step
+from tensorkiln.graph.operator import Compute
+from tensorkiln.graph.workload import Expression
+from tensorkiln.ir.index import product
+from tensorkiln.ir.layout import Layout
+from tensorkiln.ir.tensor import Tensor, stages_of
+from tensorkiln.ops.reduction import normalised, softmax_of
+from tensorkiln.schedule import Schedule
+from tensorkiln.targets.common.access import contiguous_axis, is_plain_read
+from tensorkiln.targets.common.algorithm import Algorithm, Decisions, Footprints, Sizer
+from tensorkiln.targets.common.extents import parts, typical
+from tensorkiln.targets.common.problem import Problem
+from tensorkiln.targets.common.products import Product, has_work
+from tensorkiln.targets.common.stages import arrange, inline_all_but
+from tensorkiln.targets.cpu import spaces
+from tensorkiln.targets.cpu.arithmetic import Arithmetic
+from tensorkiln.targets.cpu.elements import map_elements, map_inner, prepare_reduction
+from tensorkiln.targets.cpu.gemm import matmul_as_product, matrix_panels
+from tensorkiln.targets.cpu.machine import Machine, Tile, even_size
+from tensorkiln.targets.cpu.tiles import accumulate_tile, reduction_unroll, store_tile
+
+_GROUP_ROWS = 12
+
+
+class Attention(Algorithm):
+    name = "attention"
+
+    def applies(self, problem: Problem) -> bool:
+        return problem.has_heavy("matmul", "matmul") and has_work(problem)
+
+    def alternatives(self, problem: Problem) -> Mapping[str, Compute]:
+        dtype = problem.heavy[0].results[0].dtype
+        multiply = partial(matmul_as_product, arithmetic=Arithmetic(dtype, dtype), flatten=False)
+        fractions: dict[Tensor, tuple[Tensor, Tensor]] = {}
+
+        def softmax(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
+            weights, mass = softmax_of(x, axes)
+            result = normalised(weights, mass)
+            fractions[result] = weights, mass
+            return result
+
+        def matmul(a: Tensor, b: Tensor) -> Tensor:
+            """Dividing the short rows of the result saves a pass over the long ones."""
+            weights, mass = fractions.get(a, (a, None))
+            return multiply(weights, b) if mass is None else normalised(multiply(weights, b), mass)
+
+        return {"matmul": matmul, "softmax": softmax}
+
+    def estimate(self, problem: Problem) -> float:
+        terms = sum(
+            typical(product(each.results[0].shape) * each.operands[0].shape[-1])
+            for each in problem.heavy
+        )
+        return terms / Machine.of(problem.target).lanes(problem.heavy[0].results[0].dtype)
+
+    def default_decisions(self, problem: Problem) -> Decisions:
+        machine, (scoring, mixing) = Machine.of(problem.target), problem.heavy
+        *batch, queries, keys = scoring.results[0].shape
+        lanes, is_fixed = machine.lanes(scoring.results[0].dtype), isinstance(queries, int)
+
+        group = min(_GROUP_ROWS, typical(queries)) if is_fixed else _GROUP_ROWS
+        first, second = (
+            machine.best_tile(group, parts(typical(n), lanes), group if is_fixed else 6)
+            for n in (keys, mixing.results[0].shape[-1])
+        )
+        # The keys are packed again for each task, so a head is divided only if cores would idle.
+        heads = typical(product(batch)) if isinstance(product(batch), int) else 1
+        pieces = 1 if heads >= 2 * machine.cores else parts(2 * machine.cores, heads)
+        task = (
+            even_size(typical(queries), parts(typical(queries), pieces), group) if is_fixed else 192
+        )
+        return {
+            "group_rows": group,
+            "task_groups": max(task // group, 1),
+            "score_rows": first.rows,
+            "score_vectors": first.vectors,
+            "score_unroll": reduction_unroll(scoring.operands[0].shape[-1], first),
+            "mix_rows": second.rows,
+            "mix_vectors": second.vectors,
+            "mix_unroll": reduction_unroll(keys, second),
+        }
+
+    def space(self, problem: Problem, size: Sizer) -> Mapping[str, Sequence[int]]:
+        machine, queries = Machine.of(problem.target), problem.heavy[0].results[0].shape[-2]
+        groups = (1, 2, 4, 6, 7, 8, 10, 12, 14, 16, 18, 24, 32, 48, 64)
+        space: dict[str, Sequence[int]] = {
+            "group_rows": [rows for rows in groups if rows <= max(size(queries), 1)],
+            "task_groups": spaces.block_sizes(parts(size(queries), 4)),
+        }
+        for which, each in zip(("score", "mix"), problem.heavy, strict=True):
+            vectors = parts(size(each.results[0].shape[-1]), machine.lanes(each.results[0].dtype))
+            space[f"{which}_rows"] = spaces.tile_heights(machine, queries, size)[:16]
+            space[f"{which}_vectors"] = spaces.tile_widths(vectors)
+            space[f"{which}_unroll"] = spaces.unrollings(each.operands[0].shape[-1])
+        return space
+
+    def footprints(self, problem: Problem, decisions: Decisions, size: Sizer) -> Footprints | None:
+        machine, scores = Machine.of(problem.target), problem.heavy[0].results[0]
+        heads, (queries, keys) = size(product(scores.shape[:-2])), map(size, scores.shape[-2:])
+        group, task = decisions["group_rows"], decisions["group_rows"] * decisions["task_groups"]
+        if task >= 2 * queries + group:
+            return None
+        blocks = parts(queries, task)
+        found = spaces.task_footprints(machine, heads * blocks, queries / (blocks * task))
+        for which, each in zip(("score", "mix"), problem.heavy, strict=True):
+            tile = Tile(decisions[f"{which}_rows"], decisions[f"{which}_vectors"])
+            unroll = decisions[f"{which}_unroll"]
+            if tile.rows > group or not spaces.is_worth_trying(machine, tile, unroll):
+                return None
+            vectors = parts(size(each.results[0].shape[-1]), machine.lanes(scores.dtype))
+            found |= spaces.tile_footprints(machine, tile, unroll, group, vectors, f"{which}_")
+        scores_bytes = group * keys * scores.dtype.size
+        return found | {"tile_l1": scores_bytes / machine.l1_bytes, "weight_passes": blocks}
+
+    def schedule(
+        self, s: Schedule, expression: Expression, problem: Problem, decisions: Decisions
+    ) -> None:
+        machine = Machine.of(problem.target)
+        scoring, mixing = (Product.behind(each.results[0]) for each in expression.heavy)
+        softmax = next(each for each in expression.steps if each.op.name == "softmax")
+        (logits,), lanes = softmax.operands, machine.lanes(scoring.sums.dtype)
+        row_stages = [stage.name for stage in stages_of(softmax.results, [logits])[:-1]]
+        if softmax.results[0] is not expression.heavy[1].operands[0]:
+            row_stages.append(mixing.rows.name)
+        operands = [scoring.rows, scoring.columns, mixing.columns]
+        inline_all_but(s, [logits.name, *row_stages, *(tensor.name for tensor in operands)])
+
+        def multiply(result: str, rows: str, columns: str, sums: Tensor, which: str) -> None:
+            tiles, row = step.split(s, rows, decisions[f"{which}_rows"], "peel")
+            panel, column = step.split(s, columns, decisions[f"{which}_vectors"] * lanes, "peel")
+            arrange(s, result, [panel, tiles, row, column])
+            store_tile(s, row, column, lanes)
+            accumulate_tile(s, sums.name, tiles, lanes, decisions[f"{which}_unroll"])
+
+        result = expression.outputs[0].name
+        *batch, queries, columns = s.nest(result).loops
+        group, rows = step.split(s, queries, decisions["group_rows"])
+        block, group = step.split(s, group, decisions["task_groups"])
+        task = step.fuse(s, [*batch, block])
+        if machine.is_threaded:
+            step.parallel(s, task)
+        multiply(result, rows, columns, mixing.sums, "mix")
+        for name in (logits.name, *row_stages):  # Whole vectors in each row keep them aligned.
+            if not s.nest(name).reducer:
+                step.transform_layout(
+                    s, name, str(Layout.plain(logits.rank).blocked(logits.rank - 1, lanes))
+                )
+        for name in reversed(row_stages):
+            lanes_stage = prepare_reduction(s, machine, name)
+            step.compute_at(s, name, group)
+            map_inner(s, machine, name, lanes_stage)
+        step.compute_at(s, logits.name, group)
+        *_, rows, columns = s.nest(logits.name).loops
+        multiply(logits.name, rows, columns, scoring.sums, "score")
+
+        is_reused = decisions["task_groups"] > 1
+        for tensor, which in zip(operands, (None, "score", "mix"), strict=True):
+            nest = s.nest(tensor.name)
+            is_ready = (
+                is_plain_read(s, nest, nest.axes[-2:]) and contiguous_axis(s, nest) is nest.axes[-1]
+            )
+            if is_ready and not (which and is_reused):
+                step.inline(s, tensor.name)
+                continue
+            step.compute_at(s, tensor.name, task if which else group)
+            if which:
+                layout = matrix_panels(tensor, decisions[f"{which}_vectors"] * lanes)
+                step.transform_layout(s, tensor.name, str(layout))
+            map_elements(s, machine, tensor.name, threaded=False)

@@ -1,0 +1,167 @@
+"""A depthwise convolution and the 1x1 convolutions beside it, a band of rows at a time.
+
+What passes between them stays in the cache. The price is the rows that neighbouring bands of the
+depthwise window share, which a 1x1 before it computes twice.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tensorkiln import schedule as step
+from tensorkiln.graph.operator import Compute
+from tensorkiln.graph.workload import Expression, Step
+from tensorkiln.ir.index import product
+from tensorkiln.ir.layout import Layout
+from tensorkiln.ir.tensor import Tensor, compute, reduce
+from tensorkiln.ops import window
+from tensorkiln.schedule import Schedule
+from tensorkiln.targets.common.algorithm import Algorithm, Decisions, Footprints, Sizer
+from tensorkiln.targets.common.extents import parts, typical
+from tensorkiln.targets.common.problem import Problem
+from tensorkiln.targets.common.products import has_work
+from tensorkiln.targets.common.stages import arrange, inline_all_but
+from tensorkiln.targets.cpu import spaces
+from tensorkiln.targets.cpu.heavy import scatter_cycles, stage_channels_last
+from tensorkiln.targets.cpu.machine import Machine, Tile, even_size
+from tensorkiln.targets.cpu.stencil import accumulate_window, staged
+from tensorkiln.targets.cpu.tiles import accumulate_tile, reduction_unroll, store_tile
+
+
+def _is_pointwise(conv: Step) -> bool:
+    return conv.attributes["groups"] == 1 and conv.operands[1].shape[2:] == (1, 1)
+
+
+def _sums(x: Tensor, w: Tensor, **attributes: Any) -> Any:
+    if attributes["groups"] != 1 or w.shape[2:] != (1, 1):
+        return window.conv.compute(x, w, **attributes)
+    sums = reduce(
+        "sums",
+        (x.shape[0], *x.shape[2:], w.shape[0]),
+        (x.shape[1],),
+        lambda i, k: x[i[0], k[0], i[1], i[2]] * w[i[3], k[0], 0, 0],
+    )
+    shape = (x.shape[0], w.shape[0], *x.shape[2:])
+    return compute("conv", shape, lambda i: sums[i[0], i[2], i[3], i[1]])
+
+
+class Bands(Algorithm):
+    name = "bands"
+
+    def applies(self, problem: Problem) -> bool:
+        """Fusion joins convolutions only in this way."""
+        is_chain = problem.has_heavy("conv", "conv") or problem.has_heavy("conv", "conv", "conv")
+        return is_chain and has_work(problem)
+
+    def natural_layout(self, problem: Problem) -> Layout:
+        return Layout.channels_last(4)
+
+    def alternatives(self, problem: Problem) -> Mapping[str, Compute]:
+        return {"conv": staged(_sums)}
+
+    def estimate(self, problem: Problem) -> float:
+        terms = (
+            product(conv.results[0].shape + conv.operands[1].shape[1:]) for conv in problem.heavy
+        )
+        lanes = Machine.of(problem.target).lanes(problem.heavy[0].results[0].dtype)
+        return sum(map(typical, terms)) / lanes + scatter_cycles(problem, 1)
+
+    def default_decisions(self, problem: Problem) -> Decisions:
+        machine, decisions = Machine.of(problem.target), dict[str, int]()
+        for number, conv in enumerate(problem.heavy):
+            result = conv.results[0]
+            _, channels, _, width = map(typical, result.shape)
+            if _is_pointwise(conv):
+                tile = machine.best_tile(width, parts(channels, machine.lanes(result.dtype)), 14)
+                decisions |= {f"pixels{number}": tile.rows, f"vectors{number}": tile.vectors}
+                decisions[f"unroll{number}"] = reduction_unroll(conv.operands[1].shape[1], tile)
+            else:
+                decisions[f"pixels{number}"] = even_size(width, 8)
+        images, _, height, _ = map(typical, problem.heavy[-1].results[0].shape)
+        source = next(conv for conv in problem.heavy if not _is_pointwise(conv)).operands[0]
+        row_bytes = typical(product(source.shape[1:])) * source.dtype.size // height
+        rows = even_size(height, max(machine.block_bytes // row_bytes, 2))
+        while rows > 2 and not machine.is_balanced(images * parts(height, rows)):
+            rows -= 1
+        return decisions | {"band_rows": rows}
+
+    def space(self, problem: Problem, size: Sizer) -> Mapping[str, Sequence[int]]:
+        machine, space = Machine.of(problem.target), dict[str, Sequence[int]]()
+        for number, conv in enumerate(problem.heavy):
+            result = conv.results[0]
+            space[f"pixels{number}"] = spaces.tile_heights(machine, result.shape[3], size)[:16]
+            if _is_pointwise(conv):
+                vectors = parts(size(result.shape[1]), machine.lanes(result.dtype))
+                space[f"vectors{number}"] = spaces.tile_widths(vectors)
+                space[f"unroll{number}"] = spaces.unrollings(conv.operands[1].shape[1])
+        return space | {
+            "band_rows": spaces.block_sizes(size(problem.heavy[-1].results[0].shape[2]))
+        }
+
+    def footprints(self, problem: Problem, decisions: Decisions, size: Sizer) -> Footprints | None:
+        machine, rows = Machine.of(problem.target), decisions["band_rows"]
+        images, _, height, _ = map(size, problem.heavy[-1].results[0].shape)
+        bands = parts(height, rows)
+        found = spaces.task_footprints(machine, images * bands, height / (bands * rows))
+        for number, conv in enumerate(problem.heavy):
+            result, unroll = conv.results[0], decisions.get(f"unroll{number}", 1)
+            tile = Tile(decisions[f"pixels{number}"], decisions.get(f"vectors{number}", 1))
+            if not spaces.is_worth_trying(machine, tile, unroll):
+                return None
+            vectors = parts(size(result.shape[1]), machine.lanes(result.dtype))
+            width = size(result.shape[3])
+            found |= spaces.tile_footprints(machine, tile, unroll, width, vectors, f"conv{number}_")
+            if not _is_pointwise(conv):
+                source = conv.operands[0]
+                band_bytes = size(product(source.shape[1:])) * source.dtype.size * rows / height
+                found["block_l2"] = band_bytes / machine.l2_bytes
+        return found
+
+    def schedule(
+        self, s: Schedule, expression: Expression, problem: Problem, decisions: Decisions
+    ) -> None:
+        machine, convs = Machine.of(problem.target), expression.heavy
+        lanes = machine.lanes(convs[0].results[0].dtype)
+        results = [conv.operands[0].name for conv in convs[1:]] + [expression.outputs[0].name]
+        image, reductions = s.readers(convs[0].operands[0])[0].name, []
+        for number, conv in enumerate(convs):
+            sums = s.nest(conv.results[0].name).inputs[0]
+            sums = s.nest(sums.name).inputs[0] if _is_pointwise(conv) else sums
+            width = decisions.get(f"vectors{number}", 1) * lanes
+            taps = s.nest(sums.name).inputs[1]
+            step.precompute(s, taps.name, str(Layout.plain(4).blocked(0, width)))
+            reductions.append(sums.name)
+        inline_all_but(s, [image, *results])
+        stage_channels_last(s, machine, image)
+
+        task = row = ""
+        for number in reversed(range(len(convs))):
+            name = results[number]
+            batch, channels, rows, pixels = s.nest(name).loops
+            tiles, pixel = step.split(s, pixels, decisions[f"pixels{number}"], "peel")
+            if task:
+                # A depthwise row goes straight into the next product, from the first-level cache.
+                step.compute_at(s, name, task if _is_pointwise(convs[number]) else row)
+                step.transform_layout(s, name, str(Layout.channels_last(4)))
+                arrange(s, name, [rows, channels, tiles, pixel])
+            else:
+                band, row = step.split(s, rows, decisions["band_rows"])
+                arrange(s, name, [batch, band, row, channels, tiles, pixel])
+                task = step.fuse(s, [batch, band])
+            if _is_pointwise(convs[number]):
+                panel, column = step.split(
+                    s, channels, decisions[f"vectors{number}"] * lanes, "peel"
+                )
+                arrange(s, name, [tiles, panel, pixel, column])
+                store_tile(s, pixel, column, lanes)
+                accumulate_tile(s, reductions[number], panel, lanes, decisions[f"unroll{number}"])
+            else:
+                vectors, lane = step.split(s, channels, lanes)
+                arrange(s, name, [tiles, vectors, pixel, lane])
+                step.partition(s, tiles)
+                step.unroll(s, pixel)
+                step.vectorise(s, lane)
+                accumulate_window(s, reductions[number], vectors, lanes)
+        if machine.is_threaded:
+            step.parallel(s, task)

@@ -1,0 +1,315 @@
+"""The schedule of any product: of matrices, or of a convolution whose rows are output pixels.
+
+A task takes a block of rows and some panels of columns. The block stays in the second-level cache
+while each panel streams past it, and the next panel is prefetched meanwhile.
+"""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from tensorkiln import schedule as step
+from tensorkiln.graph.workload import Expression
+from tensorkiln.ir.index import Index, ceil_div
+from tensorkiln.ir.layout import Layout
+from tensorkiln.ir.tensor import Tensor
+from tensorkiln.schedule import Schedule
+from tensorkiln.targets.common.access import channel_block, contiguous_axis, is_plain_read
+from tensorkiln.targets.common.algorithm import Algorithm, Decisions, Footprints, Sizer
+from tensorkiln.targets.common.extents import parts, typical
+from tensorkiln.targets.common.problem import Problem
+from tensorkiln.targets.common.products import Product
+from tensorkiln.targets.common.stages import arrange, inline_all_but, lay_out_like_operands
+from tensorkiln.targets.cpu import spaces
+from tensorkiln.targets.cpu.arithmetic import COLUMN_SUMS, Arithmetic
+from tensorkiln.targets.cpu.elements import map_elements
+from tensorkiln.targets.cpu.heavy import scatter_cycles
+from tensorkiln.targets.cpu.machine import (
+    MEMORY_BYTES_PER_CYCLE,
+    TASK_CYCLES,
+    Machine,
+    Tile,
+    even_size,
+)
+from tensorkiln.targets.cpu.tiles import accumulate_tile, reduction_unroll, store_tile
+
+_STREAMING_ROWS = 256
+_DEPTH_BLOCK = 512
+
+
+@dataclass(frozen=True)
+class Sizes:
+    batch: Index
+    rows: Index
+    columns: Index
+    depth: Index
+    """The terms of each sum."""
+    inner_depth: Index
+    """The extent of the innermost reduction loop."""
+    row_elements: Index
+    """What each further row adds to the operand that a block reads."""
+    column_axis: int
+    has_even_rows: bool
+    """Whether rows lie a fixed stride apart, so that a tile needs no address register for each."""
+
+
+class Contraction(Algorithm):
+    @abstractmethod
+    def sizes(self, problem: Problem) -> Sizes: ...
+
+    @abstractmethod
+    def result_loops(
+        self, s: Schedule, name: str, problem: Problem
+    ) -> tuple[list[str], list[str], str]:
+        """The result's batch loops, row loops and column loop."""
+
+    @abstractmethod
+    def panel_layout(self, columns: Tensor, width: int) -> Layout:
+        """Lays out `columns` in the order that a tile reads it."""
+
+    def estimate(self, problem: Problem) -> float:
+        machine, sizes = Machine.of(problem.target), self.sizes(problem)
+        arithmetic, d = Arithmetic.of(problem), self.default_decisions(problem)
+        rows, columns, depth = map(typical, (sizes.rows, sizes.columns, sizes.depth))
+        vectors = parts(columns, machine.lanes(arithmetic.sum_type))
+        sweep = machine.sweep_cycles(Tile(d["tile_rows"], d["tile_vectors"]), rows, vectors)
+        streaming = depth * columns * arithmetic.operand_type.size / MEMORY_BYTES_PER_CYCLE
+        cycles = max(typical(sizes.batch) * sweep * parts(depth, arithmetic.group), streaming)
+        return cycles + scatter_cycles(problem, sizes.column_axis)
+
+    def default_decisions(self, problem: Problem) -> Decisions:
+        machine, sizes, arithmetic = _facts(self, problem)
+        lanes, element = machine.lanes(arithmetic.sum_type), arithmetic.operand_type.size
+        vectors, depth = parts(typical(sizes.columns), lanes), typical(sizes.depth)
+        tile = machine.best_tile(sizes.rows, vectors, 14 if sizes.has_even_rows else 8)
+        is_deep = (
+            depth * tile.vectors * lanes * element > machine.block_bytes
+            and typical(sizes.rows) > 2 * tile.rows
+            and sizes.depth == sizes.inner_depth
+            and not arithmetic.dot
+        )
+        unroll = reduction_unroll(ceil_div(sizes.inner_depth, arithmetic.group), tile)
+        outputs = sizes.batch * sizes.rows * ceil_div(sizes.columns, lanes)
+        is_small = (
+            isinstance(outputs, int)
+            and outputs * max(depth / arithmetic.group, 8) < 2 * TASK_CYCLES
+        )
+        return {
+            "tile_rows": tile.rows,
+            "tile_vectors": tile.vectors,
+            **_default_tasks(machine, sizes, tile, parts(vectors, tile.vectors), element),
+            "depth_block": even_size(depth, _DEPTH_BLOCK, 16) if is_deep else 0,
+            "unroll": 1 if arithmetic.adds_apart else unroll,
+            # One row reads each weight once and in order, which the hardware follows by itself.
+            "prefetch": int(
+                sizes.rows != 1 and depth * vectors * lanes * element > machine.l1_bytes
+            ),
+            "threaded": int(machine.is_threaded and not is_small),
+        }
+
+    def space(self, problem: Problem, size: Sizer) -> Mapping[str, Sequence[int]]:
+        machine, sizes, arithmetic = _facts(self, problem)
+        vectors = parts(size(sizes.columns), machine.lanes(arithmetic.sum_type))
+        can_block = sizes.depth == sizes.inner_depth and not arithmetic.dot
+        depths = [n for n in (64, 128, 192, 256, 384, 512, 768, 1024) if n < size(sizes.depth)]
+        return {
+            "tile_rows": spaces.tile_heights(machine, sizes.rows, size),
+            "tile_vectors": spaces.tile_widths(vectors),
+            "block_tiles": spaces.block_sizes(parts(size(sizes.rows), 4)),
+            "task_panels": spaces.block_sizes(vectors),
+            "share_blocks": (0, 1),
+            "depth_block": (0, *depths) if can_block else (0,),
+            "unroll": spaces.unrollings(ceil_div(sizes.inner_depth, arithmetic.group)),
+            "prefetch": (0, 1, 2),
+            "threaded": (0, 1) if machine.is_threaded else (0,),
+        }
+
+    def footprints(self, problem: Problem, decisions: Decisions, size: Sizer) -> Footprints | None:
+        machine, sizes, arithmetic = _facts(self, problem)
+        batch, rows, columns, depth = map(
+            size, (sizes.batch, sizes.rows, sizes.columns, sizes.depth)
+        )
+        lanes, element = machine.lanes(arithmetic.sum_type), arithmetic.operand_type.size
+        tile, vectors = (
+            Tile(decisions["tile_rows"], decisions["tile_vectors"]),
+            parts(columns, lanes),
+        )
+        block, panels = decisions["block_tiles"] * tile.rows, parts(vectors, tile.vectors)
+        strip, stretch = decisions["task_panels"], decisions["depth_block"] or depth
+        if block >= 2 * rows + tile.rows or strip >= 2 * panels:
+            return None  # A smaller block gives the same code.
+        if not spaces.is_worth_trying(machine, tile, decisions["unroll"]):
+            return None
+        blocks, strips = parts(rows, block), parts(panels, strip)
+        tasks = strips * (batch * blocks if decisions["share_blocks"] else 1)
+        fill = min(rows / (blocks * block), 1) if blocks > 1 and decisions["share_blocks"] else 1
+        fill *= panels / (strips * strip) if strips > 1 else 1
+        panel_bytes = stretch * tile.vectors * lanes * element
+        return {
+            **spaces.tile_footprints(machine, tile, decisions["unroll"], rows, vectors),
+            **spaces.task_footprints(machine, tasks if decisions["threaded"] else 1, fill),
+            "panel_l1": panel_bytes / machine.l1_bytes,
+            "tile_l1": stretch * tile.rows * element / machine.l1_bytes,
+            "block_l2": min(block, rows) * size(sizes.row_elements) * element / machine.l2_bytes,
+            "weights_l2": depth * columns * element / machine.l2_bytes,
+            "weight_passes": blocks,
+            "row_passes": strips,
+            "panel_uses": min(block, rows) / tile.rows,
+            "depth": depth,
+        }
+
+    def schedule(
+        self, s: Schedule, expression: Expression, problem: Problem, decisions: Decisions
+    ) -> None:
+        machine, sizes = Machine.of(problem.target), self.sizes(problem)
+        sums, left, right = Product.behind(expression.heavy[0].results[0])
+        lanes = machine.lanes(sums.dtype)
+        width = decisions["tile_vectors"] * lanes
+        is_packed, dot = s.is_constant(right), Arithmetic.of(problem).dot
+        panels = self.panel_layout(right, width)
+        panels = panels.blocked(panels.order[-1], dot.group) if dot else panels
+        if COLUMN_SUMS in s.nests:
+            step.precompute(s, COLUMN_SUMS, str(s.layout(s.tensor(COLUMN_SUMS))))
+        if is_packed:
+            step.precompute(s, right.name, str(panels))
+        inline_all_but(s, [left.name, right.name])
+        run = self._blocked_run(s, left, sizes, decisions)
+
+        result = expression.outputs[0].name
+        batch, rows, columns = self.result_loops(s, result, problem)
+        arrange(s, result, [*batch, *rows, columns])
+        tiles, row = step.split(s, step.fuse(s, rows), decisions["tile_rows"], "peel")
+        block, tiles = step.split(s, tiles, decisions["block_tiles"])
+        panel, column = step.split(s, columns, width, "peel")
+        strip, panel = step.split(s, panel, decisions["task_panels"])
+        arrange(s, result, [*batch, block, strip, panel, tiles, row, column])
+        task = step.fuse(s, [*batch, block, strip]) if decisions["share_blocks"] else strip
+        if decisions["threaded"]:
+            step.parallel(s, task)
+        store_tile(s, row, column, lanes)
+        tiled, stretch = sums.name, panel
+        if decisions["depth_block"]:
+            tiled, stretch, tiles = _block_depth(s, sums.name, panel, lanes, decisions)
+        depth = accumulate_tile(s, tiled, tiles, lanes, decisions["unroll"], dot, run)
+
+        if is_packed and decisions["prefetch"]:
+            step.prefetch(s, right.name, over=stretch, at=depth, distance=decisions["prefetch"])
+        elif not is_packed:
+            is_reused = typical(sizes.rows) > 4 * decisions["tile_rows"]
+            self._stage_columns(s, machine, right, panel, panels, is_reused or dot is not None)
+        has_all_columns = decisions["task_panels"] * width >= typical(sizes.columns)
+        if run:
+            step.inline(s, left.name)
+        else:
+            self._stage_rows(s, machine, left, task if has_all_columns else None, dot is not None)
+
+    def _blocked_run(
+        self, s: Schedule, left: Tensor, sizes: Sizes, decisions: Decisions
+    ) -> int | None:
+        """The block of an image's channels, if the reduction can read whole blocks in place."""
+        block = channel_block(s, s.nest(left.name)) if self.depth_axis(left) == 1 else None
+        stretch = decisions["depth_block"] or sizes.inner_depth
+        if block and stretch % block == 0 and sizes.inner_depth % stretch == 0:
+            return block
+        return None
+
+    def _stage_columns(
+        self,
+        s: Schedule,
+        machine: Machine,
+        right: Tensor,
+        panel: str,
+        layout: Layout,
+        must_pack: bool,
+    ) -> None:
+        nest = s.nest(right.name)
+        column = nest.axes[layout.parts[-1][0]]
+        if (
+            is_plain_read(s, nest, nest.axes)
+            and contiguous_axis(s, nest) is column
+            and not must_pack
+        ):
+            step.inline(s, right.name)
+        else:
+            step.compute_at(s, right.name, panel)
+            step.transform_layout(s, right.name, str(layout))
+            map_elements(s, machine, right.name, threaded=False)
+
+    def _stage_rows(
+        self, s: Schedule, machine: Machine, left: Tensor, task: str | None, in_groups: bool
+    ) -> None:
+        """Copies the rows, for each task or else once, unless they can be read where they are."""
+        nest = s.nest(left.name)
+        axis = self.depth_axis(left)
+        is_shallow = not in_groups and typical(left.shape[axis]) < machine.lanes(left.dtype)
+        is_adjacent = is_shallow or contiguous_axis(s, nest) is nest.axes[axis]
+        if is_adjacent and is_plain_read(s, nest, nest.axes[axis:]):
+            step.inline(s, left.name)
+            return
+        if is_shallow:
+            lay_out_like_operands(s, left.name)
+        else:
+            order = [other for other in range(left.rank) if other != axis]
+            step.transform_layout(s, left.name, str(Layout.permuted([*order, axis])))
+        if task:
+            step.compute_at(s, left.name, task)
+        map_elements(s, machine, left.name, threaded=task is None)
+
+    @abstractmethod
+    def depth_axis(self, rows: Tensor) -> int:
+        """The axis of `rows` that the innermost reduction loop runs along."""
+
+
+@lru_cache(maxsize=256)
+def _facts(algorithm: Contraction, problem: Problem) -> tuple[Machine, Sizes, Arithmetic]:
+    machine, arithmetic = Machine.of(problem.target), Arithmetic.of(problem)
+    # A product that is added by a second instruction needs a register to wait in.
+    machine = replace(machine, registers=machine.registers - arithmetic.adds_apart)
+    return machine, algorithm.sizes(problem), arithmetic
+
+
+def _default_tasks(
+    machine: Machine, sizes: Sizes, tile: Tile, panels: int, element: int
+) -> Decisions:
+    """How the rows are cut into blocks, and how blocks and panels are dealt to threads."""
+    batch, rows, columns = map(typical, (sizes.batch, sizes.rows, sizes.columns))
+    block = max(machine.block_bytes // (typical(sizes.row_elements) * element), tile.rows)
+    is_streamed = typical(sizes.depth) * columns * element > machine.block_bytes
+    if is_streamed:
+        # Each block streams all the weights, which costs more than rows that leave the cache.
+        block = max(block, _STREAMING_ROWS)
+    elif rows > columns:
+        # The weights stay in the cache, so small blocks cost nothing and balance better.
+        block = min(block, max(parts(rows * batch, 8 * machine.cores), 4 * tile.rows))
+    if not isinstance(sizes.rows, int):
+        # The last block may be of any size, so threads do better to divide the columns of each.
+        is_wide = is_streamed and panels >= 2 * machine.cores and machine.is_balanced(panels)
+        share = not (is_wide and sizes.batch == 1)
+        block = min(block, _STREAMING_ROWS)
+        return {"block_tiles": block // tile.rows, "task_panels": 1, "share_blocks": int(share)}
+    block = even_size(rows, block, tile.rows)
+    blocks = batch * parts(rows, block)
+    strips = 1 if blocks >= 4 * machine.cores and machine.is_balanced(blocks) else panels
+    while block > 4 * tile.rows and not machine.is_balanced(batch * parts(rows, block) * strips):
+        block = even_size(rows, block - tile.rows, tile.rows)
+    return {"block_tiles": block // tile.rows, "task_panels": panels // strips, "share_blocks": 1}
+
+
+def _block_depth(
+    s: Schedule, sums: str, panel: str, lanes: int, decisions: Decisions
+) -> tuple[str, str, str]:
+    """Adds up a panel's sums in scratch, one block of the reduction after another.
+
+    Returns the stage for one block, the loop over the blocks, and the loop over its tiles.
+    """
+    loop = s.nest(sums).reduce_roots[-1]
+    partial = step.split_reduction(s, loop, decisions["depth_block"], keep="outer")
+    step.compute_at(s, sums, panel)
+    *_, rows, columns = s.nest(sums).spatial_roots
+    tiles, row = step.split(s, rows, decisions["tile_rows"], "peel")
+    arrange(s, sums, [loop, tiles, row, columns])
+    store_tile(s, row, columns, lanes)
+    return partial, loop, tiles

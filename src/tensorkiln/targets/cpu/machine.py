@@ -1,0 +1,136 @@
+"""The model of a processor that default decisions and estimates come from."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from tensorkiln.base.dtypes import DType
+from tensorkiln.base.target import Target
+from tensorkiln.ir.index import Index, Shape, product
+from tensorkiln.targets.common.extents import parts, typical
+
+_LIKELY_ROWS = (*range(4, 17), *range(57, 72), *range(250, 265))
+_MOST_VECTORS = 4
+MOST_TAILS = 8
+"""Each size that the last tile of a symbolic extent can have is another copy of the code."""
+
+_FMA_PORTS, _LOAD_PORTS, _FMA_LATENCY = 2, 2, 4
+_L2_BYTES_PER_CYCLE = 32
+MEMORY_BYTES_PER_CYCLE = 8
+"""What one core streams from memory. Weights are assumed to come from there."""
+STRIDED_CYCLES = 3
+"""For each element that is gathered or scattered."""
+TASK_CYCLES = 8000
+"""Less work than this is not worth handing to another thread."""
+
+
+def conversion_cycles(shape: Shape) -> float:
+    """For a kernel that only changes a tensor's layout."""
+    return TASK_CYCLES / 4 + typical(product(shape))
+
+
+def even_size(whole: int, most: int, multiple: int = 1) -> int:
+    """The size of each of the fewest near-equal parts that are no larger than `most`."""
+    units = parts(whole, multiple)
+    count = 1 if whole <= most else parts(units, max(most // multiple, 1))
+    return parts(units, count) * multiple
+
+
+class Tile(NamedTuple):
+    """A block of accumulators: each row is a broadcast, and each column a vector."""
+
+    rows: int
+    vectors: int
+
+
+@dataclass(frozen=True)
+class Machine:
+    vector_bytes: int
+    registers: int
+    """Without a fused multiply-add, one is kept for the product."""
+    l1_bytes: int
+    l2_bytes: int
+    cores: int
+    is_threaded: bool
+    """A package without `-num-cores` may be loaded on a machine with more cores than this one."""
+    task_cycles: int = TASK_CYCLES
+
+    @classmethod
+    def of(cls, target: Target) -> Machine:
+        cpu = target.cpu
+        return cls(
+            cpu.vector_bytes,
+            cpu.vector_registers - (not cpu.has_fma),
+            cpu.l1_bytes,
+            cpu.l2_bytes,
+            target.cores,
+            target.num_cores != 1,
+        )
+
+    @property
+    def block_bytes(self) -> int:
+        """What one operand may keep in the second-level cache while others stream through it."""
+        return self.l2_bytes * 2 // 5
+
+    def lanes(self, dtype: DType) -> int:
+        """Narrow types are worked on 32 bits at a time."""
+        return self.vector_bytes // max(dtype.size, 4)
+
+    def step_cycles(self, tile: Tile) -> float:
+        """One step of a tile's reduction, with its vectors coming from the second-level cache."""
+        loads, arriving = (
+            tile.rows + tile.vectors,
+            tile.vectors * self.vector_bytes / _L2_BYTES_PER_CYCLE,
+        )
+        bound = max(
+            tile.rows * tile.vectors / _FMA_PORTS, loads / _LOAD_PORTS, _FMA_LATENCY, arriving
+        )
+        return bound + 0.05 * loads + 0.05 * tile.vectors
+
+    def sweep_cycles(self, tile: Tile, rows: int, vectors: int) -> float:
+        """One step of the reduction for every tile of a matrix, the narrower last ones too."""
+        return sum(
+            down * across * self.step_cycles(Tile(height, width))
+            for down, height in ((rows // tile.rows, tile.rows), (1, rows % tile.rows))
+            for across, width in (
+                (vectors // tile.vectors, tile.vectors),
+                (1, vectors % tile.vectors),
+            )
+            if height and width
+        )
+
+    def best_tile(self, rows: Index, vectors: int, most_rows: int = 14) -> Tile:
+        """For rows that are not known, the tile that loses least over a range of counts."""
+        if isinstance(rows, int):
+            return _best_tile(self, (max(rows, 1),), vectors, most_rows)
+        return _best_tile(self, _LIKELY_ROWS, vectors, min(most_rows, MOST_TAILS))
+
+    def holds(self, tile: Tile) -> bool:
+        """Whether the tile and its operands fit in the registers."""
+        return tile.rows * tile.vectors + (tile.vectors if tile.rows > 1 else 1) < self.registers
+
+    def is_balanced(self, tasks: float) -> bool:
+        """Whether this many equal tasks, the last perhaps a fraction, keep every core busy."""
+        return tasks >= 0.9 * math.ceil(tasks / self.cores) * self.cores
+
+
+@lru_cache(maxsize=1024)
+def _best_tile(machine: Machine, counts: tuple[int, ...], vectors: int, most_rows: int) -> Tile:
+    # With 32 registers LLVM moves loads up, and spills a tile that leaves it no room for that.
+    usable = min(machine.registers, 30)
+    tiles = [
+        Tile(height, width)
+        for height in range(1, min(max(counts), most_rows) + 1)
+        for width in range(1, min(vectors, _MOST_VECTORS) + 1)
+        if height * width + (width if height > 1 else 1) + 1 <= usable
+    ]
+
+    def cost(tile: Tile) -> float:
+        # A narrow last panel is padded in memory, and leaves the thread that gets it idle early.
+        padded = parts(vectors, tile.vectors) * tile.vectors / vectors
+        return (1 + padded) * sum(machine.sweep_cycles(tile, n, vectors) / n for n in counts)
+
+    return min(tiles, key=cost)

@@ -1,0 +1,132 @@
+"""Pooling and depthwise convolution: vectors along channels, and a tile of pixels along a row."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tensorkiln import schedule as step
+from tensorkiln.graph.operator import Compute
+from tensorkiln.graph.workload import Expression
+from tensorkiln.ir.index import Shape, ceil_div, high, product
+from tensorkiln.ir.layout import Layout
+from tensorkiln.ir.tensor import Tensor, compute
+from tensorkiln.ops import window
+from tensorkiln.ops.quantised import integer_conv
+from tensorkiln.schedule import Schedule
+from tensorkiln.targets.common.access import channel_block
+from tensorkiln.targets.common.algorithm import Algorithm, Decisions, Sizer
+from tensorkiln.targets.common.extents import parts, typical
+from tensorkiln.targets.common.problem import Problem
+from tensorkiln.targets.common.products import has_work
+from tensorkiln.targets.common.stages import arrange, inline_all_but
+from tensorkiln.targets.cpu import spaces
+from tensorkiln.targets.cpu.elements import map_elements, share_out
+from tensorkiln.targets.cpu.heavy import scatter_cycles, stage_channels_last
+from tensorkiln.targets.cpu.machine import TASK_CYCLES, Machine, even_size
+
+_LONGEST_UNROLLED_ROW = 7
+
+
+def staged(compute_sums: Compute) -> Compute:
+    """The operator's own expression, between stages that copy its operands and its result."""
+
+    def define(x: Tensor, *others: Tensor, **attributes: Any) -> Tensor:
+        image = compute("image", x.shape, lambda i: x[i])
+        taps = [compute("taps", w.shape, w.__getitem__) for w in others[:1]]
+        sums = compute_sums(image, *taps, *others[1:], **attributes)
+        assert isinstance(sums, Tensor)
+        return compute("stencil", sums.shape, lambda i: sums[i])
+
+    return define
+
+
+class Stencil(Algorithm):
+    name = "stencil"
+
+    def applies(self, problem: Problem) -> bool:
+        if problem.has_heavy("conv") or problem.has_heavy("integer_conv"):
+            (_, w, *_), groups = problem.heavy[0].operands, problem.heavy[0].attributes["groups"]
+            return w.shape[:2] == (groups, 1) and has_work(problem)
+        return problem.has_heavy("pool") and has_work(problem)
+
+    def natural_layout(self, problem: Problem) -> Layout:
+        return Layout.channels_last(problem.heavy[0].results[0].rank)
+
+    def alternatives(self, problem: Problem) -> Mapping[str, Compute]:
+        return {op.name: staged(op.compute) for op in (window.conv, window.pool, integer_conv)}
+
+    def _window(self, problem: Problem) -> Shape:
+        heavy = problem.heavy[0]
+        size: Shape = heavy.attributes.get("size") or heavy.operands[1].shape[2:]
+        return size
+
+    def estimate(self, problem: Problem) -> float:
+        result = problem.heavy[0].results[0]
+        vectors = parts(typical(result.shape[1]), Machine.of(problem.target).lanes(result.dtype))
+        terms = product((result.shape[0], *result.shape[2:], *self._window(problem)))
+        return vectors * typical(terms) / 2 + scatter_cycles(problem, 1)
+
+    def default_decisions(self, problem: Problem) -> Decisions:
+        width = problem.heavy[0].results[0].shape[-1]
+        pixels = even_size(width, 8) if isinstance(width, int) else 4
+        return {"tile_pixels": pixels, "task_cycles": TASK_CYCLES}
+
+    def space(self, problem: Problem, size: Sizer) -> Mapping[str, Sequence[int]]:
+        machine, width = Machine.of(problem.target), problem.heavy[0].results[0].shape[-1]
+        return {
+            "tile_pixels": spaces.tile_heights(machine, width, size)[:16],
+            "task_cycles": [TASK_CYCLES * 4**power // 16 for power in range(5)],
+        }
+
+    def schedule(
+        self, s: Schedule, expression: Expression, problem: Problem, decisions: Decisions
+    ) -> None:
+        machine = replace(Machine.of(problem.target), task_cycles=max(decisions["task_cycles"], 4))
+        (heavy,) = expression.heavy
+        shape = heavy.results[0].shape
+        lanes = machine.lanes(heavy.results[0].dtype)
+        sums = s.nest(heavy.results[0].name).inputs[0]
+        image = s.readers(heavy.operands[0])[0].name
+        copies = {}
+        for taps in s.nest(sums.name).inputs[1:]:
+            copies[taps.name] = Layout.plain(taps.rank).blocked(0, lanes)
+            if s.is_constant(taps):
+                step.precompute(s, taps.name, str(copies.pop(taps.name)))
+        inline_all_but(s, [image, *copies])
+        block = channel_block(s, s.nest(image))
+        stage_channels_last(s, machine, image, lanes)
+        for name, layout in copies.items():
+            step.transform_layout(s, name, str(layout))
+            map_elements(s, machine, name, threaded=True)
+
+        result = expression.outputs[0].name
+        batch, channels, *rows, row = s.nest(result).loops
+        vectors, lane = step.split(s, channels, lanes)
+        tiles, pixel = step.split(s, row, decisions["tile_pixels"], "peel")
+        outer, inner = ([batch, *rows], [tiles, vectors]) if rows else ([batch, tiles], [vectors])
+        count = product((shape[0], *shape[2:-1])) * (1 if rows else ceil_div(shape[-1], 8))
+        if block and block % lanes == 0:  # Each block of channels is an image of its own.
+            blocks, vectors = step.split(s, vectors, block // lanes)
+            outer, inner = [batch, blocks, *outer[1:]], [*inner[:-1], vectors]
+            count *= ceil_div(shape[1], block)
+        arrange(s, result, [*outer, *inner, pixel, lane])
+        share_out(s, machine, outer, count, 2 * self.estimate(problem) / typical(count))
+        step.partition(s, inner[0])
+        step.unroll(s, pixel)
+        step.vectorise(s, lane)
+        accumulate_window(s, sums.name, vectors, lanes)
+
+
+def accumulate_window(s: Schedule, sums: str, loop: str, lanes: int) -> None:
+    """Computes one vector of channels, for a few pixels of a row, in registers."""
+    nest = s.nest(sums)
+    step.compute_at(s, sums, loop)
+    step.transform_layout(s, sums, str(Layout.plain(len(nest.axes)).blocked(1, lanes)))
+    step.store_at(s, sums, scope="local")
+    arrange(s, sums, [*nest.reduce_roots, nest.spatial_roots[-1], nest.spatial_roots[1]])
+    if high(nest.reduce_axes[-1].extent) <= _LONGEST_UNROLLED_ROW:
+        step.unroll(s, nest.reduce_roots[-1])
+    step.unroll(s, nest.spatial_roots[-1])
+    step.vectorise(s, nest.spatial_roots[1])

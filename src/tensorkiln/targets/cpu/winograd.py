@@ -1,0 +1,206 @@
+"""Fused Winograd convolution: a block of tiles is transformed, multiplied and finished in cache."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tensorkiln import schedule as step
+from tensorkiln.base.dtypes import FLOAT32
+from tensorkiln.graph.operator import Compute
+from tensorkiln.graph.workload import Expression
+from tensorkiln.ir.index import Index, Shape, ceil_div, product
+from tensorkiln.ir.layout import Layout
+from tensorkiln.ir.tensor import Tensor, compute
+from tensorkiln.schedule import Schedule
+from tensorkiln.targets.common.algorithm import Algorithm, Decisions, Footprints, Sizer
+from tensorkiln.targets.common.extents import parts, typical
+from tensorkiln.targets.common.problem import Problem
+from tensorkiln.targets.common.products import can_flatten, has_work
+from tensorkiln.targets.common.stages import arrange, inline_all_but
+from tensorkiln.targets.cpu import spaces
+from tensorkiln.targets.cpu.heavy import scatter_cycles, stage_channels_last
+from tensorkiln.targets.cpu.machine import MEMORY_BYTES_PER_CYCLE, Machine, Tile, even_size
+from tensorkiln.targets.cpu.tiles import accumulate_tile, reduction_unroll, store_tile
+from tensorkiln.targets.cpu.winograd_transforms import winograd_conv
+
+_LEAST_STREAMING_TILES = 30
+_TRANSFORM_CYCLES = 4
+"""For each vector that is transformed, with its trip through the second-level cache."""
+
+
+class Winograd(Algorithm):
+    def __init__(self, tile: int) -> None:
+        self.name, self._tile, self._points = f"winograd{tile}", tile, (tile + 2) ** 2
+
+    def applies(self, problem: Problem) -> bool:
+        if not problem.has_heavy("conv") or not has_work(problem):
+            return False
+        (conv,) = problem.heavy
+        w, attributes = conv.operands[1], conv.attributes
+        return (
+            problem.target.to_json().get("winograd", 1) == 1
+            and w in problem.workload.reference.constants
+            and w.dtype is FLOAT32
+            and w.shape[2:] == (3, 3)
+            and can_flatten(self._grid(problem))
+            and (attributes["groups"], *attributes["strides"], *attributes["dilations"]) == (1,) * 5
+        )
+
+    def natural_layout(self, problem: Problem) -> Layout:
+        return Layout.channels_last(4)
+
+    def alternatives(self, problem: Problem) -> Mapping[str, Compute]:
+        def conv(x: Tensor, w: Tensor, **attributes: Any) -> Tensor:
+            image = compute("image", x.shape, lambda i: x[i])
+            return winograd_conv(image, w, tile=self._tile, **attributes)
+
+        return {"conv": conv}
+
+    def _grid(self, problem: Problem) -> Shape:
+        images, _, *pixels = problem.heavy[0].results[0].shape
+        return (images, *(ceil_div(extent, self._tile) for extent in pixels))
+
+    def _sizes(self, problem: Problem) -> tuple[Index, int, int]:
+        """Tiles, input channels and output channels."""
+        filters, channels, _, _ = problem.heavy[0].operands[1].shape
+        return product(self._grid(problem)), typical(channels), typical(filters)
+
+    def estimate(self, problem: Problem) -> float:
+        machine, d = Machine.of(problem.target), self.default_decisions(problem)
+        tiles, channels, filters = self._sizes(problem)
+        inward, outward = (parts(n, machine.lanes(FLOAT32)) for n in (channels, filters))
+        tile = Tile(d["tile_rows"], d["tile_vectors"])
+        multiplying = machine.sweep_cycles(tile, typical(tiles), outward) * (channels + 4)
+        streaming = channels * filters * FLOAT32.size / MEMORY_BYTES_PER_CYCLE
+        transforming = typical(tiles) * (inward + outward) * _TRANSFORM_CYCLES
+        point = max(multiplying, streaming) + 0.2 * min(multiplying, streaming) + transforming
+        return self._points * point + scatter_cycles(problem, 1)
+
+    def default_decisions(self, problem: Problem) -> Decisions:
+        machine = Machine.of(problem.target)
+        tiles, channels, filters = self._sizes(problem)
+        count, lanes = typical(tiles), machine.lanes(FLOAT32)
+        is_fixed = isinstance(tiles, int)
+        # Few tiles wait on memory, and narrow panels then keep the threads streaming evenly.
+        vectors = parts(filters, lanes)
+        tile = machine.best_tile(
+            tiles, min(vectors, 2) if count < _LEAST_STREAMING_TILES else vectors
+        )
+        tile_bytes = self._points * (channels + tile.vectors * lanes) * FLOAT32.size
+        block = max(machine.block_bytes // tile_bytes, 2 * tile.rows)
+        is_resident = self._points * channels * filters * FLOAT32.size <= machine.l2_bytes * 3 // 5
+        if not is_resident:  # Each block streams all the weights, so there should be few blocks.
+            block = max(2 * block, _LEAST_STREAMING_TILES)
+        # With few tiles and many weights, threads share the tiles and divide the weights.
+        is_few = count < machine.cores * block * (1 if is_resident else 2)
+        may_be_few = is_few if is_fixed else not is_resident
+        is_shared = may_be_few and parts(filters, tile.vectors * lanes) >= machine.cores
+        if is_fixed:
+            block = even_size(count, 2 * block if is_shared else block, tile.rows)
+        while block > 2 * tile.rows and is_fixed and not is_shared:
+            if machine.is_balanced(count / block):
+                break
+            block -= tile.rows
+        return {
+            "tile_rows": tile.rows,
+            "tile_vectors": tile.vectors,
+            "block_tiles": max(block // tile.rows, 1),
+            "share_input": int(is_shared),
+            "prefetch": 2,
+            "unroll": reduction_unroll(channels, tile),
+        }
+
+    def space(self, problem: Problem, size: Sizer) -> Mapping[str, Sequence[int]]:
+        machine, (tiles, channels, filters) = Machine.of(problem.target), self._sizes(problem)
+        return {
+            "tile_rows": spaces.tile_heights(machine, tiles, size),
+            "tile_vectors": spaces.tile_widths(parts(filters, machine.lanes(FLOAT32))),
+            "block_tiles": spaces.block_sizes(min(parts(size(tiles), 4), 32)),
+            "share_input": (0, 1),
+            "prefetch": (0, 1, 2, 3),
+            "unroll": spaces.unrollings(channels),
+        }
+
+    def footprints(self, problem: Problem, decisions: Decisions, size: Sizer) -> Footprints | None:
+        machine, (tiles, channels, filters) = Machine.of(problem.target), self._sizes(problem)
+        tile, count = Tile(decisions["tile_rows"], decisions["tile_vectors"]), size(tiles)
+        lanes, block = machine.lanes(FLOAT32), decisions["block_tiles"] * tile.rows
+        if block >= 2 * count + tile.rows or not spaces.is_worth_trying(
+            machine, tile, decisions["unroll"]
+        ):
+            return None
+        vectors, blocks, block = parts(filters, lanes), parts(count, block), min(block, count)
+        tasks = blocks * (parts(vectors, tile.vectors) if decisions["share_input"] else 1)
+        width, point_bytes = tile.vectors * lanes, self._points * FLOAT32.size
+        return {
+            **spaces.tile_footprints(machine, tile, decisions["unroll"], block, vectors),
+            **spaces.task_footprints(machine, tasks, count / (blocks * block)),
+            "panel_l1": channels * width * FLOAT32.size / machine.l1_bytes,
+            "block_l2": block * (channels + width) * point_bytes / machine.l2_bytes,
+            "weights_l2": channels * filters * point_bytes / machine.l2_bytes,
+            "weight_passes": blocks,
+            "panel_uses": block / tile.rows,
+            "depth": channels,
+        }
+
+    def schedule(
+        self, s: Schedule, expression: Expression, problem: Problem, decisions: Decisions
+    ) -> None:
+        machine = Machine.of(problem.target)
+        lanes = machine.lanes(FLOAT32)
+        width = decisions["tile_vectors"] * lanes
+        step.precompute(s, "filters", str(Layout.permuted((2, 0, 1, 3)).blocked(2, width)))
+        inline_all_but(s, ["image", "half_spread", "spread", "products", "half_tiles"])
+        stage_channels_last(s, machine, "image", lanes)
+
+        result = expression.outputs[0].name
+        batch, channels, height, breadth = s.nest(result).loops
+        (down, y), (across, x) = (step.split(s, loop, self._tile) for loop in (height, breadth))
+        panel, column = step.split(s, channels, width, "peel")
+        vector, lane = step.split(s, column, lanes)
+        arrange(s, result, [down, across, panel, vector, y, x, lane])
+        block_size = decisions["block_tiles"] * decisions["tile_rows"]
+        block, tile = step.split(s, step.fuse(s, [batch, down, across]), block_size)
+        arrange(s, result, [block, panel, tile, vector, y, x, lane])
+        if decisions["share_input"]:
+            task = panel = step.fuse(s, [block, panel])
+        else:
+            task = block
+        if machine.is_threaded:
+            step.parallel(s, task)
+        _finish_in_registers(s, [y, x, lane], "half_tiles", vector, lanes)
+
+        step.compute_at(s, "products", panel)
+        step.transform_layout(s, "products", str(Layout.permuted((2, 0, 1, 3)).blocked(3, width)))
+        step.store_at(s, "products", padding=[[0, lanes]])
+        _, point, tiles, columns = s.nest("products").loops
+        tiles, row = step.split(s, tiles, decisions["tile_rows"], "peel")
+        store_tile(s, row, columns, lanes)
+        depth = accumulate_tile(s, "sums", tiles, lanes, decisions["unroll"])
+        if decisions["prefetch"]:
+            step.prefetch(s, "filters", over=point, at=depth, distance=decisions["prefetch"])
+
+        if not decisions["share_input"]:
+            step.compute_at(s, "spread", task)
+        step.store_at(s, "spread", padding=[[1, lanes], [2, lanes]])
+        y, x, tiles, channels = s.nest("spread").loops
+        vector, lane = step.split(s, channels, lanes)
+        arrange(s, "spread", [tiles, vector, y, x, lane])
+        if decisions["share_input"] and machine.is_threaded:
+            step.parallel(s, tiles)
+        step.partition(s, vector)
+        _finish_in_registers(s, [y, x, lane], "half_spread", vector, lanes)
+
+
+def _finish_in_registers(s: Schedule, loops: list[str], half: str, at: str, lanes: int) -> None:
+    """Unrolls both halves of a transform, for one vector of channels of one tile."""
+    step.compute_at(s, half, at)
+    step.transform_layout(s, half, str(Layout.plain(4).blocked(3, lanes)))
+    step.store_at(s, half, scope="local")
+    y, x, _, channels = s.nest(half).loops
+    arrange(s, half, [x, y, channels])
+    for *unrolled, lane in (loops, [x, y, channels]):
+        for loop in unrolled:
+            step.unroll(s, loop)
+        step.vectorise(s, lane)
