@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from benchmarks.models import MODELS
-from benchmarks.tuning import TARGET, heading, race_packages, row, subject_of
+from benchmarks.tuning import TARGET, heading, race_packages, row, tuned_model_of
 from tensorkiln.database.store import Database
 from tensorkiln.runtime.package_file import write_package
 from tensorkiln.tuning.devices import LocalDevice
@@ -17,17 +17,19 @@ from tensorkiln.tuning.tuner import Settings, Tuner
 def compare(name, seconds, folder):
     """Every build has default schedules, and the plan is raced whether or not it would be kept."""
     with LocalDevice() as device:
-        subject = subject_of(name, device, f"{TARGET} -libs=dnnl")
+        tuned_model = tuned_model_of(name, device, f"{TARGET} -libs=dnnl")
         database, settings = Database.open(folder / name, create=True), Settings(graph_only=True)
-        tuner = Tuner(subject, device, database, settings, settings.make_search(), time.monotonic())
+        tuner = Tuner(
+            tuned_model, device, database, settings, settings.make_search(), time.monotonic()
+        )
         graph = tuner.graph_tuner()
         graph.measure(time.monotonic() + seconds, lambda *_: None)
         plan, _ = graph.plan(tuner.best_choices(graph, math.inf))
         builds = {
-            "plan": subject.build_plan(plan, database),
-            "default": subject.native,
-            "alone": subject.build_plan(graph.plan(graph.fastest_alone())[0], database),
-            "offloaded": subject.untuned,
+            "plan": tuned_model.build_plan(plan, database),
+            "default": tuned_model.native,
+            "alone": tuned_model.build_plan(graph.plan(graph.fastest_alone())[0], database),
+            "offloaded": tuned_model.untuned,
         }
     for label, build in builds.items():
         write_package(build.package, folder / f"{label}.tkm")

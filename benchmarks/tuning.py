@@ -18,10 +18,10 @@ from tensorkiln.database.store import Database
 from tensorkiln.strategy import ALGORITHMS
 from tensorkiln.tuning.devices import LocalDevice
 from tensorkiln.tuning.kernel_tuner import KernelTuner
-from tensorkiln.tuning.lab import Candidate, Heat, Lab
+from tensorkiln.tuning.measurer import Candidate, Measurer, TimingGroup
 from tensorkiln.tuning.search import SEARCHES
 from tensorkiln.tuning.space import Space
-from tensorkiln.tuning.subject import Subject
+from tensorkiln.tuning.tuned_model import TunedModel
 
 TARGET, THREADS, LAUNCHES, ROUNDS = "llvm -num-cores=2", 2, 5, 3
 
@@ -40,8 +40,8 @@ def shapes_of(name):
     return {key: array.shape for key, array in MODELS[name].feeds().items()}
 
 
-def subject_of(name, device, target=TARGET):
-    return Subject(Path(MODELS[name].path()), tk.Target(target), device, shapes_of(name))
+def tuned_model_of(name, device, target=TARGET):
+    return TunedModel(Path(MODELS[name].path()), tk.Target(target), device, shapes_of(name))
 
 
 def race_packages(name, packages, folder):
@@ -103,10 +103,10 @@ def poor(algorithm, problem):
     return {k: min(offered.get(k, [v])) for k, v in algorithm.default_decisions(problem).items()}
 
 
-def time_tasks(subject, build):
-    (standing,) = subject.race([build])
-    seconds = standing.by_node(subject.native)
-    for task in subject.tasks:
+def time_tasks(tuned_model, build):
+    (standing,) = tuned_model.race([build])
+    seconds = standing.by_node(tuned_model.native)
+    for task in tuned_model.tasks:
         task.seconds = sum(seconds[node] for node in task.nodes)
     return standing.seconds
 
@@ -115,46 +115,53 @@ def recovery(options, folder):
     """The kernel search alone, from poor decisions. It is never shown the default ones."""
     end, name = time.monotonic() + options.seconds, options.models[0]
     with LocalDevice() as device:
-        subject, database = subject_of(name, device), Database.open(folder / "poor", create=True)
-        lab = Lab(device, database, subject.model_bytes)
-        tuner = KernelTuner(lab, subject.tasks, SEARCHES["guided"](0), poor)
+        tuned_model, database = (
+            tuned_model_of(name, device),
+            Database.open(folder / "poor", create=True),
+        )
+        measurer = Measurer(device, database, tuned_model.model_bytes)
+        tuner = KernelTuner(measurer, tuned_model.tasks, SEARCHES["guided"](0), poor)
         assert all(map(tuner.prepare, tuner.states))
-        start = time_tasks(subject, subject.build_native(database))
+        start = time_tasks(tuned_model, tuned_model.build_native(database))
         while time.monotonic() < end and tuner.run_round():
             pass
     default, found = untuned_and_tuned(name, database.folder, folder)
     heading("Model", "Trials", "Poor start, ms", "Found, ms", "Default, ms", "Found / default")
     times = (f"{x:.2f}" for x in (start * 1e3, found, default, found / default))
-    row(MODELS[name].title, lab.trials, *times)
+    row(MODELS[name].title, measurer.trials, *times)
 
 
 def searches(options, folder):
     """From poor decisions, on the costliest tasks: what each finds, over the default's time."""
     heading("Seed", "Trials", *(name.capitalize() for name in SEARCHES))
     with LocalDevice() as device:
-        subject = subject_of(options.models[0], device)
-        time_tasks(subject, subject.native)
-        tasks = sorted(subject.tasks, key=lambda task: -task.seconds)[:3]
-        judge = Lab(device, Database(), subject.model_bytes)
+        tuned_model = tuned_model_of(options.models[0], device)
+        time_tasks(tuned_model, tuned_model.native)
+        tasks = sorted(tuned_model.tasks, key=lambda task: -task.seconds)[:3]
+        judge = Measurer(device, Database(), tuned_model.model_bytes)
         defaults = judge.build(Candidate(*task.choice, task.sizes) for task in tasks)
         weights = [task.seconds for task in tasks]
         # The tuner shares its trials out by what each task takes at the start.
         first = KernelTuner(judge, tasks, SEARCHES["random"](0), poor).states
         starts = judge.build(state.candidate(state.first) for state in first)
-        times = judge.contest([Heat(x, [y]) for x, y in zip(defaults, starts, strict=True)])
+        times = judge.contest([TimingGroup(x, [y]) for x, y in zip(defaults, starts, strict=True)])
         for task, start in zip(tasks, starts, strict=True):
             task.seconds *= times[start].ratio
         for seed in range(options.seeds):
             found = []
             for search in SEARCHES.values():
-                lab = Lab(device, Database(), subject.model_bytes)
-                tuner = KernelTuner(lab, tasks, search(seed), poor)
-                while lab.trials < options.trials and tuner.run_round(options.trials - lab.trials):
+                measurer = Measurer(device, Database(), tuned_model.model_bytes)
+                tuner = KernelTuner(measurer, tasks, search(seed), poor)
+                while measurer.trials < options.trials and tuner.run_round(
+                    options.trials - measurer.trials
+                ):
                     pass
                 assert all(map(tuner.prepare, tuner.states))
                 found.append([state.incumbent for state in tuner.states])
-            heats = [Heat(default, own) for default, *own in zip(defaults, *found, strict=True)]
-            records = judge.contest(heats)
+            groups = [
+                TimingGroup(default, own) for default, *own in zip(defaults, *found, strict=True)
+            ]
+            records = judge.contest(groups)
             ratios = (np.average([records[x].ratio for x in own], weights=weights) for own in found)
             row(seed, options.trials, *(f"{ratio:.2f}" for ratio in ratios))
 
@@ -162,16 +169,18 @@ def searches(options, folder):
 def overheads(options, folder):
     generator, search = random.Random(0), SEARCHES["guided"](0)
     with LocalDevice() as device:
-        subject, database = (
-            subject_of(options.models[0], device),
+        tuned_model, database = (
+            tuned_model_of(options.models[0], device),
             Database.open(folder / "large", create=True),
         )
-        time_tasks(subject, subject.native)
-        tuner = KernelTuner(Lab(device, database, subject.model_bytes), subject.tasks, search)
+        time_tasks(tuned_model, tuned_model.native)
+        tuner = KernelTuner(
+            Measurer(device, database, tuned_model.model_bytes), tuned_model.tasks, search
+        )
         for _ in range(4):
             tuner.run_round()
     heavy = [
-        x for x in subject.tasks if x.choice.algorithm in ALGORITHMS and x.choice.problem.heavy
+        x for x in tuned_model.tasks if x.choice.algorithm in ALGORITHMS and x.choice.problem.heavy
     ]
     points = [
         (x, Space(x.choice.problem, x.sizes).draw(generator)) for x in heavy for _ in range(20)

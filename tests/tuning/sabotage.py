@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tensorkiln.assemble.kernels import build_kernel
 from tensorkiln.codegen.llvm.toolchain import compile_ir
-from tensorkiln.tuning import harness, lab, validation
+from tensorkiln.tuning import harness, measurer, validation
 
 BODIES = {
     "unwritten": "ret void",
@@ -26,10 +26,10 @@ def _faulty_code(request, fault):
 def plant(monkeypatch, fault_of):
     """`fault_of` is given each request, and names its fault or returns None."""
 
-    def specimen(request, sizes, kernel, *rest):
+    def built_kernel(request, sizes, kernel, *rest):
         if fault := fault_of(request):
             kernel = replace(kernel, code=_faulty_code(request, fault))
-        return harness.Specimen(request, sizes, kernel, *rest)
+        return harness.BuiltKernel(request, sizes, kernel, *rest)
 
-    for module in (lab, validation):
-        monkeypatch.setattr(module, "Specimen", specimen)
+    for module in (measurer, validation):
+        monkeypatch.setattr(module, "BuiltKernel", built_kernel)

@@ -1,4 +1,4 @@
-"""A lab whose times are given, so that a test of a choice needs no clock and no device."""
+"""A measurer whose times are given, so that a test of a choice needs no clock and no device."""
 
 from functools import cache
 
@@ -9,8 +9,8 @@ from tensorkiln.database.records import trace_text
 from tensorkiln.database.store import Database
 from tensorkiln.strategy import ALGORITHMS
 from tensorkiln.tuning.devices import LocalDevice
-from tensorkiln.tuning.harness import Specimen
-from tensorkiln.tuning.lab import Lab, _lineup, _records_of
+from tensorkiln.tuning.harness import BuiltKernel
+from tensorkiln.tuning.measurer import Measurer, _lineup, _records_of
 
 
 @cache
@@ -20,23 +20,23 @@ def _scheduled(candidate):
     if trace is None and candidate.algorithm in ALGORITHMS:
         trace = trace_text(ALGORITHMS[candidate.algorithm].scheduled(problem, decisions).trace)
     request = KernelRequest(problem, candidate.algorithm, trace)
-    return Specimen(request, candidate.sizes, None, decisions)
+    return BuiltKernel(request, candidate.sizes, None, decisions)
 
 
-class ScriptedLab(Lab):
+class ScriptedMeasurer(Measurer):
     def __init__(self, seconds, database=None):
-        """`seconds` is given each specimen that is timed."""
+        """`seconds` is given each kernel that is timed."""
         super().__init__(LocalDevice(), database or Database(), 0)
         self.seconds, self.timed = seconds, []
 
     def build(self, candidates):
         return [_scheduled(each) for each in candidates]
 
-    def _time(self, heats, copies, timing):
-        lineup = _lineup(heats)
-        entries = [(heat.anchor, each) for heat in heats for each in heat.specimens]
+    def _time(self, groups, copies, timing):
+        lineup = _lineup(groups)
+        entries = [(group.anchor, each) for group in groups for each in group.built_kernels]
         self.timed += [each.request for _, each in entries]
         return _records_of(entries, lineup, np.array([list(map(self.seconds, lineup))], float))
 
-    def check(self, specimen):
+    def check(self, built_kernel):
         return None

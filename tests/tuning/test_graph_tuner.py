@@ -12,7 +12,7 @@ from tensorkiln.base.target_syntax import format_target
 from tensorkiln.database.store import Database
 from tensorkiln.runtime.model import package_of
 from tensorkiln.strategy.select import select
-from tensorkiln.tuning import layout_problem, subject
+from tensorkiln.tuning import layout_problem, tuned_model
 from tensorkiln.tuning.graph_tuner import GraphTuner
 from tensorkiln.tuning.layout_options import find_images, other_problems
 from tensorkiln.tuning.layout_problem import Option
@@ -22,7 +22,7 @@ from tests.support.models import assert_matches, onnx_runtime, run_anywhere
 from tests.support.tools import CORTEX_A72, needs_acl, needs_arm, needs_opencl
 from tests.tuning.models import PLANS, branching, choices_of, dense, fused_graph, read, write
 from tests.tuning.sabotage import plant
-from tests.tuning.scripted import ScriptedLab
+from tests.tuning.scripted import ScriptedMeasurer
 
 MODEL, FEEDS = branching()
 
@@ -37,22 +37,22 @@ def measured(seconds, target="llvm", database=None):
     selection = select(fused, target)
     defaults = set(selection.choices.values())
 
-    def scripted(specimen):
-        request = specimen.request
+    def scripted(built_kernel):
+        request = built_kernel.request
         return 1 if (request.problem, request.algorithm) in defaults else seconds(request)
 
-    lab = ScriptedLab(scripted, database)
+    measurer = ScriptedMeasurer(scripted, database)
     profile = Profile.of(selection, dict.fromkeys(selection.choices, 1.0))
-    tuner = GraphTuner(lab, fused, target, selection, {}, profile)
+    tuner = GraphTuner(measurer, fused, target, selection, {}, profile)
     tuner.measure(math.inf, lambda *_: None)
-    return tuner, lab
+    return tuner, measurer
 
 
 def store_plan(folder, seconds, target="llvm"):
-    tuner, lab = measured(seconds, target, Database.open(folder, create=True))
+    tuner, measurer = measured(seconds, target, Database.open(folder, create=True))
     plan, workloads = tuner.plan(tuner.best(math.inf))
-    lab.database.add([plan], workloads)
-    return plan, lab
+    measurer.database.add([plan], workloads)
+    return plan, measurer
 
 
 def blocks_pay(request):
@@ -124,16 +124,18 @@ def default_copies():
 
 
 def test_each_cost_is_measured_once_and_then_reused(tmp_path):
-    _, lab = measured(blocks_pay, database=Database.open(tmp_path, create=True))
-    assert len(set(lab.timed)) == len(lab.timed) and any(map(is_conversion, lab.timed))
+    _, measurer = measured(blocks_pay, database=Database.open(tmp_path, create=True))
+    assert len(set(measurer.timed)) == len(measurer.timed) and any(
+        map(is_conversion, measurer.timed)
+    )
     assert measured(blocks_pay, database=Database.open(tmp_path))[1].timed == []
 
 
 def test_a_candidate_with_a_wrong_answer_is_never_planned(monkeypatch):
-    def check(self, specimen):
-        return "wrong" if specimen.request.problem.output_layouts[0].is_blocked else None
+    def check(self, built_kernel):
+        return "wrong" if built_kernel.request.problem.output_layouts[0].is_blocked else None
 
-    monkeypatch.setattr(ScriptedLab, "check", check)
+    monkeypatch.setattr(ScriptedMeasurer, "check", check)
     tuner, _ = measured(blocks_pay)
     assert not any(x.problem.output_layouts[0].is_blocked for x in tuner.best(math.inf).values())
 
@@ -152,9 +154,9 @@ def test_a_candidate_with_a_wrong_answer_is_never_planned(monkeypatch):
 )
 def test_the_whole_target_reaches_every_step(text, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "offload" / "example")
-    plan, lab = store_plan(tmp_path, blocks_pay, text)
+    plan, measurer = store_plan(tmp_path, blocks_pay, text)
     target = tk.Target(text)
-    assert {request.problem.target for request in lab.timed} == {target}
+    assert {request.problem.target for request in measurer.timed} == {target}
     assert all(x["target"] == target.to_json() for x in read(tmp_path) + read(tmp_path, PLANS))
 
     compiled = tk.compile(MODEL, text, database=tmp_path)
@@ -163,7 +165,7 @@ def test_the_whole_target_reaches_every_step(text, tmp_path, monkeypatch):
     assert {call.chosen_by for call in calls} == {"plan"}
     assert sum(call.is_conversion for call in calls) == len(plan.conversions)
     assert any(":" in layout for kernel in plan.kernels for layout in kernel.output_layouts)
-    assert set(target.libs[:1]) <= {request.algorithm for request in lab.timed}
+    assert set(target.libs[:1]) <= {request.algorithm for request in measurer.timed}
     assert_matches(run_anywhere(compiled, FEEDS), onnx_runtime(MODEL, FEEDS))
 
 
@@ -252,14 +254,14 @@ def test_validate_checks_a_plans_layers_and_conversions(tmp_path, monkeypatch):
 
 
 def test_a_plan_that_measures_slower_is_not_kept(cli, monkeypatch):
-    race = subject.Subject.race
+    race = tuned_model.TunedModel.race
 
     def plans_lose(self, builds, seconds=0):
         is_planned = [x.package.manifest.calls[0].chosen_by == "plan" for x in builds]
         pairs = zip(race(self, builds), is_planned, strict=True)
-        return [subject.Standing(2 if slow else 1, each.laps) for each, slow in pairs]
+        return [tuned_model.Standing(2 if slow else 1, each.laps) for each, slow in pairs]
 
-    monkeypatch.setattr(subject.Subject, "race", plans_lose)
+    monkeypatch.setattr(tuned_model.TunedModel, "race", plans_lose)
     onnx.save(dense()[0], "model.onnx")
     outcome = cli("tune", "model.onnx", "--database", "db", "--graph-only")
     assert "measured at 2000.000 ms" in outcome.stdout

@@ -7,8 +7,8 @@ from tensorkiln.assemble.kernels import KernelRequest, build_kernel
 from tensorkiln.database.store import Database
 from tensorkiln.ir.layout import Layout
 from tensorkiln.tuning.devices import LocalDevice
-from tensorkiln.tuning.lab import Candidate, Lab
 from tensorkiln.tuning.layout_options import choices_for, find_images, image_layouts
+from tensorkiln.tuning.measurer import Candidate, Measurer
 from tests.support.models import make_model, node, random
 from tests.tuning.models import branching, choices_of
 
@@ -51,10 +51,10 @@ def test_a_layer_is_right_in_channels_last_and_in_two_blockings(name, target, re
     assert pairs == {(a, b) for a in layouts for b in layouts}
 
     with LocalDevice() as device:
-        lab = Lab(device, Database(), 0)
+        measurer = Measurer(device, Database(), 0)
         tried = choices if request.config.getoption("full") else choices[-3::2]
-        for specimen in lab.build(Candidate(*choice, ()) for choice in tried):
-            assert lab.check(specimen) is None, specimen.request
+        for built_kernel in measurer.build(Candidate(*choice, ()) for choice in tried):
+            assert measurer.check(built_kernel) is None, built_kernel.request
 
 
 @pytest.mark.parametrize("name", ["pointwise", "3x3", "depthwise", "pool"])

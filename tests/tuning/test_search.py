@@ -7,7 +7,7 @@ import pytest
 from tensorkiln.database.store import Database
 from tensorkiln.strategy import ALGORITHMS
 from tensorkiln.tuning.devices import LocalDevice
-from tensorkiln.tuning.lab import Candidate, Lab
+from tensorkiln.tuning.measurer import Candidate, Measurer
 from tensorkiln.tuning.search import EvolutionarySearch, RandomSearch
 from tensorkiln.tuning.space import Space
 from tests.support import models
@@ -55,13 +55,17 @@ MODELS = {
 def test_schedules_drawn_from_a_space_build_and_are_right(name, target, request):
     generator, count = random.Random(0), 16 if request.config.getoption("full") else 2
     with LocalDevice() as device:
-        lab = Lab(device, Database(), 0, timeout=60)
+        measurer = Measurer(device, Database(), 0, timeout=60)
         for problem, _ in choices_of(MODELS[name], target)[1].values():
             space = Space(problem, ())
             points = [space.draw(generator) for _ in range(count)]
-            specimens = lab.build(Candidate(problem, x.algorithm, (), x.decisions) for x in points)
-            assert not [record.error for record in lab.database.records]
-            assert [lab.check(specimen) for specimen in specimens] == [None] * count
+            built_kernels = measurer.build(
+                Candidate(problem, x.algorithm, (), x.decisions) for x in points
+            )
+            assert not [record.error for record in measurer.database.records]
+            assert [measurer.check(built_kernel) for built_kernel in built_kernels] == [
+                None
+            ] * count
 
 
 @pytest.fixture

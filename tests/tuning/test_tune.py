@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -14,14 +15,14 @@ from tensorkiln.database.store import Database
 from tensorkiln.runtime.model import package_of
 from tensorkiln.tuning.devices import LocalDevice
 from tensorkiln.tuning.kernel_tuner import KernelTuner
-from tensorkiln.tuning.lab import Lab
+from tensorkiln.tuning.measurer import Measurer
 from tensorkiln.tuning.search import RandomSearch
 from tensorkiln.tuning.tasks import extract_tasks
 from tests.support.models import assert_matches, make_model, node, onnx_runtime, random
 from tests.support.tools import CORTEX_A72, needs_emulator
 from tests.tuning.models import PLANS, dense, native_build, read
 from tests.tuning.sabotage import plant
-from tests.tuning.scripted import ScriptedLab
+from tests.tuning.scripted import ScriptedMeasurer
 
 
 @pytest.fixture
@@ -56,7 +57,8 @@ def test_a_stopped_run_loses_nothing_and_the_next_goes_on(model_file, tmp_path, 
         assert "Traceback" not in process.stderr.read()
     assert process.returncode == status
     before = tried(folder)
-    assert f"kernels: {len(before)} trials" in progress or len(before) > 10
+    reported = int(re.search(r"kernels: (\d+) trials", progress)[1])
+    assert 0 < reported <= sum(x["status"] in ("measured", "failed") for x in read(folder))
 
     tk.tune(model_file, folder, trials=2, search="random")
     after = tried(folder)
@@ -76,7 +78,7 @@ def test_candidates_that_crash_hang_or_are_wrong_fail_and_never_win(monkeypatch)
         return seen[request] if request in seen else seen.setdefault(request, next(faults, None))
 
     with LocalDevice() as device:
-        tuner = KernelTuner(Lab(device, database, 0, timeout=3), [task], RandomSearch(0))
+        tuner = KernelTuner(Measurer(device, database, 0, timeout=3), [task], RandomSearch(0))
         # Builds finish in any order, so the anchor, which has to be sound, is built beforehand.
         assert tuner.prepare(tuner.states[0])
         seen[tuner.states[0].anchor.request] = None
@@ -111,24 +113,24 @@ def test_equal_layers_are_one_task_and_the_costliest_task_goes_first():
     tasks = tasks_of(layers(32, 32, 32, 32, 48))
     assert [len(task.nodes) for task in tasks] == [3, 1]
     tasks[0].seconds, tasks[1].seconds = 1, 50
-    tuner = KernelTuner(ScriptedLab(lambda specimen: 1), tasks, RandomSearch(0))
+    tuner = KernelTuner(ScriptedMeasurer(lambda built_kernel: 1), tasks, RandomSearch(0))
     assert [tuner.run_round(1)[0].task for _ in range(3)] == [tasks[1]] * 3
 
 
 def test_a_lucky_first_timing_does_not_replace_the_incumbent():
     (task,), seen = tasks_of(dense()[0]), Counter()
 
-    def seconds(specimen):
-        if tuner.states[0].anchor in (None, specimen):
+    def seconds(built_kernel):
+        if tuner.states[0].anchor in (None, built_kernel):
             return 1
-        seen[specimen] += 1
-        return 0.5 if seen[specimen] == 1 else 1.1
+        seen[built_kernel] += 1
+        return 0.5 if seen[built_kernel] == 1 else 1.1
 
-    lab = ScriptedLab(seconds)
-    tuner = KernelTuner(lab, [task], RandomSearch(0))
+    measurer = ScriptedMeasurer(seconds)
+    tuner = KernelTuner(measurer, [task], RandomSearch(0))
     tuner.run_round(3)
-    assert [record.status for record in lab.database.records].count("lost") == 2
-    assert best_record(lab.database, task.choice.problem)[1] == tuner.states[0].anchor.request
+    assert [record.status for record in measurer.database.records].count("lost") == 2
+    assert best_record(measurer.database, task.choice.problem)[1] == tuner.states[0].anchor.request
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import tensorkiln as tk
 from tensorkiln.database.store import Database
 from tensorkiln.tuning.checking import Tolerance
 from tensorkiln.tuning.devices import LocalDevice
-from tensorkiln.tuning.lab import Candidate, Lab
+from tensorkiln.tuning.measurer import Candidate, Measurer
 from tensorkiln.tuning.operands import seeded_operands
 from tests.support.models import Fed, ints, make_model, node, random, single_node
 from tests.support.tools import CORTEX_A72, needs_emulator
@@ -153,11 +153,13 @@ DOMAINS = {
 @pytest.mark.parametrize("name", DOMAINS)
 def test_seeded_operands_keep_to_their_domains(name):
     with LocalDevice() as device:
-        lab = Lab(device, Database(), 0)
+        measurer = Measurer(device, Database(), 0)
         for choice in choices_of(DOMAINS[name], "llvm")[1].values():
-            (specimen,) = lab.build([Candidate(*choice, ())])
-            assert lab.check(specimen) is None
-            (results,) = (x for key, x in lab._expected.items() if key[0] == choice[0].workload)
+            (built_kernel,) = measurer.build([Candidate(*choice, ())])
+            assert measurer.check(built_kernel) is None
+            (results,) = (
+                x for key, x in measurer._expected.items() if key[0] == choice[0].workload
+            )
             assert all(np.isfinite(x).all() for x in results)
 
 

@@ -13,7 +13,7 @@ from tensorkiln.runtime.executable import Executable
 from tensorkiln.runtime.model import package_of
 from tensorkiln.strategy import ALGORITHMS
 from tensorkiln.strategy.select import select
-from tensorkiln.tuning.harness import Specimen, checking_trial
+from tensorkiln.tuning.harness import BuiltKernel, checking_trial
 from tensorkiln.tuning.operands import seeded_operands
 from tests.support.models import make_model, node, random
 
@@ -62,22 +62,22 @@ def problem_of(graph, target):
     return problem
 
 
-def specimen_of(problem, decisions):
+def built_kernel_of(problem, decisions):
     request = KernelRequest(problem, GEMM.name)
-    return Specimen(request, (), build_schedule(request, GEMM.scheduled(problem, decisions)))
+    return BuiltKernel(request, (), build_schedule(request, GEMM.scheduled(problem, decisions)))
 
 
-def check_kernel(specimen):
+def check_kernel(built_kernel):
     """Against the NumPy evaluator. Returns the simulator's account of the run."""
-    workload = specimen.request.problem.workload
+    workload = built_kernel.request.problem.workload
     operands, expression = seeded_operands(workload, ()), workload.reference
     (expected,) = evaluate(expression.outputs, dict(zip(expression.inputs, operands, strict=True)))
     assert np.mean((expected > -100) & (expected < 127)) > 0.3, "saturation would hide faults"
-    trial, clock = checking_trial(specimen, operands, 0), np.zeros(2, np.int64)
+    trial, clock = checking_trial(built_kernel, operands, 0), np.zeros(2, np.int64)
     executable = Executable(trial.packages[0], 1)
-    (found,) = specimen.unpack(executable.run(trial.feeds, clock.ctypes.data))
+    (found,) = built_kernel.unpack(executable.run(trial.feeds, clock.ctypes.data))
     np.testing.assert_array_equal(found, expected)
-    return executable.device.functions[specimen.request.symbol].activity
+    return executable.device.functions[built_kernel.request.symbol].activity
 
 
 def network(batch=1):

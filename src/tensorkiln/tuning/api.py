@@ -18,7 +18,7 @@ from tensorkiln.tuning.cluster import open_device
 from tensorkiln.tuning.cluster_address import Cluster
 from tensorkiln.tuning.devices import LocalDevice
 from tensorkiln.tuning.plot import PLOT_NAME, require_plotting, write_plot
-from tensorkiln.tuning.subject import Shapes, Subject
+from tensorkiln.tuning.tuned_model import Shapes, TunedModel
 from tensorkiln.tuning.tuner import Observer, Report, Settings, Tuner
 from tensorkiln.tuning.validation import Checks, Validator
 
@@ -41,9 +41,11 @@ def tune_model(
     with open_device(cluster) as device:
         device.require(target)
         observer("Compiling the model", [])
-        subject = Subject(source, target, device, input_shapes, sample_shapes, inputs, directions)
+        tuned_model = TunedModel(
+            source, target, device, input_shapes, sample_shapes, inputs, directions
+        )
         database = Database.open(folder, create=True)
-        report = Tuner(subject, device, database, settings, search, started, observer).run()
+        report = Tuner(tuned_model, device, database, settings, search, started, observer).run()
     write_plot(report, folder / PLOT_NAME)
     return report | {"plot": str(folder / PLOT_NAME)}
 

@@ -27,10 +27,10 @@ from tensorkiln.ir.layout import Layout
 from tensorkiln.strategy import ALGORITHMS
 from tensorkiln.strategy.select import Choice, Selection, conversion, is_alias
 from tensorkiln.tuning import layout_problem
-from tensorkiln.tuning.harness import Specimen
-from tensorkiln.tuning.lab import Candidate, Heat, Lab, failure_of
+from tensorkiln.tuning.harness import BuiltKernel
 from tensorkiln.tuning.layout_options import choices_for, default_choices, find_images
 from tensorkiln.tuning.layout_problem import Conversion, Option
+from tensorkiln.tuning.measurer import Candidate, Measurer, TimingGroup, failure_of
 from tensorkiln.tuning.tasks import Profile, values_of
 
 SOLVING_SECONDS = 3.0
@@ -57,7 +57,7 @@ class _Group:
 class GraphTuner:
     def __init__(
         self,
-        lab: Lab,
+        measurer: Measurer,
         fused: Graph,
         target: Target,
         selection: Selection,
@@ -65,7 +65,7 @@ class GraphTuner:
         profile: Profile,
     ) -> None:
         """`selection` and `profile` are the default build's."""
-        self._lab, self._fused, self._target, self._symbols = lab, fused, target, symbols
+        self._measurer, self._fused, self._target, self._symbols = measurer, fused, target, symbols
         self._conversions: dict[tuple[object, Layout], Candidate | None] = {}
         self._observed: dict[tuple[Node, Candidate], float] = {}
         """What a layer took inside the model, which outranks what its record says."""
@@ -105,14 +105,14 @@ class GraphTuner:
         return list(dict.fromkeys(offered))
 
     def _best(self, fallback: Candidate) -> Candidate:
-        won = best_record(self._lab.database, fallback.problem)
+        won = best_record(self._measurer.database, fallback.problem)
         return Candidate.stored(*won, fallback.sizes) if won else fallback
 
     def _record(self, candidate: Candidate, anchor: Candidate) -> Record | None:
         """Its latest, and if possible one that was timed against this anchor."""
         problem, key = candidate.problem, anchor.key
         wanted = place_of(problem), candidate.algorithm, dict(candidate.decisions), candidate.sizes
-        records = self._lab.database.records_of(problem.workload, problem.target)
+        records = self._measurer.database.records_of(problem.workload, problem.target)
         found = [r for r in records if (r.place, r.algorithm, r.decisions, r.sizes) == wanted]
         return max(found, key=lambda r: (r.anchor in (key, None), r.timestamp), default=None)
 
@@ -169,21 +169,23 @@ class GraphTuner:
         deadline: float,
         progress: Callable[[str, int, int], None],
     ) -> None:
-        size = _BATCH * len(self._lab.device.hardware)
+        size = _BATCH * len(self._measurer.device.hardware)
         for start in range(0, len(pairs), size):
             if time.monotonic() >= deadline:
                 break
             progress(f"Measuring {what}", start, len(pairs))
-            self._lab.trials += len(self._lab.screen(self._heats(pairs[start : start + size])))
+            self._measurer.trials += len(
+                self._measurer.screen(self._timing_groups(pairs[start : start + size]))
+            )
 
-    def _heats(self, pairs: Sequence[tuple[Candidate, Candidate]]) -> list[Heat]:
+    def _timing_groups(self, pairs: Sequence[tuple[Candidate, Candidate]]) -> list[TimingGroup]:
         flat = [each for pair in pairs for each in pair]
-        built = dict(zip(flat, self._lab.build(flat), strict=True))
-        heats: dict[Specimen, list[Specimen]] = {}
+        built = dict(zip(flat, self._measurer.build(flat), strict=True))
+        timing_groups: dict[BuiltKernel, list[BuiltKernel]] = {}
         for anchor, candidate in pairs:
             if (first := built[anchor]) and (second := built[candidate]):
-                heats.setdefault(first, []).append(second)
-        return [Heat(*heat) for heat in heats.items()]
+                timing_groups.setdefault(first, []).append(second)
+        return [TimingGroup(*timing_group) for timing_group in timing_groups.items()]
 
     def _options(
         self, only: Callable[[Node, Candidate], bool] | None
@@ -226,11 +228,13 @@ class GraphTuner:
         return self._solve(self._options(lambda node, each: each in self._groups[node].confirmed))
 
     def _confirm(self, doubtful: Sequence[tuple[_Group, Candidate]]) -> None:
-        records = self._lab.contest(self._heats([(g.anchor, each) for g, each in doubtful]))
-        for specimen, record in records.items():
-            if record.run_secs and (fault := self._lab.check(specimen)):
-                records[specimen] = failure_of(specimen, fault)
-        self._lab.save(records)
+        records = self._measurer.contest(
+            self._timing_groups([(g.anchor, each) for g, each in doubtful])
+        )
+        for built_kernel, record in records.items():
+            if record.run_secs and (fault := self._measurer.check(built_kernel)):
+                records[built_kernel] = failure_of(built_kernel, fault)
+        self._measurer.save(records)
         for group, each in doubtful:
             group.confirmed.add(each)
 
@@ -306,8 +310,8 @@ class GraphTuner:
             return KernelRequest(*choice)
         if candidate.trace is not None:
             return KernelRequest(*choice, candidate.trace)
-        (specimen,) = self._lab.build([candidate])
-        return specimen.request if specimen else KernelRequest(*choice)
+        (built_kernel,) = self._measurer.build([candidate])
+        return built_kernel.request if built_kernel else KernelRequest(*choice)
 
     def _runner_up(self, node: Node, chosen: Candidate) -> str | None:
         costs = {x: self._cost(node, x) for x in self._groups[node].candidates if x != chosen}

@@ -34,7 +34,7 @@ _operands = lru_cache(maxsize=32)(seeded_operands)
 
 
 @dataclass(frozen=True)
-class Specimen:
+class BuiltKernel:
     """A kernel that is built, and the sizes to run it at."""
 
     request: KernelRequest
@@ -66,11 +66,11 @@ class Specimen:
 
 
 def checking_trial(
-    specimen: Specimen, operands: Sequence[Array], limit: float, timing: Timing | None = None
+    built_kernel: BuiltKernel, operands: Sequence[Array], limit: float, timing: Timing | None = None
 ) -> Trial:
     """Runs the kernel once on these operands, into poisoned memory, and then times it."""
-    bench = _Bench(specimen.request.problem.target)
-    results = bench.launch(specimen, bench.operands(specimen, operands))
+    bench = _Bench(built_kernel.request.problem.target)
+    results = bench.launch(built_kernel, bench.operands(built_kernel, operands))
     assembly = bench.assemble([bench.alias(value, _flat(value.type)) for value in results])
     weights = assembly.program.weights.pack(lambda done, total: None)
     package = Package(assembly.manifest, assembly.objects, weights)
@@ -85,24 +85,27 @@ def empty_trial(target: Target) -> Trial:
 
 
 def timing_trial(
-    specimens: Sequence[Specimen], model_bytes: int, timing: Timing, limit: float
+    built_kernels: Sequence[BuiltKernel], model_bytes: int, timing: Timing, limit: float
 ) -> tuple[Trial, list[int]]:
     """A model whose layers are these kernels, and the position of each among its calls.
 
     Each finds the caches as it would in a model of `model_bytes`. Its operands have just been
     written, and that much else has been read since it last saw its own weights and code.
     """
-    targets = (specimen.request.problem.target for specimen in specimens)
+    targets = (built_kernel.request.problem.target for built_kernel in built_kernels)
     bench, nodes = _Bench(max(targets, key=lambda target: target.has_device)), []
-    bench.sweep(model_bytes - sum(specimen.weight_bytes for specimen in specimens))
-    for specimen in (specimens[0], *specimens):  # The first only brings the arena into the caches.
-        arrays = _operands(specimen.request.problem.workload, specimen.sizes)
-        operands = bench.operands(specimen, arrays, rewrite=True)
-        bench.scrub(specimen)
-        nodes.append(bench.launch(specimen, operands)[0].node)
+    bench.sweep(model_bytes - sum(built_kernel.weight_bytes for built_kernel in built_kernels))
+    for built_kernel in (
+        built_kernels[0],
+        *built_kernels,
+    ):  # The first only brings the arena into the caches.
+        arrays = _operands(built_kernel.request.problem.workload, built_kernel.sizes)
+        operands = bench.operands(built_kernel, arrays, rewrite=True)
+        bench.scrub(built_kernel)
+        nodes.append(bench.launch(built_kernel, operands)[0].node)
     assembly = bench.assemble([])
     weights, calls = assembly.program.weights, assembly.program.launched
-    checks_data = any(specimen.kernel.checks for specimen in specimens)
+    checks_data = any(built_kernel.kernel.checks for built_kernel in built_kernels)
     noise = Noise(weights.size, tuple(weights.integers()) if checks_data else ())
     package = Package(assembly.manifest, assembly.objects, np.zeros(0, np.uint8))
     trial = Trial((package,), bench.feeds, bench.target.cores, limit, timing, noise=noise)
@@ -120,14 +123,14 @@ class _Bench:
         self._kernels: dict[KernelRequest, Kernel] = {}
 
     def operands(
-        self, specimen: Specimen, arrays: Sequence[Array], rewrite: bool = False
+        self, built_kernel: BuiltKernel, arrays: Sequence[Array], rewrite: bool = False
     ) -> list[Value]:
-        problem, values = specimen.request.problem, []
+        problem, values = built_kernel.request.problem, []
         expression = problem.workload.reference
         for tensor, layout, array in zip(
             expression.inputs, problem.input_layouts, arrays, strict=True
         ):
-            type = specimen.type_of(tensor, layout)
+            type = built_kernel.type_of(tensor, layout)
             if tensor in expression.constants:
                 values.append(Value(type, data=array))
                 continue
@@ -145,13 +148,13 @@ class _Bench:
             self._inputs[key] = Value(_flat(type), name=name), array
         return self._inputs[key][0]
 
-    def scrub(self, specimen: Specimen) -> None:
+    def scrub(self, built_kernel: BuiltKernel) -> None:
         """Writes the memory that its result gets next.
 
         Otherwise a kernel gains from following one that shares the result out among threads as it
         does, because each core then still holds its part.
         """
-        type, target = specimen.output_types[0], specimen.request.problem.target
+        type, target = built_kernel.output_types[0], built_kernel.request.problem.target
         self.launch(replace(_fill(type.dtype, target), sizes=_fixed(_flat(type))), [])
 
     def sweep(self, size: int) -> None:
@@ -162,12 +165,12 @@ class _Bench:
             filler = Value(TensorType(FLOAT32, unread.shape), data=unread)
             self.launch(replace(_sweep(self.target), sizes=(rows,)), [filler])
 
-    def launch(self, specimen: Specimen, operands: Sequence[Value]) -> tuple[Value, ...]:
-        request = specimen.request
-        attributes = {"algorithm": request.algorithm, "sizes": specimen.sizes}
+    def launch(self, built_kernel: BuiltKernel, operands: Sequence[Value]) -> tuple[Value, ...]:
+        request = built_kernel.request
+        attributes = {"algorithm": request.algorithm, "sizes": built_kernel.sizes}
         node = Node(KERNEL, tuple(operands), attributes, subgraphs=(request.problem.workload.body,))
-        self._requests[node], self._kernels[request] = request, specimen.kernel
-        return self._add(node, specimen.output_types)
+        self._requests[node], self._kernels[request] = request, built_kernel.kernel
+        return self._add(node, built_kernel.output_types)
 
     def alias(self, value: Value, type: TensorType) -> Value:
         return self._add(Node(ALIAS, (value,)), [type])[0]
@@ -193,28 +196,28 @@ def _flat(type: TensorType) -> TensorType:
 
 
 @cache
-def _copy(dtype: DType, target: Target) -> Specimen:
+def _copy(dtype: DType, target: Target) -> BuiltKernel:
     b = Builder()
     return _fixture(b, b.apply("copy", b.input(None, TensorType(dtype, (symbol("n"),)))), target)
 
 
 @cache
-def _fill(dtype: DType, target: Target) -> Specimen:
+def _fill(dtype: DType, target: Target) -> BuiltKernel:
     b = Builder()
     return _fixture(b, b.apply("full", shape=(symbol("n"),), dtype=dtype, value=1), target)
 
 
 @cache
-def _sweep(target: Target) -> Specimen:
+def _sweep(target: Target) -> BuiltKernel:
     b = Builder()
     rows = b.input(None, TensorType(FLOAT32, (symbol("n"), _ROW)))
     return _fixture(b, b.apply("reduce", rows, axes=(1,), op="add"), target)
 
 
-def _fixture(b: Builder, result: Value, target: Target) -> Specimen:
+def _fixture(b: Builder, result: Value, target: Target) -> BuiltKernel:
     body = b.finish([result])
     workload, _ = Workload.of(Node(KERNEL, body.inputs, subgraphs=(body,)))
     plain = (Layout.plain(result.rank),)
     problem = Problem(workload, for_any_kernel(target), plain * len(body.inputs), plain)
     request = KernelRequest(*candidates(problem, False)[0].choice)
-    return Specimen(request, (), build_kernels([request])[request])
+    return BuiltKernel(request, (), build_kernels([request])[request])

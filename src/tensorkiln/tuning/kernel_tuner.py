@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from tensorkiln.database.advice import best_record
 from tensorkiln.database.records import Record, place_of
-from tensorkiln.tuning.harness import Specimen
-from tensorkiln.tuning.lab import Candidate, Heat, Lab, failure_of
+from tensorkiln.tuning.harness import BuiltKernel
+from tensorkiln.tuning.measurer import Candidate, Measurer, TimingGroup, failure_of
 from tensorkiln.tuning.search import Search
 from tensorkiln.tuning.space import Point, Space, Start, defaults
 from tensorkiln.tuning.tasks import Task
@@ -27,8 +27,8 @@ class TaskState:
     task: Task
     space: Space
     history: dict[Point, float] = field(default_factory=dict)
-    anchor: Specimen | None = None
-    incumbent: Specimen | None = None
+    anchor: BuiltKernel | None = None
+    incumbent: BuiltKernel | None = None
     ratio: float = 1
     """The incumbent's time over the anchor's."""
     idle_trials: int = 0
@@ -60,53 +60,57 @@ class TaskState:
 
 class KernelTuner:
     def __init__(
-        self, lab: Lab, tasks: Sequence[Task], search: Search, start: Start = defaults
+        self, measurer: Measurer, tasks: Sequence[Task], search: Search, start: Start = defaults
     ) -> None:
-        self._lab, self._search = lab, search
+        self._measurer, self._search = measurer, search
         self.states = [TaskState(x, Space(x.choice.problem, x.sizes, start)) for x in tasks]
         for state in self.states:
             self._resume(state)
 
     def _resume(self, state: TaskState) -> None:
         problem, sizes = state.task.choice.problem, state.task.sizes
-        for record in self._lab.database.records_of(problem.workload, problem.target):
+        for record in self._measurer.database.records_of(problem.workload, problem.target):
             point = Point.of(record.algorithm, record.decisions)
             if (record.place, record.sizes) == (place_of(problem), sizes) and point in state.space:
                 state.history[point] = record.ratio
                 state.idle_trials = 0 if record.status == "won" else state.idle_trials + 1
-        if won := best_record(self._lab.database, problem):
+        if won := best_record(self._measurer.database, problem):
             state.ratio = min(won[0].ratio, 1)
 
     def run_round(self, most_trials: int | None = None) -> list[TaskState]:
         """Gives one task to each machine. Returns those tasks, or none if all are exhausted."""
         self._search.learn((state.space, state.history) for state in self.states)
         proposals: dict[TaskState, list[Point]] = {}
-        left = ROUND_TRIALS * len(self._lab.device.hardware) if most_trials is None else most_trials
+        left = (
+            ROUND_TRIALS * len(self._measurer.device.hardware)
+            if most_trials is None
+            else most_trials
+        )
         for state in sorted(self.states, key=lambda state: -state.promise):
-            if left <= 0 or len(proposals) == len(self._lab.device.hardware):
+            if left <= 0 or len(proposals) == len(self._measurer.device.hardware):
                 break
             if state.is_exhausted:
                 continue
             state.history.setdefault(state.first, 1)
             points = self._search.propose(state.space, state.history, min(left, ROUND_TRIALS))
             # Built in one batch with the anchor, which would leave the other cores idle.
-            self._lab.build(map(state.candidate, [state.first, *points]))
+            self._measurer.build(map(state.candidate, [state.first, *points]))
             if points and self.prepare(state):
                 proposals[state], left = points, left - len(points)
             else:
                 state.is_exhausted = True
 
-        built, heats = {}, []
+        built, groups = {}, []
         for state, points in proposals.items():
             assert state.anchor and state.incumbent
-            specimens = self._lab.build(map(state.candidate, points))
+            built_kernels = self._measurer.build(map(state.candidate, points))
             state.history |= dict.fromkeys(points, float("inf"))
             state.idle_trials += len(points)
-            built[state] = {p: each for p, each in zip(points, specimens, strict=True) if each}
-            heats.append(Heat(state.anchor, list(built[state].values())))
-        records = self._lab.screen(heats)
+            built[state] = {p: each for p, each in zip(points, built_kernels, strict=True) if each}
+            groups.append(TimingGroup(state.anchor, list(built[state].values())))
+        records = self._measurer.screen(groups)
         for state, tried in built.items():
-            self._lab.trials += len(set(tried.values()))
+            self._measurer.trials += len(set(tried.values()))
             state.history |= {point: records[each].ratio for point, each in tried.items()}
             leaders = sorted(tried.values(), key=lambda each: records[each].ratio)[:2]
             self._challenge(
@@ -119,39 +123,41 @@ class KernelTuner:
         if state.anchor:
             return True
         problem, first = state.task.choice.problem, state.first
-        won = best_record(self._lab.database, problem)
+        won = best_record(self._measurer.database, problem)
         stored = [Candidate.stored(*won, state.task.sizes)] if won else []
-        anchor, *others = self._lab.build([state.candidate(first), *stored])
+        anchor, *others = self._measurer.build([state.candidate(first), *stored])
         incumbent = others[0] if others else None
         if anchor and not incumbent:
-            (record,) = self._lab.contest([Heat(anchor, [anchor])]).values()
-            self._lab.save({anchor: _with_verdict(record, True)})
+            (record,) = self._measurer.contest([TimingGroup(anchor, [anchor])]).values()
+            self._measurer.save({anchor: _with_verdict(record, True)})
             anchor, state.ratio = (anchor if record.run_secs else None), 1
         state.anchor, state.incumbent, state.is_exhausted = anchor, incumbent or anchor, not anchor
         state.history[first] = 1
         return anchor is not None
 
-    def _challenge(self, state: TaskState, challengers: Sequence[Specimen]) -> None:
+    def _challenge(self, state: TaskState, challengers: Sequence[BuiltKernel]) -> None:
         anchor, incumbent = state.anchor, state.incumbent
         assert anchor and incumbent
         challengers = [each for each in challengers if each not in (anchor, incumbent)]
         if not challengers:
             return
         entrants = list(dict.fromkeys([anchor, incumbent, *challengers]))
-        records = self._lab.contest([Heat(anchor, entrants)])
+        records = self._measurer.contest([TimingGroup(anchor, entrants)])
         winner = incumbent if records[incumbent].ratio <= 1 else anchor
         bar = records[winner].ratio * state.margin
         for each in sorted(challengers, key=lambda each: records[each].ratio):
             if records[each].ratio >= bar:
                 break
-            if not (fault := self._lab.check(each)):
+            if not (fault := self._measurer.check(each)):
                 winner = each
                 break
             records[each] = failure_of(each, fault)
         for each in entrants:
             point = Point.of(each.request.algorithm, each.decisions)
             state.history |= {point: records[each].ratio} if point in state.history else {}
-        self._lab.save({each: _with_verdict(records[each], each == winner) for each in entrants})
+        self._measurer.save(
+            {each: _with_verdict(records[each], each == winner) for each in entrants}
+        )
         if winner != incumbent:
             state.last_gain = 1 - min(records[winner].ratio / records[incumbent].ratio, 1)
             state.idle_trials = 0
@@ -161,8 +167,8 @@ class KernelTuner:
         """Goes back to the anchor, because the incumbent was slower inside the model."""
         if self.prepare(state) and state.anchor and state.incumbent:
             entrants = list(dict.fromkeys([state.anchor, state.incumbent]))
-            records = self._lab.contest([Heat(state.anchor, entrants)])
-            self._lab.save({x: _with_verdict(records[x], x == state.anchor) for x in entrants})
+            records = self._measurer.contest([TimingGroup(state.anchor, entrants)])
+            self._measurer.save({x: _with_verdict(records[x], x == state.anchor) for x in entrants})
             state.incumbent, state.ratio = state.anchor, 1
 
 

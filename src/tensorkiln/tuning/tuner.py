@@ -17,10 +17,10 @@ from tensorkiln.pipeline import Compiled
 from tensorkiln.tuning.devices import Device
 from tensorkiln.tuning.graph_tuner import Choices, GraphTuner
 from tensorkiln.tuning.kernel_tuner import ROUND_TRIALS, KernelTuner
-from tensorkiln.tuning.lab import Lab
+from tensorkiln.tuning.measurer import Measurer
 from tensorkiln.tuning.search import SEARCHES, Search
-from tensorkiln.tuning.subject import Subject
 from tensorkiln.tuning.tasks import Profile
+from tensorkiln.tuning.tuned_model import TunedModel
 
 DEFAULT_SECONDS = 300
 _GRAPH_SHARE = 0.35
@@ -69,7 +69,7 @@ class Settings:
 class Tuner:
     def __init__(
         self,
-        subject: Subject,
+        tuned_model: TunedModel,
         device: Device,
         database: Database,
         settings: Settings,
@@ -78,19 +78,21 @@ class Tuner:
         observer: Observer = lambda stage, tasks: None,
     ) -> None:
         """`started` is when the time budget began, by `time.monotonic`."""
-        self._subject, self._database, self._settings = subject, database, settings
+        self._tuned_model, self._database, self._settings = tuned_model, database, settings
         self._started, self._observer = started, observer
         budget = settings.time_budget or (math.inf if settings.trials else DEFAULT_SECONDS)
         self._budget, self._end = budget, started + budget
         self._race_seconds = min(_RACE_SHARE * budget, 6) if budget < math.inf else 0
 
-        self.lab = Lab(device, database, subject.model_bytes)
-        standing, _ = subject.race([subject.native, subject.untuned], self._race_seconds / 3)
-        self._profile = standing.by_node(subject.native)
+        self.measurer = Measurer(device, database, tuned_model.model_bytes)
+        standing, _ = tuned_model.race(
+            [tuned_model.native, tuned_model.untuned], self._race_seconds / 3
+        )
+        self._profile = standing.by_node(tuned_model.native)
         self._calls = {node: position for position, node in enumerate(self._profile)}
-        for task in subject.tasks:
+        for task in tuned_model.tasks:
             task.seconds = sum(self._profile[node] for node in task.nodes)
-        self._kernels = KernelTuner(self.lab, subject.tasks, search)
+        self._kernels = KernelTuner(self.measurer, tuned_model.tasks, search)
         self._curve: list[tuple[float, float]] = []
 
     def run(self) -> Report:
@@ -98,7 +100,7 @@ class Tuner:
         start = time.monotonic()
         if not self._settings.graph_only:
             self._tune_kernels()
-        searching, trials = time.monotonic() - start, self.lab.trials
+        searching, trials = time.monotonic() - start, self.measurer.trials
         if not self._settings.graph_only:
             self._confirm_in_model()
         if self._budget == math.inf:
@@ -116,19 +118,21 @@ class Tuner:
     @property
     def _build_seconds(self) -> float:
         """For a build in which many kernels are new."""
-        return max(self._subject.build_seconds, 0.1 * len(self._subject.tasks))
+        return max(self._tuned_model.build_seconds, 0.1 * len(self._tuned_model.tasks))
 
     @property
     def _closing_seconds(self) -> float:
-        racing = max(self._race_seconds, self._subject.race_seconds(3))
+        racing = max(self._race_seconds, self._tuned_model.race_seconds(3))
         return 2 * (self._build_seconds + racing) + _PLOT_SECONDS
 
     def _tune_kernels(self) -> None:
         start, most = time.monotonic(), self._settings.trials
         unmeasured = len(self.graph_tuner().unmeasured())
-        confirming = self._build_seconds + max(self._race_seconds, self._subject.race_seconds(2))
+        confirming = self._build_seconds + max(
+            self._race_seconds, self._tuned_model.race_seconds(2)
+        )
         while True:
-            trials, now = self.lab.trials, time.monotonic()
+            trials, now = self.measurer.trials, time.monotonic()
             pace = (now - start) / trials if trials >= ROUND_TRIALS else _TRIAL_SECONDS
             planning = min(1.5 * unmeasured * pace, _GRAPH_SHARE * self._budget)
             left = self._end - now - planning - confirming - self._closing_seconds
@@ -137,7 +141,7 @@ class Tuner:
             )
             if count < 1 or not self._kernels.run_round(int(min(count, 1 << 20))):
                 return
-            self._note(f"Tuning kernels: {self.lab.trials} trials")
+            self._note(f"Tuning kernels: {self.measurer.trials} trials")
 
     def _confirm_in_model(self) -> None:
         """Takes back each record that is slower inside the model than the default is."""
@@ -145,38 +149,47 @@ class Tuner:
         if not tuned:
             return
         self._note("Timing the tuned kernels in the model")
-        subject = self._subject
-        builds = [subject.native, subject.build_native(self._database)]
-        before, after = subject.race(builds, self._race_seconds)
+        tuned_model = self._tuned_model
+        builds = [tuned_model.native, tuned_model.build_native(self._database)]
+        before, after = tuned_model.race(builds, self._race_seconds)
         for state in tuned:
             calls = [self._calls[node] for node in state.task.nodes]
             if np.median(after.laps[:, calls].sum(axis=1) / before.laps[:, calls].sum(axis=1)) > 1:
                 self._kernels.revert(state)
 
     def graph_tuner(self) -> GraphTuner:
-        subject = self._subject
-        selection = subject.native.selection
+        tuned_model = self._tuned_model
+        selection = tuned_model.native.selection
         profile = Profile.of(selection, self._profile)
         return GraphTuner(
-            self.lab, subject.fused, subject.target, selection, subject.symbols, profile
+            self.measurer,
+            tuned_model.fused,
+            tuned_model.target,
+            selection,
+            tuned_model.symbols,
+            profile,
         )
 
     def best_choices(self, graph: GraphTuner, deadline: float) -> Choices:
-        choices, subject, database = graph.best(deadline), self._subject, self._database
+        choices, tuned_model, database = graph.best(deadline), self._tuned_model, self._database
         if choices == graph.incumbents():
             return choices
         self._note("Timing the plan's layers in the model")
         builds = [
-            subject.build_native(database),
-            subject.build_plan(graph.plan(choices)[0], database),
+            tuned_model.build_native(database),
+            tuned_model.build_plan(graph.plan(choices)[0], database),
         ]
-        standings = subject.race(builds, self._race_seconds)
+        standings = tuned_model.race(builds, self._race_seconds)
         pairs = zip(builds, standings, strict=True)
         return graph.revised(choices, *(Profile.of(x.selection, y.by_node(x)) for x, y in pairs))
 
     def _tune_graph(self) -> Report:
-        subject, database, graph = self._subject, self._database, self.graph_tuner()
-        now, deadline, trials = time.monotonic(), self._end - self._closing_seconds, self.lab.trials
+        tuned_model, database, graph = self._tuned_model, self._database, self.graph_tuner()
+        now, deadline, trials = (
+            time.monotonic(),
+            self._end - self._closing_seconds,
+            self.measurer.trials,
+        )
         graph.measure(
             now + 0.75 * (deadline - now),
             lambda stage, done, total: self._note(f"{stage}: {done} of {total}"),
@@ -186,12 +199,12 @@ class Tuner:
 
         self._note("Timing the whole model")
         builds: list[Compiled] = [
-            subject.untuned,
-            subject.build_default(database),
-            subject.build_plan(plan, database),
+            tuned_model.untuned,
+            tuned_model.build_default(database),
+            tuned_model.build_plan(plan, database),
         ]
         spare = min(self._end - time.monotonic() - _PLOT_SECONDS, 2 * self._race_seconds)
-        untuned, unplanned, planned = (x.seconds for x in subject.race(builds, spare))
+        untuned, unplanned, planned = (x.seconds for x in tuned_model.race(builds, spare))
         report = {
             "predicted_ms": plan.predicted_secs * 1e3,
             "measured_ms": planned * 1e3,
@@ -201,18 +214,18 @@ class Tuner:
             "conversions": len(plan.conversions),
             "candidates": graph.candidate_count,
             "unmeasured": len(graph.unmeasured()),
-            "trials": self.lab.trials - trials,
+            "trials": self.measurer.trials - trials,
         }
 
         kept, after = ("plan", planned) if planned <= unplanned else ("default", unplanned)
-        if untuned < after and builds[0] is subject.native:
+        if untuned < after and builds[0] is tuned_model.native:
             kept, after = "untuned", untuned
             plan, workloads = graph.plan(graph.untuned())
         elif kept == "default":
             plan.kernels, plan.steps, plan.conversions = [], {}, []
         plan.run_secs = [after]
         database.add([plan], workloads)
-        native = untuned if builds[0] is subject.native else sum(self._profile.values())
+        native = untuned if builds[0] is tuned_model.native else sum(self._profile.values())
         latencies = {"before_ms": untuned * 1e3, "after_ms": after * 1e3, "native_ms": native * 1e3}
         return latencies | {"kept": kept, "plan": report}
 

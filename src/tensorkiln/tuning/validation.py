@@ -25,7 +25,7 @@ from tensorkiln.graph.workload import Workload
 from tensorkiln.tuning.checking import Tolerance, unfit_baseline, unscheduled
 from tensorkiln.tuning.devices import Device
 from tensorkiln.tuning.evidence import Evidence, save_evidence
-from tensorkiln.tuning.harness import Specimen, checking_trial, empty_trial
+from tensorkiln.tuning.harness import BuiltKernel, checking_trial, empty_trial
 from tensorkiln.tuning.operands import seeded_operands
 from tensorkiln.tuning.trial import Failure, Outcome, Timing
 
@@ -223,7 +223,7 @@ class Validator:
         self, requests: Sequence[KernelRequest], common: Evidence, is_baseline: bool = False
     ) -> Iterator[tuple[KernelRequest, tuple[list[Array], float] | Failure]]:
         """Builds each afresh, without the kernel cache, and gives its results and its time."""
-        checks, specimens, trials = self._checks, [], []
+        checks, built_kernels, trials = self._checks, [], []
         timing = Timing(warmup=0) if is_baseline else checks.timing
         limit = checks.timeout + timing.turns * timing.seconds
         with self._phase("build"):
@@ -236,16 +236,16 @@ class Validator:
                 yield request, Failure(f"does not build: {str(reply).splitlines()[-1]}")
                 continue
             with self._phase("build"):
-                specimens.append(Specimen(request, common.sizes, Kernel.from_bytes(reply)))
-                trials.append(checking_trial(specimens[-1], common.operands, limit, timing))
+                built_kernels.append(BuiltKernel(request, common.sizes, Kernel.from_bytes(reply)))
+                trials.append(checking_trial(built_kernels[-1], common.operands, limit, timing))
         with self._phase("baseline" if is_baseline else "run"):
             outcomes: list[Outcome] = (self._local if is_baseline else self._device).run(trials)
-        for specimen, outcome in zip(specimens, outcomes, strict=True):
+        for built_kernel, outcome in zip(built_kernels, outcomes, strict=True):
             if isinstance(outcome, Failure):
-                yield specimen.request, outcome
+                yield built_kernel.request, outcome
             else:
                 seconds = statistics.median(outcome[0].laps.sum(axis=1).tolist())
-                yield specimen.request, (specimen.unpack(outcome[0].outputs), seconds)
+                yield built_kernel.request, (built_kernel.unpack(outcome[0].outputs), seconds)
 
     def _judge(
         self,

@@ -37,7 +37,7 @@ from tensorkiln.graph.workload import Workload
 from tensorkiln.strategy import ALGORITHMS, Problem
 from tensorkiln.tuning.checking import Tolerance, unfit_baseline, unscheduled
 from tensorkiln.tuning.devices import Device
-from tensorkiln.tuning.harness import Specimen, checking_trial, timing_trial
+from tensorkiln.tuning.harness import BuiltKernel, checking_trial, timing_trial
 from tensorkiln.tuning.operands import seeded_operands
 from tensorkiln.tuning.trial import Failure, Timing
 
@@ -79,11 +79,11 @@ class Candidate:
         return cls(request.problem, request.algorithm, sizes, decisions, request.trace)
 
 
-class Heat(NamedTuple):
+class TimingGroup(NamedTuple):
     """Kernels to time in turns with their anchor, which is what they are all compared with."""
 
-    anchor: Specimen
-    specimens: Sequence[Specimen]
+    anchor: BuiltKernel
+    built_kernels: Sequence[BuiltKernel]
 
 
 def build_candidate(job: bytes) -> bytes:
@@ -100,7 +100,9 @@ def build_candidate(job: bytes) -> bytes:
     return json.dumps(request.trace).encode() + b"\n" + kernel.to_bytes()
 
 
-class Lab:
+class Measurer:
+    """Builds, times and checks kernels on one device, and records what it finds."""
+
     def __init__(
         self, device: Device, database: Database, model_bytes: int, timeout: float = 10
     ) -> None:
@@ -109,10 +111,10 @@ class Lab:
         self.trials = 0
         """Candidates that were tried for the first time."""
         self._model_bytes = min(model_bytes, _MOST_MODEL_BYTES)
-        self._built: dict[Candidate, Specimen | None] = {}
+        self._built: dict[Candidate, BuiltKernel | None] = {}
         self._expected: dict[tuple[Workload, tuple[int, ...]], list[Array] | str] = {}
 
-    def build(self, candidates: Iterable[Candidate]) -> list[Specimen | None]:
+    def build(self, candidates: Iterable[Candidate]) -> list[BuiltKernel | None]:
         """None for each that does not build, which is recorded as failed."""
         candidates = list(candidates)
         new = [each for each in dict.fromkeys(candidates) if each not in self._built]
@@ -131,30 +133,34 @@ class Lab:
                 continue
             trace, _, kernel = reply.partition(b"\n")
             request = KernelRequest(each.problem, each.algorithm, json.loads(trace))
-            self._built[each] = Specimen(request, each.sizes, Kernel.from_bytes(kernel), decisions)
+            self._built[each] = BuiltKernel(
+                request, each.sizes, Kernel.from_bytes(kernel), decisions
+            )
         return [self._built[each] for each in candidates]
 
-    def screen(self, heats: Sequence[Heat]) -> dict[Specimen, Record]:
-        """Times each specimen once, and records that."""
-        records = self._time(heats, 1, _SCREENING)
+    def screen(self, groups: Sequence[TimingGroup]) -> dict[BuiltKernel, Record]:
+        """Times each kernel once, and records that."""
+        records = self._time(groups, 1, _SCREENING)
         self.save(records)
         return records
 
-    def contest(self, heats: Sequence[Heat]) -> dict[Specimen, Record]:
+    def contest(self, groups: Sequence[TimingGroup]) -> dict[BuiltKernel, Record]:
         """Times them more carefully. The caller saves the records, with its verdicts."""
-        return self._time(heats, _CONTEST_COPIES, _CONTEST)
+        return self._time(groups, _CONTEST_COPIES, _CONTEST)
 
-    def save(self, records: Mapping[Specimen, Record]) -> None:
-        self._write(list(records.values()), [specimen.request for specimen in records])
+    def save(self, records: Mapping[BuiltKernel, Record]) -> None:
+        self._write(list(records.values()), [built_kernel.request for built_kernel in records])
 
     def _write(self, records: list[Record], owners: Sequence[Candidate | KernelRequest]) -> None:
         self.database.add(records, (owner.problem.workload for owner in owners))
 
-    def _time(self, heats: Sequence[Heat], copies: int, timing: Timing) -> dict[Specimen, Record]:
-        records: dict[Specimen, Record] = {}
-        if all(heat.anchor.request.problem.target.vta for heat in heats):
+    def _time(
+        self, groups: Sequence[TimingGroup], copies: int, timing: Timing
+    ) -> dict[BuiltKernel, Record]:
+        records: dict[BuiltKernel, Record] = {}
+        if all(group.anchor.request.problem.target.vta for group in groups):
             copies, timing = 1, Timing(warmup=0)  # Simulated cycles are exact.
-        waiting = list(self._bundles(heats, copies))
+        waiting = list(self._bundles(groups, copies))
         while waiting:
             lineups = [_lineup(bundle) * copies for bundle in waiting]
             made = [
@@ -165,102 +171,110 @@ class Lab:
             for bundle, lineup, (_, calls), outcome in zip(
                 waiting, lineups, made, outcomes, strict=True
             ):
-                entries = [(heat.anchor, each) for heat in bundle for each in heat.specimens]
+                entries = [(group.anchor, each) for group in bundle for each in group.built_kernels]
                 if not isinstance(outcome, Failure):
                     records |= _records_of(entries, lineup, outcome[0].laps[:, calls])
                 elif len(entries) == 1:
                     records[entries[0][1]] = failure_of(entries[0][1], outcome.message)
                 else:  # One at a time, to find which it was.
-                    again += [[Heat(anchor, [each])] for anchor, each in entries]
+                    again += [[TimingGroup(anchor, [each])] for anchor, each in entries]
             waiting = again
         return records
 
-    def _bundles(self, heats: Sequence[Heat], copies: int) -> Iterator[list[Heat]]:
-        """Shares the heats out among trials whose weights are about as large as the model's."""
-        bundle, count, size = list[Heat](), 0, 0
-        for anchor, specimens in heats:
+    def _bundles(self, groups: Sequence[TimingGroup], copies: int) -> Iterator[list[TimingGroup]]:
+        """Shares the groups out among trials whose weights are about as large as the model's."""
+        bundle, count, size = list[TimingGroup](), 0, 0
+        for anchor, built_kernels in groups:
             weight = anchor.weight_bytes * copies
             most = min(max(self._model_bytes // max(weight, 1), 3), _MOST_PER_TRIAL // copies)
-            for start in range(0, len(specimens), most):
-                part = specimens[start : start + most]
+            for start in range(0, len(built_kernels), most):
+                part = built_kernels[start : start + most]
                 count, size = count + (len(part) + 1) * copies, size + (len(part) + 1) * weight
                 if bundle and (count > _MOST_PER_TRIAL or size > self._model_bytes):
                     yield bundle
                     bundle, count, size = [], (len(part) + 1) * copies, (len(part) + 1) * weight
-                bundle.append(Heat(anchor, part))
+                bundle.append(TimingGroup(anchor, part))
         if bundle:
             yield bundle
 
-    def _limit(self, specimens: Sequence[Specimen]) -> float:
-        operations = sum(_operations(specimen) for specimen in specimens)
+    def _limit(self, built_kernels: Sequence[BuiltKernel]) -> float:
+        operations = sum(_operations(built_kernel) for built_kernel in built_kernels)
         return self.timeout + operations / _SLOWEST_OPERATIONS_PER_SECOND
 
-    def check(self, specimen: Specimen) -> str | None:
+    def check(self, built_kernel: BuiltKernel) -> str | None:
         """What is wrong with the kernel that its trace replays to, or None if nothing is."""
-        request, problem = specimen.request, specimen.request.problem
+        request, problem = built_kernel.request, built_kernel.request.problem
         baseline, key = (
             unscheduled(problem.workload, problem.target),
-            (problem.workload, specimen.sizes),
+            (problem.workload, built_kernel.sizes),
         )
         kernels, errors = attempt_kernels([request, baseline])
         for error in errors.values():
             return f"does not build: {str(error).splitlines()[-1]}"
         operands = seeded_operands(*key)
         if key not in self._expected:
-            found = self._results(Specimen(baseline, specimen.sizes, kernels[baseline]), operands)
+            found = self._results(
+                BuiltKernel(baseline, built_kernel.sizes, kernels[baseline]), operands
+            )
             unfit = f"the baseline {found}" if isinstance(found, str) else unfit_baseline(found)
             self._expected[key] = f"cannot be checked: {unfit}" if unfit else found
         if isinstance(expected := self._expected[key], str):
             return expected
-        actual = self._results(Specimen(request, specimen.sizes, kernels[request]), operands)
+        actual = self._results(BuiltKernel(request, built_kernel.sizes, kernels[request]), operands)
         if isinstance(actual, str):
             return actual
         mismatch = Tolerance().mismatch(problem.workload, actual, expected)
         return mismatch and f"gives a wrong answer: {mismatch}"
 
-    def _results(self, specimen: Specimen, operands: Sequence[Array]) -> list[Array] | str:
+    def _results(self, built_kernel: BuiltKernel, operands: Sequence[Array]) -> list[Array] | str:
         (outcome,) = self.device.run(
-            [checking_trial(specimen, operands, self._limit([specimen] * 4))]
+            [checking_trial(built_kernel, operands, self._limit([built_kernel] * 4))]
         )
         return (
-            outcome.message if isinstance(outcome, Failure) else specimen.unpack(outcome[0].outputs)
+            outcome.message
+            if isinstance(outcome, Failure)
+            else built_kernel.unpack(outcome[0].outputs)
         )
 
 
-def _operations(specimen: Specimen) -> int:
-    workload = specimen.request.problem.workload
-    return work.operations_at(workload, specimen.sizes)
+def _operations(built_kernel: BuiltKernel) -> int:
+    workload = built_kernel.request.problem.workload
+    return work.operations_at(workload, built_kernel.sizes)
 
 
-def _lineup(bundle: Sequence[Heat]) -> list[Specimen]:
-    return list(dict.fromkeys(each for heat in bundle for each in (heat.anchor, *heat.specimens)))
+def _lineup(bundle: Sequence[TimingGroup]) -> list[BuiltKernel]:
+    return list(
+        dict.fromkeys(each for group in bundle for each in (group.anchor, *group.built_kernels))
+    )
 
 
 def _records_of(
-    entries: Sequence[tuple[Specimen, Specimen]], lineup: Sequence[Specimen], laps: Array
-) -> dict[Specimen, Record]:
-    def times(specimen: Specimen) -> Array:
+    entries: Sequence[tuple[BuiltKernel, BuiltKernel]], lineup: Sequence[BuiltKernel], laps: Array
+) -> dict[BuiltKernel, Record]:
+    def times(built_kernel: BuiltKernel) -> Array:
         """For each pass, the mean over its copies."""
-        found: Array = laps[:, [n for n, each in enumerate(lineup) if each == specimen]].mean(
+        found: Array = laps[:, [n for n, each in enumerate(lineup) if each == built_kernel]].mean(
             axis=1
         )
         return found
 
     records = {}
-    for anchor, specimen in entries:
-        own = times(specimen)
+    for anchor, built_kernel in entries:
+        own = times(built_kernel)
         spread = np.quantile(own, (np.arange(_KEPT_TIMES) + 0.5) / _KEPT_TIMES)
-        record = _record(specimen.request, specimen.sizes, specimen.decisions, spread.tolist())
+        record = _record(
+            built_kernel.request, built_kernel.sizes, built_kernel.decisions, spread.tolist()
+        )
         # The ratio within each pass leaves out whatever slowed that whole pass down.
         first = anchor.request
         record.anchor = Candidate.of(first.problem, first.algorithm, (), anchor.decisions).key
         record.anchor_secs = _rounded(record.seconds / np.median(own / times(anchor)))
-        records[specimen] = record
+        records[built_kernel] = record
     return records
 
 
-def failure_of(specimen: Specimen, error: str) -> Record:
-    return _record(specimen.request, specimen.sizes, specimen.decisions, error=error)
+def failure_of(built_kernel: BuiltKernel, error: str) -> Record:
+    return _record(built_kernel.request, built_kernel.sizes, built_kernel.decisions, error=error)
 
 
 def _record(

@@ -57,7 +57,9 @@ class Standing:
         return dict(zip(nodes, np.median(self.laps, axis=0).tolist(), strict=True))
 
 
-class Subject:
+class TunedModel:
+    """Holds the model that is being tuned, and builds and races its variants."""
+
     def __init__(
         self,
         source: Source,
