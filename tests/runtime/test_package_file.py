@@ -87,11 +87,14 @@ def test_a_package_is_recognised_under_any_name(path):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda fields: fields.pop("slots"), "lacks the field 'slots'"),
+        (lambda fields: fields.pop("slots"), "missing required field `slots`"),
         (lambda fields: fields.update(colour=1), "unknown field 'colour'"),
-        (lambda fields: fields.update(slots=True), "slots has the wrong type"),
+        (lambda fields: fields.update(slots=True), r"Expected `int`, got `bool` - at `\$.slots`"),
         (lambda fields: fields.update(slots=0), "slot of their own"),
-        (lambda fields: fields["inputs"][0].update(shape=[-1]), "shape is out of range"),
+        (
+            lambda fields: fields["inputs"][0].update(shape=[-1]),
+            r">= 0 - at `\$.inputs\[0\].shape\[0\]`",
+        ),
         (lambda fields: fields["inputs"][0].update(dtype="float7"), "unknown element type"),
         (lambda fields: fields["inputs"][0].update(name="b"), "share a name"),
         (lambda fields: fields["outputs"][1].update(shape=["m"]), "neither a slot"),

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Annotated, Any, TypeAlias
+
+from msgspec import Meta
 
 from tensorkiln.base.dtypes import Array
+
+Count: TypeAlias = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 
 
 @dataclass(frozen=True)
 class StoredArray:
-    shape: tuple[int, ...]
+    shape: tuple[Count, ...]
     content: bytes
 
 
@@ -21,15 +25,15 @@ class TensorSpec:
 
     name: str
     dtype: str
-    shape: tuple[int | str, ...]
+    shape: tuple[Count | str, ...]
     """Text stands for a size known only at run time. Among inputs, equal text is an equal size."""
-    index_limit: int | None = None
+    index_limit: Count | None = None
     """For an input whose values index a table: how many rows the smallest such table has."""
-    slot: int | None = None
+    slot: Count | None = None
     """For an output that generated code allocates: the context slot that holds it."""
     kind: str = "tensor"
     """`Model` also describes a `sequence`, an `optional` and an `optional sequence` this way."""
-    declared: tuple[int | str, ...] | None = field(default=None, repr=False)
+    declared: tuple[Count | str, ...] | None = field(default=None, repr=False)
     """The shape in the model's own words, if it has one name for sizes that may differ."""
     default: StoredArray | None = field(default=None, repr=False)
     """For an input that may be left out: its initialiser."""
@@ -49,14 +53,14 @@ class ResultSpec:
     """`tensor`; `none`, an empty optional; `list`, a sequence of these tensors; `packed`, a
     sequence given as a vector of all its elements and a table with the shape of each tensor; or
     `choice`, a tensor of open rank, given as a position and the candidates that it picks from."""
-    tensors: int
+    tensors: Count
 
 
 @dataclass(frozen=True)
 class Failure:
     """A way in which a run can fail."""
 
-    message: tuple[str | int, ...]
+    message: tuple[str | Count, ...]
     """Pieces to join: text as it is, and for a number, that word of the context's details."""
 
 
@@ -75,8 +79,8 @@ class KernelCall:
     """The ONNX nodes that it came from."""
     results: tuple[str, ...]
     """The type and layout of each result."""
-    operations: int | None = None
-    traffic_bytes: int | None = None
+    operations: Count | None = None
+    traffic_bytes: Count | None = None
     """The work of one launch by the operators' definitions, unless it depends on run-time sizes."""
     is_conversion: bool = False
     """Whether it only changes a tensor's layout."""
@@ -84,7 +88,7 @@ class KernelCall:
     """Its algorithm, and the layouts that it reads and writes."""
     chosen_by: str = "estimate"
     """Or by a tuning `record`, or by a `plan` for the whole graph."""
-    nanoseconds: int | None = None
+    nanoseconds: Count | None = None
     runner_up: str | None = None
     """What a plan expects of it, and the next best candidate."""
     on_host_because: str | None = None
@@ -119,9 +123,9 @@ class DeviceEntry:
     """One function of a device's program."""
 
     name: str
-    threads: tuple[int, ...]
+    threads: tuple[Count, ...]
     """The size of a block, along x and y."""
-    shared_bytes: int
+    shared_bytes: Count
 
     def exceeds(self, max_threads: int, shared_bytes: int) -> str | None:
         if (threads := math.prod(self.threads)) > max_threads:
@@ -139,9 +143,9 @@ class DeviceProgram:
     """A kernel on a device: functions to launch in order, all with the same arguments."""
 
     entries: tuple[DeviceEntry, ...]
-    pointers: int
+    pointers: Count
     """How many follow the one to the status words, which the runtime gives."""
-    words: int
+    words: Count
     has_checks: bool
 
 
@@ -169,16 +173,16 @@ class Manifest:
     """`x86_64` or `aarch64`."""
     cpu_features: tuple[str, ...]
     """Every optional CPU feature that the code may use, by LLVM's names."""
-    threads: int | None
+    threads: Count | None
     """The target's `-num-cores`. None means every usable core of the machine that loads it."""
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     calls: tuple[KernelCall, ...]
     failures: tuple[Failure, ...]
-    slots: int
-    arena_bytes: int
+    slots: Count
+    arena_bytes: Count
     """The planned memory for intermediate tensors of fixed size."""
-    unplanned_bytes: int
+    unplanned_bytes: Count
     """What those tensors would take if none shared memory."""
     results: tuple[ResultSpec, ...] = ()
     """Empty if each of the model's outputs is a tensor."""
@@ -186,9 +190,9 @@ class Manifest:
     """Each comes after those that it depends on. `shared_libraries.library_files` finds them."""
     programs: tuple[DeviceProgram, ...] = ()
     """One for each of the package's last objects."""
-    device_slots: tuple[int, ...] = ()
+    device_slots: tuple[Count, ...] = ()
     transfers: tuple[Transfer, ...] = ()
-    weight_starts: tuple[int, ...] = ()
+    weight_starts: tuple[Count, ...] = ()
     """For a GPU, the offset of each tensor in the weights, where a driver may divide them."""
     quantised: tuple[QuantisedLayer, ...] = ()
     metadata: dict[str, str] = field(default_factory=dict)

@@ -1,33 +1,27 @@
 """A manifest as JSON. The dataclasses in `manifest.py` are the schema."""
 
-import base64
-import dataclasses
 import json
 import math
 import re
-import types
-import typing
-from functools import cache
-from typing import Any
+
+import msgspec
 
 from tensorkiln.base.dtypes import DTYPES
 from tensorkiln.runtime.abi import DETAIL_WORDS
 from tensorkiln.runtime.manifest import Manifest
 
-_field_types = cache(typing.get_type_hints)
-
 
 def encode_manifest(manifest: Manifest) -> bytes:
-    return json.dumps(manifest, default=_encode, separators=(",", ":")).encode()
-
-
-def _encode(item: Any) -> Any:
-    return base64.b64encode(item).decode() if isinstance(item, bytes) else vars(item)
+    # msgspec's own JSON refuses lone surrogates, which text from a command line may hold.
+    return json.dumps(msgspec.to_builtins(manifest), separators=(",", ":")).encode()
 
 
 def decode_manifest(data: bytes) -> Manifest:
     """Raises `ValueError` unless the manifest is well formed and consistent."""
-    manifest: Manifest = _decode(Manifest, json.loads(data), "manifest")
+    fields = json.loads(data)
+    manifest = msgspec.convert(fields, Manifest)
+    if unknown := fields.keys() - vars(manifest).keys():
+        raise ValueError(f"the manifest has the unknown field {min(unknown)!r}")
     check_manifest(manifest)
     return manifest
 
@@ -72,38 +66,3 @@ def check_manifest(manifest: Manifest) -> None:
     for failure in manifest.failures:
         if any(isinstance(piece, int) and piece >= DETAIL_WORDS for piece in failure.message):
             raise ValueError("a failure quotes a detail that does not exist")
-
-
-def _decode(expected: Any, value: Any, where: str) -> Any:
-    origin, arguments = typing.get_origin(expected), typing.get_args(expected)
-    if origin is types.UnionType and isinstance(value, dict | list):
-        return _decode(arguments[0], value, where)
-    if isinstance(value, dict) and dataclasses.is_dataclass(expected):
-        return _decode_record(expected, value, where)
-    if isinstance(value, dict) and origin is dict:
-        return value
-    if isinstance(value, list) and origin is tuple:
-        return tuple(_decode(arguments[0], entry, where) for entry in value)
-    if isinstance(value, str) and bytes in (expected, *arguments):
-        return base64.b64decode(value, validate=True)
-    if type(value) in (arguments if origin is types.UnionType else (expected,)):
-        if type(value) is int and not 0 <= value < 1 << 63:
-            raise ValueError(f"{where} is out of range")
-        return value
-    raise ValueError(f"{where} has the wrong type")
-
-
-def _decode_record(record: Any, fields: dict[str, Any], where: str) -> Any:
-    field_types = _field_types(record)
-    if unknown := fields.keys() - field_types.keys():
-        raise ValueError(f"{where} has the unknown field {min(unknown)!r}")
-    for field in dataclasses.fields(record):
-        is_required = field.default is field.default_factory is dataclasses.MISSING
-        if field.name not in fields and is_required:
-            raise ValueError(f"{where} lacks the field {field.name!r}")
-    return record(
-        **{
-            name: _decode(field_types[name], value, f"{where}.{name}")
-            for name, value in fields.items()
-        }
-    )
