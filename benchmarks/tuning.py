@@ -15,7 +15,7 @@ import tensorkiln as tk
 from benchmarks.engine import take_turns
 from benchmarks.models import MODELS
 from tensorkiln.database.store import Database
-from tensorkiln.strategy import ALGORITHMS
+from tensorkiln.targets.kind import algorithms_of
 from tensorkiln.tuning.devices import LocalDevice
 from tensorkiln.tuning.kernel_tuner import KernelTuner
 from tensorkiln.tuning.measurer import Candidate, Measurer, TimingGroup
@@ -180,7 +180,9 @@ def overheads(options, folder):
         for _ in range(4):
             tuner.run_round()
     heavy = [
-        x for x in tuned_model.tasks if x.choice.algorithm in ALGORITHMS and x.choice.problem.heavy
+        x
+        for x in tuned_model.tasks
+        if x.choice.algorithm in algorithms_of(x.choice.problem.target) and x.choice.problem.heavy
     ]
     points = [
         (x, Space(x.choice.problem, x.sizes).draw(generator)) for x in heavy for _ in range(20)

@@ -19,6 +19,7 @@ from tensorkiln.base.errors import InputError, ModelError, TensorkilnError, Unsu
 from tensorkiln.base.target import Target
 from tensorkiln.base.text import format_shape
 from tensorkiln.database.store import Database
+from tensorkiln.from_onnx import compile_model
 from tensorkiln.frontend import NeedsSpecialisingError
 from tensorkiln.frontend.external_data import keep_external_data
 from tensorkiln.frontend.inputs import check_given
@@ -32,7 +33,6 @@ from tensorkiln.frontend.interface import (
     optional_inputs,
 )
 from tensorkiln.frontend.loading import LoadedModel, Source, load_model, set_aside
-from tensorkiln.pipeline import compile_model
 from tensorkiln.runtime.manifest import TensorSpec
 from tensorkiln.runtime.model import Model, variant_for
 from tensorkiln.runtime.signature import InputShapes, Signature, conform, fits

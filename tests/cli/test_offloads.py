@@ -10,7 +10,7 @@ from tensorkiln.assemble.kernels import KernelRequest
 from tensorkiln.database.advice import Advice, Pick
 from tensorkiln.frontend.importer import import_model
 from tensorkiln.pipeline import build_package, form_kernels, optimise
-from tensorkiln.strategy.placements import placements_in
+from tensorkiln.strategy.placement_report import placements_in
 from tests.offload.libraries import DNNL, needs_dnnl
 from tests.support.models import make_model, node, random
 

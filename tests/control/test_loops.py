@@ -86,7 +86,7 @@ def test_scan_outputs_must_keep_one_shape(target):
 
 def test_a_trip_count_too_large_for_its_scan_output_is_an_error(target):
     model = make_model([loop("m", "y", [node("Neg", "x", "row")], "", "row")], trips(1, x=X)[0])
-    error = DeviceError if target.gpu else InputError
+    error = DeviceError if target.has_device else InputError
     with pytest.raises(error, match=r"too large|no memory|too little memory"):
         compile_for(model, target)(trips(2**62, x=X)[0])
 

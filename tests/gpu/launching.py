@@ -8,17 +8,18 @@ from tensorkiln.runtime.manifest import DeviceProgram
 from tensorkiln.schedule import lower
 from tensorkiln.targets.gpu.codegen import nvrtc
 from tensorkiln.targets.gpu.codegen.statements import emit_source
+from tensorkiln.targets.gpu.limits import Gpu
 from tests.support.kernels import random_inputs
 
 
 def source_of(schedule, target, symbols=()):
-    return emit_source(lower(schedule, "kernel", symbols), target.gpu)
+    return emit_source(lower(schedule, "kernel", symbols), Gpu.of(target))
 
 
 def launch(schedule, target, inputs, sizes):
     function, driver = lower(schedule, "kernel", list(sizes)), driver_for(target.to_json())
-    emitted = emit_source(function, target.gpu)
-    arch = target.gpu.arch
+    emitted = emit_source(function, Gpu.of(target))
+    arch = Gpu.of(target).arch
     code = nvrtc.compile_cuda(emitted.text, arch).data if arch else emitted.text.encode()
     pointers = [driver.allocate(max(n, 1)) for n in (40, evaluate_index(emitted.workspace, sizes))]
     results = []

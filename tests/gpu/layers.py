@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tensorkiln.strategy import ALGORITHMS
+from tensorkiln.targets.kind import algorithms_of
 from tests.support.models import Fed, make_model, node, random, single_node
 from tests.tuning.models import choices_of
 
@@ -42,5 +42,7 @@ LAYERS = {
 def scheduled(name, target, decide=lambda problem, algorithm: {}):
     """The layer's one schedule, and the sizes to run it at."""
     ((problem, algorithm),) = choices_of(LAYERS[name]()[0], target)[1].values()
-    schedule = ALGORITHMS[algorithm].scheduled(problem, decide(problem, algorithm))
+    schedule = algorithms_of(problem.target)[algorithm].scheduled(
+        problem, decide(problem, algorithm)
+    )
     return schedule, dict.fromkeys(problem.workload.symbols, OPEN_SIZE)

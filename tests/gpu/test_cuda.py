@@ -12,8 +12,8 @@ import pytest
 import tensorkiln as tk
 from benchmarks.mobilenet import mobilenet_v2
 from benchmarks.resnet import resnet
+from tensorkiln.from_onnx import compile_model
 from tensorkiln.hub import local_path
-from tensorkiln.pipeline import compile_model
 from tensorkiln.strategy.select import select
 from tensorkiln.tuning.layout_options import choices_for, find_images
 from tensorkiln.tuning.space import Space

@@ -9,7 +9,8 @@ from tensorkiln.base.dtypes import FLOAT32
 from tensorkiln.base.errors import ScheduleError
 from tensorkiln.ir.tensor import Tensor, compute, reduce
 from tensorkiln.schedule import Schedule, long_sums
-from tensorkiln.strategy import ALGORITHMS
+from tensorkiln.targets.gpu.steps import bind_blocks, cooperate
+from tensorkiln.targets.kind import algorithms_of, kind_of
 from tensorkiln.tuning.space import Space
 from tests.gpu.launching import check_schedule, source_of
 from tests.gpu.layers import LAYERS, OPEN_SIZE, scheduled
@@ -37,8 +38,8 @@ def test_any_point_of_a_space_is_right(name, seed, target, monkeypatch):
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_trace_replays_to_the_same_source(name):
     ((problem, algorithm),) = choices_of(LAYERS[name]()[0], OPENCL)[1].values()
-    first = ALGORITHMS[algorithm].scheduled(problem, {})
-    second, _ = ALGORITHMS[algorithm].unscheduled(problem)
+    first = algorithms_of(problem.target)[algorithm].scheduled(problem, {})
+    second, _ = algorithms_of(problem.target)[algorithm].unscheduled(problem)
     step.replay(second, json.loads(json.dumps(first.trace)))
     symbols = problem.workload.symbols
     assert source_of(first, OPENCL, symbols).text == source_of(second, OPENCL, symbols).text
@@ -57,16 +58,16 @@ def neighbours(size=4096):
     x = Tensor("x", (size,), FLOAT32)
     doubled = compute("doubled", x.shape, lambda i: x[i] * 2)
     y = compute("y", x.shape, lambda i: doubled[i] + doubled[size - 1 - i[0]])
-    return Schedule([x], [y])
+    return Schedule([x], [y], vocabulary=kind_of(OPENCL).vocabulary)
 
 
 def tiled(s, threads, scope):
     block, thread = step.split(s, "y/i0", threads)
-    step.bind_blocks(s, [block])
+    bind_blocks(s, [block])
     step.annotate(s, thread, "thread.x")
     step.compute_at(s, "doubled", block)
     step.store_at(s, "doubled", scope=scope)
-    step.cooperate(s, ["doubled/i0"], threads)
+    cooperate(s, ["doubled/i0"], threads)
     return s
 
 
@@ -103,10 +104,14 @@ def test_steps_that_would_race_are_refused():
         step.compute_at(s, "doubled", outer)
 
     x = Tensor("x", (64, 64), FLOAT32)
-    s = Schedule([x], [reduce("y", (64,), (64,), lambda i, k: x[i + k])])
+    s = Schedule(
+        [x],
+        [reduce("y", (64,), (64,), lambda i, k: x[i + k])],
+        vocabulary=kind_of(OPENCL).vocabulary,
+    )
     with pytest.raises(ScheduleError, match="update the same element"):
         step.annotate(s, "y/k0", "thread.x")
     step.reorder(s, ["y/k0", "y/i0"])
-    step.bind_blocks(s, ["y/i0"])
+    bind_blocks(s, ["y/i0"])
     with pytest.raises(ScheduleError, match="block loops must be outermost"):
         source_of(s, OPENCL)

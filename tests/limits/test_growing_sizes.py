@@ -3,7 +3,7 @@
 import pytest
 
 import tensorkiln as tk
-from tensorkiln.pipeline import compile_model
+from tensorkiln.from_onnx import compile_model
 from tests.support.models import check, ints, make_model, node, random
 
 CONSTANTS = {"one": ints(1), "two": ints(2), "end": ints(1 << 62), "zeros": ints(0, 0, 0, 0, 0)}

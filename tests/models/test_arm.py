@@ -6,8 +6,8 @@ import pytest
 import tensorkiln as tk
 from benchmarks.mobilenet import mobilenet_v2
 from tensorkiln.export.emulated import emulate_if_foreign
+from tensorkiln.from_onnx import compile_model
 from tensorkiln.hub import local_path
-from tensorkiln.pipeline import compile_model
 from tensorkiln.runtime.model import Model
 from tests.models.light_graphs import light_graph
 from tests.models.test_minilm import tokens

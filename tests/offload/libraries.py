@@ -3,8 +3,8 @@
 import pytest
 
 import tensorkiln as tk
+from tensorkiln.from_onnx import compile_model
 from tensorkiln.offload.registry import backends_of
-from tensorkiln.pipeline import compile_model
 from tensorkiln.runtime.model import Model
 from tests.support.models import assert_matches, onnx_runtime
 from tests.support.tools import needs, succeeds

@@ -12,8 +12,8 @@ import pytest
 
 import tensorkiln as tk
 from tensorkiln.export.c_library import export_package
+from tensorkiln.from_onnx import compile_model
 from tensorkiln.hub import local_path
-from tensorkiln.pipeline import compile_model
 from tensorkiln.runtime.model import Model, package_of
 from tests.export.c_api import run_example
 from tests.models.light_graphs import light_graph

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
+from tensorkiln.from_onnx import compile_model
 from tensorkiln.frontend.importer import import_model
 from tensorkiln.graph.verifier import verify
-from tensorkiln.offload.partition import partition
-from tensorkiln.offload.registry import backends_of
-from tensorkiln.pipeline import compile_model, optimise
+from tensorkiln.pipeline import optimise
 from tensorkiln.runtime.model import Model
+from tensorkiln.strategy.place import place
 from tests.offload import toys
 from tests.support.models import assert_matches, make_model, node, random, reference
 
@@ -57,7 +57,7 @@ def feeds_of(seed):
 
 def partitioned(model, target):
     graph = optimise(import_model(model))
-    return graph, *partition(graph, backends_of(target))
+    return graph, place(graph, target, libraries=target.libs)
 
 
 def producers(graph):
@@ -65,26 +65,28 @@ def producers(graph):
 
 
 def test_regions_make_no_cycle_and_could_not_be_larger(seed):
-    _, graph, _ = partitioned(*random_case(seed))
+    _, graph = partitioned(*random_case(seed))
     verify(graph)
     before, ancestors = producers(graph), defaultdict(set)
     for each in TopologicalSorter(before).static_order():
         ancestors[each] = before[each].union(*(ancestors[x] for x in before[each]))
     for region in graph.nodes:
-        library = region.attributes.get("library")
+        library = region.place.library
         if library == "singles":
             assert len([x for x in region.subgraphs[0].nodes if x.op.name != "full"]) == 1
         elif library:
             for neighbour in before[region]:
-                if neighbour.attributes.get("library") == library:
+                if neighbour.place.library == library:
                     assert any(neighbour in ancestors[other] for other in before[region])
 
 
 def test_each_node_goes_to_the_first_library_that_accepts_it(seed):
     model, target = random_case(seed)
-    graph, _, placements = partitioned(model, target)
-    placed = {each.nodes: each for each in placements}
-    assert len(placed) == len(placements) == len(graph.nodes)
+    graph, after = partitioned(model, target)
+    parts = [(x, y) for x in after.nodes for y in (x.subgraphs[0].nodes if x.subgraphs else [x])]
+    parts = [(x, y) for x, y in parts if y.op.name not in ("full", "copy")]
+    placed, regions = {y.sources: y.place for _, y in parts}, {y.sources: x for x, y in parts}
+    assert len(placed) == len(parts) == len(graph.nodes)
     for each in graph.nodes:
         placement, name = placed[each.sources], each.op.name
         willing = [x for x in target.libs if name in toys.BACKENDS[x].patterns]
@@ -93,7 +95,7 @@ def test_each_node_goes_to_the_first_library_that_accepts_it(seed):
             assert placement.declines.get("columns") in (None, "sub: it subtracts no weights")
         if name == "mul" and placement.library == "columns":  # As half of its larger pattern.
             (reader,) = graph.users()[each.outputs[0]]
-            assert (reader.op.name, placed[reader.sources].region) == ("add", placement.region)
+            assert (reader.op.name, regions[reader.sources]) == ("add", regions[each.sources])
             willing = [x for x in target.libs if x in ("columns", *willing)]
         assert placement.library == next(iter(willing), None)
         asked = target.libs[: target.libs.index(willing[0])] if willing else target.libs
@@ -102,10 +104,10 @@ def test_each_node_goes_to_the_first_library_that_accepts_it(seed):
 
 def test_the_random_graphs_have_the_hard_cases():
     graphs = [partitioned(*random_case(seed))[1] for seed in range(10)]
-    regions = [x for graph in graphs for x in graph.nodes if "library" in x.attributes]
+    regions = [x for graph in graphs for x in graph.nodes if x.place.library]
     assert any(len(x.outputs) > 1 for x in regions)
     assert any(  # Neighbours that only a cycle keeps apart.
-        x.node and x.node.attributes == region.attributes != {"library": "singles"}
+        x.node and x.node.place.library == region.place.library != "singles"
         for region in regions
         for x in region.inputs
     )

@@ -8,9 +8,9 @@ import numpy as np
 import onnx
 import pytest
 
+from tensorkiln.from_onnx import compile_model
 from tensorkiln.frontend import import_model
 from tensorkiln.passes.integer_layers import integer_layers
-from tensorkiln.pipeline import compile_model
 from tests.onnxruntime_tools import networks, tools
 from tests.support.interpreter import interpret
 from tests.support.models import assert_matches, compile_for, make_model, node, onnx_runtime, random

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tensorkiln import Target
-from tensorkiln.pipeline import compile_model
+from tensorkiln.from_onnx import compile_model
 from tests.support.kernels import innermost_loops, spills
 from tests.support.models import Fed, check, ints, make_model, node, random, single_node
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tensorkiln import Target
-from tensorkiln.pipeline import compile_model
+from tensorkiln.from_onnx import compile_model
 from tests.support.kernels import innermost_loops, spills
 from tests.support.models import Fed, check, make_model, node, random, reference, single_node
 
@@ -16,7 +16,7 @@ U8, S8 = np.uint8, np.int8
 @pytest.fixture(params=["", "-avx512vnni,-avxvnni", "-avx512f", "-avx512f,-avxvnni", "-avx"])
 def each_instruction(request, target):
     """The target, and on x86 the same with each dot product in turn as its best."""
-    if not request.param or target.gpu or target.cpu.architecture != "x86_64":
+    if not request.param or target.has_device or target.cpu.architecture != "x86_64":
         return target
     options = target.to_json()
     return Target({**options, "mattr": [*options.get("mattr", ()), *request.param.split(",")]})
@@ -112,5 +112,5 @@ def test_a_qdq_block_runs_on_integers(target):
     assert [" ".join(call.operators) for call in calls] == [
         "quantise integer_conv cast mul add quantise",
         "pool dequantise",
-        *([] if target.gpu else ["copy"]),  # From channels last.
+        *([] if target.has_device else ["copy"]),  # From channels last.
     ]

@@ -8,9 +8,9 @@ from onnx import helper, numpy_helper
 import tensorkiln as tk
 from tensorkiln.base.dtypes import DTYPES, dtype_of
 from tensorkiln.base.npz import read_npz, write_npz
+from tensorkiln.from_onnx import compile_model
 from tensorkiln.frontend import import_model
 from tensorkiln.ir.scalar_ops import convert
-from tensorkiln.pipeline import compile_model
 from tensorkiln.runtime.feeds import checked_feeds
 from tensorkiln.runtime.model import package_of
 from tests.support.models import (

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from tensorkiln.pipeline import compile_model
+from tensorkiln.from_onnx import compile_model
 from tests.support.models import check, ints, make_model, node, random
 
 SOFTMAX = [node("Softmax", "logits", "p")]

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from tensorkiln import Target
+from tensorkiln.from_onnx import compile_model
 from tensorkiln.frontend import import_model
 from tensorkiln.passes.fold_scales import fold_scales
 from tensorkiln.passes.simplify import simplify
-from tensorkiln.pipeline import compile_model
 from tests.support.models import Fed, check, ints, make_model, node, random, single_node
 
 X = {"x": random(2, 4, 6, 6)}

@@ -11,9 +11,10 @@ from tensorkiln.frontend import import_model
 from tensorkiln.graph.workload import Workload
 from tensorkiln.ir.index import symbol
 from tensorkiln.ir.loops import SCRATCH, Allocate, statements_in
-from tensorkiln.passes.fuse import fuse
+from tensorkiln.pipeline import form_kernels
 from tensorkiln.schedule import Schedule, lower, replay
-from tensorkiln.strategy import ALGORITHMS, Problem
+from tensorkiln.targets.common.problem import Problem
+from tensorkiln.targets.kind import algorithms_of
 from tests.schedule import programs
 from tests.support.kernels import Native, assembly, innermost_loops, random_inputs, spills
 from tests.support.models import make_model, node, random
@@ -109,15 +110,17 @@ def test_depthwise_into_pointwise_by_row_bands(target):
 
 
 def one_kernel(model, target):
-    (kernel,) = (n for n in fuse(import_model(model)).nodes if n.op.name == "kernel")
+    (kernel,) = (
+        n for n in form_kernels(import_model(model), target).nodes if n.op.name == "kernel"
+    )
     layouts = (tuple(x.type.layout for x in values) for values in (kernel.inputs, kernel.outputs))
     return Problem(Workload.of(kernel)[0], target, *layouts)
 
 
 def replayed(algorithm, problem, decisions):
     """The trace alone carries the schedule."""
-    s, _ = ALGORITHMS[algorithm].unscheduled(problem)
-    replay(s, ALGORITHMS[algorithm].scheduled(problem, decisions).trace)
+    s, _ = algorithms_of(problem.target)[algorithm].unscheduled(problem)
+    replay(s, algorithms_of(problem.target)[algorithm].scheduled(problem, decisions).trace)
     return s
 
 
@@ -132,7 +135,7 @@ def test_attention_by_blocks_of_queries(target):
     assert not any(queries in shape for shape in scratch_shapes(s, symbols).values())
     assert (1, 8, keys) in scratch_shapes(s, symbols).values()
     sizes = [{queries: m, keys: n} for m, n in ((1, 1), (37, 70), (16, 129))]
-    plain = ALGORITHMS["generic"].unscheduled(problem)[0]
+    plain = algorithms_of(problem.target)["generic"].unscheduled(problem)[0]
     assert_same_as_unscheduled(s, plain, target, symbols, sizes)
 
 
@@ -148,4 +151,6 @@ def test_winograd_by_blocks_of_tiles(tile, share_input, target):
     shapes = scratch_shapes(s)
     assert shapes["products"][:3] == (tile + 2, tile + 2, 6)
     assert share_input or shapes["spread"] == (tile + 2, tile + 2, 6, 19)
-    assert_same_as_unscheduled(s, ALGORITHMS["generic"].unscheduled(problem)[0], target)
+    assert_same_as_unscheduled(
+        s, algorithms_of(problem.target)["generic"].unscheduled(problem)[0], target
+    )

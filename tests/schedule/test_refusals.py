@@ -96,10 +96,11 @@ def test_what_depends_on_extents_is_refused_when_lowering(trace, reason):
         lower(s, "f", [rows])
 
 
-def test_a_back_end_can_add_loop_kinds_and_scopes(monkeypatch, target):
-    monkeypatch.setitem(loops.LOOP_KINDS, "block", loops.LoopKind("block", concurrent=True))
-    monkeypatch.setitem(loops.SCOPES, "shared", loops.Scope("shared", max_bytes=1024))
-    s = Schedule(*programs.dense())
+def test_a_kind_of_target_can_add_loop_kinds_and_scopes(target):
+    added = [loops.LoopKind("block", concurrent=True)], [loops.Scope("shared", max_bytes=1024)]
+    s = Schedule(*programs.dense(), vocabulary=step.Vocabulary(*added))
+    with pytest.raises(ScheduleError, match="the kind must be one of"):
+        step.annotate(Schedule(*programs.dense()), "out/m", "block")
     replay(s, [kind("out/m", "block"), AT_ROW, ["store_at", {"stage": "sums", "scope": "shared"}]])
     text = format_function(function := lower(s, "f"))
     assert "for out/m in block(13):\n    shared sums: float32[1, 21]" in text

@@ -142,10 +142,10 @@ def compile_for(model, target, input_shapes=None):
         manifest, executable = package_of(variant).manifest, executable_of(variant)
         assert manifest.target == target.to_json()
         elsewhere = [call for call in manifest.calls if call.device != target.kind]
-        assert all(target.gpu and set(call.operators) <= ON_THE_HOST for call in elsewhere)
+        assert all(target.has_device and set(call.operators) <= ON_THE_HOST for call in elsewhere)
         targets.host_kernels += (call.kernel for call in elsewhere)
         is_all_host = 0 < len(elsewhere) == len(manifest.calls)
-        counter = executable.device if target.gpu and not is_all_host else executable
+        counter = executable.device if target.has_device and not is_all_host else executable
         before = counter.launches
         results = compiled.run(feeds)
         given, returned = _tensors(feeds.values()), _tensors(results)

@@ -47,7 +47,7 @@ def pytest_addoption(parser):
 def why_unavailable(text):
     try:
         target = tk.Target(text)
-        if target.gpu:
+        if target.has_device:
             driver_for(target.to_json())
         elif target.cpu.architecture != host.architecture():
             qemu_command(())

@@ -7,7 +7,7 @@ import numpy as np
 from tensorkiln.assemble.kernels import KernelRequest
 from tensorkiln.database.records import trace_text
 from tensorkiln.database.store import Database
-from tensorkiln.strategy import ALGORITHMS
+from tensorkiln.targets.kind import algorithms_of
 from tensorkiln.tuning.devices import LocalDevice
 from tensorkiln.tuning.harness import BuiltKernel
 from tensorkiln.tuning.measurer import Measurer, _lineup, _records_of
@@ -17,8 +17,10 @@ from tensorkiln.tuning.measurer import Measurer, _lineup, _records_of
 def _scheduled(candidate):
     """Its code is never run, so it has none."""
     problem, trace, decisions = candidate.problem, candidate.trace, dict(candidate.decisions)
-    if trace is None and candidate.algorithm in ALGORITHMS:
-        trace = trace_text(ALGORITHMS[candidate.algorithm].scheduled(problem, decisions).trace)
+    if trace is None and candidate.algorithm in algorithms_of(problem.target):
+        trace = trace_text(
+            algorithms_of(problem.target)[candidate.algorithm].scheduled(problem, decisions).trace
+        )
     request = KernelRequest(problem, candidate.algorithm, trace)
     return BuiltKernel(request, candidate.sizes, None, decisions)
 

@@ -9,7 +9,7 @@ import pytest
 import tensorkiln as tk
 from tensorkiln.database.lines import append_lines
 from tensorkiln.database.store import Database
-from tensorkiln.pipeline import compile_model
+from tensorkiln.from_onnx import compile_model
 from tensorkiln.runtime.model import package_of
 from tests.support.models import assert_matches, onnx_runtime
 from tests.tuning.models import RECORDS, WORKLOADS, dense, distinct, read, write

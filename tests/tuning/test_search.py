@@ -4,8 +4,9 @@ import statistics
 
 import pytest
 
+from tensorkiln import Target
 from tensorkiln.database.store import Database
-from tensorkiln.strategy import ALGORITHMS
+from tensorkiln.targets.kind import algorithms_of
 from tensorkiln.tuning.devices import LocalDevice
 from tensorkiln.tuning.measurer import Candidate, Measurer
 from tensorkiln.tuning.search import EvolutionarySearch, RandomSearch
@@ -76,7 +77,7 @@ def space():
 
 @pytest.mark.parametrize("search", [RandomSearch, EvolutionarySearch])
 def test_a_search_starts_from_the_default_and_never_schedules(space, search, monkeypatch):
-    for algorithm in ALGORITHMS.values():
+    for algorithm in algorithms_of(Target()).values():
         monkeypatch.setattr(type(algorithm), "scheduled", None)
     points = search(0).propose(space, {}, 10)
     assert points[0] == next(iter(space.starts.values()))

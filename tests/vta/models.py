@@ -11,13 +11,13 @@ from tensorkiln.ir.evaluate import evaluate
 from tensorkiln.pipeline import form_kernels
 from tensorkiln.runtime.executable import Executable
 from tensorkiln.runtime.model import package_of
-from tensorkiln.strategy import ALGORITHMS
 from tensorkiln.strategy.select import select
+from tensorkiln.targets.vta.gemm import VtaGemm
 from tensorkiln.tuning.harness import BuiltKernel, checking_trial
 from tensorkiln.tuning.operands import seeded_operands
 from tests.support.models import make_model, node, random
 
-GEMM = ALGORITHMS["vta_gemm"]
+GEMM = VtaGemm()
 TARGETS = {
     "default": "vta",
     "block 32": "vta -log-block=5",

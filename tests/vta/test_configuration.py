@@ -3,7 +3,8 @@ import json
 import pytest
 
 import tensorkiln as tk
-from tensorkiln.base.vta import Memory
+from tensorkiln.runtime.devices.vta.hardware import Memory
+from tensorkiln.targets.vta.layers import hardware_of
 
 CONFIG = {
     "TARGET": "sim",
@@ -28,8 +29,8 @@ def from_file(folder, text):
 def test_the_default_has_vtas_own_buffers(tmp_path):
     target = from_file(tmp_path, "\ufeff" + json.dumps(CONFIG))
     assert target == tk.Target("vta")
-    assert [target.vta.entries(x) for x in Memory] == [8192, 1024, 2048, 2048, 2048, 2048]
-    assert [target.vta.entry_bytes(x) for x in Memory] == [4, 256, 16, 64, 16, 16]
+    assert [hardware_of(target).entries(x) for x in Memory] == [8192, 1024, 2048, 2048, 2048, 2048]
+    assert [hardware_of(target).entry_bytes(x) for x in Memory] == [4, 256, 16, 64, 16, 16]
 
 
 def test_a_target_holds_the_files_values_and_not_its_name(tmp_path):
@@ -40,7 +41,7 @@ def test_instructions_that_a_design_lacks_are_options_and_keys(tmp_path):
     assert str(tk.Target("vta -acc8-load=1 -alu-mul=true -wide-shift=1")) == "vta"
     target = from_file(tmp_path, json.dumps(CONFIG | {"ALU_MUL": False, "WIDE_SHIFT": 1}))
     assert str(target) == "vta -alu-mul=0"
-    assert (target.vta.has_acc8_load, target.vta.has_alu_mul) == (True, False)
+    assert (hardware_of(target).has_acc8_load, hardware_of(target).has_alu_mul) == (True, False)
 
 
 @pytest.mark.parametrize(

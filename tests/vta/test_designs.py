@@ -15,8 +15,17 @@ from tensorkiln.pipeline import compile_graph
 from tensorkiln.runtime.devices.vta.isa import AluOp, Opcode
 from tensorkiln.runtime.devices.vta.program import Program
 from tensorkiln.runtime.model import Model, executable_of, package_of
+from tensorkiln.targets.vta.layers import hardware_of
 from tests.support.models import assert_matches, make_model, node, random, reference
-from tests.vta.models import CALIBRATION, FEEDS, layer, network, on_device, problem_of, specimen_of
+from tests.vta.models import (
+    CALIBRATION,
+    FEEDS,
+    built_kernel_of,
+    layer,
+    network,
+    on_device,
+    problem_of,
+)
 
 XILINX = tk.Target("vta -acc8-load=0 -alu-mul=0 -wide-shift=0")
 X, W = random(3, 40, dtype=np.int8), random(40, 32, dtype=np.int8)
@@ -70,12 +79,12 @@ def test_any_other_factor_leaves_its_layer_to_the_host():
 def test_a_kernel_that_needs_a_missing_instruction_is_not_built():
     problem = problem_of(layer((1, 16, 4, 4), (16, 16, 1, 1), INT8), "vta")
     with pytest.raises(ScheduleError, match="cannot load int8"):
-        specimen_of(replace(problem, target=XILINX), {})
+        built_kernel_of(replace(problem, target=XILINX), {})
 
 
 def test_the_sign_of_the_immediate_gives_the_direction_of_a_shift_by_a_vector():
     problem = problem_of(layer((1, 16, 4, 4), (16, 16, 1, 1), INT8), "vta")
-    program = Program.from_bytes(specimen_of(problem, {"threads": 1}).kernel.code)
-    alu = [x for x in program.decoded(problem.target.vta) if x.opcode == Opcode.ALU]
+    program = Program.from_bytes(built_kernel_of(problem, {"threads": 1}).kernel.code)
+    alu = [x for x in program.decoded(hardware_of(problem.target)) if x.opcode == Opcode.ALU]
     shifts = [(x.use_imm, x.imm < 0) for x in alu if x.alu_opcode == AluOp.SHR]
     assert shifts == [(0, True), (0, False)]

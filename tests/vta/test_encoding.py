@@ -2,9 +2,9 @@
 
 import pytest
 
-from tensorkiln.base.vta import Vta
 from tensorkiln.runtime.devices.vta import isa
 from tensorkiln.runtime.devices.vta.disassembler import describe
+from tensorkiln.runtime.devices.vta.hardware import Vta
 from tensorkiln.runtime.devices.vta.isa import Instruction, MicroOp
 
 DEFAULT = Vta.of({})

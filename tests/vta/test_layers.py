@@ -10,8 +10,8 @@ from tensorkiln.base.dtypes import INT8, INT32
 from tensorkiln.base.errors import ScheduleError
 from tensorkiln.pipeline import form_kernels
 from tensorkiln.targets.vta import tiles
-from tensorkiln.targets.vta.layers import layer_of
-from tests.vta.models import GEMM, TARGETS, check_kernel, layer, problem_of, specimen_of
+from tensorkiln.targets.vta.layers import hardware_of, layer_of
+from tests.vta.models import GEMM, TARGETS, built_kernel_of, check_kernel, layer, problem_of
 
 LAYERS = {
     "3x3": lambda: layer((1, 32, 9, 7), (48, 32, 3, 3)),
@@ -29,7 +29,7 @@ LAYERS = {
 
 def random_tiling(problem, generator):
     """Of any sizes that fit, and not only those that a tuner is offered."""
-    hardware = problem.target.vta
+    hardware = hardware_of(problem.target)
     shape = layer_of(problem.workload, hardware)
     while True:
         sizes = {k: generator.randint(1, max(x)) for k, x in tiles.choices(shape, 2).items()}
@@ -45,13 +45,13 @@ def random_tiling(problem, generator):
 def test_a_layer_is_exact(name, hardware, seed):
     problem = problem_of(LAYERS[name](), TARGETS[hardware])
     tiling = {} if seed is None else random_tiling(problem, random.Random(f"{name} {seed}"))
-    check_kernel(specimen_of(problem, tiling))
+    check_kernel(built_kernel_of(problem, tiling))
 
 
 def test_virtual_threads_hide_the_transfers():
     graph = layer((1, 128, 14, 14), (128, 128, 3, 3))
     alone, paired = (
-        check_kernel(specimen_of(problem_of(graph, f"vta -virtual-threads={n}"), {}))
+        check_kernel(built_kernel_of(problem_of(graph, f"vta -virtual-threads={n}"), {}))
         for n in (1, 2)
     )
     results = 14 * 14 * 8
@@ -68,7 +68,7 @@ def test_a_trace_replays_to_the_same_bytes():
         "vta.alu",
     }
     replayed = build_kernel(KernelRequest(problem, GEMM.name, json.dumps(trace)))
-    assert replayed.code == specimen_of(problem, {}).kernel.code
+    assert replayed.code == built_kernel_of(problem, {}).kernel.code
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_a_trace_that_the_hardware_cannot_run_is_refused(old, new, words):
 def test_tiles_must_fit_and_everything_must_be_tensorised():
     problem = problem_of(layer((1, 16, 64, 64), (16, 16, 1, 1)), "vta")
     with pytest.raises(ScheduleError, match="4096 entries of the ACC buffer, which has 2048"):
-        specimen_of(problem, {"rows": 64, "columns": 64})
+        built_kernel_of(problem, {"rows": 64, "columns": 64})
     with pytest.raises(ScheduleError, match="which VTA lacks"):
         build_kernel(KernelRequest(problem, GEMM.name, "[]"))
     with pytest.raises(ScheduleError, match=r"vta\.alu applies"):
@@ -107,4 +107,4 @@ def test_tiles_must_fit_and_everything_must_be_tensorised():
 )
 def test_what_it_cannot_run_is_left_to_the_host_with_a_reason(graph, words):
     (kernel,) = form_kernels(graph(), tk.Target("vta")).nodes
-    assert words in kernel.attributes["on_host"]
+    assert words in kernel.place.reason

@@ -5,7 +5,7 @@ import pytest
 
 from tensorkiln.base.dtypes import INT8
 from tensorkiln.base.errors import DeviceError
-from tensorkiln.base.vta import Memory, Vta
+from tensorkiln.runtime.devices.vta.hardware import Memory, Vta
 from tensorkiln.runtime.devices.vta.isa import (
     AluOp,
     Instruction,
@@ -18,7 +18,7 @@ from tensorkiln.runtime.devices.vta.isa import (
 from tensorkiln.runtime.devices.vta.program import Program
 from tensorkiln.runtime.devices.vta.simulator import Simulator
 from tests.support.models import random
-from tests.vta.models import layer, problem_of, specimen_of
+from tests.vta.models import built_kernel_of, layer, problem_of
 
 HARDWARE = Vta.of({})
 FINISH = Instruction(Opcode.FINISH, pop_next=1)
@@ -157,7 +157,7 @@ def test_a_load_of_what_a_store_may_be_writing_is_a_hazard():
 def test_removing_any_one_token_from_a_compiled_stream_is_caught():
     problem = problem_of(layer((1, 32, 4, 4), (32, 32, 3, 3), INT8), "vta")
     tiling = {"rows": 2, "columns": 4, "filters": 1, "depth": 1, "threads": 2}
-    program, bench = Program.from_bytes(specimen_of(problem, tiling).kernel.code), Bench()
+    program, bench = Program.from_bytes(built_kernel_of(problem, tiling).kernel.code), Bench()
     addresses = [bench.board.allocate(1 << 14) for _ in range(1 + max(program.bases))]
     bench.board.write(addresses[0], program.micro_ops)
     stream = replace(program, instructions=program.relocated(addresses, HARDWARE)).decoded(HARDWARE)

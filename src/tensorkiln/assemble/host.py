@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from tensorkiln.assemble.host_code import REQUEST, HostCode
 from tensorkiln.assemble.host_control import ControlFlow
 from tensorkiln.assemble.host_memory import Buffer, HostMemory, Space
-from tensorkiln.assemble.kernels import Kernel, KernelRequest
+from tensorkiln.assemble.kernels import KernelRequest
 from tensorkiln.base.dtypes import INT64
 from tensorkiln.base.errors import InternalError
 from tensorkiln.base.target import Target
@@ -33,6 +33,7 @@ from tensorkiln.ir.tensor import Tensor
 from tensorkiln.ops import host as ops
 from tensorkiln.runtime.abi import Context, Request
 from tensorkiln.runtime.manifest import KernelCall
+from tensorkiln.targets.common.kernel import Kernel
 
 _THREADS = symbol("#threads", 1)
 
@@ -210,5 +211,5 @@ def _described(node: Node, request: KernelRequest) -> KernelCall:
         results=tuple(str(value.type) for value in node.outputs),
         operations=work.operations(workload),
         traffic_bytes=work.traffic(workload),
-        on_host_because=node.attributes.get("on_host"),
+        on_host_because=node.place.reason,
     )

@@ -22,8 +22,9 @@ from tensorkiln.ir.index import LIMIT, Index, high
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.loops import Invoke, address_of
 from tensorkiln.ops.host import ALIAS
-from tensorkiln.runtime.abi import ALIGNMENT, Context, Request
+from tensorkiln.runtime.abi import Context, Request
 from tensorkiln.runtime.manifest import Transfer
+from tensorkiln.targets.kind import kind_of
 
 
 @dataclass(eq=False)
@@ -54,7 +55,7 @@ class Buffer:
 
 class HostMemory:
     def __init__(self, code: HostCode, target: Target) -> None:
-        alignment = max(target.vta.alignment, ALIGNMENT) if target.vta else ALIGNMENT
+        alignment, buffer_bytes = kind_of(target).memory(target)
         self.weights = Weights(alignment)
         self.slots, self.device_slots = 0, code.device_slots
         self.buffers: dict[Value, Buffer] = {}
@@ -62,10 +63,10 @@ class HostMemory:
         self._code = code
         self._result_slots: dict[Value, int] = {}
         self.host = Space("host", Context.WEIGHTS)
-        arenas = Arenas(alignment, target.gpu.buffer_bytes if target.gpu else None)
+        arenas = Arenas(alignment, buffer_bytes)
         device = Space("device", Context.DEVICE_WEIGHTS, arena=arenas)
         self.device = device if target.has_device else self.host
-        self.home = device if target.gpu else self.host
+        self.home = self.device if kind_of(target).runs_any_kernel else self.host
         """Where branches and loops keep what they pass on."""
         self.spaces = list(dict.fromkeys((self.host, self.device)))
         for space in self.spaces:

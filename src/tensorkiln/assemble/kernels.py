@@ -7,34 +7,25 @@ import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
-from typing import Any
 
 from tensorkiln.assemble.cache import KernelCache, compiler_fingerprint
 from tensorkiln.assemble.workers import attempt_jobs, run_jobs
 from tensorkiln.base.cpu import Cpu
 from tensorkiln.base.errors import TargetError, TensorkilnError
 from tensorkiln.base.forking import Turns
-from tensorkiln.base.gpu import Gpu
 from tensorkiln.base.target import Target
-from tensorkiln.base.vta import Vta
-from tensorkiln.codegen.llvm.statements import emit_kernel
 from tensorkiln.codegen.llvm.support import support_ir
 from tensorkiln.codegen.llvm.toolchain import compile_ir
-from tensorkiln.ir.expr import Fail
-from tensorkiln.ir.index_json import index_to_json
-from tensorkiln.ir.loops import Function
 from tensorkiln.ir.printer import format_function
 from tensorkiln.offload.glue import failures_of, kernel_ir
 from tensorkiln.offload.registry import backend_for
-from tensorkiln.runtime.devices.vta.disassembler import disassemble
 from tensorkiln.schedule import Schedule, lower, replay
-from tensorkiln.strategy import ALGORITHMS, Problem
 from tensorkiln.strategy.libraries import required_coverage
-from tensorkiln.targets.gpu.codegen import nvrtc
-from tensorkiln.targets.gpu.codegen.statements import emit_source
-from tensorkiln.targets.vta.lowering import emit_program
+from tensorkiln.targets.common.kernel import Kernel
+from tensorkiln.targets.common.problem import Problem
+from tensorkiln.targets.kind import algorithms_of, kind_of
 
 BUILD_SECONDS = 60
 """The longest that a stored trace may take to build."""
@@ -73,31 +64,6 @@ class KernelRequest:
         return f"{self.algorithm}_{hashlib.sha256(self.text.encode()).hexdigest()[:12]}"
 
 
-@dataclass(frozen=True)
-class Kernel:
-    """Object code, and what the host program needs in order to call it."""
-
-    operands: list[list[str]]
-    """The name, in the algorithm's expression, and the layout of each buffer that it reads."""
-    shared_bytes: Any
-    thread_bytes: Any
-    """Its workspace, as indices in JSON."""
-    checks: list[list[Any]]
-    """The step to blame, and the message, for each check that can fail."""
-    listings: dict[str, str]
-    code: bytes
-    launches: list[list[Any]] = field(default_factory=list)
-    """On a device, each function's name, threads and shared bytes, and its blocks in JSON."""
-
-    def to_bytes(self) -> bytes:
-        return json.dumps({**asdict(self), "code": None}).encode() + b"\n" + self.code
-
-    @classmethod
-    def from_bytes(cls, data: bytes) -> Kernel:
-        header, _, code = data.partition(b"\n")
-        return cls(**{**json.loads(header), "code": code})
-
-
 @contextmanager
 def deep_recursion() -> Iterator[None]:
     with _recursing:
@@ -110,7 +76,7 @@ def deep_recursion() -> Iterator[None]:
 
 
 def schedule_of(request: KernelRequest) -> Schedule:
-    algorithm = ALGORITHMS[request.algorithm]
+    algorithm = algorithms_of(request.problem.target)[request.algorithm]
     with deep_recursion():
         if request.trace is None:
             return algorithm.scheduled(request.problem, {})
@@ -140,8 +106,6 @@ def _build_region(request: KernelRequest, listings: bool) -> Kernel:
     last_step = len(problem.workload.reference.steps) - 1
     return Kernel(
         operands=[[f"in{n}", region.layouts[tensor]] for n, tensor in enumerate(region.inputs)],
-        shared_bytes=0,
-        thread_bytes=0,
         checks=[[last_step, message] for message in failures_of(library, generated)],
         listings={**loops, **code.listings},
         code=code.data,
@@ -154,61 +118,16 @@ def build_schedule(request: KernelRequest, schedule: Schedule, listings: bool = 
     with deep_recursion():
         function = lower(schedule, request.symbol, request.problem.workload.symbols)
         loops = {"loops": format_function(function)} if listings else {}
-    if target.gpu:
-        kernel = _for_gpu(function, target.gpu)
-    elif target.vta:
-        kernel = _for_vta(function, target.vta, listings)
-    else:
-        kernel = _for_cpu(function, target.cpu, listings)
+        kernel = kind_of(target).emit(function, target, listings)
     read = function.buffers[: -len(schedule.outputs)]
     operands = [[tensor.name, str(storage.layout)] for tensor, storage in read]
     return replace(kernel, operands=operands, listings=loops | kernel.listings if listings else {})
 
 
-def _for_cpu(function: Function, cpu: Cpu, listings: bool) -> Kernel:
-    with deep_recursion():
-        emitted = emit_kernel(function, cpu)
-    code = compile_ir(emitted.text, cpu, listings=listings)
-    shared, each = map(index_to_json, emitted.workspace)
-    return Kernel([], shared, each, _checks(emitted.checks), code.listings, code.data)
-
-
-def _for_gpu(function: Function, gpu: Gpu) -> Kernel:
-    """OpenCL has no portable binary, so its source is compiled when the package is loaded."""
-    with deep_recursion():
-        emitted = emit_source(function, gpu)
-    code, listings = emitted.text.encode(), {"source": emitted.text}
-    if gpu.arch:
-        cubin = nvrtc.compile_cuda(emitted.text, gpu.arch)
-        report = "".join(f"// {line}\n" for line in cubin.report.splitlines())
-        code, listings["asm"] = cubin.data, report + cubin.ptx
-    launches = [
-        [entry.name, entry.threads, entry.shared_bytes, index_to_json(blocks)]
-        for entry, blocks in zip(emitted.entries, emitted.blocks, strict=True)
-    ]
-    workspace = index_to_json(emitted.workspace)
-    return Kernel([], workspace, 0, _checks(emitted.checks), listings, code, launches)
-
-
-def _for_vta(function: Function, hardware: Vta, listings: bool) -> Kernel:
-    with deep_recursion():
-        program = emit_program(function, hardware)
-    names = [tensor.name for tensor, _ in function.buffers]
-    texts = (
-        {"asm": f"{function.name}:\n{disassemble(program, hardware, names)}"} if listings else {}
-    )
-    return Kernel([], 0, 0, [], texts, program.to_bytes(), [[function.name, (1, 1), 0, 1]])
-
-
-def _checks(checks: Sequence[Fail]) -> list[list[Any]]:
-    return [[check.origin, list(check.message)] for check in checks]
-
-
 @cache
 def toolchain_of(target: Target) -> str:
     """Changes with anything that the target's code depends on. Raises if a part is missing."""
-    arch = target.gpu.arch if target.gpu else None
-    return compiler_fingerprint() + (f" NVRTC {nvrtc.version_for(arch)}" if arch else "")
+    return compiler_fingerprint() + kind_of(target).toolchain(target)
 
 
 def run_job(job: bytes) -> bytes:

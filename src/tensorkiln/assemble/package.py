@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from tensorkiln.assemble.host import HostProgram
-from tensorkiln.assemble.kernels import Kernel, KernelRequest, deep_recursion, support_code
+from tensorkiln.assemble.kernels import KernelRequest, deep_recursion, support_code
 from tensorkiln.base.target import Target
 from tensorkiln.codegen.llvm.statements import emit_host
 from tensorkiln.codegen.llvm.toolchain import compile_ir
@@ -22,6 +22,7 @@ from tensorkiln.runtime.manifest import (
     SharedLibrary,
     TensorSpec,
 )
+from tensorkiln.targets.common.kernel import Kernel
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def assemble(
         libraries=_shared_libraries(requests.values(), target),
         programs=tuple(_program(each, kernels[each]) for each in program.on_device),
         device_slots=tuple(sorted(program.memory.device_slots)),
-        weight_starts=program.weights.starts() if target.gpu else (),
+        weight_starts=program.weights.starts() if target.has_device else (),
         transfers=tuple(program.memory.transfers),
     )
     on_host = (each for each in dict.fromkeys(requests.values()) if not each.is_on_device)

@@ -14,7 +14,8 @@ from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.tensor import Tensor
 from tensorkiln.runtime.abi import ALIGNMENT
 from tensorkiln.runtime.memory import weight_memory
-from tensorkiln.strategy import ALGORITHMS, Problem
+from tensorkiln.targets.common.problem import Problem
+from tensorkiln.targets.kind import algorithms_of
 
 _SLAB_BYTES = 1 << 24
 """Padding makes a copy, so a large weight is packed this much at a time."""
@@ -85,5 +86,5 @@ class Weights:
 
 @lru_cache(maxsize=256)
 def _tensors_of(problem: Problem, algorithm: str) -> tuple[list[Tensor], dict[str, Tensor]]:
-    schedule, _ = ALGORITHMS[algorithm].unscheduled(problem)
+    schedule, _ = algorithms_of(problem.target)[algorithm].unscheduled(problem)
     return schedule.inputs, {tensor.name: tensor for tensor in schedule.defined}

@@ -9,9 +9,13 @@ from typing import Any
 from tensorkiln.base import host
 from tensorkiln.base.cpu import Cpu, resolve_cpu
 from tensorkiln.base.errors import TargetError
-from tensorkiln.base.gpu import GPU_KINDS, Gpu, local_cuda_arch
-from tensorkiln.base.target_syntax import CPU_OPTIONS, format_target, parse_target
-from tensorkiln.base.vta import Vta
+from tensorkiln.base.target_syntax import (
+    CPU_OPTIONS,
+    HOST_KIND,
+    format_target,
+    kind_named,
+    parse_target,
+)
 
 __all__ = ["Cpu", "Target"]
 
@@ -26,7 +30,7 @@ class Target:
 
     kind: str
     cpu: Cpu
-    """For a GPU, the baseline CPU of its host, so that a package loads on any."""
+    """With a device, this is the CPU of its host."""
     cores: int
     """How many cores to schedule for: `-num-cores`, else those that this process may use."""
     _options: tuple[tuple[str, Any], ...]
@@ -40,14 +44,10 @@ class Target:
                 f"A target is a string, a dict or a Target, not {type(description).__name__}."
             )
         kind, options = parse_target(description)
-        if kind == "cuda" and "arch" not in options:
-            options = {"arch": local_cuda_arch(), **options}
-        if kind in GPU_KINDS:
+        if _has_baseline_host(kind):
             triple = options.get("mtriple", f"{host.architecture()}-linux-gnu")
             self._initialise(kind, options, resolve_cpu(triple, None, ()), 1)
             return
-        if kind == "vta":
-            Vta.of(options)
         cpu = resolve_cpu(options.get("mtriple"), options.get("mcpu"), options.get("mattr", ()))
         self._initialise(kind, options, cpu, options.get("num-cores") or host.usable_cores())
 
@@ -55,19 +55,9 @@ class Target:
         vars(self).update(kind=kind, cpu=cpu, cores=cores, _options=tuple(options.items()))
 
     @property
-    def gpu(self) -> Gpu | None:
-        """Internal: the limits of its device, if it has one."""
-        return Gpu.of(self.kind, dict(self._options)) if self.kind in GPU_KINDS else None
-
-    @property
-    def vta(self) -> Vta | None:
-        """Internal: the parameters of its accelerator, if it has one."""
-        return Vta.of(dict(self._options)) if self.kind == "vta" else None
-
-    @property
     def has_device(self) -> bool:
         """Internal."""
-        return self.kind != "llvm"
+        return self.kind != HOST_KIND
 
     @property
     def host(self) -> Target:
@@ -75,10 +65,10 @@ class Target:
         if not self.has_device:
             return self
         options = {name: value for name, value in self._options if name in CPU_OPTIONS}
-        if self.kind in GPU_KINDS:
+        if _has_baseline_host(self.kind):
             options |= {"mtriple": self.cpu.triple, "num-cores": self.cores}
         found = Target.__new__(Target)
-        found._initialise("llvm", dict(sorted(options.items())), self.cpu, self.cores)
+        found._initialise(HOST_KIND, dict(sorted(options.items())), self.cpu, self.cores)
         return found
 
     @property
@@ -115,3 +105,7 @@ class Target:
         kind, options = parse_target(data["target"])
         target._initialise(kind, options, Cpu.from_json(data["cpu"]), data["cores"])
         return target
+
+
+def _has_baseline_host(kind: str) -> bool:
+    return "mcpu" not in kind_named(kind).options

@@ -1,29 +1,43 @@
-"""The spellings of a target: TVM's string form and JSON, and the options that each kind takes."""
+"""Reads and writes the spellings of a target: TVM's string form, and JSON."""
 
 import json
 import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
-from pathlib import Path
-from typing import Any, TypeAlias
+from functools import cache, partial
+from typing import Any, ClassVar, TypeAlias
 
-from tensorkiln.base import vta
 from tensorkiln.base.errors import TargetError
+from tensorkiln.base.plugins import Plugins
 from tensorkiln.base.text import did_you_mean
 
 OptionValue: TypeAlias = str | int | tuple[str, ...]
+OptionReaders: TypeAlias = Mapping[str, Callable[[str, object], OptionValue]]
+"""For each option, the function that checks and converts its value."""
 
 MAX_CORES = 1024
+HOST_KIND = "llvm"
+"""The kind of every host. A target of any other kind has a device as well."""
+
+KINDS = Plugins(
+    "tensorkiln.targets",
+    {
+        HOST_KIND: "tensorkiln.targets.cpu.kind:LLVM",
+        "opencl": "tensorkiln.targets.gpu.kind:OPENCL",
+        "cuda": "tensorkiln.targets.gpu.kind:CUDA",
+        "vta": "tensorkiln.targets.vta.kind:VTA",
+    },
+    TargetError,
+)
 
 
-def _text(option: str, value: object) -> str:
+def read_name(option: str, value: object) -> str:
     if not isinstance(value, str) or not value:
         raise TargetError(f"The target option -{option} takes a name, not {value!r}.")
     return value
 
 
-def _count(least: int, most: int, option: str, value: object) -> int:
+def read_count(least: int, most: int, option: str, value: object) -> int:
     count = int(value) if isinstance(value, str) and re.fullmatch("[0-9]{1,9}", value) else value
     if type(count) is not int or not least <= count <= most:
         raise TargetError(
@@ -33,19 +47,13 @@ def _count(least: int, most: int, option: str, value: object) -> int:
     return count
 
 
-def _cuda_arch(option: str, value: object) -> str:
-    if not isinstance(value, str) or not re.fullmatch("sm_[1-9][0-9]{1,2}", value):
-        raise TargetError(f"The target option -{option} takes a name like sm_90, not {value!r}.")
-    return value
-
-
-def _switch(option: str, value: object) -> int:
+def read_switch(option: str, value: object) -> int:
     if str(value).lower() not in ("0", "1", "false", "true"):
         raise TargetError(f"The target option -{option} takes 0 or 1, not {value!r}.")
     return int(str(value).lower() in ("1", "true"))
 
 
-def _names(option: str, value: object) -> tuple[str, ...]:
+def read_names(option: str, value: object) -> tuple[str, ...]:
     entries = [entry.strip() for entry in value.split(",")] if isinstance(value, str) else value
     if not isinstance(entries, list | tuple) or not all(
         isinstance(entry, str) and entry for entry in entries
@@ -54,42 +62,42 @@ def _names(option: str, value: object) -> tuple[str, ...]:
     return tuple(entries)
 
 
-_Readers: TypeAlias = dict[str, Callable[[str, object], OptionValue]]
-
-_GPU_OPTIONS: _Readers = {
-    "device": _text,
-    "libs": _names,
-    "max-shared-memory-per-block": partial(_count, 16 << 10, 1 << 20),
-    "max-threads-per-block": partial(_count, 32, 1024),
-    "mtriple": _text,
+CPU_OPTIONS: OptionReaders = {
+    "device": read_name,
+    "mattr": read_names,
+    "mcpu": read_name,
+    "mtriple": read_name,
+    "num-cores": partial(read_count, 1, MAX_CORES),
+    "winograd": read_switch,
 }
 
-CPU_OPTIONS: _Readers = {
-    "device": _text,
-    "mattr": _names,
-    "mcpu": _text,
-    "mtriple": _text,
-    "num-cores": partial(_count, 1, MAX_CORES),
-    "winograd": _switch,
-}
 
-KINDS: dict[str, _Readers] = {
-    "llvm": {**CPU_OPTIONS, "libs": _names},
-    "opencl": _GPU_OPTIONS,
-    "cuda": {
-        "arch": _cuda_arch,
-        **_GPU_OPTIONS,
-        "max-shared-memory-per-block": partial(_count, 16 << 10, 48 << 10),
-    },
-    "vta": {
-        **CPU_OPTIONS,
-        "config": _text,
-        **dict.fromkeys(vta.SIZES, partial(_count, 0, 30)),
-        **dict.fromkeys(vta.INSTRUCTIONS, _switch),
-        "virtual-threads": partial(_count, 1, 2),
-    },
-}
-"""For each kind of target, its options and how to read each one's value."""
+class TargetSyntax:
+    """The part of a `TargetKind` that says how its targets are spelled."""
+
+    options: ClassVar[OptionReaders] = CPU_OPTIONS
+    """A kind without `-mcpu` has the baseline CPU as its host, so that a package loads on any."""
+
+    def canonical(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Returns the one spelling of what these options mean, or raises `TargetError`."""
+        return options
+
+
+@cache
+def kind_named(name: str) -> TargetSyntax:
+    kind = KINDS.load(name)
+    if kind is None:
+        raise TargetError(
+            f"The target kind {name!r} is not offered. The kinds are: {', '.join(KINDS.names())}."
+        )
+    if not isinstance(kind, TargetSyntax):
+        raise TargetError(f"The entry point of the target kind {name!r} is not a TargetKind.")
+    return kind
+
+
+def has_device(fields: Mapping[str, Any]) -> bool:
+    """Tells whether the target with this JSON form has a device beside its host."""
+    return fields.get("kind") not in (None, HOST_KIND)
 
 
 def parse_target(description: str | Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -117,12 +125,12 @@ def format_target(fields: Mapping[str, Any]) -> str:
 
 def _load_json(text: str) -> dict[str, Any]:
     try:
-        return dict(json.loads(text, object_pairs_hook=_without_repeats))
+        return dict(json.loads(text, object_pairs_hook=without_repeats))
     except (ValueError, RecursionError) as error:
         raise TargetError(f"The target is not valid JSON: {error}.") from None
 
 
-def _without_repeats(pairs: Iterable[tuple[str, object]]) -> dict[str, object]:
+def without_repeats(pairs: Iterable[tuple[str, object]]) -> dict[str, object]:
     fields: dict[str, object] = {}
     for option, value in pairs:
         if option in fields:
@@ -159,33 +167,14 @@ def _pair_words(words: list[str]) -> Iterable[tuple[str, object]]:
 
 
 def _read_options(kind: str, pairs: Iterable[tuple[str, object]]) -> dict[str, OptionValue]:
-    if kind not in KINDS:
-        raise TargetError(
-            f"The target kind {kind!r} is not offered. The kinds are: {', '.join(KINDS)}."
-        )
-    readers = KINDS[kind]
+    syntax = kind_named(kind)
+    readers = syntax.options
     options = {}
-    for option, value in _without_repeats(pairs).items():
+    for option, value in without_repeats(pairs).items():
         if option not in readers:
             raise TargetError(
                 f"The target {kind} has no option {option!r}.{did_you_mean(str(option), readers)} "
                 f"Its options are: {', '.join(f'-{known}' for known in sorted(readers))}."
             )
         options[option] = readers[option](option, value)
-    if "config" in options:
-        options = _read_config(str(options.pop("config"))) | options
-    # Equal hardware is one target, however it was spelled.
-    return {k: v for k, v in sorted(options.items()) if v not in ((), vta.DEFAULTS.get(k))}
-
-
-def _read_config(path: str) -> dict[str, OptionValue]:
-    """The file's content takes its place, so that a package or a record needs no file."""
-    try:
-        config = json.loads(Path(path).read_bytes(), object_pairs_hook=_without_repeats)
-        if not isinstance(config, dict):
-            raise ValueError("it is not a JSON object.")
-        return {name: KINDS["vta"][name](name, x) for name, x in vta.options_in(config).items()}
-    except OSError as error:
-        raise TargetError(f"Cannot read {path}: {error.strerror}.") from None
-    except (ValueError, RecursionError, TargetError) as error:
-        raise TargetError(f"{path} is not a VTA configuration: {error}") from None
+    return {k: v for k, v in sorted(syntax.canonical(options).items()) if v != ()}

@@ -1,4 +1,4 @@
-"""`profile` for VTA: each layer's simulated cycles, and what its three modules were doing."""
+"""Profiles a simulated device: each layer's cycles, and what its modules were doing."""
 
 from __future__ import annotations
 
@@ -7,14 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.base.vta import CYCLE_NANOSECONDS, DRAM_BYTES_PER_CYCLE
 from tensorkiln.cli.reports import Report
 from tensorkiln.cli.sources import Session
 from tensorkiln.cli.terminal import say, say_table
-from tensorkiln.runtime.devices.vta.board import Activity
-from tensorkiln.runtime.devices.vta.isa import Module
+from tensorkiln.runtime.devices.driver import SimulatedDriver
 from tensorkiln.runtime.executable import Executable
-from tensorkiln.runtime.manifest import KernelCall
 from tensorkiln.runtime.model import executable_of
 
 _WIDTH = 64
@@ -25,40 +22,25 @@ def profile_cycles(session: Session) -> Report:
     """One run is enough, as cycles depend on nothing but the instructions."""
     executable = executable_of(session.model)
     assert isinstance(executable, Executable) and executable.device
+    driver, functions = executable.device.driver, executable.device.functions
+    assert isinstance(driver, SimulatedDriver)
     executable.run(session.feeds)
     nanoseconds = executable.time_calls(session.feeds)[:, 0].tolist()
     layers, on_host = [], 0
     for call, lap in zip(executable.manifest.calls, nanoseconds, strict=True):
-        if call.device == "vta":
-            layers.append(_describe(call, executable.device.functions[call.kernel].activity))
+        if call.kernel in functions:
+            layer: Report = {"kernel": call.kernel, "nodes": call.nodes, "results": call.results}
+            layers.append(layer | driver.cycles_of(functions[call.kernel], call.traffic_bytes or 0))
         else:
             on_host += lap
     cycles = sum(layer["cycles"] for layer in layers)
     return {
         "simulated": True,
         "cycles": cycles,
-        "utilisation": sum(x["counters"]["gemm_counter"] for x in layers) / (cycles or 1),
+        "cycle_ns": driver.cycle_nanoseconds,
+        "utilisation": sum(x["utilisation"] * x["cycles"] for x in layers) / (cycles or 1),
         "host_ms": on_host / 1e6,
         "layers": layers,
-    }
-
-
-def _describe(call: KernelCall, activity: Activity) -> Report:
-    counters = activity.counters
-    computing = sum(count for name, count in counters.items() if name.endswith("_counter"))
-    return {
-        "kernel": call.kernel,
-        "nodes": call.nodes,
-        "results": call.results,
-        "cycles": activity.cycles,
-        "bound": max(computing, -(-(call.traffic_bytes or 0) // DRAM_BYTES_PER_CYCLE)),
-        "utilisation": counters["gemm_counter"] / activity.cycles,
-        "dram_bytes": sum(count for name, count in counters.items() if name.endswith("_nbytes")),
-        "counters": counters,
-        "timeline": {
-            module.name.lower(): [list(x[1:]) for x in activity.timeline if x.module == module]
-            for module in Module
-        },
     }
 
 
@@ -100,14 +82,14 @@ def cycle_trace(report: Report) -> dict[str, Any]:
     """Every instruction, with a track for each module, in the Trace Event Format."""
 
     def events() -> Iterator[Report]:
-        first, scale = 0, CYCLE_NANOSECONDS / 1e3
-        for track, module in enumerate(Module):
+        first, scale = 0, report["cycle_ns"] / 1e3
+        for track, module in enumerate(report["layers"][0]["timeline"] if report["layers"] else ()):
             yield {
                 "ph": "M",
                 "name": "thread_name",
                 "pid": 1,
                 "tid": track,
-                "args": {"name": module.name.lower()},
+                "args": {"name": module},
             }
         for layer in report["layers"]:
             for track, spans in enumerate(layer["timeline"].values()):

@@ -17,14 +17,13 @@ def describe_offloads(
 ) -> Report:
     with progress_bar() as progress:
         from tensorkiln.database.store import Database
-        from tensorkiln.pipeline import compile_model
-        from tensorkiln.strategy.placements import placements_in
+        from tensorkiln.from_onnx import compile_model
 
         records = Database.open(database) if database else None
         compiled = compile_model(
             path, target, shapes or None, directions=directions, database=records, progress=progress
         )
-    placements = compiled.placements or placements_in(compiled.selection, target)
+    placements = compiled.placements
     regions = {
         library: len({each.region for each in placements if each.library == library})
         for library in ([target.kind] if target.has_device else target.libs)

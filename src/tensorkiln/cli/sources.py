@@ -58,7 +58,7 @@ def compile_file(
 ) -> tuple[Package, dict[str, str]]:
     with progress_bar() as progress:
         from tensorkiln.database.store import Database
-        from tensorkiln.pipeline import compile_model
+        from tensorkiln.from_onnx import compile_model
 
         records = Database.open(database) if database else None
         compiled = compile_model(

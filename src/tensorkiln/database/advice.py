@@ -17,8 +17,8 @@ from tensorkiln.database.store import Database
 from tensorkiln.database.structure import structural_keys
 from tensorkiln.graph.ir import Graph, Node
 from tensorkiln.graph.workload import Workload
-from tensorkiln.strategy import ALGORITHMS, Problem
 from tensorkiln.strategy.select import Choice, Selection
+from tensorkiln.targets.common.problem import Problem
 
 _PLAN_OPTIONS = {"libs": [], "winograd": 1}
 """The options, with their defaults, that change what a plan may choose from."""
@@ -51,8 +51,6 @@ class Advice:
     @classmethod
     def from_database(cls, database: Database, fused: Graph, target: Target) -> Advice:
         """With the latest plan for this graph and target. It warns of any that it cannot use."""
-        if not database.plans:
-            return cls(database)
         key = structural_keys(fused)[0]
         for_graph = [plan for plan in database.plans if plan.graph == key]
         usable = [plan for plan in for_graph if _is_for(plan, target)]
@@ -116,7 +114,7 @@ def best_record(database: Database, problem: Problem) -> tuple[Record, KernelReq
 
 
 def _overrides(record: Record, plan: Plan, planned: Pick) -> bool:
-    return record.timestamp > plan.timestamp and planned.request.algorithm in ALGORITHMS
+    return record.timestamp > plan.timestamp and not planned.request.is_library
 
 
 def _is_for(plan: Plan, target: Target) -> bool:

@@ -10,13 +10,13 @@ from typing import Annotated, Any, Literal, TypeAlias
 from msgspec import Meta, Raw, Struct
 
 from tensorkiln.assemble.kernels import KernelRequest
-from tensorkiln.base import vta
 from tensorkiln.base.errors import DatabaseError
 from tensorkiln.base.target import Target
 from tensorkiln.graph.workload import Workload
 from tensorkiln.ir.layout import Layout
-from tensorkiln.strategy import ALGORITHMS, Problem
 from tensorkiln.strategy.libraries import libraries_for
+from tensorkiln.targets.common.problem import Problem
+from tensorkiln.targets.kind import algorithms_of, kind_of
 
 FORMAT_VERSION = 1
 
@@ -24,10 +24,8 @@ Seconds: TypeAlias = Annotated[float, Meta(gt=0)]
 Status: TypeAlias = Literal["measured", "failed", "won", "lost"]
 
 
-_DEVICE_OPTIONS = (
-    *("kind", "device", "arch", "max-threads-per-block", "max-shared-memory-per-block"),
-    *(*vta.DEFAULTS, "virtual-threads"),
-)
+_IGNORED_OPTIONS = ("libs", "mattr", "mcpu", "mtriple", "num-cores", "winograd")
+"""These change no kernel's time, or do so only through the `Machine` that they come to."""
 
 
 class Line(Struct, gc=False):
@@ -67,7 +65,7 @@ class Measured(Line, gc=False):
         target, machine = Target(self.target), self.machine
         if Machine.of(target) == machine:
             return target
-        if target.gpu:
+        if "mcpu" not in kind_of(target).options:
             return Target({**self.target, "mtriple": machine.triple})
         options = {"mtriple": machine.triple, "mcpu": machine.cpu, "num-cores": machine.cores}
         implied = Target({**self.target, **options, "mattr": []}).cpu.features
@@ -81,7 +79,7 @@ def device_of(target: Target) -> Hashable:
 
 
 def _device(machine: Machine, target: dict[str, Any]) -> Hashable:
-    return machine, *(str(target.get(option)) for option in _DEVICE_OPTIONS)
+    return machine, *sorted((k, str(v)) for k, v in target.items() if k not in _IGNORED_OPTIONS)
 
 
 class Scheduled(Struct, gc=False):
@@ -115,13 +113,13 @@ class Scheduled(Struct, gc=False):
                 raise DatabaseError(f"a layout is malformed: {error}") from None
             if [layout.rank for layout in layouts[-1]] != [tensor.rank for tensor in tensors]:
                 raise DatabaseError("the layouts do not fit the workload")
-        algorithm = ALGORITHMS.get(self.algorithm)
-        if algorithm and target.kind not in algorithm.target_kinds:
+        if self.algorithm in algorithms_of(target.host):
             target = target.host  # A plan for a device has its host's kernels too.
         problem = Problem(workload, target, *layouts)
         if self.algorithm in target.libs and self.algorithm in libraries_for(problem):
             return KernelRequest(problem, self.algorithm)
-        if not (algorithm and target.kind in algorithm.target_kinds and algorithm.applies(problem)):
+        algorithm = algorithms_of(target).get(self.algorithm)
+        if not (algorithm and algorithm.applies(problem)):
             raise DatabaseError(f"{self.algorithm!r} cannot compute this workload on {target}")
         trace = json.loads(bytes(self.trace))
         return KernelRequest(problem, self.algorithm, None if trace is None else trace_text(trace))

@@ -25,7 +25,7 @@ from tensorkiln.database.records import (
     trace_text,
 )
 from tensorkiln.graph.workload import Workload
-from tensorkiln.strategy import Problem
+from tensorkiln.targets.common.problem import Problem
 
 FILES: dict[type[Line], str] = {
     StoredWorkload: "database_workload.json",

@@ -16,7 +16,7 @@ def _digest(*parts: object) -> str:
 def _own_key(node: Node) -> str:
     if node.op is not KERNEL:
         return node.op.name
-    return Workload.of(node)[0].key + " on the host" * ("on_host" in node.attributes)
+    return Workload.of(node)[0].key + " on the host" * bool(node.place.reason)
 
 
 def structural_keys(graph: Graph) -> tuple[str, dict[Node, str]]:

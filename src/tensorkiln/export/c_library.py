@@ -14,6 +14,7 @@ import numpy as np
 
 from tensorkiln.base.errors import TensorkilnError, UnsupportedError
 from tensorkiln.base.files import atomic_write
+from tensorkiln.base.target_syntax import has_device
 from tensorkiln.base.text import quote_all
 from tensorkiln.export.description import INTERFACE_FILE, describe
 from tensorkiln.export.names import check_name, public_symbols
@@ -57,7 +58,7 @@ class Exported:
 
 def check_export(target: Mapping[str, Any], architecture: str, folder: Path, name: str) -> None:
     """Raises whatever is known before the model is compiled to stand in the way."""
-    if target["kind"] != "llvm":
+    if has_device(target):
         raise UnsupportedError(
             f"A model for the target {target['kind']!r} cannot be exported, as Python drives its "
             "device. Export it for an 'llvm' target."

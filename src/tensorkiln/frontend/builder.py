@@ -18,6 +18,7 @@ from tensorkiln.graph.folding import known_elements
 from tensorkiln.graph.inference import infer
 from tensorkiln.graph.ir import Graph, Node, TensorType, Value, indices_in
 from tensorkiln.graph.operator import Operator, Requirement, at_least
+from tensorkiln.graph.place import ON_HOST, Place
 from tensorkiln.ir.bounds import is_nonnegative
 from tensorkiln.ir.index import (
     LIMIT,
@@ -85,10 +86,11 @@ class OnnxBuilder(Builder):
         attributes: Mapping[str, Any],
         types: Iterable[TensorType],
         subgraphs: Sequence[Graph] = (),
+        place: Place = ON_HOST,
     ) -> Node:
         if op.name == "define":
             self._names.derive(attributes["defines"][0], attributes["value"])
-        return super().add(op, inputs, attributes, types, subgraphs)
+        return super().add(op, inputs, attributes, types, subgraphs, place)
 
     def require(self, requirement: Requirement) -> None:
         first, *others = requirement.margins or (0,)

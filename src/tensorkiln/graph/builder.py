@@ -18,6 +18,7 @@ from tensorkiln.graph.folding import fold_constants, fold_sizes, known_elements
 from tensorkiln.graph.inference import attribute_key, infer, remainder_of
 from tensorkiln.graph.ir import Graph, Node, TensorType, Value, without_dead_nodes
 from tensorkiln.graph.operator import OPERATORS, Kind, Operator, Requirement
+from tensorkiln.graph.place import ON_HOST, Place
 from tensorkiln.ir.index import LIMIT, Index, Shape, Symbol, SymInt, maximum, minimum, symbol
 
 _SHARED_CONSTANT_BYTES = 1024
@@ -117,9 +118,10 @@ class Builder:
         attributes: Mapping[str, Any],
         types: Iterable[TensorType],
         subgraphs: Sequence[Graph] = (),
+        place: Place = ON_HOST,
     ) -> Node:
         """Appends a node just as it is given."""
-        node = Node(op, tuple(inputs), attributes, (), self.sources, tuple(subgraphs))
+        node = Node(op, tuple(inputs), attributes, (), self.sources, tuple(subgraphs), place)
         node.outputs = tuple(Value(type, node) for type in types)
         self._symbol_names.update(defined.name for defined in node.defined_symbols)
         self._nodes.append(node)

@@ -6,12 +6,13 @@ Passes do not edit a graph. They build the next one, through `Builder`.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from tensorkiln.base.dtypes import Array, DType
-from tensorkiln.graph.operator import Operator
+from tensorkiln.graph.operator import Kind, Operator
+from tensorkiln.graph.place import ON_HOST, Place
 from tensorkiln.ir.index import Index, Shape, Symbol, SymInt, product
 from tensorkiln.ir.layout import Layout
 
@@ -83,6 +84,7 @@ class Node:
     """The model's nodes that this one came from, as users know them: `Conv 'stem/conv1'`."""
     subgraphs: tuple[Graph, ...] = ()
     """They see the enclosing graph's symbols, but get its values only through their inputs."""
+    place: Place = ON_HOST
 
     @property
     def defined_symbols(self) -> tuple[Symbol, ...]:
@@ -116,6 +118,11 @@ class Graph:
             for value in dict.fromkeys(node.inputs):
                 users.setdefault(value, []).append(node)
         return users
+
+
+def lead_of(members: Sequence[Node]) -> Node:
+    """Returns the node that a group is placed by: its first heavy one, or else its last."""
+    return next((node for node in members if node.op.kind is Kind.HEAVY), members[-1])
 
 
 def indices_in(item: Any) -> Iterator[SymInt]:

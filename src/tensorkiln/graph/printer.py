@@ -35,6 +35,8 @@ def _lines(graph: Graph, title: str, indent: str) -> Iterator[str]:
     yield f"{indent}{title}({', '.join(map(declared, graph.inputs))}):"
     for node in graph.nodes:
         arguments = [*map(used, node.inputs), *(f"{k}={v!r}" for k, v in node.attributes.items())]
+        if node.op.name == "kernel" and (node.place.library or node.place.reason):
+            arguments.append(f"{node.place.site.value}={node.place.library or node.place.reason!r}")
         results = ", ".join(map(declared, node.outputs))
         comment = f"  # {node.sources[0]}" if node.sources and not node.subgraphs else ""
         assigned = f"{results} = " if results else ""

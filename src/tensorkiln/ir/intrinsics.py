@@ -21,10 +21,6 @@ class TensorInstruction(LoopKind):
     does: str
 
 
-TENSOR_INSTRUCTIONS: dict[str, TensorInstruction] = {}
-"""A back end adds its own."""
-
-
 @dataclass(frozen=True, kw_only=True)
 class DotProduct(LoopKind):
     """The kind of the inner loop of::

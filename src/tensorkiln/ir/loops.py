@@ -17,7 +17,7 @@ from tensorkiln.ir.tensor import Indices, Tensor
 
 @dataclass(frozen=True)
 class LoopKind:
-    """How a loop's iterations run. A back end may add kinds, by putting them in `LOOP_KINDS`."""
+    """How a loop's iterations run. A kind of target may offer more of these."""
 
     name: str
     concurrent: bool = False
@@ -44,12 +44,11 @@ THREAD_X = LoopKind("thread.x", concurrent=True)
 THREAD_Y = LoopKind("thread.y", concurrent=True)
 THREADS = THREAD_X, THREAD_Y
 """A block is as large as its longest loop of each kind. Neighbours along x share a warp."""
-LOOP_KINDS = {kind.name: kind for kind in (SERIAL, PARALLEL, UNROLLED, VECTORISED, BLOCK, *THREADS)}
 
 
 @dataclass(frozen=True)
 class Scope:
-    """A kind of memory. A back end may add scopes, by putting them in `SCOPES`."""
+    """A kind of memory. A kind of target may offer more of these."""
 
     name: str
     max_bytes: int | None = None
@@ -64,7 +63,6 @@ SHARED = Scope("shared", max_bytes=1 << 20)
 """The memory of one block of a GPU's threads."""
 SPREAD = Scope("spread", max_bytes=1 << 20)
 """The registers of a block's threads. Each element must be touched by one thread alone."""
-SCOPES = {scope.name: scope for scope in (SCRATCH, LOCAL, SHARED, SPREAD)}
 
 
 @dataclass(frozen=True)

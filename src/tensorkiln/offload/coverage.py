@@ -14,7 +14,6 @@ from tensorkiln.graph.workload import Workload
 from tensorkiln.ir.layout import Layout
 from tensorkiln.offload.interface import Match, Region, Tensor
 from tensorkiln.offload.matching import Claim, claim_nodes
-from tensorkiln.offload.partition import reason_of
 from tensorkiln.offload.registry import backend_for
 
 
@@ -67,7 +66,7 @@ def coverage_of(workload: Workload, library: str, target: Target) -> Coverage | 
     claims = claim_nodes(graph, {library: backend})
     if left := [node for node in graph.nodes if node not in claims.of]:
         node = next((each for each in left if each in claims.declines), left[0])
-        return f"{node.op.name}: {reason_of(claims, node, library)}"
+        return f"{node.op.name}: {claims.reason(node, library)}"
     ordered = [claims.of[node] for node in graph.nodes if claims.of[node].nodes[-1] is node]
     if len(ordered) > 1 and not backend.merges:
         return "the kernel is more than one of its patterns"

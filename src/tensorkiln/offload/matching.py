@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, cast
 
 from tensorkiln.base.dtypes import DType
 from tensorkiln.graph.ir import Graph, Node, Value, indices_in
@@ -14,37 +14,32 @@ from tensorkiln.graph.operator import Kind
 from tensorkiln.graph.pattern import Pattern, matches, scalar_of
 from tensorkiln.offload.interface import Backend, Match, Tensor
 
+NO_PATTERN = "no pattern matches"
 _INSIDE, _LEAF = "#inside", "#leaf"
 
 
 @dataclass(frozen=True, eq=False)
-class Share:
-    """Nodes that a library or a device takes together."""
+class Claim:
+    """A match that a back end has accepted."""
 
     library: str
     nodes: tuple[Node, ...]
     """In the graph's order, so the last gives the result."""
-
-
-@dataclass(frozen=True, eq=False)
-class Claim(Share):
-    """A match that a back end has accepted."""
-
     match: Match
     tensors: Mapping[Value, Tensor]
 
 
-T = TypeVar("T", bound=Share)
-
-
 @dataclass
-class Claims(Generic[T]):
-    of: dict[Node, T] = field(default_factory=dict)
+class Claims:
+    of: dict[Node, Claim] = field(default_factory=dict)
     declines: dict[Node, dict[str, str]] = field(default_factory=dict)
     """For a node, the reason of each library that matched it and declined."""
 
+    def reason(self, node: Node, library: str) -> str:
+        return self.declines.get(node, {}).get(library, NO_PATTERN)
 
-def claim_nodes(graph: Graph, backends: Mapping[str, Backend]) -> Claims[Claim]:
+
+def claim_nodes(graph: Graph, backends: Mapping[str, Backend]) -> Claims:
     """Each back end in turn takes what it accepts of what is left."""
     matcher = _Matcher(graph)
     for library, backend in backends.items():
@@ -57,7 +52,7 @@ def claim_nodes(graph: Graph, backends: Mapping[str, Backend]) -> Claims[Claim]:
 
 class _Matcher:
     def __init__(self, graph: Graph) -> None:
-        self.claims = Claims[Claim]()
+        self.claims = Claims()
         self._users, self._results = graph.users(), set(graph.outputs)
         self._position = {node: position for position, node in enumerate(graph.nodes)}
         self._numbers: dict[Value, int] = {}

@@ -27,7 +27,7 @@ def backends_of(target: Target) -> dict[str, Backend]:
 
 @lru_cache(maxsize=32)
 def backend_for(name: str, target: Target) -> Backend:
-    if target.gpu:
+    if target.has_device:
         raise TargetError(
             f"-libs={name}: no library is offered for {target.kind} yet. Leave -libs out, and "
             "every kernel is generated."

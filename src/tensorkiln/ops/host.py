@@ -31,8 +31,7 @@ numbers also differ from one load of the model to the next."""
 
 KERNEL = host_operator("kernel")
 """Runs its subgraph as one kernel. Once selected, it has an `algorithm`, and in `sizes` the value
-of each of its workload's symbols. For a target with a device, `on_host` says why it does not run
-there, and `packed` that its result has the accelerator's layout all the same."""
+of each of its workload's symbols."""
 
 ALIAS = host_operator("alias")
 """Its operand's memory, under another shape."""

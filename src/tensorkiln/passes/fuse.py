@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from tensorkiln.graph.builder import Builder
-from tensorkiln.graph.ir import Graph, Node, Value
+from tensorkiln.graph.ir import Graph, Node, Value, lead_of
 from tensorkiln.graph.operator import OPERATORS, Kind
 from tensorkiln.graph.pattern import scalar_of
+from tensorkiln.graph.place import Place
+from tensorkiln.graph.workload import Workload
 from tensorkiln.ops.host import KERNEL
-from tensorkiln.passes.grouping import group_nodes
+from tensorkiln.passes.grouping import Patterns, group_nodes
 
 
-def fuse(
-    graph: Graph,
-    cache_bytes: int | None = None,
-    attributes_of: Callable[[Sequence[Node]], Mapping[str, Any]] = lambda members: {},
-) -> Graph:
-    """Convolutions share a kernel only if a tensor between them has `cache_bytes` or more."""
-    graph = _with_own_results(graph)
+def fuse(graph: Graph, patterns: Patterns) -> Graph:
+    """Forms the kernels of a placed graph. Those that it has already stay as they are."""
     position = {node: number for number, node in enumerate(graph.nodes)}
     groups = {
         group.last: sorted(group.nodes, key=position.__getitem__)
-        for group in group_nodes(graph, cache_bytes)
+        for group in group_nodes(graph, patterns)
     }
     b = Builder()
     new = {value: b.input(value.name, value.type) for value in graph.inputs}
@@ -33,37 +29,27 @@ def fuse(
             subgraphs, b.sources = list(node.subgraphs), node.sources
         elif node.op.kind is Kind.HOST:
             op, attributes, operands = node.op, node.attributes, list(node.inputs)
-            subgraphs = [fuse(each, cache_bytes, attributes_of) for each in node.subgraphs]
+            subgraphs = [fuse(each, patterns) for each in node.subgraphs]
             b.sources = node.sources
         elif node in groups:
             body, operands = outline(groups[node], node.outputs)
-            op, attributes, subgraphs = KERNEL, attributes_of(groups[node]), [body]
+            op, attributes, subgraphs = KERNEL, {}, [body]
             b.sources = tuple(dict.fromkeys(s for member in groups[node] for s in member.sources))
         else:
             continue
         inputs, types = [new.get(x, x) for x in operands], [value.type for value in node.outputs]
-        fused = b.add(op, inputs, attributes, types, subgraphs)
+        fused = b.add(
+            op, inputs, attributes, types, subgraphs, lead_of(groups.get(node, [node])).place
+        )
         new.update(zip(node.outputs, fused.outputs, strict=True))
     return b.finish([new[value] for value in graph.outputs], graph.output_names)
 
 
-def _with_own_results(graph: Graph) -> Graph:
-    """Copies each result that no kernel would write, or that is returned twice."""
-    nodes, outputs, seen = list(graph.nodes), [], set()
-    for value in graph.outputs:
-        is_computed = value.node and (
-            value.node.op.kind is not Kind.HOST or value.node.op is KERNEL
-        )
-        if value in seen or not is_computed:
-            copy = Node(OPERATORS["copy"], (value,))
-            copy.outputs = (value := Value(value.type, copy),)
-            nodes.append(copy)
-        seen.add(value)
-        outputs.append(value)
-    return Graph(graph.inputs, tuple(nodes), tuple(outputs), graph.output_names)
-
-
-def outline(members: Sequence[Node], results: Sequence[Value]) -> tuple[Graph, list[Value]]:
+def outline(
+    members: Sequence[Node],
+    results: Sequence[Value],
+    place_of: Callable[[Node], Place] = lambda node: node.place,
+) -> tuple[Graph, list[Value]]:
     """The group as a graph, and the values that its inputs stand for. Scalars become code."""
     b = Builder()
     inner: dict[Value, Value] = {}
@@ -81,6 +67,12 @@ def outline(members: Sequence[Node], results: Sequence[Value]) -> tuple[Graph, l
                 inner[value] = b.input(None, value.type)
                 operands.append(value)
         inputs, types = [inner[x] for x in member.inputs], [x.type for x in member.outputs]
-        copied = b.add(member.op, inputs, member.attributes, types)
+        copied = b.add(member.op, inputs, member.attributes, types, place=place_of(member))
         inner.update(zip(member.outputs, copied.outputs, strict=True))
     return b.finish([inner[value] for value in results]), operands
+
+
+def workload_of(members: Sequence[Node]) -> Workload:
+    """Returns the workload that these nodes would have as one kernel."""
+    body, operands = outline(members, members[-1].outputs)
+    return Workload.of(Node(KERNEL, tuple(operands), subgraphs=(body,)))[0]

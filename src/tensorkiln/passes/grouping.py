@@ -1,17 +1,24 @@
 """Decides which nodes share a kernel.
 
 Only a group's last node is read from outside it, so a kernel can run where that node did, and no
-cycle can form.
+cycle can form. The nodes of a group have one site.
 """
 
 from __future__ import annotations
 
 import heapq
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
-from tensorkiln.graph.ir import Graph, Node, Value
+from tensorkiln.graph.chain import Chain
+from tensorkiln.graph.ir import Graph, Node
 from tensorkiln.graph.operator import Kind
+from tensorkiln.graph.place import Site
 from tensorkiln.ir.scalar_ops import SCALAR_OPS
+
+Patterns: TypeAlias = Mapping[Site, Sequence[Chain]]
+"""For each site, the chains that its algorithms can compute in one kernel, best first."""
 
 _MOST_WEIGHT = 64
 """Caps a group, which keeps compile time linear in the graph."""
@@ -42,25 +49,14 @@ def _weight(node: Node) -> int:
     return _COSTLY_WEIGHT if _is_costly(node) else max(1, len(node.inputs) // 2)
 
 
-def _conv_kind(node: Node) -> str:
-    """`p` for a pointwise convolution of an image, `d` for a depthwise one, and otherwise `-`."""
-    if node.op.name != "conv" or node.inputs[1].data is None or node.inputs[1].rank != 4:
-        return "-"
-    shape, attributes = node.inputs[1].shape, node.attributes
-    if shape[2:] == (1, 1) and attributes["groups"] == 1:
-        is_dense = set(attributes["before"] + attributes["after"]) == {0}
-        return "p" if is_dense and attributes["strides"] == (1, 1) else "-"
-    return "d" if shape[:2] == (attributes["groups"], 1) else "-"
-
-
-def group_nodes(graph: Graph, cache_bytes: int | None) -> list[Group]:
+def group_nodes(graph: Graph, patterns: Patterns) -> list[Group]:
     """Every node but the host's is in a group. A view may be in several."""
-    return _Grouping(graph, cache_bytes).groups()
+    return _Grouping(graph, patterns).groups()
 
 
 class _Grouping:
-    def __init__(self, graph: Graph, cache_bytes: int | None) -> None:
-        self._graph, self._cache_bytes = graph, cache_bytes
+    def __init__(self, graph: Graph, patterns: Patterns) -> None:
+        self._graph, self._patterns = graph, patterns
         self._users = graph.users()
         self._results = set(graph.outputs)
         self._position = {node: position for position, node in enumerate(graph.nodes)}
@@ -73,8 +69,7 @@ class _Grouping:
         # Heavy operators choose first: an epilogue in registers is worth more than a prologue.
         for node in self._graph.nodes:
             if node.op.kind is Kind.HEAVY and node not in self._groups_of:
-                members = self._with_epilogue(node)
-                self._start(members + self._attention_after(members) + self._bands_after(members))
+                self._start(self._with_chain(node))
         for node in self._graph.nodes:
             if node not in self._groups_of and node.op.kind is not Kind.INJECTIVE:
                 is_work = node.op.kind is Kind.REDUCTION or _is_costly(node)
@@ -105,7 +100,7 @@ class _Grouping:
                 break
             node = self._graph.nodes[heapq.heappop(waiting)]
             weight += _weight(node)
-            if node.op.kind is not Kind.ELEMENTWISE or node in self._groups_of:
+            if node.op.kind is not Kind.ELEMENTWISE or not self._is_free(node, anchor):
                 break
             if node.outputs[0].shape != anchor.outputs[0].shape or weight > _MOST_WEIGHT // 2:
                 break
@@ -113,48 +108,34 @@ class _Grouping:
             closed = closed if waiting else len(members)
         return members[:closed]
 
-    def _only_user(self, value: Value, op: str) -> Node | None:
+    def _with_chain(self, anchor: Node) -> list[Node]:
+        """The first chain that starts at the anchor, or else the anchor, each with epilogues."""
+        first = self._with_epilogue(anchor)
+        chains = self._patterns.get(anchor.place.site, ())
+        return next(filter(None, (self._following(chain, first) for chain in chains)), first)
+
+    def _following(self, chain: Chain, first: list[Node]) -> list[Node] | None:
+        members, parts = list(first), dict[str, Node]()
+        for name, operator in chain.operators.items():
+            part = self._only_reader(members[-1]) if parts else first[0]
+            if part is None or part.op.name != operator:
+                return None
+            members += self._with_epilogue(part) if parts else []
+            parts[name] = part
+        return members if chain.holds(parts) else None
+
+    def _only_reader(self, node: Node) -> Node | None:
+        """The one node that reads its result, if that is free and has it as its first operand."""
+        value = node.outputs[0]
         users = self._users.get(value, [])
-        if len(users) != 1 or value in self._results or users[0] in self._groups_of:
+        if len(users) != 1 or value in self._results or not self._is_free(users[0], node):
             return None
-        return users[0] if users[0].op.name == op and users[0].inputs.count(value) == 1 else None
+        return (
+            users[0] if users[0].inputs[0] is value and users[0].inputs.count(value) == 1 else None
+        )
 
-    def _attention_after(self, scores: list[Node]) -> list[Node]:
-        """A softmax over the rows of a product, and the product that it is the left side of.
-
-        Whatever scales or masks the rows is already an epilogue, however it was spelled.
-        """
-        logits = scores[-1].outputs[0]
-        softmax = self._only_user(logits, "softmax")
-        if scores[0].op.name != "matmul" or not softmax or not logits.dtype.is_float:
-            return []
-        weights = self._with_epilogue(softmax)
-        mixing = self._only_user(weights[-1].outputs[0], "matmul")
-        if softmax.attributes["axes"] != (logits.rank - 1,) or not mixing:
-            return []
-        if (
-            mixing.inputs[0].node is not weights[-1]
-            or mixing.outputs[0].shape[:-1] != logits.shape[:-1]
-        ):
-            return []
-        if mixing.outputs[0].dtype is not scores[0].outputs[0].dtype:
-            return []
-        return weights + self._with_epilogue(mixing)
-
-    def _bands_after(self, first: list[Node]) -> list[Node]:
-        """The rest of a depthwise convolution and its 1x1 neighbours, where what passes between
-        them would not stay in the cache."""
-        members, chain = list(first), _conv_kind(first[0])
-        while self._cache_bytes is not None:
-            value = members[-1].outputs[0]
-            following, size = self._only_user(value, "conv"), value.type.bytes
-            if not following or not isinstance(size, int) or size < self._cache_bytes:
-                break
-            chain += _conv_kind(following)
-            if chain not in ("pd", "dp", "pdp") or following.inputs[0] is not value:
-                break
-            members += self._with_epilogue(following)
-        return members[len(first) :]
+    def _is_free(self, node: Node, partner: Node) -> bool:
+        return node not in self._groups_of and node.place.site is partner.place.site
 
     def _join_readers(self, node: Node) -> None:
         users = [user for value in node.outputs for user in self._users.get(value, ())]
@@ -173,6 +154,8 @@ class _Grouping:
     def _admits(self, group: Group, node: Node, users: list[Node]) -> bool:
         kind = node.op.kind
         if Kind.OPAQUE in (kind, group.last.op.kind) or group.weight + _weight(node) > _MOST_WEIGHT:
+            return False
+        if node.place.site is not group.last.place.site:
             return False
         if not group.is_heavy:
             return True

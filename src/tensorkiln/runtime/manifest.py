@@ -9,6 +9,7 @@ from typing import Annotated, Any, TypeAlias
 from msgspec import Meta
 
 from tensorkiln.base.dtypes import Array
+from tensorkiln.base.target_syntax import has_device
 
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 
@@ -193,19 +194,14 @@ class Manifest:
     device_slots: tuple[Count, ...] = ()
     transfers: tuple[Transfer, ...] = ()
     weight_starts: tuple[Count, ...] = ()
-    """For a GPU, the offset of each tensor in the weights, where a driver may divide them."""
+    """With a device, the offset of each tensor in the weights, where a driver may divide them."""
     quantised: tuple[QuantisedLayer, ...] = ()
     metadata: dict[str, str] = field(default_factory=dict)
     """The model's `metadata_props`."""
 
     @property
     def has_device(self) -> bool:
-        return self.target.get("kind") not in (None, "llvm")
-
-    @property
-    def is_simulated(self) -> bool:
-        """Whether its device's times are counted, and not measured."""
-        return self.target.get("kind") == "vta"
+        return has_device(self.target)
 
 
 @dataclass(frozen=True)

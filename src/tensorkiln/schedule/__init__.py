@@ -1,6 +1,5 @@
 """How a tensor expression is computed: checked primitives, their trace, and lowering to loops."""
 
-from tensorkiln.schedule.gpu_steps import bind_blocks, cooperate, reduce_across_threads
 from tensorkiln.schedule.loop_steps import (
     annotate,
     fuse,
@@ -32,17 +31,17 @@ from tensorkiln.schedule.stage_steps import (
 )
 from tensorkiln.schedule.state import Nest, Schedule
 from tensorkiln.schedule.trace import replay
+from tensorkiln.schedule.vocabulary import Vocabulary
 
 __all__ = [
     "Nest",
     "Schedule",
+    "Vocabulary",
     "annotate",
-    "bind_blocks",
     "cache_read",
     "cache_write",
     "compute_at",
     "consume_at",
-    "cooperate",
     "fuse",
     "fuse_reduction",
     "inline",
@@ -51,7 +50,6 @@ __all__ = [
     "partition",
     "precompute",
     "prefetch",
-    "reduce_across_threads",
     "reorder",
     "replay",
     "separate_init",

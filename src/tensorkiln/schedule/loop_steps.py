@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensorkiln.base.errors import ScheduleError
-from tensorkiln.ir.intrinsics import DOT_PRODUCTS, TENSOR_INSTRUCTIONS
-from tensorkiln.ir.loops import LOOP_KINDS, PARALLEL, UNROLLED, VECTORISED
+from tensorkiln.ir.intrinsics import DOT_PRODUCTS
+from tensorkiln.ir.loops import PARALLEL, UNROLLED, VECTORISED
 from tensorkiln.ir.tensor import SUM
 from tensorkiln.schedule.state import Fuse, Lookahead, Nest, Schedule, Split
 from tensorkiln.schedule.trace import primitive
@@ -91,13 +91,13 @@ def reorder(s: Schedule, loops: Sequence[str]) -> None:
 
 @primitive
 def annotate(s: Schedule, loop: str, kind: str) -> None:
-    """Gives a loop one of `LOOP_KINDS`. The back end acts on it when it emits code."""
+    """Gives a loop a kind from the vocabulary. The back end acts on it when it emits code."""
     nest = s.owner(loop)
-    if kind not in LOOP_KINDS:
-        raise ScheduleError(f"the kind must be one of {', '.join(LOOP_KINDS)}")
+    if kind not in s.vocabulary.loop_kinds:
+        raise ScheduleError(f"the kind must be one of {', '.join(s.vocabulary.loop_kinds)}")
     if loop in nest.kinds:
         raise ScheduleError(f"{loop} is already {nest.kinds[loop].name}")
-    chosen = LOOP_KINDS[kind]
+    chosen = s.vocabulary.loop_kinds[kind]
     if loop in nest.reduce_loops and chosen.concurrent:
         raise ScheduleError(f"the iterations of {loop} update the same element: split_reduction")
     if (
@@ -123,7 +123,7 @@ def parallel(s: Schedule, loop: str) -> None:
 
 @primitive
 def tensorise(s: Schedule, loop: str, instruction: str) -> None:
-    """Makes a loop, with all inside it, one of `DOT_PRODUCTS` or `TENSOR_INSTRUCTIONS`.
+    """Makes a loop, with all inside it, one of `DOT_PRODUCTS` or of the vocabulary's.
 
     The stage must compute what the instruction does. That its operands lie as the instruction
     reads them, and that the target has it, is checked when code is emitted.
@@ -132,13 +132,13 @@ def tensorise(s: Schedule, loop: str, instruction: str) -> None:
     inside = nest.loops[nest.loops.index(loop) :]
     if not nest.kinds.keys().isdisjoint(inside):
         raise ScheduleError(f"{loop} or a loop inside it already has a kind")
-    if unit := TENSOR_INSTRUCTIONS.get(instruction):
+    if unit := s.vocabulary.instructions.get(instruction):
         if len(nest.values) != 1 or not unit.accepts(nest.values[0], nest.reducer):
             raise ScheduleError(f"{unit.name} {unit.does}")
         s.update(nest, kinds={**nest.kinds, loop: unit})
         return
     if (dot := DOT_PRODUCTS.get(instruction)) is None:
-        names = ", ".join([*DOT_PRODUCTS, *TENSOR_INSTRUCTIONS])
+        names = ", ".join([*DOT_PRODUCTS, *s.vocabulary.instructions])
         raise ScheduleError(f"the instruction must be one of {names}")
     if [each in nest.reduce_loops for each in inside] != [False, True] or nest.reducer is not SUM:
         raise ScheduleError(f"{dot.name} takes a spatial loop around a sum's innermost loop")

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from tensorkiln.base.errors import ScheduleError
 from tensorkiln.ir.layout import Layout
-from tensorkiln.ir.loops import SCOPES
 from tensorkiln.ir.tensor import Tensor
 from tensorkiln.schedule.loop_steps import check_positive
 from tensorkiln.schedule.state import Nest, Schedule
@@ -77,12 +76,14 @@ def store_at(
     nest = _internal(s, stage)
     if loop:
         s.owner(loop)
-    if scope not in SCOPES:
-        raise ScheduleError(f"the scope must be one of {', '.join(SCOPES)}")
+    if scope not in s.vocabulary.scopes:
+        raise ScheduleError(f"the scope must be one of {', '.join(s.vocabulary.scopes)}")
     dimensions = len(s.layout(nest.outputs[0]).parts)
     if any(len(p) != 2 or not 0 <= p[0] < dimensions or p[1] < 0 for p in padding):
         raise ScheduleError(f"padding takes a dimension below {dimensions} and a count of elements")
-    s.update(nest, stored_at=loop, scope=SCOPES[scope], padding=tuple(map(tuple, padding)))
+    s.update(
+        nest, stored_at=loop, scope=s.vocabulary.scopes[scope], padding=tuple(map(tuple, padding))
+    )
 
 
 def parse_layout(text: str, tensor: Tensor) -> Layout:

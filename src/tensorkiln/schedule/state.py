@@ -17,6 +17,7 @@ from tensorkiln.ir.index import Index, Var
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.loops import SCRATCH, SERIAL, LoopKind, Scope
 from tensorkiln.ir.tensor import Reducer, Routine, Stage, Tensor, stages_of
+from tensorkiln.schedule.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -141,6 +142,7 @@ class Schedule:
         outputs: Sequence[Tensor],
         constants: Collection[Tensor] = (),
         layouts: Mapping[Tensor, Layout] | None = None,
+        vocabulary: Vocabulary | None = None,
     ) -> None:
         """Starts with every stage as plain loops at the top level. Makes stage names unique.
 
@@ -149,6 +151,7 @@ class Schedule:
         self.inputs, self.outputs = list(inputs), list(outputs)
         self.constants = set(constants)
         self.layouts = dict(layouts or {})
+        self.vocabulary = vocabulary or Vocabulary()
         self.trace: list[list[Any]] = []
         self.nests: dict[str, Nest] = {}
         """Producers first."""

@@ -11,7 +11,8 @@ from tensorkiln.frontend.importer import body_of
 from tensorkiln.frontend.landmarks import Landmarks
 from tensorkiln.frontend.loading import LoadedModel
 from tensorkiln.graph.ir import Node
-from tensorkiln.strategy.devices import Ranges
+from tensorkiln.strategy.place import Ranges
+from tensorkiln.targets.kind import kind_of
 
 
 def resolve(
@@ -20,7 +21,7 @@ def resolve(
     """The ranges, and which layers stay float if the user has said."""
     if not directions:
         return Ranges(), None
-    if directions.graph_pack is not None and not target.vta:
+    if directions.graph_pack is not None and kind_of(target).runs_any_kernel:
         raise TargetError(f"graph_pack is for the target vta, and not for {target.kind}.")
     if directions.annotates and not target.has_device:
         raise TargetError("There is no device to annotate. Name the target vta, opencl or cuda.")

@@ -11,20 +11,21 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from tensorkiln.base.dtypes import INT8
 from tensorkiln.base.target import Target
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.ir import Graph, Node, TensorType, Value
+from tensorkiln.graph.place import ON_DEVICE, Place, Site
 from tensorkiln.graph.workload import Workload
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ops.host import ALIAS, KERNEL
-from tensorkiln.strategy import ALGORITHMS
-from tensorkiln.strategy.devices import for_any_kernel, target_of
 from tensorkiln.strategy.libraries import required_coverage
+from tensorkiln.strategy.place import for_any_kernel, target_of
+from tensorkiln.targets.common.extents import typical
 from tensorkiln.targets.common.problem import Problem
-from tensorkiln.targets.cpu.machine import conversion_cycles
-from tensorkiln.targets.vta.gemm import packed_layouts
-from tensorkiln.targets.vta.layers import Layer, layer_of, packed
+from tensorkiln.targets.kind import kind_of
+
+_CALL_CYCLES = 2000
+"""What a conversion costs as a kernel of its own, besides a cycle for each element."""
 
 
 class Choice(NamedTuple):
@@ -49,8 +50,8 @@ class Candidate:
 def candidates(problem: Problem, any_layout: bool) -> tuple[Candidate, ...]:
     """The ways to solve a problem, cheapest first, with other output layouts if those are free."""
     found = []
-    for algorithm in ALGORITHMS.values():
-        if problem.target.kind in algorithm.target_kinds and algorithm.applies(problem):
+    for algorithm in kind_of(problem.target).algorithms:
+        if algorithm.applies(problem):
             variants = [problem]
             if any_layout and (natural := algorithm.natural_layout(problem)):
                 variants.append(replace(problem, output_layouts=(natural,)))
@@ -78,7 +79,7 @@ def select(graph: Graph, target: Target, planned: Mapping[Node, Choice] | None =
 class _Selector:
     def __init__(self, target: Target, planned: Mapping[Node, Choice], into: Selection) -> None:
         self._target, self._planned, self._into = target, planned, into
-        self._b = Builder()
+        self._b, self._kind = Builder(), kind_of(target)
         self._converted: dict[tuple[Value, Layout], Value] = {}
 
     def run(self, graph: Graph) -> Graph:
@@ -97,11 +98,11 @@ class _Selector:
                 ]
                 operands = list(map(self._laid_out, inputs))
                 made = b.add(node.op, operands, node.attributes, types, subgraphs).outputs
-            elif "library" in node.attributes:
+            elif node.place.library:
                 made = self._offloaded(
                     node, inputs, [_is_private(x, users, results) for x in node.outputs]
                 )
-            elif target_of(node, self._target).vta:
+            elif self._is_accelerated(node):
                 made = self._accelerated(node, inputs)
             elif is_alias(node, [x.type.layout for x in inputs], results, uses):
                 alias = b.add(ALIAS, inputs, {}, types)
@@ -125,36 +126,35 @@ class _Selector:
         if is_single and readers is not None:
             choice = _for_libraries(_for_readers(free.choice, value, readers), value, readers)
             return self._add_kernel(node, inputs, self._packed(node, choice, readers))
-        if free.cycles + conversion_cycles(value.shape) < plain.cycles:
+        if free.cycles + _CALL_CYCLES + typical(value.size) < plain.cycles:
             return [self._laid_out(x) for x in self._add_kernel(node, inputs, free.choice)]
         return self._add_kernel(node, inputs, plain.choice)
 
+    def _is_accelerated(self, kernel: Node) -> bool:
+        return kernel.place.site is Site.DEVICE and not self._kind.runs_any_kernel
+
     def _accelerated(self, node: Node, inputs: list[Value]) -> Sequence[Value]:
-        assert self._target.vta
         workload = Workload.of(node)[0]
-        layouts = packed_layouts(workload, self._target.vta)
-        assert layouts
+        layouts = self._kind.layer_layouts(workload, self._target)
         inputs = list(map(self._laid_out, inputs, layouts[0]))
         problem = Problem(workload, self._target, *layouts)
         return self._add_kernel(node, inputs, candidates(problem, False)[0].choice)
 
     def _packed(self, node: Node, choice: Choice, readers: list[Node]) -> Choice:
         """Stores a result as the accelerator wants it, if that reads it or the user asks."""
-        hardware, value = self._target.vta, node.outputs[0]
-        if hardware is None:
-            return choice
-        layers = (
-            layer_of(Workload.of(x)[0], hardware) for x in readers if "device" in x.attributes
-        )
-        wanted = [layer.layout(hardware) for layer in layers if isinstance(layer, Layer)]
-        if node.attributes.get("packed") and (value.dtype, value.rank) == (INT8, 4):
-            wanted.append(packed(value.rank, hardware))
+        value, target = node.outputs[0], self._target
+        wanted = [
+            self._kind.layer_layouts(Workload.of(x)[0], target)[0][x.inputs.index(value)]
+            for x in filter(self._is_accelerated, readers)
+        ]
+        if node.place.is_packed and (packed := self._kind.packed_layout(value.type, target)):
+            wanted.append(packed)
         layouts = tuple(wanted[:1]) or choice.problem.output_layouts
         return Choice(replace(choice.problem, output_layouts=layouts), choice.algorithm)
 
     def _offloaded(self, node: Node, inputs: list[Value], private: list[bool]) -> Sequence[Value]:
         """Operands stay as they are if the library can read them so."""
-        library, workload = node.attributes["library"], Workload.of(node)[0]
+        library, workload = str(node.place.library), Workload.of(node)[0]
         coverage = required_coverage(workload, library, self._target)
         inputs = [
             x if port.accepts(x.type.layout) else self._laid_out(x, port.layouts[0])
@@ -174,11 +174,23 @@ class _Selector:
         layouts = zip(node.outputs, choice.problem.output_layouts, strict=True)
         types = [value.type.with_layout(layout) for value, layout in layouts]
         attributes = {"algorithm": choice.algorithm, "sizes": Workload.of(node)[1]}
-        if self._target.has_device and not choice.problem.target.has_device:
-            attributes["on_host"] = node.attributes.get("on_host", "it converts a layout")
-        kernel = self._b.add(KERNEL, inputs, attributes, types, node.subgraphs)
+        kernel = self._b.add(
+            KERNEL, inputs, attributes, types, node.subgraphs, self._place(node, choice)
+        )
         self._into.choices[kernel], self._into.origins[kernel] = choice, node
         return kernel.outputs
+
+    def _place(self, node: Node, choice: Choice) -> Place:
+        """A graph plan may give a kernel to a library, and a conversion has no place until now."""
+        if choice.algorithm in self._target.libs:
+            return Place(Site.LIBRARY, choice.algorithm)
+        if choice.problem.target.has_device:
+            return ON_DEVICE
+        return (
+            Place(reason=node.place.reason or "it converts a layout")
+            if self._target.has_device
+            else node.place
+        )
 
     def _laid_out(self, value: Value, layout: Layout | None = None) -> Value:
         """The value in this layout, or the plain one. Its readers share a conversion."""
@@ -186,7 +198,8 @@ class _Selector:
         if value.type.layout == layout:
             return value
         if (value, layout) not in self._converted:
-            target = target_of(value.node, self._target) if value.node else self._target
+            writer = value.producer("kernel")
+            target = target_of(writer, self._target) if writer else self._target
             copy, choice = conversion(value.type, layout, target)
             (converted,) = self._add_kernel(copy, [value], choice)
             assert converted.node
@@ -232,7 +245,7 @@ def _for_libraries(choice: Choice, value: Value, readers: list[Node]) -> Choice:
     """Stores a result as a library that reads it wants it, which saves a conversion."""
     problem = choice.problem
     for reader in readers:
-        if library := reader.attributes.get("library"):
+        if library := reader.place.library:
             coverage = required_coverage(Workload.of(reader)[0], library, problem.target)
             port = coverage.inputs[reader.inputs.index(value)]
             if not port.accepts(problem.output_layouts[0]):

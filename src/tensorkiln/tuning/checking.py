@@ -13,7 +13,7 @@ from tensorkiln.base.target import Target
 from tensorkiln.graph.operator import Kind
 from tensorkiln.graph.workload import Workload
 from tensorkiln.ir.layout import Layout
-from tensorkiln.strategy import Problem
+from tensorkiln.targets.common.problem import Problem
 
 RTOL, ATOL = 1e-3, 2e-3
 _MOST_TIES = 1e-3

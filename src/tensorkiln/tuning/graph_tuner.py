@@ -24,8 +24,8 @@ from tensorkiln.graph.ir import Graph, Node, Value
 from tensorkiln.graph.workload import Workload
 from tensorkiln.ir.index import Index
 from tensorkiln.ir.layout import Layout
-from tensorkiln.strategy import ALGORITHMS
 from tensorkiln.strategy.select import Choice, Selection, conversion, is_alias
+from tensorkiln.targets.kind import algorithms_of
 from tensorkiln.tuning import layout_problem
 from tensorkiln.tuning.harness import BuiltKernel
 from tensorkiln.tuning.layout_options import choices_for, default_choices, find_images
@@ -322,7 +322,7 @@ class GraphTuner:
 
 
 def _with_defaults(choice: Choice, sizes: tuple[int, ...]) -> Candidate:
-    algorithm = ALGORITHMS.get(choice.algorithm)
+    algorithm = algorithms_of(choice.problem.target).get(choice.algorithm)
     return Candidate.of(
         *choice, sizes, algorithm.default_decisions(choice.problem) if algorithm else {}
     )

@@ -9,7 +9,7 @@ from functools import cache, lru_cache
 
 import numpy as np
 
-from tensorkiln.assemble.kernels import Kernel, KernelRequest, build_kernels
+from tensorkiln.assemble.kernels import KernelRequest, build_kernels
 from tensorkiln.assemble.package import Assembly, assemble
 from tensorkiln.base.dtypes import FLOAT32, Array, DType
 from tensorkiln.base.target import Target
@@ -21,9 +21,11 @@ from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.tensor import Tensor
 from tensorkiln.ops.host import ALIAS, KERNEL
 from tensorkiln.runtime.manifest import Package
-from tensorkiln.strategy import Problem
-from tensorkiln.strategy.devices import for_any_kernel
+from tensorkiln.strategy.place import for_any_kernel
 from tensorkiln.strategy.select import candidates
+from tensorkiln.targets.common.kernel import Kernel
+from tensorkiln.targets.common.problem import Problem
+from tensorkiln.targets.kind import kind_of
 from tensorkiln.tuning.operands import seeded_operands, sizer
 from tensorkiln.tuning.trial import Noise, Timing, Trial
 
@@ -158,8 +160,11 @@ class _Bench:
         self.launch(replace(_fill(type.dtype, target), sizes=_fixed(_flat(type))), [])
 
     def sweep(self, size: int) -> None:
-        gpu, total = self.target.gpu, size // (_ROW * FLOAT32.size)
-        most = gpu.buffer_bytes // (_ROW * FLOAT32.size) if gpu and gpu.buffer_bytes else total
+        limit, total = (
+            kind_of(self.target).memory(self.target).buffer_bytes,
+            size // (_ROW * FLOAT32.size),
+        )
+        most = limit // (_ROW * FLOAT32.size) if limit else total
         for rows in (min(most, total - done) for done in range(0, total, max(most, 1))):
             unread = np.broadcast_to(np.float32(0), (rows, _ROW))
             filler = Value(TensorType(FLOAT32, unread.shape), data=unread)

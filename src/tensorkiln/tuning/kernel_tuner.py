@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from tensorkiln.database.advice import best_record
 from tensorkiln.database.records import Record, place_of
+from tensorkiln.runtime.devices.driver import is_simulated
 from tensorkiln.tuning.harness import BuiltKernel
 from tensorkiln.tuning.measurer import Candidate, Measurer, TimingGroup, failure_of
 from tensorkiln.tuning.search import Search
@@ -45,7 +46,7 @@ class TaskState:
 
     @property
     def margin(self) -> float:
-        return _EXACT_MARGIN if self.task.choice.problem.target.vta else MARGIN
+        return _EXACT_MARGIN if is_simulated(self.task.choice.problem.target.to_json()) else MARGIN
 
     @property
     def first(self) -> Point:

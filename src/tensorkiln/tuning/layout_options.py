@@ -12,12 +12,11 @@ from tensorkiln.graph.operator import Kind
 from tensorkiln.graph.workload import Workload
 from tensorkiln.ir.index import product
 from tensorkiln.ir.layout import Layout
-from tensorkiln.strategy import Problem
-from tensorkiln.strategy.devices import target_of
 from tensorkiln.strategy.libraries import libraries_for
+from tensorkiln.strategy.place import target_of
 from tensorkiln.strategy.select import Choice, Selection, candidates
-from tensorkiln.targets.cpu.machine import Machine
-from tensorkiln.targets.gpu.codegen.statements import VECTOR
+from tensorkiln.targets.common.problem import Problem
+from tensorkiln.targets.kind import kind_of
 from tensorkiln.tuning.space import plausible_algorithms
 
 _WINDOWS = ("conv", "integer_conv", "pool")
@@ -48,7 +47,7 @@ def find_images(choices: Mapping[Node, Choice]) -> set[Value]:
 
 def image_layouts(image: Value, target: Target) -> list[Layout]:
     """Channels last, and in blocks of one vector and of two."""
-    lanes = VECTOR if target.gpu else Machine.of(target).lanes(image.dtype)
+    lanes = kind_of(target).vector_lanes(image.dtype, target)
     channels = image.shape[1]
     blocks = [n for n in (lanes, 2 * lanes) if isinstance(channels, int) and n < channels]
     return [
@@ -62,7 +61,7 @@ def other_problems(node: Node, default: Problem, images: Collection[Value]) -> l
 
     An operand that is read beside the result, as a residual is, takes the result's layout.
     """
-    if default.target.vta:
+    if not kind_of(default.target).runs_any_kernel:
         return []
     feeding = _feeding(node)
 

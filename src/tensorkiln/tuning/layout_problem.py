@@ -15,7 +15,7 @@ import numpy as np
 
 from tensorkiln.graph.ir import Graph, Node, Value
 from tensorkiln.ir.layout import Layout
-from tensorkiln.strategy import Problem
+from tensorkiln.targets.common.problem import Problem
 from tensorkiln.tuning import pbqp
 
 ConversionCost: TypeAlias = Callable[[Value, Layout, Layout], float]

@@ -14,7 +14,6 @@ import numpy as np
 from msgspec import Raw
 
 from tensorkiln.assemble.kernels import (
-    Kernel,
     KernelRequest,
     attempt_kernels,
     build_kernel,
@@ -34,7 +33,10 @@ from tensorkiln.database.records import (
 from tensorkiln.database.store import Database
 from tensorkiln.graph import work
 from tensorkiln.graph.workload import Workload
-from tensorkiln.strategy import ALGORITHMS, Problem
+from tensorkiln.runtime.devices.driver import is_simulated
+from tensorkiln.targets.common.kernel import Kernel
+from tensorkiln.targets.common.problem import Problem
+from tensorkiln.targets.kind import algorithms_of
 from tensorkiln.tuning.checking import Tolerance, unfit_baseline, unscheduled
 from tensorkiln.tuning.devices import Device
 from tensorkiln.tuning.harness import BuiltKernel, checking_trial, timing_trial
@@ -90,9 +92,11 @@ def build_candidate(job: bytes) -> bytes:
     """What a worker process runs. It answers with the trace, and then the kernel."""
     text, decisions = json.loads(job)
     request = KernelRequest.from_text(text)
-    if request.trace is None and request.algorithm in ALGORITHMS:
+    if request.trace is None and not request.is_library:
         with deep_recursion():
-            schedule = ALGORITHMS[request.algorithm].scheduled(request.problem, dict(decisions))
+            schedule = algorithms_of(request.problem.target)[request.algorithm].scheduled(
+                request.problem, dict(decisions)
+            )
         request = KernelRequest(request.problem, request.algorithm, trace_text(schedule.trace))
         kernel = build_schedule(request, schedule)
     else:
@@ -158,7 +162,7 @@ class Measurer:
         self, groups: Sequence[TimingGroup], copies: int, timing: Timing
     ) -> dict[BuiltKernel, Record]:
         records: dict[BuiltKernel, Record] = {}
-        if all(group.anchor.request.problem.target.vta for group in groups):
+        if all(is_simulated(group.anchor.request.problem.target.to_json()) for group in groups):
             copies, timing = 1, Timing(warmup=0)  # Simulated cycles are exact.
         waiting = list(self._bundles(groups, copies))
         while waiting:

@@ -8,9 +8,10 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
 from tensorkiln.graph import work
-from tensorkiln.strategy import ALGORITHMS, Problem
 from tensorkiln.strategy.select import candidates
 from tensorkiln.targets.common.algorithm import Algorithm, Decisions
+from tensorkiln.targets.common.problem import Problem
+from tensorkiln.targets.kind import algorithms_of
 from tensorkiln.tuning.operands import sizer
 
 _ESTIMATE_MARGIN = 3
@@ -49,8 +50,8 @@ class Space:
         """Where the search begins, for each algorithm."""
         for name in plausible_algorithms(problem):
             first, offered = (
-                start(ALGORITHMS[name], problem),
-                ALGORITHMS[name].space(problem, self._size),
+                start(algorithms_of(problem.target)[name], problem),
+                algorithms_of(problem.target)[name].space(problem, self._size),
             )
             self.starts[name] = Point.of(name, first)
             self._values[name] = {key: sorted({first[key], *offered.get(key, ())}) for key in first}
@@ -90,7 +91,9 @@ class Space:
 
     def _own(self, point: Point) -> Features | None:
         decisions = dict(point.decisions)
-        footprints = ALGORITHMS[point.algorithm].footprints(self._problem, decisions, self._size)
+        footprints = algorithms_of(self._problem.target)[point.algorithm].footprints(
+            self._problem, decisions, self._size
+        )
         return None if footprints is None else {**decisions, **footprints}
 
     def nearest(self, point: Point) -> Point | None:

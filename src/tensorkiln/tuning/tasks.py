@@ -11,8 +11,8 @@ from tensorkiln.graph.ir import Graph, Node
 from tensorkiln.ir.index import Index, Symbol
 from tensorkiln.ir.node import substitute
 from tensorkiln.ops.host import DEFINE
-from tensorkiln.strategy import Problem
 from tensorkiln.strategy.select import Choice, Selection
+from tensorkiln.targets.common.problem import Problem
 
 
 @dataclass(eq=False)

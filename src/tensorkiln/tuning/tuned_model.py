@@ -20,6 +20,7 @@ from tensorkiln.base.text import quote_all
 from tensorkiln.database.advice import Advice
 from tensorkiln.database.records import Plan, trace_text
 from tensorkiln.database.store import Database
+from tensorkiln.from_onnx import prepare_model
 from tensorkiln.frontend.inputs import check_given
 from tensorkiln.frontend.loading import Source
 from tensorkiln.graph.ir import Node
@@ -29,10 +30,10 @@ from tensorkiln.pipeline import (
     build_package,
     compile_graph,
     form_kernels,
-    prepare_model,
 )
+from tensorkiln.runtime.devices.driver import is_simulated
 from tensorkiln.runtime.feeds import checked_feeds, open_inputs, seeded_feeds
-from tensorkiln.strategy import ALGORITHMS
+from tensorkiln.strategy.place import require_device_work
 from tensorkiln.tuning.devices import Device
 from tensorkiln.tuning.tasks import extract_tasks, size_probe, symbols_from_shapes, with_defined
 from tensorkiln.tuning.trial import Result, Timing, Trial
@@ -87,8 +88,9 @@ class TunedModel:
                 specs, {k: np.asarray(x) for k, x in inputs.items()}, samples
             )
 
-        self._optimised = prepared.graph
-        self.fused = form_kernels(self._optimised, target)
+        self._optimised, self._ranges = prepared.graph, prepared.ranges
+        self.fused = form_kernels(self._optimised, target, self._ranges)
+        require_device_work(self.fused, target, self._ranges)
         start = time.monotonic()
         self.native = build_package(self.fused, target, Advice())
         """With default schedules and no library."""
@@ -97,7 +99,9 @@ class TunedModel:
 
         symbols: dict[Index, int] = symbols_from_shapes(self.fused, self.feeds)
         if probe := size_probe(self._optimised):
-            package = build_package(form_kernels(probe[0], target), target, Advice()).package
+            package = build_package(
+                form_kernels(probe[0], target, self._ranges), target, Advice()
+            ).package
             trial = Trial((package,), self.feeds, target.cores, None, keep_outputs=True)
             symbols |= zip(probe[1], device.results(trial)[0].outputs[0].tolist(), strict=True)
         self.symbols = with_defined(self.fused, symbols)
@@ -116,7 +120,7 @@ class TunedModel:
         if database:
             database = copy.copy(database)
             database.plans = []
-        return compile_graph(self._optimised, self.target, database=database)
+        return compile_graph(self._optimised, self.target, self._ranges, database=database)
 
     def build_native(self, database: Database) -> Compiled:
         return build_package(self.fused, self.target, Advice(database))
@@ -127,7 +131,11 @@ class TunedModel:
 
     def race_seconds(self, builds: int) -> float:
         """The least that a race of so many builds takes."""
-        racing = 2 * self._run_seconds if self.target.vta else _LEAST_TURNS * self._turn_seconds
+        racing = (
+            2 * self._run_seconds
+            if is_simulated(self.target.to_json())
+            else _LEAST_TURNS * self._turn_seconds
+        )
         return builds * (racing + self.model_bytes / 2e8)
 
     @property
@@ -142,12 +150,14 @@ class TunedModel:
         timing = Timing(
             _LEAST_TURNS + int(spare / self._turn_seconds), 1, _RUNS_PER_TURN, _TURN_SECONDS
         )
-        timing = Timing() if self.target.vta else timing
+        timing = Timing() if is_simulated(self.target.to_json()) else timing
         packages = tuple(build.package for build in distinct.values())
         results = self._device.results(Trial(packages, self.feeds, self.target.cores, None, timing))
         times = np.array([[np.median(turn) for turn in result.turns] for result in results])
         self._run_seconds = float(np.median(times, axis=1).max())
-        if self.target.vta:  # What counts is the simulated time, and not the simulator's.
+        if is_simulated(
+            self.target.to_json()
+        ):  # What counts is the simulated time, and not the simulator's.
             times = np.array([_laps(result).sum(axis=1) for result in results])
         # Comparing within each turn leaves out whatever slowed the whole machine down.
         pace = times.mean(axis=0)
@@ -161,7 +171,7 @@ class TunedModel:
 @lru_cache(maxsize=4096)
 def _spelled_out(request: KernelRequest) -> KernelRequest:
     """A record may hold the default schedule, and is then the same kernel."""
-    if request.trace is not None or request.algorithm not in ALGORITHMS:
+    if request.trace is not None or request.is_library:
         return request
     return replace(request, trace=trace_text(schedule_of(request).trace))
 

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorkiln.assemble.kernels import Kernel, KernelRequest, deep_recursion, run_job
+from tensorkiln.assemble.kernels import KernelRequest, deep_recursion, run_job
 from tensorkiln.assemble.workers import attempt_jobs
 from tensorkiln.base.dtypes import Array
 from tensorkiln.base.errors import DatabaseError, InputError, TensorkilnError
@@ -22,6 +22,7 @@ from tensorkiln.base.target import Target
 from tensorkiln.database.records import Plan, Record, Scheduled, device_of
 from tensorkiln.database.store import Database
 from tensorkiln.graph.workload import Workload
+from tensorkiln.targets.common.kernel import Kernel
 from tensorkiln.tuning.checking import Tolerance, unfit_baseline, unscheduled
 from tensorkiln.tuning.devices import Device
 from tensorkiln.tuning.evidence import Evidence, save_evidence

@@ -7,7 +7,7 @@ import numpy as np
 
 import tensorkiln as tk
 from tensorkiln.export.emulated import emulate_if_foreign
-from tensorkiln.pipeline import compile_model
+from tensorkiln.from_onnx import compile_model
 from tensorkiln.runtime.model import Model
 from tests.support.models import assert_matches, make_model, node, onnx_runtime, random
 from tests.support.tools import CORTEX_A72

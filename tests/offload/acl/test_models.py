@@ -10,7 +10,7 @@ from onnx import numpy_helper, version_converter
 import tensorkiln as tk
 from benchmarks.mobilenet import mobilenet_v2
 from tensorkiln.export.emulated import emulate_if_foreign
-from tensorkiln.pipeline import compile_model
+from tensorkiln.from_onnx import compile_model
 from tensorkiln.runtime.model import Model
 from tests.models.light_graphs import light_graph
 from tests.models.test_vision import check_classifier

@@ -9,7 +9,7 @@ from tensorkiln.frontend.importer import import_model
 from tensorkiln.offload.acl import backend
 from tensorkiln.offload.acl.installation import find_installation
 from tensorkiln.offload.acl.shim import shim_for
-from tensorkiln.offload.partition import partition
+from tensorkiln.offload.matching import claim_nodes
 from tensorkiln.pipeline import optimise
 from tests.offload.acl.nets import ACL, joined, outcomes
 from tests.support.models import random
@@ -44,8 +44,8 @@ def claim_release(monkeypatch, fresh_backends):
 def test_a_newer_release_gets_odd_sizes(claim_release, version, library):
     claim_release(version)
     graph = optimise(import_model(joined(ODD)[0]))
-    _, placements = partition(graph, {"acl": backend.ArmComputeLibrary(tk.Target(ACL))})
-    assert [x.library for x in placements] == [library] * 5
+    claims = claim_nodes(graph, {"acl": backend.ArmComputeLibrary(tk.Target(ACL))})
+    assert [claims.of[x].library if x in claims.of else None for x in graph.nodes] == [library] * 5
 
 
 def test_the_shim_fails_rather_than_corrupt(claim_release):

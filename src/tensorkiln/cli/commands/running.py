@@ -40,6 +40,7 @@ from tensorkiln.cli.reports import Report
 from tensorkiln.cli.sources import open_session, prepare, refuse_for_package
 from tensorkiln.cli.timing import Runs, measure, summarise
 from tensorkiln.hub import local_path
+from tensorkiln.runtime.devices.driver import is_simulated
 from tensorkiln.runtime.model import package_of
 from tensorkiln.runtime.package_file import is_package
 
@@ -93,7 +94,7 @@ def run(
         "runs": len(runs.times),
         "threads": runs.threads,
         **({"emulated": True} if runs.is_emulated else {}),
-        **({"simulated": True} if runs.manifest.is_simulated else {}),
+        **({"simulated": True} if is_simulated(runs.manifest.target) else {}),
         **reports.describe_quantising(runs.manifest),
     }
     if check:
@@ -138,7 +139,7 @@ def bench(
     wanted = Runs(warmup, 10, 2) if repeat is None else Runs(warmup, repeat, 0)
     runs = measure(job, threads, remote, wanted)
     report = {"latency_ms": summarise(runs.times), "runs": len(runs.times), "threads": runs.threads}
-    report |= {"simulated": True} if runs.manifest.is_simulated else {}
+    report |= {"simulated": True} if is_simulated(runs.manifest.target) else {}
     publish(report, reports.show_bench, as_json)
 
 
@@ -167,7 +168,7 @@ def profile(
     session = open_session(
         prepare(path, target, threads, shapes, inputs, database, directions), threads
     )
-    if package_of(session.model).manifest.is_simulated:
+    if is_simulated(package_of(session.model).manifest.target):
         from tensorkiln.cli import cycles
 
         report, show, traced = (

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from tensorkiln.base.errors import DeviceError
-from tensorkiln.runtime.devices.driver import POISON, Driver, Stopwatch
+from tensorkiln.runtime.devices.driver import POISON, DeviceKind, Driver, Stopwatch
 from tensorkiln.runtime.manifest import DeviceEntry, DeviceProgram
 
 _STREAM = 0
@@ -153,3 +153,6 @@ class _Cuda(Driver):
     def finish(self) -> None:
         with self._current() as api:
             self._checked(api.cuStreamSynchronize(_STREAM))
+
+
+DEVICE = DeviceKind(open_driver)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeAlias
 
 from tensorkiln.base.errors import DeviceError
 from tensorkiln.base.forking import Turns
-from tensorkiln.base.target_syntax import parse_target
-from tensorkiln.base.vta import Vta
+from tensorkiln.base.plugins import Plugins
+from tensorkiln.base.target_syntax import has_device
 from tensorkiln.runtime.manifest import DeviceEntry, DeviceProgram
 
 POISON = 0xFF
@@ -24,13 +25,17 @@ NATIVE_FLOAT64 = "TK_NATIVE_F64"
 Stopwatch: TypeAlias = Callable[[], int]
 """Gives the nanoseconds that some launches took, once they have finished."""
 
-_MODULES = {
-    "opencl": "tensorkiln.runtime.devices.opencl",
-    "cuda": "tensorkiln.runtime.devices.cuda",
-    "vta": "tensorkiln.runtime.devices.vta.driver",
-}
-"""Each has `open_driver`."""
-_drivers: dict[tuple[Any, ...], tuple[int, Driver]] = {}
+DEVICES = Plugins(
+    "tensorkiln.devices",
+    {
+        "opencl": "tensorkiln.runtime.devices.opencl:DEVICE",
+        "cuda": "tensorkiln.runtime.devices.cuda:DEVICE",
+        "vta": "tensorkiln.runtime.devices.vta.driver:DEVICE",
+    },
+    DeviceError,
+)
+"""The `DeviceKind` of each kind of target."""
+_drivers: dict[Hashable, tuple[int, Driver]] = {}
 _opening = Turns()
 
 
@@ -89,17 +94,49 @@ class Driver(ABC):
         )
 
 
+class SimulatedDriver(Driver):
+    """A driver whose times are counted, and not measured."""
+
+    cycle_nanoseconds: int
+
+    @abstractmethod
+    def cycles_of(self, function: Any, traffic_bytes: int) -> dict[str, Any]:
+        """Describes a function's latest timed launch, as `profile` reports it."""
+
+
+@dataclass(frozen=True)
+class DeviceKind:
+    """How to open the devices that run the packages of one kind of target."""
+
+    open: Callable[..., Driver]
+    arguments: Callable[[Mapping[str, Any]], tuple[Hashable, ...]] = lambda target: ()
+    """Gives those of `open`, from a target's JSON. Targets with equal arguments share a driver."""
+    is_simulated: bool = False
+    """Whether it opens a `SimulatedDriver`."""
+
+
+@cache
+def _device_kind(name: str) -> DeviceKind | None:
+    found = DEVICES.load(name)
+    return found if isinstance(found, DeviceKind) else None
+
+
+def is_simulated(target: Mapping[str, Any]) -> bool:
+    """Tells whether the target with this JSON form has a device whose times are counted."""
+    device = _device_kind(target["kind"]) if has_device(target) else None
+    return device is not None and device.is_simulated
+
+
 def driver_for(target: Mapping[str, Any]) -> Driver:
-    """The one of this process, for a target's JSON. Raises `DeviceError` if there is none."""
+    """Returns this process's driver for a target's JSON, or raises `DeviceError`."""
     kind = target["kind"]
-    if kind not in _MODULES:
+    if (device := _device_kind(kind)) is None:
         raise DeviceError(f"There is no driver for {kind!r}.")
-    key = (kind, Vta.of(parse_target(target)[1])) if kind == "vta" else (kind,)
+    key = kind, device.arguments(target)
     if key not in _drivers:
         with _opening:
             if key not in _drivers:
-                module = importlib.import_module(_MODULES[kind])
-                _drivers[key] = os.getpid(), module.open_driver(*key[1:])
+                _drivers[key] = os.getpid(), device.open(*key[1])
     process, driver = _drivers[key]
     if process != os.getpid():
         raise DeviceError(

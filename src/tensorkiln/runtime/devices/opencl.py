@@ -18,7 +18,7 @@ import numpy as np
 
 from tensorkiln.base.errors import DeviceError
 from tensorkiln.base.text import quote_all
-from tensorkiln.runtime.devices.driver import NATIVE_FLOAT64, POISON, Driver, Stopwatch
+from tensorkiln.runtime.devices.driver import NATIVE_FLOAT64, POISON, DeviceKind, Driver, Stopwatch
 from tensorkiln.runtime.manifest import DeviceEntry, DeviceProgram
 
 P = ParamSpec("P")
@@ -214,3 +214,6 @@ class _OpenCl(Driver):
 
 def _host(address: int, size: int) -> Any:
     return (ctypes.c_char * size).from_address(address)
+
+
+DEVICE = DeviceKind(open_driver)

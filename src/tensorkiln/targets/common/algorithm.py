@@ -7,12 +7,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 from tensorkiln.base.errors import ScheduleError
+from tensorkiln.base.target import Target
+from tensorkiln.graph.chain import Chain
 from tensorkiln.graph.operator import Compute
 from tensorkiln.graph.workload import Expression
 from tensorkiln.ir.index import Index
 from tensorkiln.ir.layout import Layout
 from tensorkiln.schedule import Schedule
 from tensorkiln.targets.common.problem import Problem
+from tensorkiln.targets.kind import kind_of
 
 Decisions: TypeAlias = Mapping[str, int]
 Footprints: TypeAlias = Mapping[str, float]
@@ -23,7 +26,6 @@ Sizer: TypeAlias = Callable[[Index], int]
 class Algorithm(ABC):
     name: str
     """An identifier. It starts the symbol of each of its kernels."""
-    target_kinds: tuple[str, ...] = ("llvm",)
 
     @abstractmethod
     def applies(self, problem: Problem) -> bool:
@@ -38,6 +40,10 @@ class Algorithm(ABC):
         self, s: Schedule, expression: Expression, problem: Problem, decisions: Decisions
     ) -> None:
         """Takes the steps that these decisions stand for."""
+
+    def patterns(self, target: Target) -> Sequence[Chain]:
+        """Offers the chains of operators that fusion should make one kernel of, best first."""
+        return ()
 
     def natural_layout(self, problem: Problem) -> Layout | None:
         """The layout that it writes its one output in most cheaply. None means the plain one."""
@@ -65,7 +71,10 @@ class Algorithm(ABC):
         expression = problem.workload.express(self.alternatives(problem))
         arguments = expression.inputs + expression.outputs
         layouts = dict(zip(arguments, problem.input_layouts + problem.output_layouts, strict=True))
-        schedule = Schedule(expression.inputs, expression.outputs, expression.constants, layouts)
+        vocabulary = kind_of(problem.target).vocabulary
+        schedule = Schedule(
+            expression.inputs, expression.outputs, expression.constants, layouts, vocabulary
+        )
         return schedule, expression
 
     def scheduled(self, problem: Problem, decisions: Decisions) -> Schedule:

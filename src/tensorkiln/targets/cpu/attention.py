@@ -18,10 +18,11 @@ from tensorkiln.ir.tensor import Tensor, stages_of
 from tensorkiln.ops.reduction import normalised, softmax_of
 from tensorkiln.schedule import Schedule
 from tensorkiln.targets.common.access import contiguous_axis, is_plain_read
-from tensorkiln.targets.common.algorithm import Algorithm, Decisions, Footprints, Sizer
+from tensorkiln.targets.common.algorithm import Decisions, Footprints, Sizer
+from tensorkiln.targets.common.attention import AttentionParts, FusedAttention
 from tensorkiln.targets.common.extents import parts, typical
 from tensorkiln.targets.common.problem import Problem
-from tensorkiln.targets.common.products import Product, has_work
+from tensorkiln.targets.common.products import Product
 from tensorkiln.targets.common.stages import arrange, inline_all_but
 from tensorkiln.targets.cpu import spaces
 from tensorkiln.targets.cpu.arithmetic import Arithmetic
@@ -33,14 +34,11 @@ from tensorkiln.targets.cpu.tiles import accumulate_tile, reduction_unroll, stor
 _GROUP_ROWS = 12
 
 
-class Attention(Algorithm):
+class Attention(FusedAttention):
     name = "attention"
 
-    def applies(self, problem: Problem) -> bool:
-        return problem.has_heavy("matmul", "matmul") and has_work(problem)
-
     def alternatives(self, problem: Problem) -> Mapping[str, Compute]:
-        dtype = problem.heavy[0].results[0].dtype
+        dtype = AttentionParts.of(problem).scoring.results[0].dtype
         multiply = partial(matmul_as_product, arithmetic=Arithmetic(dtype, dtype), flatten=False)
         fractions: dict[Tensor, tuple[Tensor, Tensor]] = {}
 
@@ -60,12 +58,14 @@ class Attention(Algorithm):
     def estimate(self, problem: Problem) -> float:
         terms = sum(
             typical(product(each.results[0].shape) * each.operands[0].shape[-1])
-            for each in problem.heavy
+            for each in AttentionParts.of(problem).products
         )
-        return terms / Machine.of(problem.target).lanes(problem.heavy[0].results[0].dtype)
+        return terms / Machine.of(problem.target).lanes(
+            AttentionParts.of(problem).scoring.results[0].dtype
+        )
 
     def default_decisions(self, problem: Problem) -> Decisions:
-        machine, (scoring, mixing) = Machine.of(problem.target), problem.heavy
+        machine, (scoring, mixing) = Machine.of(problem.target), AttentionParts.of(problem).products
         *batch, queries, keys = scoring.results[0].shape
         lanes, is_fixed = machine.lanes(scoring.results[0].dtype), isinstance(queries, int)
 
@@ -92,13 +92,16 @@ class Attention(Algorithm):
         }
 
     def space(self, problem: Problem, size: Sizer) -> Mapping[str, Sequence[int]]:
-        machine, queries = Machine.of(problem.target), problem.heavy[0].results[0].shape[-2]
+        machine, queries = (
+            Machine.of(problem.target),
+            AttentionParts.of(problem).scoring.results[0].shape[-2],
+        )
         groups = (1, 2, 4, 6, 7, 8, 10, 12, 14, 16, 18, 24, 32, 48, 64)
         space: dict[str, Sequence[int]] = {
             "group_rows": [rows for rows in groups if rows <= max(size(queries), 1)],
             "task_groups": spaces.block_sizes(parts(size(queries), 4)),
         }
-        for which, each in zip(("score", "mix"), problem.heavy, strict=True):
+        for which, each in zip(("score", "mix"), AttentionParts.of(problem).products, strict=True):
             vectors = parts(size(each.results[0].shape[-1]), machine.lanes(each.results[0].dtype))
             space[f"{which}_rows"] = spaces.tile_heights(machine, queries, size)[:16]
             space[f"{which}_vectors"] = spaces.tile_widths(vectors)
@@ -106,14 +109,14 @@ class Attention(Algorithm):
         return space
 
     def footprints(self, problem: Problem, decisions: Decisions, size: Sizer) -> Footprints | None:
-        machine, scores = Machine.of(problem.target), problem.heavy[0].results[0]
+        machine, scores = Machine.of(problem.target), AttentionParts.of(problem).scoring.results[0]
         heads, (queries, keys) = size(product(scores.shape[:-2])), map(size, scores.shape[-2:])
         group, task = decisions["group_rows"], decisions["group_rows"] * decisions["task_groups"]
         if task >= 2 * queries + group:
             return None
         blocks = parts(queries, task)
         found = spaces.task_footprints(machine, heads * blocks, queries / (blocks * task))
-        for which, each in zip(("score", "mix"), problem.heavy, strict=True):
+        for which, each in zip(("score", "mix"), AttentionParts.of(problem).products, strict=True):
             tile = Tile(decisions[f"{which}_rows"], decisions[f"{which}_vectors"])
             unroll = decisions[f"{which}_unroll"]
             if tile.rows > group or not spaces.is_worth_trying(machine, tile, unroll):
@@ -127,11 +130,11 @@ class Attention(Algorithm):
         self, s: Schedule, expression: Expression, problem: Problem, decisions: Decisions
     ) -> None:
         machine = Machine.of(problem.target)
-        scoring, mixing = (Product.behind(each.results[0]) for each in expression.heavy)
-        softmax = next(each for each in expression.steps if each.op.name == "softmax")
-        (logits,), lanes = softmax.operands, machine.lanes(scoring.sums.dtype)
-        row_stages = [stage.name for stage in stages_of(softmax.results, [logits])[:-1]]
-        if softmax.results[0] is not expression.heavy[1].operands[0]:
+        found = AttentionParts.of(problem, expression)
+        scoring, mixing = (Product.behind(each.results[0]) for each in found.products)
+        (logits,), lanes = found.softmax.operands, machine.lanes(scoring.sums.dtype)
+        row_stages = [stage.name for stage in stages_of(found.softmax.results, [logits])[:-1]]
+        if found.softmax.results[0] is not found.mixing.operands[0]:
             row_stages.append(mixing.rows.name)
         operands = [scoring.rows, scoring.columns, mixing.columns]
         inline_all_but(s, [logits.name, *row_stages, *(tensor.name for tensor in operands)])

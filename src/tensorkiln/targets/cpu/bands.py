@@ -10,6 +10,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensorkiln import schedule as step
+from tensorkiln.base.target import Target
+from tensorkiln.graph.chain import Chain
+from tensorkiln.graph.ir import Node
 from tensorkiln.graph.operator import Compute
 from tensorkiln.graph.workload import Expression, Step
 from tensorkiln.ir.index import product
@@ -33,6 +36,32 @@ def _is_pointwise(conv: Step) -> bool:
     return conv.attributes["groups"] == 1 and conv.operands[1].shape[2:] == (1, 1)
 
 
+def _role_of(conv: Node) -> str | None:
+    shape, attributes = conv.inputs[1].shape, conv.attributes
+    if len(shape) != 4:
+        return None
+    if shape[2:] == (1, 1) and attributes["groups"] == 1:
+        is_dense = set(attributes["before"] + attributes["after"]) == {0}
+        return "pointwise" if is_dense and attributes["strides"] == (1, 1) else None
+    return "depthwise" if shape[:2] == (attributes["groups"], 1) else None
+
+
+def _have_their_roles(convs: Mapping[str, Node]) -> bool:
+    return all(_role_of(conv) == _ROLES[name] for name, conv in convs.items())
+
+
+_ROLES = {"expand": "pointwise", "depthwise": "depthwise", "project": "pointwise"}
+_CHAINS = [
+    Chain(dict.fromkeys(names, "conv"), _have_their_roles)
+    for names in (_ROLES, ("expand", "depthwise"), ("depthwise", "project"))
+]
+
+
+def _convs(problem: Problem, expression: Expression | None = None) -> dict[str, Step]:
+    found = (chain.parts_of(problem.workload, expression) for chain in _CHAINS)
+    return next(filter(None, found), {})
+
+
 def _sums(x: Tensor, w: Tensor, **attributes: Any) -> Any:
     if attributes["groups"] != 1 or w.shape[2:] != (1, 1):
         return window.conv.compute(x, w, **attributes)
@@ -49,10 +78,19 @@ def _sums(x: Tensor, w: Tensor, **attributes: Any) -> Any:
 class Bands(Algorithm):
     name = "bands"
 
+    def patterns(self, target: Target) -> list[Chain]:
+        """Convolutions share a kernel only if what passes between them would leave the cache."""
+        cache_bytes = target.cpu.l2_bytes * target.cores // 2
+
+        def pays(convs: Mapping[str, Node]) -> bool:
+            _, *between = (conv.inputs[0].type.bytes for conv in convs.values())
+            is_large = all(isinstance(size, int) and size >= cache_bytes for size in between)
+            return is_large and all(conv.inputs[1].data is not None for conv in convs.values())
+
+        return [chain.where(pays) for chain in _CHAINS]
+
     def applies(self, problem: Problem) -> bool:
-        """Fusion joins convolutions only in this way."""
-        is_chain = problem.has_heavy("conv", "conv") or problem.has_heavy("conv", "conv", "conv")
-        return is_chain and has_work(problem)
+        return bool(_convs(problem)) and has_work(problem)
 
     def natural_layout(self, problem: Problem) -> Layout:
         return Layout.channels_last(4)
@@ -79,7 +117,7 @@ class Bands(Algorithm):
             else:
                 decisions[f"pixels{number}"] = even_size(width, 8)
         images, _, height, _ = map(typical, problem.heavy[-1].results[0].shape)
-        source = next(conv for conv in problem.heavy if not _is_pointwise(conv)).operands[0]
+        source = _convs(problem)["depthwise"].operands[0]
         row_bytes = typical(product(source.shape[1:])) * source.dtype.size // height
         rows = even_size(height, max(machine.block_bytes // row_bytes, 2))
         while rows > 2 and not machine.is_balanced(images * parts(height, rows)):
@@ -121,7 +159,7 @@ class Bands(Algorithm):
     def schedule(
         self, s: Schedule, expression: Expression, problem: Problem, decisions: Decisions
     ) -> None:
-        machine, convs = Machine.of(problem.target), expression.heavy
+        machine, convs = Machine.of(problem.target), list(_convs(problem, expression).values())
         lanes = machine.lanes(convs[0].results[0].dtype)
         results = [conv.operands[0].name for conv in convs[1:]] + [expression.outputs[0].name]
         image, reductions = s.readers(convs[0].operands[0])[0].name, []

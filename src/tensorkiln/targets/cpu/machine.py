@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from tensorkiln.base.dtypes import DType
 from tensorkiln.base.target import Target
-from tensorkiln.ir.index import Index, Shape, product
-from tensorkiln.targets.common.extents import parts, typical
+from tensorkiln.ir.index import Index
+from tensorkiln.targets.common.extents import parts
 
 _LIKELY_ROWS = (*range(4, 17), *range(57, 72), *range(250, 265))
 _MOST_VECTORS = 4
@@ -25,11 +25,6 @@ STRIDED_CYCLES = 3
 """For each element that is gathered or scattered."""
 TASK_CYCLES = 8000
 """Less work than this is not worth handing to another thread."""
-
-
-def conversion_cycles(shape: Shape) -> float:
-    """For a kernel that only changes a tensor's layout."""
-    return TASK_CYCLES / 4 + typical(product(shape))
 
 
 def even_size(whole: int, most: int, multiple: int = 1) -> int:

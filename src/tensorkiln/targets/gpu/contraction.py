@@ -8,7 +8,6 @@ from functools import lru_cache, partial
 from typing import NamedTuple
 
 from tensorkiln import schedule as step
-from tensorkiln.base.gpu import GPU_KINDS, Gpu
 from tensorkiln.graph.operator import Compute
 from tensorkiln.graph.workload import Expression
 from tensorkiln.ir.index import product
@@ -22,7 +21,9 @@ from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.common.products import Product, has_work
 from tensorkiln.targets.common.stages import arrange, inline_all_but, memory_order
 from tensorkiln.targets.gpu import forms, tiles
-from tensorkiln.targets.gpu.generic import gpu_of, one_per_thread
+from tensorkiln.targets.gpu.generic import one_per_thread
+from tensorkiln.targets.gpu.limits import Gpu
+from tensorkiln.targets.gpu.steps import bind_blocks
 from tensorkiln.targets.gpu.tiles import DEPTH, Side, Sizes, Tile, widest_tile
 
 _SIDES = "row", "column"
@@ -67,8 +68,6 @@ def _best(gpu: Gpu, sizes: Sizes) -> tuple[Tile, int]:
 
 
 class Contraction(Algorithm):
-    target_kinds = GPU_KINDS
-
     @abstractmethod
     def axes(self, problem: Problem) -> Axes: ...
 
@@ -82,7 +81,7 @@ class Contraction(Algorithm):
         return 4 * typical(product(problem.heavy[0].results[0].shape))
 
     def default_decisions(self, problem: Problem) -> Decisions:
-        gpu = gpu_of(problem)
+        gpu = Gpu.of(problem.target)
         tile, depth_parts = _best(gpu, self.sizes(problem))
         decisions = {"depth": tile.depth, "depth_parts": depth_parts}
         for name, side in zip(_SIDES, (tile.rows, tile.columns), strict=True):
@@ -99,7 +98,7 @@ class Contraction(Algorithm):
         return space | {"depth_parts": _depth_parts(sizes)}
 
     def footprints(self, problem: Problem, decisions: Decisions, size: Sizer) -> Footprints | None:
-        gpu, sizes, tile = gpu_of(problem), self.sizes(problem), _tile_of(decisions)
+        gpu, sizes, tile = Gpu.of(problem.target), self.sizes(problem), _tile_of(decisions)
         if not sizes.fits(gpu, tile):
             return None
         return tiles.footprints(gpu, sizes, tile, decisions["depth_parts"], size)
@@ -116,7 +115,7 @@ class Contraction(Algorithm):
         x_is_rows = innermost_axis(s.layout(result), result.shape) not in (axes.column, None)
         if decisions["depth_parts"] > 1:
             found, loops = self._split_depth(s, found, decisions["depth_parts"], x_is_rows)
-            _join_parts(s, result.name, sums, min(gpu_of(problem).max_threads, 128))
+            _join_parts(s, result.name, sums, min(Gpu.of(problem.target).max_threads, 128))
         else:
             loops = self._result_loops(s, result.name, problem)
         *batch, rows, columns = loops
@@ -124,7 +123,7 @@ class Contraction(Algorithm):
         column_tiles, columns = step.split(s, columns, tile.columns.width)
         blocks = [*batch, row_tiles, column_tiles]
         arrange(s, s.owner(rows).name, [*blocks, rows, columns])
-        step.bind_blocks(s, blocks)
+        bind_blocks(s, blocks)
         tiles.store_tile(s, rows, columns, tile, x_is_rows)
         tiles.accumulate_tile(s, found, column_tiles, tile, x_is_rows, bool(decisions["unroll"]))
 

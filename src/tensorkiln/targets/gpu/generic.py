@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from tensorkiln import schedule as step
-from tensorkiln.base.gpu import GPU_KINDS, Gpu
 from tensorkiln.graph.workload import Expression
 from tensorkiln.ir.index import Index, product
 from tensorkiln.ir.loops import LOCAL, SHARED, THREAD_X
@@ -28,6 +27,8 @@ from tensorkiln.targets.common.stages import (
     work_stage,
 )
 from tensorkiln.targets.gpu.codegen.statements import VECTOR
+from tensorkiln.targets.gpu.limits import Gpu
+from tensorkiln.targets.gpu.steps import bind_blocks, cooperate, reduce_across_threads
 
 WARP = 32
 _UNTILED_SLOWDOWN = 100
@@ -42,18 +43,12 @@ _MOST_PRIVATE, _MOST_SHARED = 32, 64
 """Elements of one stage. Larger ones go to the workspace."""
 
 
-def gpu_of(problem: Problem) -> Gpu:
-    assert problem.target.gpu
-    return problem.target.gpu
-
-
 def block_sizes(gpu: Gpu) -> list[int]:
     return [size for size in (32, 64, 128, 256, 512, 1024) if size <= gpu.max_threads]
 
 
 class Generic(Algorithm):
     name = "gpu_generic"
-    target_kinds = GPU_KINDS
 
     def applies(self, problem: Problem) -> bool:
         return True
@@ -64,11 +59,11 @@ class Generic(Algorithm):
 
     def default_decisions(self, problem: Problem) -> Decisions:
         size = typical(product(problem.workload.reference.outputs[0].shape))
-        threads = max(size for size in block_sizes(gpu_of(problem)) if size <= 256)
+        threads = max(size for size in block_sizes(Gpu.of(problem.target)) if size <= 256)
         return {"threads": threads, "vectors": int(size >= VECTOR * _ENOUGH_THREADS)}
 
     def space(self, problem: Problem, size: Sizer) -> Mapping[str, Sequence[int]]:
-        return {"threads": block_sizes(gpu_of(problem)), "vectors": (0, 1)}
+        return {"threads": block_sizes(Gpu.of(problem.target)), "vectors": (0, 1)}
 
     def schedule(
         self, s: Schedule, expression: Expression, problem: Problem, decisions: Decisions
@@ -139,7 +134,7 @@ def _schedule_family(s: Schedule, name: str, earlier: list[str], decisions: Deci
 def one_per_thread(s: Schedule, loops: Sequence[str], threads: int) -> str:
     """Gives each iteration of adjacent loops a thread, and returns the threads' loop."""
     blocks, thread = step.split(s, step.fuse(s, loops), threads)
-    step.bind_blocks(s, [blocks])
+    bind_blocks(s, [blocks])
     step.annotate(s, thread, THREAD_X.name)
     return thread
 
@@ -202,16 +197,16 @@ def _row_per_block(s: Schedule, head: Nest, found: Family, most_threads: int) ->
         block = s.nest(head.name).loops[0]
     else:
         block, inner[0] = step.split(s, inner[0], typical(product(head.outputs[0].shape)))
-    step.bind_blocks(s, [block])
+    bind_blocks(s, [block])
     if inner:
-        step.cooperate(s, inner, threads)
+        cooperate(s, inner, threads)
     for member, extents in found.members.items():
         nest, size = s.nest(member), product(extents)
         if nest.reducer and size == 1:
-            step.reduce_across_threads(s, member, block, threads)
+            reduce_across_threads(s, member, block, threads)
             continue
         step.compute_at(s, member, block)
         if isinstance(size, int) and size <= _MOST_SHARED:
             step.store_at(s, member, scope=SHARED.name)
         if size != 1:
-            step.cooperate(s, nest.spatial_roots, threads)
+            cooperate(s, nest.spatial_roots, threads)

@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from tensorkiln import schedule as step
-from tensorkiln.base.gpu import GPU_KINDS
 from tensorkiln.graph.operator import Compute
 from tensorkiln.graph.workload import Expression
 from tensorkiln.ir.index import Shape, product
@@ -20,7 +19,8 @@ from tensorkiln.targets.common.extents import typical
 from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.common.products import has_work
 from tensorkiln.targets.common.stages import arrange, inline_all_but, memory_order
-from tensorkiln.targets.gpu.generic import block_sizes, gpu_of, one_per_thread
+from tensorkiln.targets.gpu.generic import block_sizes, one_per_thread
+from tensorkiln.targets.gpu.limits import Gpu
 
 _STRIPS = (1, 2, 4, 7, 8)
 _MOST_UNROLLED_TAPS = 49
@@ -35,7 +35,6 @@ def _window(problem: Problem) -> Shape:
 
 class Stencil(Algorithm):
     name = "gpu_stencil"
-    target_kinds = GPU_KINDS
 
     def applies(self, problem: Problem) -> bool:
         if problem.has_heavy("conv") or problem.has_heavy("integer_conv"):
@@ -56,12 +55,12 @@ class Stencil(Algorithm):
         return {op.name: staged}
 
     def default_decisions(self, problem: Problem) -> Decisions:
-        gpu, size = gpu_of(problem), typical(product(problem.heavy[0].results[0].shape))
+        gpu, size = Gpu.of(problem.target), typical(product(problem.heavy[0].results[0].shape))
         strip = 4 if size >= 4 * _THREADS_PER_PROCESSOR * gpu.processors else 2
         return {"strip": strip, "threads": min(128, block_sizes(gpu)[-1])}
 
     def space(self, problem: Problem, size: Sizer) -> Mapping[str, Sequence[int]]:
-        return {"strip": _STRIPS, "threads": block_sizes(gpu_of(problem))}
+        return {"strip": _STRIPS, "threads": block_sizes(Gpu.of(problem.target))}
 
     def schedule(
         self, s: Schedule, expression: Expression, problem: Problem, decisions: Decisions

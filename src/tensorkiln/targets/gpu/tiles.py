@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensorkiln import schedule as step
-from tensorkiln.base.gpu import Gpu
 from tensorkiln.ir.expr import Expr, guard, in_range
 from tensorkiln.ir.index import Index, Shape, product, round_up
 from tensorkiln.ir.layout import Layout
@@ -26,6 +25,8 @@ from tensorkiln.targets.common.extents import parts, typical
 from tensorkiln.targets.common.products import Product
 from tensorkiln.targets.common.stages import arrange
 from tensorkiln.targets.gpu.codegen.statements import VECTOR
+from tensorkiln.targets.gpu.limits import Gpu
+from tensorkiln.targets.gpu.steps import cooperate
 
 DEPTH = 16
 """The depth is padded to a multiple of it."""
@@ -222,7 +223,7 @@ def _stage(
     if size >= VECTOR * typical(product(threads)):
         loops[-1], lane = step.split(s, loops[-1], VECTOR)
         step.vectorise(s, lane)
-    step.cooperate(s, loops, *threads)
+    cooperate(s, loops, *threads)
 
 
 def _is_read_along_depth(s: Schedule, name: str) -> bool:

@@ -1,1 +1,1 @@
-"""The algorithm for VTA. It knows the hardware only through `Vta`."""
+"""The algorithm and the emitter for VTA know the hardware only through `Vta`."""

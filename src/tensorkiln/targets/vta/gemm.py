@@ -12,7 +12,6 @@ from typing import Any
 
 from tensorkiln import schedule as step
 from tensorkiln.base.dtypes import INT32
-from tensorkiln.base.vta import Memory, Vta
 from tensorkiln.graph.operator import Compute
 from tensorkiln.graph.workload import Expression, Workload
 from tensorkiln.ir.expr import Expr, call, cast, const
@@ -21,19 +20,21 @@ from tensorkiln.ir.tensor import Indices, Tensor, compute
 from tensorkiln.ops.elementwise import common_shape
 from tensorkiln.ops.matmul import matmul
 from tensorkiln.ops.window import Window, conv
+from tensorkiln.runtime.devices.vta.hardware import Memory, Vta
 from tensorkiln.schedule import Schedule
 from tensorkiln.targets.common.algorithm import Algorithm, Decisions, Footprints, Sizer
 from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.common.stages import arrange, inline_all_but
-from tensorkiln.targets.vta import kinds, tiles
-from tensorkiln.targets.vta.layers import Layer, immediate_of, layer_of
+from tensorkiln.targets.kind import OperandLayouts
+from tensorkiln.targets.vta import tiles, vocabulary
+from tensorkiln.targets.vta.layers import Layer, hardware_of, immediate_of, layer_of
 from tensorkiln.targets.vta.tiles import Tiling
 
 _VECTOR = "per_channel"
 _NEGATED = "negated"
 
 
-def packed_layouts(workload: Workload, hardware: Vta) -> tuple[tuple[Layout, ...], ...] | None:
+def packed_layouts(workload: Workload, hardware: Vta) -> OperandLayouts | None:
     """Of its inputs and its outputs, if VTA can run it. The schedule packs the constants."""
     if isinstance(layer := layer_of(workload, hardware), str):
         return None
@@ -45,10 +46,9 @@ def packed_layouts(workload: Workload, hardware: Vta) -> tuple[tuple[Layout, ...
 
 
 def _parts(problem: Problem) -> tuple[Layer, Vta]:
-    assert problem.target.vta
-    layer = layer_of(problem.workload, problem.target.vta)
+    layer = layer_of(problem.workload, hardware_of(problem.target))
     assert isinstance(layer, Layer)
-    return layer, problem.target.vta
+    return layer, hardware_of(problem.target)
 
 
 def _most_threads(problem: Problem) -> int:
@@ -57,17 +57,19 @@ def _most_threads(problem: Problem) -> int:
 
 class VtaGemm(Algorithm):
     name = "vta_gemm"
-    target_kinds = ("vta",)
 
     def applies(self, problem: Problem) -> bool:
-        hardware, layouts = problem.target.vta, (problem.input_layouts, problem.output_layouts)
-        return hardware is not None and packed_layouts(problem.workload, hardware) == layouts
+        hardware, layouts = (
+            hardware_of(problem.target),
+            (problem.input_layouts, problem.output_layouts),
+        )
+        return packed_layouts(problem.workload, hardware) == layouts
 
     def estimate(self, problem: Problem) -> float:
         return tiles.cycles(*_parts(problem), Tiling(**self.default_decisions(problem))) or 0
 
     def alternatives(self, problem: Problem) -> Mapping[str, Compute]:
-        arithmetic = {op: partial(_on_alu, op, *_parts(problem)) for op in kinds.ALU_OPERATORS}
+        arithmetic = {op: partial(_on_alu, op, *_parts(problem)) for op in vocabulary.ALU_OPERATORS}
         return {"integer_conv": _conv, "integer_matmul": _matmul, **arithmetic}
 
     def default_decisions(self, problem: Problem) -> Decisions:
@@ -116,8 +118,8 @@ class VtaGemm(Algorithm):
         entries, lanes = _cut_into_entries(s, inner, layout)
         arrange(s, result, [*outer, *entries, *lanes])
         _, thread = step.split(s, step.fuse(s, outer), tiling.threads)
-        step.annotate(s, thread, kinds.VIRTUAL_THREAD.name)
-        step.tensorise(s, entries[0], kinds.ALU.name)
+        step.annotate(s, thread, vocabulary.VIRTUAL_THREAD.name)
+        step.tensorise(s, entries[0], vocabulary.ALU.name)
         for operand in operands:
             copy = step.cache_read(s, operand.name, [result])
             _load(s, copy, thread, Memory.ACC, s.layout(operand))
@@ -142,14 +144,14 @@ def _on_chip(
 ) -> tuple[list[str], list[str]]:
     step.compute_at(s, stage, loop)
     step.transform_layout(s, stage, str(layout))
-    step.store_at(s, stage, scope=kinds.BUFFERS[memory].name)
+    step.store_at(s, stage, scope=vocabulary.BUFFERS[memory].name)
     return _cut_into_entries(s, s.nest(stage).spatial_roots, layout)
 
 
 def _load(s: Schedule, stage: str, loop: str, memory: Memory, layout: Layout) -> None:
     entries, lanes = _on_chip(s, stage, loop, memory, layout)
     arrange(s, stage, [*entries, *lanes])
-    step.tensorise(s, entries[0], kinds.DMA.name)
+    step.tensorise(s, entries[0], vocabulary.DMA.name)
 
 
 def _accumulate(s: Schedule, sums: str, loop: str, layout: Layout, depth: int, block: int) -> str:
@@ -159,7 +161,7 @@ def _accumulate(s: Schedule, sums: str, loop: str, layout: Layout, depth: int, b
     steps, channels = step.split(s, channels, depth * block)
     channels, lane = step.split(s, channels, block)
     arrange(s, sums, [steps, *entries, channels, *taps, *lanes, lane])
-    step.tensorise(s, entries[0], kinds.GEMM.name)
+    step.tensorise(s, entries[0], vocabulary.GEMM.name)
     return steps
 
 

@@ -8,15 +8,16 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from tensorkiln.base.dtypes import INT8, INT32
-from tensorkiln.base.vta import Memory, Vta
+from tensorkiln.base.target import Target
 from tensorkiln.graph.workload import Expression, Step, Workload
 from tensorkiln.ir.expr import Const
 from tensorkiln.ir.index import Shape
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.tensor import Stage, Tensor
 from tensorkiln.ops.window import Window
+from tensorkiln.runtime.devices.vta.hardware import Memory, Vta
 from tensorkiln.runtime.devices.vta.isa import IMMEDIATES, MOST_PADDING
-from tensorkiln.targets.vta.kinds import ALU_OPERATORS
+from tensorkiln.targets.vta.vocabulary import ALU_OPERATORS
 
 PRODUCTS = ("integer_conv", "integer_matmul")
 OPERATORS = (*PRODUCTS, *ALU_OPERATORS, "cast")
@@ -60,6 +61,11 @@ class Layer:
 
     def layout(self, hardware: Vta) -> Layout:
         return packed(len(self.sizes), hardware, self.batch_axis, self.channel_axis)
+
+
+@lru_cache(maxsize=32)
+def hardware_of(target: Target) -> Vta:
+    return Vta.of(target.to_json())
 
 
 def packed(rank: int, hardware: Vta, batch_axis: int = 0, channel_axis: int = 1) -> Layout:

@@ -11,21 +11,21 @@ from typing import Any, NamedTuple
 
 from tensorkiln.base.dtypes import INT8
 from tensorkiln.base.errors import ScheduleError
-from tensorkiln.base.vta import Memory, Vta
 from tensorkiln.ir import loops
 from tensorkiln.ir.expr import FALSE, TRUE, Call, Const, Expr, Guard, Load
 from tensorkiln.ir.intrinsics import TensorInstruction
 from tensorkiln.ir.loops import Allocate, For, Function, Statement, Storage
 from tensorkiln.ir.node import Substitution
 from tensorkiln.ir.tensor import Indices, Tensor
+from tensorkiln.runtime.devices.vta.hardware import Memory, Vta
 from tensorkiln.runtime.devices.vta.isa import AluOp, Instruction, Opcode
 from tensorkiln.runtime.devices.vta.program import Program
-from tensorkiln.targets.vta import kinds, selection
-from tensorkiln.targets.vta.kinds import widened_load
+from tensorkiln.targets.vta import selection, vocabulary
 from tensorkiln.targets.vta.nests import Access, Nest, Sweep, number
 from tensorkiln.targets.vta.stream import Operation, assemble, interleaved
+from tensorkiln.targets.vta.vocabulary import widened_load
 
-_MEMORIES = {scope: memory for memory, scope in kinds.BUFFERS.items()}
+_MEMORIES = {scope: memory for memory, scope in vocabulary.BUFFERS.items()}
 
 
 class _Element(NamedTuple):
@@ -60,7 +60,7 @@ class _Lowering:
         self._owners: dict[Tensor, Hashable] = {}
         """Which copy of each buffer the current thread has."""
         self._addresses: dict[Hashable, int] = {}
-        self._used = dict.fromkeys(kinds.BUFFERS, 0)
+        self._used = dict.fromkeys(vocabulary.BUFFERS, 0)
         self._spoiled: set[Hashable] = set()
         """The ALU works in place, so these no longer hold their tensors."""
         self._steps: dict[int, tuple[Expr, list[_Step], list[Tensor]]] = {}
@@ -82,7 +82,7 @@ class _Lowering:
                 yield from self._nest(statement, Substitution(values))
             case For(var, extent, body, kind):
                 turns = [{**values, var: n} for n in range(number(Substitution(values)(extent)))]
-                if kind is kinds.VIRTUAL_THREAD:
+                if kind is vocabulary.VIRTUAL_THREAD:
                     own = [list(self.run(body, x, (*thread, x[var]))) for x in turns]
                     yield from interleaved(own)
                 else:
@@ -112,9 +112,9 @@ class _Lowering:
         if id(outermost) not in self._steps:
             nest = Nest(outermost)
             choose: Callable[[Nest], Iterator[_Step]] = {
-                kinds.DMA.name: self._load,
-                kinds.GEMM.name: self._multiply,
-                kinds.ALU.name: self._finish,
+                vocabulary.DMA.name: self._load,
+                vocabulary.GEMM.name: self._multiply,
+                vocabulary.ALU.name: self._finish,
             }[outermost.kind.name]
             steps = list(choose(nest))
             changed = [x.tensors[0] for x in steps if x.kind.opcode == Opcode.ALU]
@@ -216,7 +216,7 @@ class _Lowering:
                     f"the ALU has overwritten {element.tensor.name} before it is read"
                 )
             return element
-        if not isinstance(value, Call) or value.op not in kinds.ALU_OPERATORS:
+        if not isinstance(value, Call) or value.op not in vocabulary.ALU_OPERATORS:
             raise ScheduleError(f"the ALU cannot compute {value}")
         op, (left, right) = value.op, value.operands
         if op == "mul" and not self._hardware.has_alu_mul:

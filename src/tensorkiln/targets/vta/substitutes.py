@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from tensorkiln.base.dtypes import INT32, Array
-from tensorkiln.base.vta import MOST_NARROW_SHIFT, Vta
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.ir import Graph, Node, Value
+from tensorkiln.runtime.devices.vta.hardware import MOST_NARROW_SHIFT, Vta
 
 
 def with_substitutes(graph: Graph, hardware: Vta) -> Graph:

@@ -7,7 +7,7 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
-from tensorkiln.base.vta import DRAM_BYTES_PER_CYCLE, Memory, Vta
+from tensorkiln.runtime.devices.vta.hardware import DRAM_BYTES_PER_CYCLE, Memory, Vta
 from tensorkiln.targets.vta.layers import Layer
 
 _STEP_COST = 20

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tensorkiln.base.vta import Vta
+from tensorkiln.runtime.devices.vta.hardware import Vta
 
 COUNTERS = (
     "inp_load_nbytes",

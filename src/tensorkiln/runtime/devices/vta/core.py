@@ -9,7 +9,6 @@ import numpy as np
 
 from tensorkiln.base.dtypes import INT8, INT32, INT64, UINT32, Array
 from tensorkiln.base.target import Target
-from tensorkiln.base.vta import Memory, Vta
 from tensorkiln.codegen.llvm.statements import emit_host
 from tensorkiln.codegen.llvm.support import MAIN, support_ir
 from tensorkiln.codegen.llvm.toolchain import compile_ir
@@ -19,6 +18,7 @@ from tensorkiln.ir.index import symbol, variable
 from tensorkiln.ir.loops import Block, For, If, Let, Statement, Storage, Store
 from tensorkiln.ir.tensor import Tensor
 from tensorkiln.runtime.abi import Context
+from tensorkiln.runtime.devices.vta.hardware import Memory, Vta
 from tensorkiln.runtime.devices.vta.isa import AluOp, Instruction, MicroOp, Opcode
 from tensorkiln.runtime.library import Library
 

@@ -7,7 +7,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from tensorkiln.base.vta import Memory, Vta
+from tensorkiln.runtime.devices.vta.hardware import Memory, Vta
 from tensorkiln.runtime.devices.vta.isa import (
     TOKEN_FLAGS,
     AluOp,

@@ -9,16 +9,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from tensorkiln.base.vta import CYCLE_NANOSECONDS, Vta
-from tensorkiln.runtime.devices.driver import Driver, Stopwatch
+from tensorkiln.runtime.devices.driver import DeviceKind, SimulatedDriver, Stopwatch
 from tensorkiln.runtime.devices.vta.board import Activity, Board
+from tensorkiln.runtime.devices.vta.hardware import CYCLE_NANOSECONDS, DRAM_BYTES_PER_CYCLE, Vta
+from tensorkiln.runtime.devices.vta.isa import Module
 from tensorkiln.runtime.devices.vta.program import Program
 from tensorkiln.runtime.devices.vta.simulator import Simulator
 from tensorkiln.runtime.manifest import DeviceEntry, DeviceProgram
-
-
-def open_driver(hardware: Vta) -> Driver:
-    return BoardDriver(Simulator(hardware))
 
 
 @dataclass
@@ -31,8 +28,8 @@ class LoadedProgram:
     """Of its latest timed run."""
 
 
-class BoardDriver(Driver):
-    max_threads, shared_bytes = 1, 0
+class BoardDriver(SimulatedDriver):
+    max_threads, shared_bytes, cycle_nanoseconds = 1, 0, CYCLE_NANOSECONDS
 
     def __init__(self, board: Board) -> None:
         self.board, self.name = board, board.name
@@ -101,3 +98,26 @@ class BoardDriver(Driver):
 
     def finish(self) -> None:
         """Nothing is ever queued."""
+
+    def cycles_of(self, function: Any, traffic_bytes: int) -> dict[str, Any]:
+        activity: Activity = function.activity
+        counters = activity.counters
+        computing = sum(count for name, count in counters.items() if name.endswith("_counter"))
+        return {
+            "cycles": activity.cycles,
+            "bound": max(computing, -(-traffic_bytes // DRAM_BYTES_PER_CYCLE)),
+            "utilisation": counters["gemm_counter"] / activity.cycles,
+            "dram_bytes": sum(n for name, n in counters.items() if name.endswith("_nbytes")),
+            "counters": counters,
+            "timeline": {
+                module.name.lower(): [list(x[1:]) for x in activity.timeline if x.module == module]
+                for module in Module
+            },
+        }
+
+
+DEVICE = DeviceKind(
+    lambda hardware: BoardDriver(Simulator(hardware)),
+    lambda target: (Vta.of(target),),
+    is_simulated=True,
+)

@@ -8,9 +8,14 @@ import numpy as np
 
 from tensorkiln.base.dtypes import Array
 from tensorkiln.base.errors import DeviceError
-from tensorkiln.base.vta import DRAM_BYTES_PER_CYCLE, MOST_NARROW_SHIFT, Memory, Vta
 from tensorkiln.runtime.devices.vta.core import Core
 from tensorkiln.runtime.devices.vta.dram import Dram
+from tensorkiln.runtime.devices.vta.hardware import (
+    DRAM_BYTES_PER_CYCLE,
+    MOST_NARROW_SHIFT,
+    Memory,
+    Vta,
+)
 from tensorkiln.runtime.devices.vta.hazards import Hazards
 from tensorkiln.runtime.devices.vta.isa import PIPELINE, AluOp, Instruction, Opcode, decode_micro_op
 

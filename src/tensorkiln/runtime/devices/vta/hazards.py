@@ -13,7 +13,7 @@ import numpy as np
 
 from tensorkiln.base.dtypes import Array
 from tensorkiln.base.errors import DeviceError
-from tensorkiln.base.vta import Memory, Vta
+from tensorkiln.runtime.devices.vta.hardware import Memory, Vta
 from tensorkiln.runtime.devices.vta.isa import Module
 
 Clock: TypeAlias = tuple[int, ...]

@@ -7,7 +7,7 @@ from enum import IntEnum
 from functools import cache
 from typing import NamedTuple
 
-from tensorkiln.base.vta import Memory, Vta
+from tensorkiln.runtime.devices.vta.hardware import Memory, Vta
 
 PIPELINE = 3
 """A micro-op may not have the destination of either of the two before it."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorkiln.base.errors import DeviceError, PackageError
-from tensorkiln.base.vta import Memory, Vta
+from tensorkiln.runtime.devices.vta.hardware import Memory, Vta
 from tensorkiln.runtime.devices.vta.isa import (
     INSTRUCTION_BYTES,
     Instruction,

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorkiln.base.errors import DeviceError
-from tensorkiln.base.vta import Memory, Vta
 from tensorkiln.runtime.devices.vta.board import Activity, Board, Span
 from tensorkiln.runtime.devices.vta.core import Core
 from tensorkiln.runtime.devices.vta.disassembler import describe
 from tensorkiln.runtime.devices.vta.dram import Dram
 from tensorkiln.runtime.devices.vta.execution import Execution
+from tensorkiln.runtime.devices.vta.hardware import Memory, Vta
 from tensorkiln.runtime.devices.vta.hazards import Clock, Hazards
 from tensorkiln.runtime.devices.vta.isa import (
     INSTRUCTION_BYTES,

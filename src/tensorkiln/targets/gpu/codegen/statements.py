@@ -13,7 +13,6 @@ from typing import Any
 
 from tensorkiln.base.dtypes import FLOAT32
 from tensorkiln.base.errors import ScheduleError, UnsupportedError
-from tensorkiln.base.gpu import Gpu
 from tensorkiln.codegen.legalise import legalise
 from tensorkiln.codegen.memory_plan import buffer_bytes
 from tensorkiln.ir import loops
@@ -32,6 +31,7 @@ from tensorkiln.targets.gpu.codegen.float64 import float64_prelude
 from tensorkiln.targets.gpu.codegen.launches import Launch, launches_of
 from tensorkiln.targets.gpu.codegen.registers import unspread
 from tensorkiln.targets.gpu.codegen.terms import Terms, index_type
+from tensorkiln.targets.gpu.limits import Gpu
 
 VECTOR = 4
 """The float32 elements of the widest load."""

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 from typing import Any
 
 from tensorkiln.base.errors import TargetError
-from tensorkiln.base.text import did_you_mean
+from tensorkiln.base.target_syntax import OptionReaders, read_count, read_switch
 
 SIZES = {
     "log-batch": 0,
@@ -22,9 +23,12 @@ INSTRUCTIONS = {"acc8-load": 1, "alu-mul": 1, "wide-shift": 1}
 """Whether it has what only some designs do. A `vta_config.json` need not say."""
 DEFAULTS = SIZES | INSTRUCTIONS
 """Each is an option of the target, and in capitals a key of `vta_config.json`."""
+HARDWARE_OPTIONS: OptionReaders = {
+    **dict.fromkeys(SIZES, partial(read_count, 0, 30)),
+    **dict.fromkeys(INSTRUCTIONS, read_switch),
+}
 MOST_NARROW_SHIFT = 15
 """Without `wide-shift`, an amount is five bits with a sign."""
-_WIDTHS = {"LOG_INP_WIDTH": 3, "LOG_WGT_WIDTH": 3, "LOG_ACC_WIDTH": 5}
 
 DRAM_BYTES_PER_CYCLE = 8
 CYCLE_NANOSECONDS = 10
@@ -61,10 +65,12 @@ class Vta:
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> Vta:
-        """Raises `TargetError` for hardware that cannot be built."""
-        sizes = {name: 1 << options.get(name, default) for name, default in SIZES.items()}
+        """Reads a target's options, and raises `TargetError` if no such VTA can be built."""
+        given = DEFAULTS | dict(options)
+        options = {name: read(name, given[name]) for name, read in HARDWARE_OPTIONS.items()}
+        sizes = {name: 1 << options[name] for name in SIZES}
         buffers = (sizes[f"log-{name}-buff-size"] for name in ("uop", "wgt", "inp", "acc"))
-        has = (bool(options.get(name, default)) for name, default in INSTRUCTIONS.items())
+        has = (bool(options[name]) for name in INSTRUCTIONS)
         hardware = cls(sizes["log-batch"], sizes["log-block"], tuple(buffers), *has)
         if flaw := hardware._flaw():
             raise TargetError(f"No VTA can be built like this: {flaw}.")
@@ -111,24 +117,3 @@ class Vta:
         if sum(bits := self.micro_op_bits) > 32:
             return f"a micro-op has 32 bits, and its indices need {' + '.join(map(str, bits))}"
         return None
-
-
-def options_in(config: Mapping[str, Any]) -> dict[str, Any]:
-    """From the object in a `vta_config.json`. What it says of a board, such as `TARGET`, is left.
-
-    Raises `ValueError`.
-    """
-    keys = {name.upper().replace("-", "_"): name for name in DEFAULTS}
-    known = [*keys, *_WIDTHS]
-    for key in config:
-        if key.upper().startswith(("LOG", "ACC8", "ALU", "WIDE")) and key not in known:
-            raise ValueError(f"{key!r} is no parameter.{did_you_mean(key.upper(), known)}")
-    if missing := [key for key in known if key not in config and keys.get(key) not in INSTRUCTIONS]:
-        raise ValueError(f"it lacks {', '.join(missing)}.")
-    for key, wanted in _WIDTHS.items():
-        if config[key] != wanted:
-            raise ValueError(
-                f"{key} is {config[key]!r} and must be {wanted}: inputs and weights are int8, and "
-                "accumulators int32."
-            )
-    return {name: config[key] for key, name in keys.items() if key in config}

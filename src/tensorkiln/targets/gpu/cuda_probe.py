@@ -1,4 +1,4 @@
-"""Prints the architecture of the first NVIDIA GPU. This is a program, which `gpu.py` runs.
+"""Prints the architecture of the first NVIDIA GPU. This is a program, which `kind.py` runs.
 
 It calls the driver itself, so that naming a target needs no extra.
 """

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from tensorkiln.base.dtypes import INT8, INT32
-from tensorkiln.base.vta import Memory
 from tensorkiln.ir.expr import Call, Const, Expr, Guard, Load, const
-from tensorkiln.ir.intrinsics import TENSOR_INSTRUCTIONS, TensorInstruction
-from tensorkiln.ir.loops import LOOP_KINDS, SCOPES, LoopKind, Scope
+from tensorkiln.ir.intrinsics import TensorInstruction
+from tensorkiln.ir.loops import LoopKind, Scope
 from tensorkiln.ir.tensor import SUM, Reducer
+from tensorkiln.runtime.devices.vta.hardware import Memory
+from tensorkiln.schedule import Vocabulary
 
 ALU_OPERATORS = ("min", "max", "add", "mul", "shr", "shl")
 
@@ -63,6 +64,4 @@ ALU = TensorInstruction(
     does=f"applies {', '.join(ALU_OPERATORS)} to int32, and stores the result as int8",
 )
 
-SCOPES.update({scope.name: scope for scope in BUFFERS.values()})
-LOOP_KINDS[VIRTUAL_THREAD.name] = VIRTUAL_THREAD
-TENSOR_INSTRUCTIONS.update({each.name: each for each in (DMA, GEMM, ALU)})
+VOCABULARY = Vocabulary([VIRTUAL_THREAD], BUFFERS.values(), [DMA, GEMM, ALU])

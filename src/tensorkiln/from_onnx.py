@@ -1,0 +1,134 @@
+"""Reads an ONNX model for the pipeline, and gives the package the model's interface."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+
+from tensorkiln.assemble.kernels import (
+    toolchain_of,
+)
+from tensorkiln.assemble.package import input_spec
+from tensorkiln.base.directions import NO_DIRECTIONS, Directions
+from tensorkiln.base.errors import within_memory
+from tensorkiln.base.target import Target
+from tensorkiln.database.store import Database
+from tensorkiln.frontend.importer import Imported, read_model
+from tensorkiln.frontend.interface import Known, metadata_of
+from tensorkiln.frontend.loading import LoadedModel, Source, load_model
+from tensorkiln.graph.ir import Graph
+from tensorkiln.offload.registry import backends_of
+from tensorkiln.passes.index_limits import index_limits
+from tensorkiln.pipeline import Compiled, Progress, compile_graph, optimise, quantise_here, quietly
+from tensorkiln.quantise.calibration import calibration_feeds
+from tensorkiln.runtime.feeds import open_inputs
+from tensorkiln.runtime.manifest import (
+    QuantisedLayer,
+    ResultSpec,
+    StoredArray,
+    TensorSpec,
+)
+from tensorkiln.runtime.signature import InputShapes
+from tensorkiln.strategy.directions import resolve
+from tensorkiln.strategy.place import Ranges
+from tensorkiln.targets.kind import kind_of
+
+
+@dataclass(frozen=True)
+class Prepared:
+    graph: Graph
+    """It is optimised, and quantised if there was calibration data."""
+    ranges: Ranges
+    inputs: tuple[TensorSpec, ...]
+    results: tuple[ResultSpec, ...]
+    dimension_names: Mapping[str, str]
+    quantised: tuple[QuantisedLayer, ...]
+
+
+def compile_model(
+    source: Source | LoadedModel,
+    target: Target,
+    input_shapes: InputShapes | None = None,
+    *,
+    known: Known | None = None,
+    directions: Directions = NO_DIRECTIONS,
+    database: Database | None = None,
+    progress: Progress = quietly,
+    dump: Collection[str] = (),
+) -> Compiled:
+    """`dump` names the listings to keep: `graph`, `loops`, `source`, `ll` and `asm`."""
+    toolchain_of(target)  # A tool or a library that is missing is reported before any work is done.
+    backends_of(target)
+    loaded = load_model(source)
+    model = prepare_model(loaded, target, input_shapes, known, directions, progress)
+    compiled = compile_graph(
+        model.graph, target, model.ranges, database=database, progress=progress, dump=dump
+    )
+    manifest = replace(
+        compiled.package.manifest,
+        inputs=model.inputs,
+        outputs=tuple(_named(x, model.dimension_names) for x in compiled.package.manifest.outputs),
+        results=model.results,
+        metadata=metadata_of(loaded.proto),
+        quantised=model.quantised,
+    )
+    problems = (request.problem for _, request in compiled.launches)
+    is_untuned = all(call.chosen_by == "estimate" for call in manifest.calls)
+    if (
+        database
+        and is_untuned
+        and not any(database.records_of(x.workload, x.target) for x in problems)
+    ):
+        warnings.warn(
+            f"No kernel has a record in {database.folder}. Records serve the target, and the "
+            "input shapes, that they were tuned for.",
+            stacklevel=2,
+        )
+    return replace(compiled, package=replace(compiled.package, manifest=manifest))
+
+
+@within_memory("read the model")
+def prepare_model(
+    source: Source | LoadedModel,
+    target: Target,
+    input_shapes: InputShapes | None = None,
+    known: Known | None = None,
+    directions: Directions = NO_DIRECTIONS,
+    progress: Progress = quietly,
+) -> Prepared:
+    """Runs the stages before placement. The graph as it was read is freed when this returns."""
+    progress("Reading the model", 0, 1)
+    loaded = load_model(source)
+    imported = read_model(loaded, input_shapes, known)
+    ranges, stays_float = resolve(directions, loaded, target)
+    feeds = []
+    if directions.calibration is not None:
+        feeds = calibration_feeds(directions.calibration, input_specs(imported))
+        if kind_of(target).needs_fixed_shapes and open_inputs(input_specs(imported), {}):
+            shapes = {name: array.shape for name, array in feeds[0].items()}
+            imported = read_model(loaded, shapes, known)
+            feeds = calibration_feeds(feeds, input_specs(imported))
+    graph, quantised = optimise(imported.graph, progress), tuple[QuantisedLayer, ...]()
+    if feeds:
+        progress("Calibrating", 0, 1)
+        graph, quantised = quantise_here(graph, feeds, stays_float)
+    return Prepared(
+        graph, ranges, input_specs(imported), imported.results, imported.dimension_names, quantised
+    )
+
+
+def input_specs(imported: Imported) -> tuple[TensorSpec, ...]:
+    """Describes the inputs, with their defaults and the limits of those that index tables."""
+    limits, specs = index_limits(imported.graph), []
+    for x in imported.graph.inputs:
+        spec = replace(_named(input_spec(x), imported.dimension_names), index_limit=limits.get(x))
+        if (default := imported.defaults.get(spec.name)) is not None:
+            spec = replace(spec, default=StoredArray(default.shape, default.tobytes()))
+        specs.append(spec)
+    return tuple(specs)
+
+
+def _named(spec: TensorSpec, names: Mapping[str, str]) -> TensorSpec:
+    declared = tuple(names.get(x, x) if isinstance(x, str) else x for x in spec.shape)
+    return spec if declared == spec.shape else replace(spec, declared=declared)

@@ -1,0 +1,54 @@
+"""Finds attention: a softmax over the rows of a product, as the left side of another product.
+
+Whatever scales or masks the rows is elementwise, so it makes no difference how that is spelled.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from tensorkiln.base.target import Target
+from tensorkiln.graph.chain import Chain
+from tensorkiln.graph.ir import Node
+from tensorkiln.graph.workload import Expression, Step
+from tensorkiln.targets.common.algorithm import Algorithm
+from tensorkiln.targets.common.problem import Problem
+from tensorkiln.targets.common.products import has_work
+
+
+def _mixes_rows(parts: Mapping[str, Node]) -> bool:
+    (logits,), (mixed,) = parts["softmax"].inputs, parts["mixing"].outputs
+    return (
+        logits.dtype.is_float
+        and parts["softmax"].attributes["axes"] == (logits.rank - 1,)
+        and mixed.shape[:-1] == logits.shape[:-1]
+        and mixed.dtype is parts["scoring"].outputs[0].dtype
+    )
+
+
+_CHAIN = Chain({"scoring": "matmul", "softmax": "softmax", "mixing": "matmul"}, _mixes_rows)
+
+
+class AttentionParts(NamedTuple):
+    scoring: Step
+    softmax: Step
+    mixing: Step
+
+    @classmethod
+    def of(cls, problem: Problem, expression: Expression | None = None) -> AttentionParts:
+        return cls(**_CHAIN.parts_of(problem.workload, expression))
+
+    @property
+    def products(self) -> tuple[Step, Step]:
+        return self.scoring, self.mixing
+
+
+class FusedAttention(Algorithm):
+    """An algorithm that computes all of attention in one kernel."""
+
+    def patterns(self, target: Target) -> list[Chain]:
+        return [_CHAIN]
+
+    def applies(self, problem: Problem) -> bool:
+        return bool(_CHAIN.parts_of(problem.workload)) and has_work(problem)

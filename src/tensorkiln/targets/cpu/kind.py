@@ -1,0 +1,47 @@
+"""Defines the target `llvm`. Its emitter, in `codegen/llvm`, also writes every host program."""
+
+from typing import ClassVar
+
+from tensorkiln.base.dtypes import DType
+from tensorkiln.base.target import Target
+from tensorkiln.base.target_syntax import CPU_OPTIONS, OptionReaders, read_names
+from tensorkiln.codegen.llvm.statements import emit_kernel
+from tensorkiln.codegen.llvm.toolchain import compile_ir
+from tensorkiln.ir.index_json import index_to_json
+from tensorkiln.ir.loops import Function
+from tensorkiln.targets.common.kernel import Kernel, checks_of
+from tensorkiln.targets.cpu.attention import Attention
+from tensorkiln.targets.cpu.bands import Bands
+from tensorkiln.targets.cpu.direct_conv import DirectConv
+from tensorkiln.targets.cpu.gemm import Gemm
+from tensorkiln.targets.cpu.generic import Generic
+from tensorkiln.targets.cpu.machine import Machine
+from tensorkiln.targets.cpu.stencil import Stencil
+from tensorkiln.targets.cpu.winograd import Winograd
+from tensorkiln.targets.kind import TargetKind
+
+
+class CpuKind(TargetKind):
+    options: ClassVar[OptionReaders] = {**CPU_OPTIONS, "libs": read_names}
+    algorithms = (
+        Generic(),
+        Gemm(),
+        DirectConv(),
+        Stencil(),
+        Winograd(2),
+        Winograd(4),
+        Attention(),
+        Bands(),
+    )
+
+    def emit(self, function: Function, target: Target, listings: bool) -> Kernel:
+        emitted = emit_kernel(function, target.cpu)
+        code = compile_ir(emitted.text, target.cpu, listings=listings)
+        shared, each = map(index_to_json, emitted.workspace)
+        return Kernel(code.data, code.listings, shared, each, checks_of(emitted.checks))
+
+    def vector_lanes(self, dtype: DType, target: Target) -> int:
+        return Machine.of(target).lanes(dtype)
+
+
+LLVM = CpuKind()

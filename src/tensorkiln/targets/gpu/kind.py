@@ -1,0 +1,119 @@
+"""Defines the targets `opencl` and `cuda`, which share their algorithms and their emitter."""
+
+from __future__ import annotations
+
+import re
+import subprocess
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any, ClassVar
+
+from tensorkiln.base.dtypes import DType
+from tensorkiln.base.errors import TargetError
+from tensorkiln.base.interpreter import python_command, python_environment
+from tensorkiln.base.target import Target
+from tensorkiln.base.target_syntax import OptionReaders, read_count, read_name, read_names
+from tensorkiln.graph.ir import Node
+from tensorkiln.ir.index_json import index_to_json
+from tensorkiln.ir.loops import BLOCK, SHARED, SPREAD, THREADS, Function
+from tensorkiln.schedule import Vocabulary
+from tensorkiln.targets.common.kernel import Kernel, checks_of
+from tensorkiln.targets.gpu.attention import Attention
+from tensorkiln.targets.gpu.codegen import nvrtc
+from tensorkiln.targets.gpu.codegen.statements import VECTOR, emit_source
+from tensorkiln.targets.gpu.contraction import Conv, Gemm
+from tensorkiln.targets.gpu.generic import Generic
+from tensorkiln.targets.gpu.limits import Gpu
+from tensorkiln.targets.gpu.stencil import Stencil
+from tensorkiln.targets.kind import DeviceMemory, TargetKind
+
+_SEQUENTIAL = {
+    "top_k": "sorting",
+    "unique": "sorting",
+    "true_positions": "a data-dependent shape",
+    "suppress_overlaps": "a data-dependent shape",
+}
+"""The operators that take their steps one after another, and what each of them is."""
+
+
+class GpuKind(TargetKind):
+    options: ClassVar[OptionReaders] = {
+        "device": read_name,
+        "libs": read_names,
+        "max-shared-memory-per-block": partial(read_count, 16 << 10, 1 << 20),
+        "max-threads-per-block": partial(read_count, 32, 1024),
+        "mtriple": read_name,
+    }
+    algorithms = Generic(), Gemm(), Conv(), Stencil(), Attention()
+    vocabulary = Vocabulary([BLOCK, *THREADS], [SHARED, SPREAD])
+
+    def emit(self, function: Function, target: Target, listings: bool) -> Kernel:
+        """OpenCL has no portable binary, so its source is compiled when the package is loaded."""
+        emitted = emit_source(function, Gpu.of(target))
+        return Kernel(
+            emitted.text.encode(),
+            {"source": emitted.text},
+            shared_bytes=index_to_json(emitted.workspace),
+            checks=checks_of(emitted.checks),
+            launches=[
+                [entry.name, entry.threads, entry.shared_bytes, index_to_json(blocks)]
+                for entry, blocks in zip(emitted.entries, emitted.blocks, strict=True)
+            ],
+        )
+
+    def memory(self, target: Target) -> DeviceMemory:
+        return DeviceMemory(buffer_bytes=Gpu.of(target).buffer_bytes)
+
+    def vector_lanes(self, dtype: DType, target: Target) -> int:
+        return VECTOR
+
+    def refuse_node(self, node: Node, target: Target) -> str | None:
+        return _SEQUENTIAL.get(node.op.name)
+
+
+def _read_arch(option: str, value: object) -> str:
+    if not isinstance(value, str) or not re.fullmatch("sm_[1-9][0-9]{1,2}", value):
+        raise TargetError(f"The target option -{option} takes a name like sm_90, not {value!r}.")
+    return value
+
+
+class CudaKind(GpuKind):
+    options: ClassVar[OptionReaders] = {
+        **GpuKind.options,
+        "arch": _read_arch,
+        "max-shared-memory-per-block": partial(read_count, 16 << 10, 48 << 10),
+    }
+
+    def canonical(self, options: dict[str, Any]) -> dict[str, Any]:
+        return options if "arch" in options else {**options, "arch": _local_cuda_arch()}
+
+    def emit(self, function: Function, target: Target, listings: bool) -> Kernel:
+        source = super().emit(function, target, listings)
+        cubin = nvrtc.compile_cuda(source.code.decode(), target.to_json()["arch"])
+        report = "".join(f"// {line}\n" for line in cubin.report.splitlines())
+        return replace(
+            source, code=cubin.data, listings=source.listings | {"asm": report + cubin.ptx}
+        )
+
+    def toolchain(self, target: Target) -> str:
+        return f" NVRTC {nvrtc.version_for(target.to_json()['arch'])}"
+
+
+@cache
+def _local_cuda_arch() -> str:
+    """Asks the driver in another process, as one that has started it cannot fork and use it."""
+    probe = subprocess.run(
+        python_command("tensorkiln.targets.gpu.cuda_probe"),
+        env=python_environment(),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    if probe.returncode:
+        reason = probe.stderr.strip() or "The NVIDIA driver crashed."
+        raise TargetError(f"{reason} To compile for a GPU elsewhere, name it: 'cuda -arch=sm_90'.")
+    return probe.stdout.strip()
+
+
+OPENCL, CUDA = GpuKind(), CudaKind()
