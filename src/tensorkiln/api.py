@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from tensorkiln.base.directions import Directions
+from tensorkiln.base.compile_options import CompileOptions
 from tensorkiln.base.dtypes import Array
 from tensorkiln.base.errors import DatabaseError, ModelError, PackageError
 from tensorkiln.base.target import Target
@@ -59,7 +59,7 @@ def compile(
     parsed_target = Target(target)
     check_threads(threads)
     source = _source_of(model)
-    directions = Directions(
+    options = CompileOptions(
         calibration, float_layers, graph_pack, device_annot, annot_start_name, annot_end_name
     )
 
@@ -67,7 +67,7 @@ def compile(
     from tensorkiln.specialising import compile_or_defer
 
     records = None if database is None else Database.open(_folder(database))
-    return compile_or_defer(source, parsed_target, input_shapes, records, directions, threads)
+    return compile_or_defer(source, parsed_target, input_shapes, records, options, threads)
 
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
@@ -141,7 +141,7 @@ def tune(
         sample_shapes=sample_shapes,
         inputs=inputs,
         cluster=cluster,
-        directions=Directions(
+        options=CompileOptions(
             calibration, float_layers, graph_pack, device_annot, annot_start_name, annot_end_name
         ),
     )

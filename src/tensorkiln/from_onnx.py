@@ -10,7 +10,7 @@ from tensorkiln.assemble.kernels import (
     toolchain_of,
 )
 from tensorkiln.assemble.package import input_spec
-from tensorkiln.base.directions import NO_DIRECTIONS, Directions
+from tensorkiln.base.compile_options import NO_OPTIONS, CompileOptions
 from tensorkiln.base.errors import within_memory
 from tensorkiln.base.target import Target
 from tensorkiln.database.store import Database
@@ -30,7 +30,7 @@ from tensorkiln.runtime.manifest import (
     TensorSpec,
 )
 from tensorkiln.runtime.signature import InputShapes
-from tensorkiln.strategy.directions import resolve
+from tensorkiln.strategy.named_nodes import resolve
 from tensorkiln.strategy.place import Ranges
 from tensorkiln.targets.kind import kind_of
 
@@ -52,7 +52,7 @@ def compile_model(
     input_shapes: InputShapes | None = None,
     *,
     known: Known | None = None,
-    directions: Directions = NO_DIRECTIONS,
+    options: CompileOptions = NO_OPTIONS,
     database: Database | None = None,
     progress: Progress = quietly,
     dump: Collection[str] = (),
@@ -61,7 +61,7 @@ def compile_model(
     toolchain_of(target)  # A tool or a library that is missing is reported before any work is done.
     backends_of(target)
     loaded = load_model(source)
-    model = prepare_model(loaded, target, input_shapes, known, directions, progress)
+    model = prepare_model(loaded, target, input_shapes, known, options, progress)
     compiled = compile_graph(
         model.graph, target, model.ranges, database=database, progress=progress, dump=dump
     )
@@ -94,17 +94,17 @@ def prepare_model(
     target: Target,
     input_shapes: InputShapes | None = None,
     known: Known | None = None,
-    directions: Directions = NO_DIRECTIONS,
+    options: CompileOptions = NO_OPTIONS,
     progress: Progress = quietly,
 ) -> Prepared:
     """Runs the stages before placement. The graph as it was read is freed when this returns."""
     progress("Reading the model", 0, 1)
     loaded = load_model(source)
     imported = read_model(loaded, input_shapes, known)
-    ranges, stays_float = resolve(directions, loaded, target)
+    ranges, stays_float = resolve(options, loaded, target)
     feeds = []
-    if directions.calibration is not None:
-        feeds = calibration_feeds(directions.calibration, input_specs(imported))
+    if options.calibration is not None:
+        feeds = calibration_feeds(options.calibration, input_specs(imported))
         if kind_of(target).needs_fixed_shapes and open_inputs(input_specs(imported), {}):
             shapes = {name: array.shape for name, array in feeds[0].items()}
             imported = read_model(loaded, shapes, known)

@@ -19,7 +19,7 @@ from tensorkiln.assemble.kernels import (
 from tensorkiln.assemble.package import assemble
 from tensorkiln.base.errors import within_memory
 from tensorkiln.base.target import Target
-from tensorkiln.database.advice import Advice, Pick
+from tensorkiln.database.history import ChosenKernel, TuningHistory
 from tensorkiln.database.store import Database
 from tensorkiln.graph.ir import Graph, Node
 from tensorkiln.graph.printer import format_graph
@@ -101,15 +101,15 @@ def compile_graph(
     dump: Collection[str] = (),
 ) -> Compiled:
     """Runs the stages from placement on."""
-    fused, advice = None, Advice(database or Database())
+    fused, history = None, TuningHistory(database or Database())
     if database and database.plans:
         # A plan is for the kernels that form without libraries, and gives some of those to them.
         fused = form_kernels(optimised, target, ranges)
-        advice = Advice.from_database(database, fused, target)
-    if fused is None or (target.libs and advice.plan is None):
+        history = TuningHistory.from_database(database, fused, target)
+    if fused is None or (target.libs and history.plan is None):
         fused = form_kernels(optimised, target, ranges, target.libs)
     require_device_work(fused, target, ranges)
-    return build_package(fused, target, advice, progress, dump)
+    return build_package(fused, target, history, progress, dump)
 
 
 def form_kernels(
@@ -125,23 +125,23 @@ def form_kernels(
 def build_package(
     fused: Graph,
     target: Target,
-    advice: Advice,
+    history: TuningHistory,
     progress: Progress = quietly,
     dump: Collection[str] = (),
 ) -> Compiled:
     """Runs the stages from selection on."""
     listings = any(kind != "graph" for kind in dump)
     with deep_recursion():
-        selection = select(fused, target, advice.choices)
-        picks = advice.picks(selection)
-    kernels = _build_kernels(picks, listings, partial(progress, "Compiling kernels"))
-    requests = {node: pick.request for node, pick in picks.items()}
+        selection = select(fused, target, history.choices)
+        chosen = history.choose(selection)
+    kernels = _build_kernels(chosen, listings, partial(progress, "Compiling kernels"))
+    requests = {node: wanted.request for node, wanted in chosen.items()}
     assembly = assemble(selection.graph, target, requests, kernels, listings)
     weights = assembly.program.weights.pack(partial(progress, "Packing weights"))
 
     launched = assembly.program.launched
     calls = (
-        _described(call, picks[node], node not in selection.origins)
+        _described(call, chosen[node], node not in selection.origins)
         for call, node in zip(assembly.manifest.calls, launched, strict=True)
     )
     package = Package(replace(assembly.manifest, calls=tuple(calls)), assembly.objects, weights)
@@ -155,30 +155,32 @@ def build_package(
 
 
 def _build_kernels(
-    picks: dict[Node, Pick], listings: bool, progress: Callable[[int, int], None]
+    chosen: dict[Node, ChosenKernel], listings: bool, progress: Callable[[int, int], None]
 ) -> dict[KernelRequest, Kernel]:
-    """A pick whose stored trace does not build is replaced by the default."""
-    stored = [pick.request for pick in picks.values() if pick.request.trace is not None]
+    """A kernel whose stored trace does not build is replaced by the default."""
+    stored = [wanted.request for wanted in chosen.values() if wanted.request.trace is not None]
     kernels, errors = attempt_kernels(stored, listings, progress) if stored else ({}, {})
-    for node, pick in picks.items():
-        if pick.request in errors:
-            reason = str(errors[pick.request]).splitlines()[-1]
+    for node, wanted in chosen.items():
+        if wanted.request in errors:
+            reason = str(errors[wanted.request]).splitlines()[-1]
             warnings.warn(
                 f"The stored schedule for {', '.join(node.sources[:1])} does not build, so the "
                 f"default is used: {reason} `validate --prune` removes such records.",
                 stacklevel=2,
             )
             with deep_recursion():
-                picks[node] = Pick(
-                    KernelRequest(*candidates(pick.request.problem, False)[0].choice)
+                chosen[node] = ChosenKernel(
+                    KernelRequest(*candidates(wanted.request.problem, False)[0].choice)
                 )
-    rest = [pick.request for pick in picks.values() if pick.request not in kernels]
+    rest = [wanted.request for wanted in chosen.values() if wanted.request not in kernels]
     return kernels | build_kernels(rest, listings, progress)
 
 
-def _described(call: KernelCall, pick: Pick, is_conversion: bool) -> KernelCall:
-    choice = str(Choice(pick.request.problem, pick.request.algorithm))
-    call = replace(call, is_conversion=is_conversion, choice=choice, chosen_by=pick.chosen_by)
-    if pick.step is None:
+def _described(call: KernelCall, wanted: ChosenKernel, is_conversion: bool) -> KernelCall:
+    choice = str(Choice(wanted.request.problem, wanted.request.algorithm))
+    call = replace(call, is_conversion=is_conversion, choice=choice, chosen_by=wanted.chosen_by)
+    if wanted.step is None:
         return call
-    return replace(call, nanoseconds=round(pick.step.seconds * 1e9), runner_up=pick.step.runner_up)
+    return replace(
+        call, nanoseconds=round(wanted.step.seconds * 1e9), runner_up=wanted.step.runner_up
+    )

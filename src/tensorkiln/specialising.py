@@ -13,7 +13,7 @@ from typing import Any
 import onnx
 
 from tensorkiln.assumptions import AssumingModel, Assumptions
-from tensorkiln.base.directions import NO_DIRECTIONS, Directions
+from tensorkiln.base.compile_options import NO_OPTIONS, CompileOptions
 from tensorkiln.base.dtypes import DTYPES, Array
 from tensorkiln.base.errors import InputError, ModelError, TensorkilnError, UnsupportedError
 from tensorkiln.base.target import Target
@@ -53,23 +53,23 @@ class Recipe:
     database: Database | None = None
     threads: int | None = None
 
-    def compile(self, allowances: Allowances, directions: Directions = NO_DIRECTIONS) -> Model:
+    def compile(self, allowances: Allowances, options: CompileOptions = NO_OPTIONS) -> Model:
         """Returns a model that specialises, if it cannot be compiled yet."""
         try:
-            return self.compile_for(self.input_shapes, Known(allowances=allowances), directions)
+            return self.compile_for(self.input_shapes, Known(allowances=allowances), options)
         except NeedsSpecialisingError as error:
-            refuse_directions(directions, error)
+            refuse_options(options, error)
             return SpecialisingModel(self, str(error), allowances.unequal)
 
     def compile_for(
-        self, shapes: InputShapes, known: Known, directions: Directions = NO_DIRECTIONS
+        self, shapes: InputShapes, known: Known, options: CompileOptions = NO_OPTIONS
     ) -> Model:
         compiled = compile_model(
             self.source,
             self.target,
             shapes,
             known=known,
-            directions=directions,
+            options=options,
             database=self.database,
         )
         return Model(compiled.package, self.threads)
@@ -80,15 +80,15 @@ def compile_or_defer(
     target: Target,
     input_shapes: InputShapes | None,
     database: Database | None = None,
-    directions: Directions = NO_DIRECTIONS,
+    options: CompileOptions = NO_OPTIONS,
     threads: int | None = None,
 ) -> Model:
     loaded, shapes = load_model(source), {} if input_shapes is None else input_shapes
     shapes = check_given(shapes, dict.fromkeys(x.name for x in loaded.proto.graph.input))
     recipe = Recipe(loaded, target, shapes, database, threads)
-    model = recipe.compile(Allowances(), directions)
+    model = recipe.compile(Allowances(), options)
     # Calibration data need not last, and fits only the inputs that it was given for.
-    assumptions = None if directions else Assumptions(loaded.proto.graph, shapes)
+    assumptions = None if options else Assumptions(loaded.proto.graph, shapes)
     if not assumptions and not isinstance(model, SpecialisingModel):
         return model
     keep_external_data(loaded)
@@ -98,8 +98,8 @@ def compile_or_defer(
     return AssumingModel(model, assumptions, recipe.compile) if assumptions else model
 
 
-def refuse_directions(directions: Directions, error: NeedsSpecialisingError) -> None:
-    if directions:
+def refuse_options(options: CompileOptions, error: NeedsSpecialisingError) -> None:
+    if options:
         raise UnsupportedError(
             f"The model cannot be quantised or placed until this is fixed: {error}."
         ) from None

@@ -7,7 +7,7 @@ import pytest
 
 import tensorkiln as tk
 from tensorkiln.assemble.kernels import KernelRequest
-from tensorkiln.database.advice import Advice, Pick
+from tensorkiln.database.history import ChosenKernel, TuningHistory
 from tensorkiln.frontend.importer import import_model
 from tensorkiln.pipeline import build_package, form_kernels, optimise
 from tensorkiln.strategy.placement_report import placements_in
@@ -62,10 +62,12 @@ def test_with_no_library_every_node_is_ours(inspect):
 def test_under_a_plan_it_shows_what_the_plan_chose():
     target = tk.Target(DNNL)
     fused = form_kernels(optimise(import_model(MODEL)), target)
-    default = build_package(fused, target, Advice()).selection
+    default = build_package(fused, target, TuningHistory()).selection
     (last,) = (x for x, origin in default.origins.items() if origin is fused.nodes[-1])
-    pick = Pick(KernelRequest(default.choices[last].problem, "dnnl"))
-    planned = build_package(fused, target, Advice(planned={fused.nodes[-1]: pick})).selection
+    kernel = ChosenKernel(KernelRequest(default.choices[last].problem, "dnnl"))
+    planned = build_package(
+        fused, target, TuningHistory(planned={fused.nodes[-1]: kernel})
+    ).selection
     stem, _, pool, _, head = placements_in(planned, target)
     assert (head.nodes, head.library, head.declines) == (("Conv 'head'",), "dnnl", {})
     assert (stem.library, stem.declines) == (None, {"dnnl": "the graph plan chose another kernel"})

@@ -5,7 +5,7 @@ import pytest
 
 import tensorkiln as tk
 from tensorkiln.assemble.kernels import KernelRequest
-from tensorkiln.database.advice import Advice, Pick
+from tensorkiln.database.history import ChosenKernel, TuningHistory
 from tensorkiln.frontend.importer import import_model
 from tensorkiln.graph.workload import Workload
 from tensorkiln.ir.layout import Layout
@@ -212,8 +212,8 @@ def test_a_plan_can_give_it_one_layer_in_any_of_our_layouts(layer, number):
     (kernel,) = fused.nodes
     problem = problem_of(kernel, LAYOUTS[number], LAYOUTS[number - 1])
     assert libraries_for(problem) == ["dnnl"]
-    advice = Advice(planned={kernel: Pick(KernelRequest(problem, "dnnl"))})
-    compiled = build_package(fused, problem.target, advice)
+    history = TuningHistory(planned={kernel: ChosenKernel(KernelRequest(problem, "dnnl"))})
+    compiled = build_package(fused, problem.target, history)
     assert Choice(problem, "dnnl") in compiled.selection.choices.values()
     assert_matches(Model(compiled.package).run(feeds), onnx_runtime(model, feeds))
 

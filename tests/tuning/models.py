@@ -3,7 +3,7 @@
 import json
 
 import tensorkiln as tk
-from tensorkiln.database.advice import Advice
+from tensorkiln.database.history import TuningHistory
 from tensorkiln.frontend.importer import import_model
 from tensorkiln.pipeline import build_package, form_kernels, optimise
 from tensorkiln.strategy.select import select
@@ -58,7 +58,7 @@ def choices_of(model, target):
 
 
 def native_build(model, target):
-    return build_package(fused_graph(model, target), tk.Target(target), Advice())
+    return build_package(fused_graph(model, target), tk.Target(target), TuningHistory())
 
 
 def read(folder, name=RECORDS):

@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import tensorkiln as tk
-from tensorkiln.database.advice import best_record
+from tensorkiln.database.history import best_record
 from tensorkiln.database.store import Database
 from tensorkiln.runtime.model import package_of
 from tensorkiln.tuning.devices import LocalDevice

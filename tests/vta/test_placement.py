@@ -17,9 +17,9 @@ def on_cpu():
     return tk.compile(network(), "llvm", calibration=CALIBRATION).run(FEEDS)
 
 
-def placed(target="vta", **directions):
+def placed(target="vta", **options):
     """It gives the CPU's very bits, and the device has really run its share."""
-    compiled = tk.compile(network(), target, calibration=CALIBRATION, **directions)
+    compiled = tk.compile(network(), target, calibration=CALIBRATION, **options)
     assert_matches(compiled.run(FEEDS), on_cpu(), 0)
     assert executable_of(compiled).device.launches == len(on_device(compiled))
     return compiled
@@ -38,7 +38,7 @@ def test_with_no_names_it_takes_all_that_it_can(hardware):
 
 
 @pytest.mark.parametrize(
-    ("directions", "layers"),
+    ("options", "layers"),
     [
         ({"graph_pack": ("Relu", "MaxPool")}, "first second"),
         ({"graph_pack": ("Conv:1", "hidden")}, "second third"),
@@ -49,8 +49,8 @@ def test_with_no_names_it_takes_all_that_it_can(hardware):
         ({"graph_pack": (None, "Flatten"), "annot_start_name": "MaxPool"}, "third"),
     ],
 )
-def test_names_bound_the_device(directions, layers):
-    assert on_device(placed(**directions)) == layers.split()
+def test_names_bound_the_device(options, layers):
+    assert on_device(placed(**options)) == layers.split()
 
 
 def test_a_residual_that_crosses_the_boundary_is_packed_and_copied_too():
@@ -86,7 +86,7 @@ def test_the_same_range_on_opencl():
 
 
 @pytest.mark.parametrize(
-    ("kind", "directions", "words"),
+    ("kind", "options", "words"),
     [
         (
             "vta",
@@ -112,9 +112,9 @@ def test_the_same_range_on_opencl():
         ("opencl", {"graph_pack": (None, None)}, "for the target vta"),
     ],
 )
-def test_what_cannot_be_met_is_refused(kind, directions, words):
+def test_what_cannot_be_met_is_refused(kind, options, words):
     with pytest.raises(tk.TensorkilnError, match=words):
-        tk.compile(network(), kind, **directions)
+        tk.compile(network(), kind, **options)
 
 
 def test_an_integer_model_needs_no_calibration_and_wraps_as_a_cast_does():

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from pathlib import Path
 
-from tensorkiln.base.directions import Directions
+from tensorkiln.base.compile_options import CompileOptions
 from tensorkiln.base.target import Target
 from tensorkiln.cli.reports import Report
 from tensorkiln.cli.shapes import Shapes
@@ -13,7 +13,7 @@ _OURS = "tensorkiln"
 
 
 def describe_offloads(
-    path: Path, target: Target, shapes: Shapes, database: Path | None, directions: Directions
+    path: Path, target: Target, shapes: Shapes, database: Path | None, options: CompileOptions
 ) -> Report:
     with progress_bar() as progress:
         from tensorkiln.database.store import Database
@@ -21,7 +21,7 @@ def describe_offloads(
 
         records = Database.open(database) if database else None
         compiled = compile_model(
-            path, target, shapes or None, directions=directions, database=records, progress=progress
+            path, target, shapes or None, options=options, database=records, progress=progress
         )
     placements = compiled.placements
     regions = {

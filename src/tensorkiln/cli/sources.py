@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from tensorkiln.base.directions import NO_DIRECTIONS, Directions
+from tensorkiln.base.compile_options import NO_OPTIONS, CompileOptions
 from tensorkiln.base.dtypes import Array
 from tensorkiln.base.errors import PackageError, TargetError, TensorkilnError, UnsupportedError
 from tensorkiln.base.npz import read_npz
@@ -54,7 +54,7 @@ def compile_file(
     shapes: Shapes,
     dump: Collection[str] = (),
     database: Path | None = None,
-    directions: Directions = NO_DIRECTIONS,
+    options: CompileOptions = NO_OPTIONS,
 ) -> tuple[Package, dict[str, str]]:
     with progress_bar() as progress:
         from tensorkiln.database.store import Database
@@ -65,7 +65,7 @@ def compile_file(
             path,
             target,
             shapes or None,
-            directions=directions,
+            options=options,
             database=records,
             progress=progress,
             dump=dump,
@@ -74,9 +74,9 @@ def compile_file(
 
 
 def refuse_for_package(
-    path: Path, flags: Mapping[str, object], directions: Directions = NO_DIRECTIONS
+    path: Path, flags: Mapping[str, object], options: CompileOptions = NO_OPTIONS
 ) -> None:
-    asked = {f"--{name.replace('_', '-')}": value for name, value in vars(directions).items()}
+    asked = {f"--{name.replace('_', '-')}": value for name, value in vars(options).items()}
     for flag, value in {**flags, **asked}.items():
         if value is not None and value is not False:
             raise TensorkilnError(
@@ -97,18 +97,18 @@ def _package_for(
     shapes: Shapes,
     arrays: dict[str, Array] | None,
     database: Path | None,
-    directions: Directions,
+    options: CompileOptions,
 ) -> Package:
     """A model whose ranks or axes depend on its inputs is specialised on these."""
     from tensorkiln.database.store import Database
     from tensorkiln.frontend import NeedsSpecialisingError
     from tensorkiln.frontend.loading import load_model
-    from tensorkiln.specialising import Recipe, SpecialisingModel, refuse_directions
+    from tensorkiln.specialising import Recipe, SpecialisingModel, refuse_options
 
     try:
-        return compile_file(path, target, shapes, (), database, directions)[0]
+        return compile_file(path, target, shapes, (), database, options)[0]
     except NeedsSpecialisingError as error:
-        refuse_directions(directions, error)
+        refuse_options(options, error)
         records = Database.open(database) if database else None
         model = SpecialisingModel(Recipe(load_model(path), target, shapes, records), str(error))
         if others := [spec.name for spec in model.inputs if spec.kind != "tensor"]:
@@ -125,17 +125,17 @@ def prepare(
     shapes: Shapes,
     inputs: Path | None,
     database: Path | None,
-    directions: Directions = NO_DIRECTIONS,
+    options: CompileOptions = NO_OPTIONS,
 ) -> Prepared:
     """A package, and what to run it on."""
     arrays = None if inputs is None else read_npz(inputs)
     if is_package(path):
-        refuse_for_package(path, {"--target": target, "--database": database}, directions)
+        refuse_for_package(path, {"--target": target, "--database": database}, options)
         package = read_package(path)
     else:
         given_shapes: Shapes = {name: array.shape for name, array in (arrays or {}).items()}
         package = _package_for(
-            path, make_target(target, threads), given_shapes | shapes, arrays, database, directions
+            path, make_target(target, threads), given_shapes | shapes, arrays, database, options
         )
     if others := [spec.name for spec in output_specs(package.manifest) if spec.kind != "tensor"]:
         raise _not_tensors(others)

@@ -17,7 +17,7 @@ MOST_TERMS = 1 << 15
 
 
 @dataclass(eq=False)
-class Layer:
+class FloatLayer:
     """`clip(product(input, weights) + bias + residual, low, high)`."""
 
     nodes: list[Node]
@@ -45,7 +45,7 @@ class Layer:
         return 1 if self.product.op.name == "conv" else self.result.rank - 1
 
 
-def find_layers(graph: Graph, stays_float: Callable[[Node], bool] | None) -> list[Layer]:
+def find_layers(graph: Graph, stays_float: Callable[[Node], bool] | None) -> list[FloatLayer]:
     """In the order that they finish. By default the first convolution and the classifier stay."""
     products = [node for node in graph.nodes if node.op.name in ("conv", "matmul")]
     stays_float = stays_float or _sensitive(graph, products).__contains__
@@ -54,7 +54,7 @@ def find_layers(graph: Graph, stays_float: Callable[[Node], bool] | None) -> lis
         users[value] = []
     for node in products:
         if not stays_float(node) and (weights := _weights(node)) is not None:
-            layers.append(layer := Layer([node], weights, np.zeros(len(weights))))
+            layers.append(layer := FloatLayer([node], weights, np.zeros(len(weights))))
             _extend(layer, users, taken)
     position = {node: number for number, node in enumerate(graph.nodes)}
     return sorted(layers, key=lambda layer: position[layer.nodes[-1]])
@@ -79,7 +79,7 @@ def _weights(node: Node) -> Array | None:
     return weights if weights[0].size <= MOST_TERMS and np.isfinite(weights).all() else None
 
 
-def _extend(layer: Layer, users: Mapping[Value, list[Node]], taken: set[Node]) -> None:
+def _extend(layer: FloatLayer, users: Mapping[Value, list[Node]], taken: set[Node]) -> None:
     while len(readers := users.get(layer.result, [])) == 1 and (node := readers[0]) not in taken:
         others = [value for value in node.inputs if value is not layer.result]
         if len(others) != 1 or len(node.outputs) != 1 or node.outputs[0].type != layer.result.type:
@@ -90,7 +90,7 @@ def _extend(layer: Layer, users: Mapping[Value, list[Node]], taken: set[Node]) -
         taken.add(node)
 
 
-def _absorbs(layer: Layer, op: str, other: Value) -> bool:
+def _absorbs(layer: FloatLayer, op: str, other: Value) -> bool:
     if op in ("min", "max") and (bound := scalar_of(other)) is not None and math.isfinite(bound):
         is_in_order = op not in layer.bounds and "min" not in layer.bounds
         layer.bounds |= {op: bound} if is_in_order else {}

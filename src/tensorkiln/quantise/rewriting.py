@@ -23,7 +23,7 @@ from tensorkiln.quantise.calibration import (
     measure,
     observer,
 )
-from tensorkiln.quantise.layers import Layer, find_layers
+from tensorkiln.quantise.layers import FloatLayer, find_layers
 from tensorkiln.quantise.scales import to_integers
 from tensorkiln.runtime.manifest import QuantisedLayer
 
@@ -88,11 +88,11 @@ class _Rewriter(Builder):
     def __init__(self, seen: Mapping[tuple[Value, int], Statistics]) -> None:
         super().__init__()
         self.codes: dict[Value, _Codes] = {}
-        self.weight_errors: dict[Layer, float] = {}
+        self.weight_errors: dict[FloatLayer, float] = {}
         self._statistics = seen
         self._floats: dict[Value, Value] = {}
 
-    def rebuild(self, graph: Graph, layers: Sequence[Layer]) -> Graph:
+    def rebuild(self, graph: Graph, layers: Sequence[FloatLayer]) -> Graph:
         new = self._floats = {value: self.input(value.name, value.type) for value in graph.inputs}
         owners = {node: layer for layer in layers for node in layer.nodes}
         made: set[Value] = set()
@@ -130,7 +130,7 @@ class _Rewriter(Builder):
     def _narrowed(self, value: Value, low: int, high: int) -> Value:
         return self.apply("cast", self.apply("min", self.apply("max", value, low), high), to=INT8)
 
-    def _layer(self, layer: Layer) -> _Codes:
+    def _layer(self, layer: FloatLayer) -> _Codes:
         axis, product = layer.channel_axis, layer.product
         self.sources = product.sources
         x = self._coded(layer.input, axis)

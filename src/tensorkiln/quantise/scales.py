@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorkiln.base.dtypes import Array
 from tensorkiln.quantise.calibration import Statistics, rounded, widest_exponent
-from tensorkiln.quantise.layers import Layer
+from tensorkiln.quantise.layers import FloatLayer
 
 _MOST_SHIFT = 21
 _MOST_BIAS = 1 << 29
@@ -28,7 +28,7 @@ class Integers:
 
 
 def to_integers(
-    layer: Layer, seen: Statistics, input: int, residual: int | None, wanted: int
+    layer: FloatLayer, seen: Statistics, input: int, residual: int | None, wanted: int
 ) -> Integers:
     """`input` and `residual` are exponents, and `wanted` is the best one for the result."""
     weights = layer.weights.reshape(*layer.weights.shape[:2], -1)

@@ -9,7 +9,7 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
-from tensorkiln.base.directions import Directions
+from tensorkiln.base.compile_options import CompileOptions
 from tensorkiln.base.errors import TensorkilnError
 from tensorkiln.base.target import Target
 from tensorkiln.database.store import Database
@@ -33,7 +33,7 @@ def tune_model(
     sample_shapes: Shapes | None,
     inputs: Mapping[str, Any] | None,
     cluster: Cluster | None,
-    directions: Directions,
+    options: CompileOptions,
     observer: Observer = lambda stage, tasks: None,
 ) -> Report:
     started, search = time.monotonic(), settings.make_search()
@@ -42,7 +42,7 @@ def tune_model(
         device.require(target)
         observer("Compiling the model", [])
         tuned_model = TunedModel(
-            source, target, device, input_shapes, sample_shapes, inputs, directions
+            source, target, device, input_shapes, sample_shapes, inputs, options
         )
         database = Database.open(folder, create=True)
         report = Tuner(tuned_model, device, database, settings, search, started, observer).run()

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from tensorkiln.assemble.kernels import KernelRequest
 from tensorkiln.base.target import Target
-from tensorkiln.database.advice import best_record
+from tensorkiln.database.history import best_record
 from tensorkiln.database.records import (
     FORMAT_VERSION,
     Machine,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tensorkiln.database.advice import best_record
+from tensorkiln.database.history import best_record
 from tensorkiln.database.records import Record, place_of
 from tensorkiln.runtime.devices.driver import is_simulated
 from tensorkiln.tuning.harness import BuiltKernel

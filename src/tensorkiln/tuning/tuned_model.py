@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.assemble.kernels import KernelRequest, schedule_of
-from tensorkiln.base.directions import NO_DIRECTIONS, Directions
+from tensorkiln.base.compile_options import NO_OPTIONS, CompileOptions
 from tensorkiln.base.dtypes import Array
 from tensorkiln.base.errors import InputError
 from tensorkiln.base.target import Target
 from tensorkiln.base.text import quote_all
-from tensorkiln.database.advice import Advice
+from tensorkiln.database.history import TuningHistory
 from tensorkiln.database.records import Plan, trace_text
 from tensorkiln.database.store import Database
 from tensorkiln.from_onnx import prepare_model
@@ -69,10 +69,10 @@ class TunedModel:
         input_shapes: Shapes | None = None,
         sample_shapes: Shapes | None = None,
         inputs: Mapping[str, Any] | None = None,
-        directions: Directions = NO_DIRECTIONS,
+        options: CompileOptions = NO_OPTIONS,
     ) -> None:
         self.target, self._device = target, device
-        prepared = prepare_model(source, target, input_shapes, None, directions)
+        prepared = prepare_model(source, target, input_shapes, None, options)
         specs = prepared.inputs
         samples = check_given(sample_shapes or {}, dict.fromkeys(spec.name for spec in specs))
         if inputs is None and (unsized := open_inputs(specs, samples)):
@@ -92,7 +92,7 @@ class TunedModel:
         self.fused = form_kernels(self._optimised, target, self._ranges)
         require_device_work(self.fused, target, self._ranges)
         start = time.monotonic()
-        self.native = build_package(self.fused, target, Advice())
+        self.native = build_package(self.fused, target, TuningHistory())
         """With default schedules and no library."""
         self.build_seconds, self._run_seconds = time.monotonic() - start, 0.0
         self.untuned = self.build_default() if target.libs else self.native
@@ -100,7 +100,7 @@ class TunedModel:
         symbols: dict[Index, int] = symbols_from_shapes(self.fused, self.feeds)
         if probe := size_probe(self._optimised):
             package = build_package(
-                form_kernels(probe[0], target, self._ranges), target, Advice()
+                form_kernels(probe[0], target, self._ranges), target, TuningHistory()
             ).package
             trial = Trial((package,), self.feeds, target.cores, None, keep_outputs=True)
             symbols |= zip(probe[1], device.results(trial)[0].outputs[0].tolist(), strict=True)
@@ -123,11 +123,11 @@ class TunedModel:
         return compile_graph(self._optimised, self.target, self._ranges, database=database)
 
     def build_native(self, database: Database) -> Compiled:
-        return build_package(self.fused, self.target, Advice(database))
+        return build_package(self.fused, self.target, TuningHistory(database))
 
     def build_plan(self, plan: Plan, database: Database) -> Compiled:
-        advice = Advice.following(plan, database, self.fused, self.target)
-        return build_package(self.fused, self.target, advice)
+        history = TuningHistory.following(plan, database, self.fused, self.target)
+        return build_package(self.fused, self.target, history)
 
     def race_seconds(self, builds: int) -> float:
         """The least that a race of so many builds takes."""

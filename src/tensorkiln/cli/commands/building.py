@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
-from tensorkiln.base.directions import NO_DIRECTIONS, Directions
+from tensorkiln.base.compile_options import NO_OPTIONS, CompileOptions
 from tensorkiln.base.errors import TensorkilnError
 from tensorkiln.base.files import atomic_write
 from tensorkiln.base.target_syntax import format_target
 from tensorkiln.cli import reports
-from tensorkiln.cli.directions import with_directions
+from tensorkiln.cli.compile_options import with_compile_options
 from tensorkiln.cli.offloads import describe_offloads, show_offloads
 from tensorkiln.cli.options import (
     DatabaseOption,
@@ -32,7 +32,7 @@ from tensorkiln.hub import local_path
 from tensorkiln.runtime.package_file import is_package, read_package, write_package
 
 
-@with_directions
+@with_compile_options
 def compile(
     model: OnnxArgument,
     output: Annotated[
@@ -45,7 +45,7 @@ def compile(
     database: DatabaseOption = None,
     dump_code: DumpOption = None,
     as_json: JsonOption = False,
-    directions: Directions = NO_DIRECTIONS,
+    options: CompileOptions = NO_OPTIONS,
 ) -> None:
     """Compile a model into a package."""
     parsed_target = make_target(target, threads)
@@ -59,7 +59,7 @@ def compile(
         check_destination(destination, path)
 
     start = time.perf_counter()
-    package, dumps = compile_file(path, parsed_target, shapes, forms, database, directions)
+    package, dumps = compile_file(path, parsed_target, shapes, forms, database, options)
     write_package(package, output)
     for form, destination in dump_paths.items():
         with atomic_write(destination) as file:
@@ -77,7 +77,7 @@ def compile(
     publish(report, reports.show_compile, as_json)
 
 
-@with_directions
+@with_compile_options
 def inspect(
     model: ModelArgument,
     target: TargetOption = None,
@@ -88,25 +88,21 @@ def inspect(
         bool, typer.Option("--offloads", help="Instead, show where each node runs, and why.")
     ] = False,
     as_json: JsonOption = False,
-    directions: Directions = NO_DIRECTIONS,
+    options: CompileOptions = NO_OPTIONS,
 ) -> None:
     """Show a model's inputs, outputs, kernels and memory."""
     shapes, forms = shapes_of(input_shapes), code_forms(dump_code)
     path = local_path(model)
     if is_package(path):
         flags = {"--target": target, "--input-shapes": input_shapes, "--dump-code": dump_code}
-        refuse_for_package(
-            path, flags | {"--database": database, "--offloads": offloads}, directions
-        )
+        refuse_for_package(path, flags | {"--database": database, "--offloads": offloads}, options)
         report = reports.describe_package(read_package(path))
     elif offloads:
         if forms:
             raise TensorkilnError("--offloads and --dump-code are two reports. Ask for one.")
-        report = describe_offloads(path, make_target(target), shapes, database, directions)
+        report = describe_offloads(path, make_target(target), shapes, database, options)
     else:
-        package, dumps = compile_file(
-            path, make_target(target), shapes, forms, database, directions
-        )
+        package, dumps = compile_file(path, make_target(target), shapes, forms, database, options)
         report = reports.describe_package(package)
         if forms:
             report["code"] = {form: dumps[form] for form in forms}

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from tensorkiln.base.directions import NO_DIRECTIONS, Directions
+from tensorkiln.base.compile_options import NO_OPTIONS, CompileOptions
 from tensorkiln.base.target_syntax import format_target
-from tensorkiln.cli.directions import with_directions
+from tensorkiln.cli.compile_options import with_compile_options
 from tensorkiln.cli.options import (
     DatabaseOption,
     JsonOption,
@@ -29,7 +29,7 @@ from tensorkiln.hub import local_path
 from tensorkiln.runtime.package_file import is_package, read_package
 
 
-@with_directions
+@with_compile_options
 def export(
     model: ModelArgument,
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write to.")],
@@ -42,7 +42,7 @@ def export(
         typer.Option(help="Names the files and the C functions. Default: the model's name."),
     ] = None,
     as_json: JsonOption = False,
-    directions: Directions = NO_DIRECTIONS,
+    options: CompileOptions = NO_OPTIONS,
 ) -> None:
     """Write a shared library, a C header and an example, which need no Python."""
     shapes, path = shapes_of(input_shapes), local_path(model)
@@ -56,7 +56,7 @@ def export(
     else:
         parsed_target = make_target(target, threads)
         check_export(parsed_target.to_json(), parsed_target.cpu.architecture, output, name)
-        package, _ = compile_file(path, parsed_target, shapes, (), database, directions)
+        package, _ = compile_file(path, parsed_target, shapes, (), database, options)
 
     exported, manifest = export_package(package, output, name), package.manifest
     report = {

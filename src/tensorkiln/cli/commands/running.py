@@ -8,13 +8,13 @@ from typing import Annotated
 
 import typer
 
-from tensorkiln.base.directions import NO_DIRECTIONS, Directions
+from tensorkiln.base.compile_options import NO_OPTIONS, CompileOptions
 from tensorkiln.base.errors import TensorkilnError
 from tensorkiln.base.files import atomic_write
 from tensorkiln.base.npz import write_npz
 from tensorkiln.cli import reports
 from tensorkiln.cli.check import DEFAULT_TOLERANCE, compare, reference_outputs
-from tensorkiln.cli.directions import with_directions
+from tensorkiln.cli.compile_options import with_compile_options
 from tensorkiln.cli.options import (
     FAILED_CHECK,
     CaFileOption,
@@ -45,7 +45,7 @@ from tensorkiln.runtime.model import package_of
 from tensorkiln.runtime.package_file import is_package
 
 
-@with_directions
+@with_compile_options
 def run(
     model: ModelArgument,
     target: TargetOption = None,
@@ -71,7 +71,7 @@ def run(
     tls_key: KeyOption = None,
     insecure: InsecureOption = False,
     as_json: JsonOption = False,
-    directions: Directions = NO_DIRECTIONS,
+    options: CompileOptions = NO_OPTIONS,
 ) -> None:
     """Run a model, and show its outputs' shapes and its latency."""
     shapes, tolerance = shapes_of(input_shapes), _tolerance(tolerance, check)
@@ -82,7 +82,7 @@ def run(
         check_destination(outputs, path, inputs)
 
     remote = cluster_of(cluster, device_key, tls_ca_file, tls_cert, tls_key, insecure)
-    job = partial(prepare, path, target, threads, shapes, inputs, database, directions)
+    job = partial(prepare, path, target, threads, shapes, inputs, database, options)
     runs = measure(job, threads, remote, Runs(warmup=1, at_least=1, seconds=0.2), may_emulate=True)
     results, names = runs.outputs, runs.names
     report: Report = {
@@ -110,7 +110,7 @@ def run(
         raise typer.Exit(FAILED_CHECK)
 
 
-@with_directions
+@with_compile_options
 def bench(
     model: ModelArgument,
     target: TargetOption = None,
@@ -130,12 +130,12 @@ def bench(
     tls_key: KeyOption = None,
     insecure: InsecureOption = False,
     as_json: JsonOption = False,
-    directions: Directions = NO_DIRECTIONS,
+    options: CompileOptions = NO_OPTIONS,
 ) -> None:
     """Measure a model's latency."""
     shapes = shapes_of(input_shapes)
     remote = cluster_of(cluster, device_key, tls_ca_file, tls_cert, tls_key, insecure)
-    job = partial(prepare, local_path(model), target, threads, shapes, inputs, database, directions)
+    job = partial(prepare, local_path(model), target, threads, shapes, inputs, database, options)
     wanted = Runs(warmup, 10, 2) if repeat is None else Runs(warmup, repeat, 0)
     runs = measure(job, threads, remote, wanted)
     report = {"latency_ms": summarise(runs.times), "runs": len(runs.times), "threads": runs.threads}
@@ -143,7 +143,7 @@ def bench(
     publish(report, reports.show_bench, as_json)
 
 
-@with_directions
+@with_compile_options
 def profile(
     model: ModelArgument,
     target: TargetOption = None,
@@ -159,14 +159,14 @@ def profile(
         Path | None, typer.Option(help="A Chrome trace to write, which Perfetto opens.")
     ] = None,
     as_json: JsonOption = False,
-    directions: Directions = NO_DIRECTIONS,
+    options: CompileOptions = NO_OPTIONS,
 ) -> None:
     """Measure each kernel, against what this machine can do."""
     shapes, path = shapes_of(input_shapes), local_path(model)
     if trace is not None:
         check_destination(trace, path, inputs)
     session = open_session(
-        prepare(path, target, threads, shapes, inputs, database, directions), threads
+        prepare(path, target, threads, shapes, inputs, database, options), threads
     )
     if is_simulated(package_of(session.model).manifest.target):
         from tensorkiln.cli import cycles

@@ -5,12 +5,12 @@ from typing import Annotated
 
 import typer
 
-from tensorkiln.base.directions import NO_DIRECTIONS, Directions
+from tensorkiln.base.compile_options import NO_OPTIONS, CompileOptions
 from tensorkiln.base.errors import TensorkilnError
 from tensorkiln.base.npz import read_npz
 from tensorkiln.base.target import Target
 from tensorkiln.cli import tuning_reports
-from tensorkiln.cli.directions import with_directions
+from tensorkiln.cli.compile_options import with_compile_options
 from tensorkiln.cli.options import (
     FAILED_CHECK,
     CaFileOption,
@@ -36,7 +36,7 @@ from tensorkiln.runtime.package_file import is_package
 _INTERRUPTED = 130
 
 
-@with_directions
+@with_compile_options
 def tune(
     model: OnnxArgument,
     database: Annotated[Path, typer.Option(help="The folder of records to go on from and add to.")],
@@ -68,7 +68,7 @@ def tune(
     tls_key: KeyOption = None,
     insecure: InsecureOption = False,
     as_json: JsonOption = False,
-    directions: Directions = NO_DIRECTIONS,
+    options: CompileOptions = NO_OPTIONS,
 ) -> None:
     """Tune a model's kernels and layouts into a database."""
     from tensorkiln.tuning.api import tune_model
@@ -90,7 +90,7 @@ def tune(
                 sample_shapes=shapes_of(sample_shapes),
                 inputs=None if inputs is None else read_npz(inputs),
                 cluster=remote,
-                directions=directions,
+                options=options,
                 observer=observer,
             )
     except KeyboardInterrupt:

@@ -9,12 +9,12 @@ from tensorkiln.base.target import Target
 from tensorkiln.offload import Backend, Code, Match, Pattern, Region, SharedLibrary, Tensor
 from tensorkiln.offload.acl import elementwise, pooling, products
 from tensorkiln.offload.acl.installation import MULTIARCH, find_installation
-from tensorkiln.offload.acl.layers import Kind, Layer, Unsuitable
+from tensorkiln.offload.acl.layers import AclLayer, Kind, Unsuitable
 from tensorkiln.offload.acl.operands import order_of
 from tensorkiln.offload.acl.plan import region_plan, statuses
 from tensorkiln.offload.acl.shim import shim_for
 
-_FORMS: dict[str, tuple[Pattern, Callable[[Match], Layer]]] = {
+_FORMS: dict[str, tuple[Pattern, Callable[[Match], AclLayer]]] = {
     "convolution": (products.CONVOLUTION, products.convolution),
     "dense": (products.DENSE, products.dense),
     "max_pool": (pooling.MAXIMUM, pooling.maximum),
@@ -63,7 +63,7 @@ class ArmComputeLibrary(Backend):
     def shared_libraries(self) -> Sequence[SharedLibrary]:
         return self._libraries
 
-    def _padding_risk(self, layer: Layer) -> str | None:
+    def _padding_risk(self, layer: AclLayer) -> str | None:
         installation = self._installation
         if installation.version >= _FIRST_WITHOUT_PADDING or layer.kind in _EXEMPT_FROM_PADDING:
             return None
@@ -80,5 +80,5 @@ class ArmComputeLibrary(Backend):
         return None
 
 
-def _layer_of(match: Match) -> Layer:
+def _layer_of(match: Match) -> AclLayer:
     return _FORMS[match.pattern][1](match)

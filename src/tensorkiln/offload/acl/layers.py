@@ -63,7 +63,7 @@ class Window:
 
 
 @dataclass(frozen=True)
-class Layer:
+class AclLayer:
     kind: Kind
     input: Operand
     output: Operand

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from tensorkiln.codegen.memory_plan import Arena
 from tensorkiln.offload import Tensor
-from tensorkiln.offload.acl.layers import Layer, Numbers, Operand
+from tensorkiln.offload.acl.layers import AclLayer, Numbers, Operand
 
 _REGION = struct.Struct("<2q")
 _TENSOR = struct.Struct("<8qd")
@@ -25,7 +25,7 @@ _FAULTS = (
 """In the order of `Fault` in `plan.h`."""
 
 
-def region_plan(layers: Sequence[Layer], arguments: Sequence[Tensor], winograd: bool) -> bytes:
+def region_plan(layers: Sequence[AclLayer], arguments: Sequence[Tensor], winograd: bool) -> bytes:
     """`arguments` are the tensors that the caller passes. All others go in the region's scratch."""
     positions = {tensor: number for number, tensor in enumerate(arguments)}
     offsets, scratch_bytes = _scratch_offsets(layers, positions)
@@ -53,7 +53,7 @@ def region_plan(layers: Sequence[Layer], arguments: Sequence[Tensor], winograd: 
     return b"".join(parts)
 
 
-def statuses(layers: Sequence[Layer]) -> dict[int, str]:
+def statuses(layers: Sequence[AclLayer]) -> dict[int, str]:
     """The shim has a status for each fault in each layer."""
     messages = (
         f"{layer.kind.name.lower()} from {list(layer.input.shape)} to {list(layer.output.shape)} "
@@ -65,7 +65,7 @@ def statuses(layers: Sequence[Layer]) -> dict[int, str]:
 
 
 def _scratch_offsets(
-    layers: Sequence[Layer], arguments: dict[Tensor, int]
+    layers: Sequence[AclLayer], arguments: dict[Tensor, int]
 ) -> tuple[dict[Tensor, int], int]:
     last_use = {operand.tensor: layer for layer in layers for operand in layer.operands}
     arena, offsets = Arena(), dict[Tensor, int]()

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tensorkiln.graph.ir import Value
 from tensorkiln.offload import Match, Pattern, constant, op
-from tensorkiln.offload.acl.layers import Kind, Layer, Unsuitable, Window
+from tensorkiln.offload.acl.layers import AclLayer, Kind, Unsuitable, Window
 from tensorkiln.offload.acl.operands import (
     coded,
     dequantised,
@@ -44,11 +44,11 @@ MAXIMUM = _pooled("max", floats("x")) | quantised(_pooled("max", dequantised("x"
 AVERAGE = _average(floats("x")) | quantised(_average(dequantised("x")))
 
 
-def maximum(match: Match) -> Layer:
+def maximum(match: Match) -> AclLayer:
     return _pooling(Kind.MAX_POOL, match)
 
 
-def average(match: Match) -> Layer:
+def average(match: Match) -> AclLayer:
     """The graph has a sum and a divisor, from which this finds out whether padding counts."""
     named = match.named
     require_float(named["pooled"])
@@ -72,7 +72,7 @@ def average(match: Match) -> Layer:
     return replace(layer, counts_padding=True)
 
 
-def _pooling(kind: Kind, match: Match) -> Layer:
+def _pooling(kind: Kind, match: Match) -> AclLayer:
     x, pooled = match.named["x"], match.named["pooled"]
     attributes = pooled.attributes
     require_shape(match.result, pooled)
@@ -84,16 +84,16 @@ def _pooling(kind: Kind, match: Match) -> Layer:
             raise Unsuitable("the result's scale is too much finer than the input's")
     if pooled.operator == "reduce":
         height, width = (x.shape[axis] if axis in attributes["axes"] else 1 for axis in (2, 3))
-        return Layer(kind, image, output, window=Window((height, width)))
+        return AclLayer(kind, image, output, window=Window((height, width)))
     window = window_of(attributes["size"], attributes)
     if window.dilations != (1, 1):
         raise Unsuitable("the library has no dilated pooling")
     if any(pad >= n for pad, n in zip(window.before + window.after, window.size * 2, strict=True)):
         raise Unsuitable("a window may see nothing but padding")
-    return Layer(kind, image, output, window=window)
+    return AclLayer(kind, image, output, window=window)
 
 
-def _seen(layer: Layer, axis: int) -> set[int]:
+def _seen(layer: AclLayer, axis: int) -> set[int]:
     """How many rows, or columns, the window can see of the image without its padding."""
     window, extent = layer.window, layer.input.shape[axis + 1]
     steps = range(layer.output.shape[axis + 1])

@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 
 from tensorkiln.offload import Match, Pattern, Tensor, anything, constant, op
-from tensorkiln.offload.acl.layers import Kind, Layer, Numbers, Operand, Unsuitable, Window
+from tensorkiln.offload.acl.layers import AclLayer, Kind, Numbers, Operand, Unsuitable, Window
 from tensorkiln.offload.acl.operands import (
     MOST_BYTES,
     coded,
@@ -56,19 +56,19 @@ CONVOLUTION = _layer("conv", _PADDED_CODES | _X)
 DENSE = _layer("matmul", _X)
 
 
-def convolution(match: Match) -> Layer:
+def convolution(match: Match) -> AclLayer:
     x, w, attributes = match.named["x"], match.named["w"], match.named["layer"].attributes
     window = _with_pad(window_of(w.shape[2:], attributes), match)
     image, output, weights = operand(x), operand(match.result), _weights(w)
     if attributes["groups"] == 1:
-        layer = Layer(Kind.CONVOLUTION, image, output, weights, window)
+        layer = AclLayer(Kind.CONVOLUTION, image, output, weights, window)
         if window.size == window.strides == (1, 1) and window.is_padded:
             raise Unsuitable("the library ignores the padding of a 1x1 convolution")
         if math.prod(output.shape[:-1]) * (weights.bytes // w.shape[0]) > MOST_BYTES:
             raise Unsuitable("the library would unfold the input into 2 GiB or more")
     elif attributes["groups"] == x.shape[1]:
         weights = replace(weights, shape=(*window.size, w.shape[0]))
-        layer = Layer(Kind.DEPTHWISE, image, output, weights, window)
+        layer = AclLayer(Kind.DEPTHWISE, image, output, weights, window)
         if window.before[1] and not any((window.before[0], *window.after)):
             raise Unsuitable("the library reads past an image that is padded only on the left")
         if image.shape[1] == 1:
@@ -78,14 +78,14 @@ def convolution(match: Match) -> Layer:
     return _finished(layer, match, axis=1)
 
 
-def dense(match: Match) -> Layer:
+def dense(match: Match) -> AclLayer:
     x, w = match.named["x"], match.named["w"]
     weights, last = _weights(w), len(x.shape) - 1
     if len(w.shape) != 2:
         raise Unsuitable("the weights are a batch of matrices")
     if order_of(x)[-1] != last:
         raise Unsuitable("a 4-D tensor is channels-last in the library, which splits up its rows")
-    layer = Layer(Kind.DENSE, rows(x), rows(match.result), replace(weights, shape=w.shape[::-1]))
+    layer = AclLayer(Kind.DENSE, rows(x), rows(match.result), replace(weights, shape=w.shape[::-1]))
     return _finished(layer, match, axis=last)
 
 
@@ -119,7 +119,7 @@ def _with_pad(window: Window, match: Match) -> Window:
     )
 
 
-def _finished(layer: Layer, match: Match, axis: int) -> Layer:
+def _finished(layer: AclLayer, match: Match, axis: int) -> AclLayer:
     """With everything that follows the sums. `axis` is that of the result's channels."""
     named, result = match.named, match.result
     require_shape(result, named["layer"])
@@ -147,7 +147,7 @@ def _per_channel(bias: Tensor | None, result: Tensor, axis: int) -> Numbers:
     return bias
 
 
-def _requantised(layer: Layer, match: Match) -> Layer:
+def _requantised(layer: AclLayer, match: Match) -> AclLayer:
     """The graph has only the ratio of the scales left. The weights get it, and the rest are 1."""
     assert layer.other
     named = match.named

@@ -37,7 +37,7 @@ PATTERNS = {
 
 
 @dataclass(frozen=True)
-class Layer:
+class DnnlLayer:
     kind: str
     """The name of its pattern."""
     source: Tensor
@@ -60,7 +60,7 @@ def aligned(shape: tuple[int, ...], rank: int) -> tuple[int, ...]:
     return (1,) * (rank - len(shape)) + shape
 
 
-def layer_of(match: Match) -> Layer | str:
+def layer_of(match: Match) -> DnnlLayer | str:
     """Or the reason to decline."""
     anchor, source, weights = match.named["anchor"], match.named["x"], match.named.get("w")
     tensors = [x for x in (source, weights, anchor) if x]
@@ -108,10 +108,10 @@ def layer_of(match: Match) -> Layer | str:
         else:
             return f"the operand of {operator} is neither whole nor one number for each channel"
     kind, result = match.pattern, match.result
-    return Layer(kind, source, weights, anchor, attributes, bias, tuple(post_ops), result)
+    return DnnlLayer(kind, source, weights, anchor, attributes, bias, tuple(post_ops), result)
 
 
-def keeping_nan(layer: Layer) -> list[Layer]:
+def keeping_nan(layer: DnnlLayer) -> list[DnnlLayer]:
     """oneDNN's max pooling passes over NaN, so it is given those of each window's average."""
     if layer.attributes.get("op") != "max":
         return [layer]

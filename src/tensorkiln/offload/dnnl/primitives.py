@@ -14,7 +14,7 @@ from tensorkiln.base.errors import InternalError
 from tensorkiln.codegen.llvm.writer import Value, literal
 from tensorkiln.ir.layout import Layout
 from tensorkiln.offload.dnnl import api
-from tensorkiln.offload.dnnl.layers import Layer, aligned, keeping_nan, layer_of
+from tensorkiln.offload.dnnl.layers import DnnlLayer, aligned, keeping_nan, layer_of
 from tensorkiln.offload.dnnl.post_ops import Binary
 from tensorkiln.offload.dnnl.program import NULL, Argument, Buffer, Program
 from tensorkiln.offload.interface import Region, Tensor
@@ -53,7 +53,7 @@ class _Network:
         self._temporary: list[Buffer] = []
         self._reorder_attributes = self._attributes()
 
-    def add(self, layer: Layer) -> None:
+    def add(self, layer: DnnlLayer) -> None:
         p, shape = self.program, layer.result.shape
         operands: list[tuple[Value | int, Tensor, Dims]] = []
         post_ops = p.load(p.create("post_ops", "post_ops"))
@@ -94,7 +94,7 @@ class _Network:
             if tensor in self._computed:
                 self._free += self._computed.pop(tensor)[1]
 
-    def _convolution(self, layer: Layer) -> tuple[str, list[Argument], dict[int, Dims]]:
+    def _convolution(self, layer: DnnlLayer) -> tuple[str, list[Argument], dict[int, Dims]]:
         assert layer.weights
         groups, (filters, *rest) = layer.attributes["groups"], layer.weights.shape
         weights = (groups, filters // groups, *rest) if groups > 1 else layer.weights.shape
@@ -105,7 +105,7 @@ class _Network:
         fields += [self._any(layer.result.shape), layer.attributes["strides"], *_borders(layer)]
         return "convolution_forward", fields, dims
 
-    def _matmul(self, layer: Layer) -> tuple[str, list[Argument], dict[int, Dims]]:
+    def _matmul(self, layer: DnnlLayer) -> tuple[str, list[Argument], dict[int, Dims]]:
         shape = layer.result.shape
         left, right = (aligned(x.shape, len(shape)) for x in layer.anchor.operands)
         bias = aligned(shape[-1:], len(shape))
@@ -115,7 +115,7 @@ class _Network:
         fields += [self._described(bias) if layer.bias else NULL, self._described(shape)]
         return "matmul", fields, {api.ARG_SRC: left, api.ARG_WEIGHTS: right, api.ARG_BIAS: bias}
 
-    def _pool(self, layer: Layer) -> tuple[str, list[Argument], dict[int, Dims]]:
+    def _pool(self, layer: DnnlLayer) -> tuple[str, list[Argument], dict[int, Dims]]:
         window, source = layer.attributes, layer.source
         algorithm = api.POOLING_MAX if window["op"] == "max" else api.POOLING_AVG_INCLUDE_PADDING
         # Pooling has no preference of its own: it writes the layout that it is given. Only some
@@ -245,7 +245,7 @@ class _Network:
         return p.w.select(self._differ(found, matrix), old, new)
 
 
-def _borders(layer: Layer) -> list[Argument]:
+def _borders(layer: DnnlLayer) -> list[Argument]:
     """The gaps between a window's taps, and the padding before and after."""
     window = layer.attributes
     return [tuple(n - 1 for n in window["dilations"]), window["before"], window["after"]]

@@ -27,7 +27,7 @@ from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.common.stages import arrange, inline_all_but
 from tensorkiln.targets.kind import OperandLayouts
 from tensorkiln.targets.vta import tiles, vocabulary
-from tensorkiln.targets.vta.layers import Layer, hardware_of, immediate_of, layer_of
+from tensorkiln.targets.vta.layers import GemmLayer, hardware_of, immediate_of, layer_of
 from tensorkiln.targets.vta.tiles import Tiling
 
 _VECTOR = "per_channel"
@@ -45,9 +45,9 @@ def packed_layouts(workload: Workload, hardware: Vta) -> OperandLayouts | None:
     return tuple(inputs), (layout,)
 
 
-def _parts(problem: Problem) -> tuple[Layer, Vta]:
+def _parts(problem: Problem) -> tuple[GemmLayer, Vta]:
     layer = layer_of(problem.workload, hardware_of(problem.target))
-    assert isinstance(layer, Layer)
+    assert isinstance(layer, GemmLayer)
     return layer, hardware_of(problem.target)
 
 
@@ -184,7 +184,7 @@ def _conv(x: Tensor, w: Tensor, *zeros: Tensor, groups: int, **attributes: Any) 
     return conv.compute(_widened(image), _widened(w), groups=groups, **unpadded)
 
 
-def _on_alu(op: str, layer: Layer, hardware: Vta, *operands: Tensor) -> Tensor:
+def _on_alu(op: str, layer: GemmLayer, hardware: Vta, *operands: Tensor) -> Tensor:
     """A constant becomes an immediate, or a row of entries with its values in every batch lane."""
     shape = common_shape([x.shape for x in operands])
 

@@ -25,7 +25,7 @@ NO_MULTIPLY = "this VTA's ALU cannot multiply (-alu-mul=0), and the factor is no
 
 
 @dataclass(frozen=True)
-class Layer:
+class GemmLayer:
     """A product and its epilogue. Sizes count entries."""
 
     batch_axis: int
@@ -81,7 +81,7 @@ def immediate_of(tensor: Tensor) -> int | None:
 
 
 @lru_cache(maxsize=1024)
-def layer_of(workload: Workload, hardware: Vta) -> Layer | str:
+def layer_of(workload: Workload, hardware: Vta) -> GemmLayer | str:
     """Or else why VTA cannot run it."""
     expression = workload.reference
     if workload.symbols:
@@ -104,7 +104,7 @@ def layer_of(workload: Workload, hardware: Vta) -> Layer | str:
     loaded = [x for x in expression.inputs if x not in heavy.operands[:2] and x.shape == shape]
     loaded += [x for x in heavy.operands[:1] if _readers(expression)[x] > 1]
     others = [x for step in steps for x in step.operands if _is_vector(expression, x, shape)]
-    layer = Layer(
+    layer = GemmLayer(
         batch,
         channel,
         tuple(-(-extent // lanes.get(axis, 1)) for axis, extent in enumerate(shape)),

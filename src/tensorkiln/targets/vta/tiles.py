@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tensorkiln.runtime.devices.vta.hardware import DRAM_BYTES_PER_CYCLE, Memory, Vta
-from tensorkiln.targets.vta.layers import Layer
+from tensorkiln.targets.vta.layers import GemmLayer
 
 _STEP_COST = 20
 """The cycles charged for each step, so that of two equal tilings the shorter stream wins."""
@@ -23,13 +23,13 @@ class Tiling(NamedTuple):
     depth: int
     threads: int
 
-    def tile(self, layer: Layer) -> tuple[int, ...]:
+    def tile(self, layer: GemmLayer) -> tuple[int, ...]:
         sizes = dict(zip(reversed(layer.free_axes), (self.columns, self.rows), strict=False))
         sizes[layer.channel_axis] = self.filters
         return tuple(sizes.get(axis, 1) for axis in range(len(layer.sizes)))
 
 
-def choices(layer: Layer, most_threads: int) -> dict[str, list[int]]:
+def choices(layer: GemmLayer, most_threads: int) -> dict[str, list[int]]:
     """For each number of parts, the least size that gives it."""
     *_, rows, columns = 1, *(layer.sizes[axis] for axis in layer.free_axes)
     extents = rows, columns, layer.sizes[layer.channel_axis], layer.depth
@@ -37,7 +37,7 @@ def choices(layer: Layer, most_threads: int) -> dict[str, list[int]]:
     return dict(zip(Tiling._fields, (*sizes, list(range(1, most_threads + 1))), strict=True))
 
 
-def cycles(layer: Layer, hardware: Vta, tiling: Tiling) -> float | None:
+def cycles(layer: GemmLayer, hardware: Vta, tiling: Tiling) -> float | None:
     """None if it does not fit."""
     tile = tiling.tile(layer)
     count = math.prod(-(-size // part) for size, part in zip(layer.sizes, tile, strict=True))
@@ -67,7 +67,7 @@ def cycles(layer: Layer, hardware: Vta, tiling: Tiling) -> float | None:
 
 
 @lru_cache(maxsize=1024)
-def best_tiling(layer: Layer, hardware: Vta, most_threads: int) -> Tiling:
+def best_tiling(layer: GemmLayer, hardware: Vta, most_threads: int) -> Tiling:
     *outer, depths, threads = choices(layer, most_threads).values()
     costs = {}
     for rows, columns, filters, count in itertools.product(*outer, threads):

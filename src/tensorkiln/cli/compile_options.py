@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tensorkiln.base.directions import Directions
+from tensorkiln.base.compile_options import CompileOptions
 from tensorkiln.base.npz import read_npz
 
 _NAMES = "A type (Conv), a type and an index (Conv:3), or a node's name."
@@ -39,8 +39,8 @@ def _from_flags(
     annot_end_name: Annotated[
         str | None, typer.Option(metavar="NAME", help="The last node that the device may run.")
     ] = None,
-) -> Directions:
-    return Directions(
+) -> CompileOptions:
+    return CompileOptions(
         None if calibration is None else read_npz(calibration),
         None if float_layers is None else [name for name in float_layers if name],
         None if graph_pack is None else [name or None for name in graph_pack],
@@ -50,15 +50,15 @@ def _from_flags(
     )
 
 
-def with_directions(command: Callable[..., None]) -> Callable[..., None]:
-    """Replaces a command's parameter `directions` with those flags."""
+def with_compile_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Replaces a command's parameter `options` with those flags."""
     flags = inspect.signature(_from_flags).parameters
-    own = [x for x in inspect.signature(command).parameters.values() if x.name != "directions"]
+    own = [x for x in inspect.signature(command).parameters.values() if x.name != "options"]
 
     @functools.wraps(command)
     def wrapper(**arguments: Any) -> None:
-        directions = _from_flags(**{name: arguments.pop(name) for name in flags})
-        command(**arguments, directions=directions)
+        options = _from_flags(**{name: arguments.pop(name) for name in flags})
+        command(**arguments, options=options)
 
     parameters = [*own, *flags.values()]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

@@ -1,4 +1,4 @@
-"""What a user may ask of a compile beyond its target: to quantise, to pack and to place."""
+"""Holds what a user may ask of a compile beyond its target: to quantise, pack and place."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from tensorkiln.base.errors import TensorkilnError
 
 
 @dataclass(frozen=True, eq=False)
-class Directions:
+class CompileOptions:
     """The fields are the arguments of `tensorkiln.compile`."""
 
     calibration: Iterable[Mapping[str, Any]] | Mapping[str, Any] | None = None
@@ -42,7 +42,7 @@ class Directions:
         return self.calibration is not None or self.graph_pack is not None or self.annotates
 
 
-NO_DIRECTIONS = Directions()
+NO_OPTIONS = CompileOptions()
 
 
 def _is_list_of(items: object, kind: Any) -> bool:

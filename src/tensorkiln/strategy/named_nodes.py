@@ -1,10 +1,10 @@
-"""Turns the names in a user's directions into tests of a graph's nodes."""
+"""Turns the names in a user's options into tests of a graph's nodes."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Container
 
-from tensorkiln.base.directions import Directions
+from tensorkiln.base.compile_options import CompileOptions
 from tensorkiln.base.errors import TargetError
 from tensorkiln.base.target import Target
 from tensorkiln.frontend.importer import body_of
@@ -16,24 +16,24 @@ from tensorkiln.targets.kind import kind_of
 
 
 def resolve(
-    directions: Directions, model: LoadedModel, target: Target
+    options: CompileOptions, model: LoadedModel, target: Target
 ) -> tuple[Ranges, Callable[[Node], bool] | None]:
     """The ranges, and which layers stay float if the user has said."""
-    if not directions:
+    if not options:
         return Ranges(), None
-    if directions.graph_pack is not None and kind_of(target).runs_any_kernel:
+    if options.graph_pack is not None and kind_of(target).runs_any_kernel:
         raise TargetError(f"graph_pack is for the target vta, and not for {target.kind}.")
-    if directions.annotates and not target.has_device:
+    if options.annotates and not target.has_device:
         raise TargetError("There is no device to annotate. Name the target vta, opencl or cuda.")
     landmarks = Landmarks(body_of(model).nodes)
 
     def among(positions: Container[int]) -> Callable[[Node], bool]:
         return lambda node: landmarks.position_of(node) in positions
 
-    ends, names = (directions.annot_start_name, directions.annot_end_name), directions.float_layers
+    ends, names = (options.annot_start_name, options.annot_end_name), options.float_layers
     ranges = Ranges(
-        among(landmarks.between(*directions.graph_pack)) if directions.graph_pack else None,
-        among(landmarks.through(*ends)) if directions.annotates else None,
+        among(landmarks.between(*options.graph_pack)) if options.graph_pack else None,
+        among(landmarks.through(*ends)) if options.annotates else None,
     )
     if names is None:
         return ranges, None

@@ -1,4 +1,4 @@
-"""What a database has to say about one compile."""
+"""Applies a database's plans and records to one compile."""
 
 from __future__ import annotations
 
@@ -25,31 +25,39 @@ _PLAN_OPTIONS = {"libs": [], "winograd": 1}
 
 
 @dataclass(frozen=True)
-class Pick:
+class ChosenKernel:
+    """The kernel to build for a node, and whether an estimate, a record or a plan chose it."""
+
     request: KernelRequest
     chosen_by: str = "estimate"
     step: Step | None = None
 
 
 @dataclass(frozen=True)
-class Advice:
+class TuningHistory:
+    """The records of a database, and the one of its plans that fits the graph, if any does."""
+
     database: Database = field(default_factory=Database)
     plan: Plan | None = None
-    planned: Mapping[Node, Pick] = field(default_factory=dict)
+    planned: Mapping[Node, ChosenKernel] = field(default_factory=dict)
 
     @classmethod
-    def following(cls, plan: Plan, database: Database, fused: Graph, target: Target) -> Advice:
+    def following(
+        cls, plan: Plan, database: Database, fused: Graph, target: Target
+    ) -> TuningHistory:
         """Raises `DatabaseError` if the plan does not fit the graph."""
         planned = {}
         for node, key in structural_keys(fused)[1].items():
             workload, step = Workload.of(node)[0], plan.steps.get(key)
             if step is None or plan.kernels[step.kernel].workload != workload.key:
                 raise DatabaseError(f"it has no step for {', '.join(node.sources)}")
-            planned[node] = Pick(plan.kernels[step.kernel].request(workload, target), "plan", step)
+            planned[node] = ChosenKernel(
+                plan.kernels[step.kernel].request(workload, target), "plan", step
+            )
         return cls(database, plan, planned)
 
     @classmethod
-    def from_database(cls, database: Database, fused: Graph, target: Target) -> Advice:
+    def from_database(cls, database: Database, fused: Graph, target: Target) -> TuningHistory:
         """With the latest plan for this graph and target. It warns of any that it cannot use."""
         key = structural_keys(fused)[0]
         for_graph = [plan for plan in database.plans if plan.graph == key]
@@ -73,25 +81,27 @@ class Advice:
 
     @property
     def choices(self) -> dict[Node, Choice]:
-        requests = ((node, pick.request) for node, pick in self.planned.items())
+        requests = ((node, kernel.request) for node, kernel in self.planned.items())
         return {node: Choice(request.problem, request.algorithm) for node, request in requests}
 
-    def picks(self, selection: Selection) -> dict[Node, Pick]:
+    def choose(self, selection: Selection) -> dict[Node, ChosenKernel]:
         """The schedule of each kernel. A record that won after the plan was made overrides it."""
         best: dict[Problem, tuple[Record, KernelRequest] | None] = {}
-        picks = {}
+        chosen = {}
         for node, choice in selection.choices.items():
             if choice.problem not in best:
                 best[choice.problem] = best_record(self.database, choice.problem)
             origin, won = selection.origins.get(node), best[choice.problem]
             planned = self.planned.get(origin) if origin else self._conversion(choice)
             if planned and self.plan and not (won and _overrides(won[0], self.plan, planned)):
-                picks[node] = planned
+                chosen[node] = planned
             else:
-                picks[node] = Pick(won[1], "record") if won else Pick(KernelRequest(*choice))
-        return picks
+                chosen[node] = (
+                    ChosenKernel(won[1], "record") if won else ChosenKernel(KernelRequest(*choice))
+                )
+        return chosen
 
-    def _conversion(self, choice: Choice) -> Pick | None:
+    def _conversion(self, choice: Choice) -> ChosenKernel | None:
         for step in self.plan.conversions if self.plan else ():
             assert self.plan
             kernel = self.plan.kernels[step.kernel]
@@ -99,7 +109,7 @@ class Advice:
             if place == place_of(choice.problem):
                 with suppress(DatabaseError):
                     request = kernel.request(choice.problem.workload, choice.problem.target)
-                    return Pick(request, "plan", step)
+                    return ChosenKernel(request, "plan", step)
         return None
 
 
@@ -113,7 +123,7 @@ def best_record(database: Database, problem: Problem) -> tuple[Record, KernelReq
     return None
 
 
-def _overrides(record: Record, plan: Plan, planned: Pick) -> bool:
+def _overrides(record: Record, plan: Plan, planned: ChosenKernel) -> bool:
     return record.timestamp > plan.timestamp and not planned.request.is_library
 
 
