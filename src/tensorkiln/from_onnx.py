@@ -19,6 +19,7 @@ from tensorkiln.frontend.interface import Known, metadata_of
 from tensorkiln.frontend.loading import LoadedModel, Source, load_model
 from tensorkiln.graph.ir import Graph
 from tensorkiln.offload.registry import backends_of
+from tensorkiln.passes.decode_constants import decode_constants
 from tensorkiln.passes.index_limits import index_limits
 from tensorkiln.pipeline import Compiled, Progress, compile_graph, optimise, quantise_here, quietly
 from tensorkiln.quantise.calibration import calibration_feeds
@@ -110,6 +111,8 @@ def prepare_model(
             imported = read_model(loaded, shapes, known)
             feeds = calibration_feeds(feeds, input_specs(imported))
     graph, quantised = optimise(imported.graph, progress), tuple[QuantisedLayer, ...]()
+    if feeds or target.libs:
+        graph = decode_constants(graph)
     if feeds:
         progress("Calibrating", 0, 1)
         graph, quantised = quantise_here(graph, feeds, stays_float)

@@ -10,6 +10,7 @@ from tensorkiln.base.dtypes import DTYPES, dtype_of
 from tensorkiln.base.npz import read_npz, write_npz
 from tensorkiln.from_onnx import compile_model
 from tensorkiln.frontend import import_model
+from tensorkiln.graph.encoding import decoded
 from tensorkiln.ir.scalar_ops import convert
 from tensorkiln.runtime.feeds import checked_feeds
 from tensorkiln.runtime.model import package_of
@@ -66,7 +67,7 @@ def check_casts(target, cases, opset=28, **attributes):
     folded = import_model(make_model(nodes, {}, outputs, feeds, opset=opset)).outputs
     for result, constant, (_, wanted) in zip(results, folded, cases, strict=True):
         assert_same_bits(result, wanted)
-        assert_same_bits(constant.data, wanted)
+        assert_same_bits(decoded(constant), wanted)
 
 
 def test_every_value_widens_exactly(target):

@@ -14,6 +14,7 @@ from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.tensor import Tensor
 from tensorkiln.runtime.abi import ALIGNMENT
 from tensorkiln.runtime.memory import weight_memory
+from tensorkiln.schedule.stored_forms import precomputed
 from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.kind import algorithms_of
 
@@ -48,7 +49,7 @@ class Weights:
     ) -> int:
         """Places a tensor that a kernel's schedule has computed from its constant operands."""
         inputs, tensors = _tensors_of(request.problem, request.algorithm)
-        tensor = tensors[name]
+        tensor = precomputed(name, layout, tensors)
         known = {t: x.data for t, x in zip(inputs, operands, strict=True) if x.data is not None}
         key = (request, name, *(value for value in operands if value.data is not None))
         type = TensorType(tensor.dtype, tensor.shape)

@@ -14,6 +14,7 @@ from tensorkiln.frontend.dependence import not_known
 from tensorkiln.frontend.dimension_names import DimensionNames
 from tensorkiln.frontend.limits import MAX_RANK, check_rank, check_size
 from tensorkiln.graph.builder import Builder
+from tensorkiln.graph.encoding import is_encoded
 from tensorkiln.graph.folding import known_elements
 from tensorkiln.graph.inference import infer
 from tensorkiln.graph.ir import Graph, Node, TensorType, Value, indices_in
@@ -119,9 +120,16 @@ class OnnxBuilder(Builder):
             return self.apply(node.op, **node.attributes)
         if outer in self._unrounded:
             return self.rounded(self.capture(self._unrounded[outer]), outer.dtype)
+        if is_encoded(outer):
+            return self._decoded_here(outer)
         if outer not in self.captured:
             self.captured[outer] = self.input(None, outer.type)
         return self.captured[outer]
+
+    def _decoded_here(self, outer: Value) -> Value:
+        if not (node := outer.node):
+            return outer
+        return self.apply(node.op, *map(self._decoded_here, node.inputs), **node.attributes)
 
     def reached(self, value: Value, owner: OnnxBuilder) -> Value:
         """The same for a value of this graph, or of one that encloses it at any depth."""

@@ -37,8 +37,9 @@ from tensorkiln.frontend.nodes import Body, OnnxNode, blaming, read_body, read_o
 from tensorkiln.frontend.precision import in_working_precision
 from tensorkiln.frontend.registry import Converter
 from tensorkiln.frontend.subgraph import Subgraph
-from tensorkiln.frontend.tensors import read_tensor
+from tensorkiln.frontend.tensors import read_stored, read_tensor, unpacked
 from tensorkiln.graph.ir import Graph, Value
+from tensorkiln.ir.sub_byte import PackedArray
 from tensorkiln.runtime.manifest import ResultSpec
 from tensorkiln.runtime.signature import InputShapes, fits
 
@@ -87,11 +88,12 @@ def read_model(
     inputs = InputTypes(tensor_inputs(fed, known), shapes, known.allowances.unequal)
     used = {name for node in body.nodes for name in node.reads}.union(body.outputs)
     stored = _initialisers(model, used.union(info.name for info in fed), files)
+    given = {info.name: unpacked(stored[info.name]) for info in fed if info.name in stored}
 
     def build() -> Imported:
         b = OnnxBuilder(names=inputs.names)
         tensors = {name: b.input(name, type) for name, type in inputs.types().items()}
-        defaults = {name: stored[name] for name, x in tensors.items() if _fits(stored.get(name), x)}
+        defaults = {name: given[name] for name, x in tensors.items() if _fits(given.get(name), x)}
         tensors |= {name: b.constant(array) for name, array in known.values.items()}
         scope: _Scope = {name: b.constant(array) for name, array in stored.items()}
         scope |= {info.name: input_item(info, known, tensors) for info in fed}
@@ -102,7 +104,9 @@ def read_model(
     return inputs.names.settle(build)
 
 
-def _initialisers(model: LoadedModel, wanted: set[str], files: ExternalData) -> dict[str, Array]:
+def _initialisers(
+    model: LoadedModel, wanted: set[str], files: ExternalData
+) -> dict[str, Array | PackedArray]:
     graph, arrays = model.proto.graph, {}
     stored = [
         *((t.name, t, raw) for t, raw in zip(graph.initializer, model.raw_data, strict=True)),
@@ -111,7 +115,7 @@ def _initialisers(model: LoadedModel, wanted: set[str], files: ExternalData) -> 
     for name, tensor, raw in stored:
         if name in wanted:
             with blaming(f"initialiser {name!r}"):
-                arrays[name] = read_tensor(tensor, files, raw)
+                arrays[name] = read_stored(tensor, files, raw)
     return arrays
 
 
@@ -197,13 +201,14 @@ class _Importer:
         self, name: str, body: Body, proto: GraphProto, outer: _Scope, caller: Attributes | None
     ) -> Subgraph:
         check_subgraph_nesting(self._depth + 1)
-        constants: _Scope = {}
+        constants: dict[str, Value] = {}
         for own, tensor in body.stored:
             with blaming(f"initialiser {own!r}"):
                 constants[own] = self._b.constant(read_tensor(tensor, self._files))
 
         def build(b: OnnxBuilder, operands: Sequence[Item]) -> list[Item]:
-            scope = constants | dict(zip(body.inputs, operands, strict=True))
+            scope: _Scope = {own: b.reached(x, self._b) for own, x in constants.items()}
+            scope |= zip(body.inputs, operands, strict=True)
             for own in body.captures:
                 item = outer[own]
                 scope[own] = item and map_tensors(item, partial(b.reached, owner=self._b))

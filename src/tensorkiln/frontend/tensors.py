@@ -13,6 +13,7 @@ from tensorkiln.base.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.external_data import ExternalData
 from tensorkiln.frontend.limits import check_size
 from tensorkiln.frontend.loading import text
+from tensorkiln.ir.sub_byte import PackedArray, codes_per_byte
 
 ONNX_CODES: dict[DType, int] = {
     dtype: helper.np_dtype_to_tensor_dtype(dtype.numpy) for dtype in DTYPES.values()
@@ -40,10 +41,15 @@ def float_type(code: int, what: str) -> DType:
     return dtype
 
 
-def read_tensor(
+def read_tensor(tensor: TensorProto | SparseTensorProto, files: ExternalData) -> Array:
+    """Returns the tensor's elements, perhaps read-only or mapped."""
+    return unpacked(read_stored(tensor, files))
+
+
+def read_stored(
     tensor: TensorProto | SparseTensorProto, files: ExternalData, raw: memoryview | None = None
-) -> Array:
-    """The tensor's elements, perhaps read-only or mapped. `raw` stands in for its `raw_data`."""
+) -> Array | PackedArray:
+    """Reads a tensor, leaving elements that share bytes so. `raw` stands in for its `raw_data`."""
     if isinstance(tensor, SparseTensorProto):
         return _read_sparse(tensor, files)
     dtype = element_type(tensor.data_type)
@@ -72,11 +78,20 @@ def read_tensor(
         if not dtype.is_narrow:
             return np.asarray(stored.reshape(shape), dtype.numpy)
         raw = (stored & ((1 << (8 if is_packed else dtype.bits)) - 1)).astype(f"u{dtype.size}").data
+    if is_packed and codes_per_byte(dtype) > 1:
+        return PackedArray(np.frombuffer(raw, np.uint8), dtype, shape)
     if is_packed:
         return _unpacked(np.frombuffer(raw, np.uint8), dtype)[:count].reshape(shape)
     if dtype.kind == "bool":
         return np.frombuffer(raw, np.uint8).reshape(shape).astype(bool)  # Kernels need 0 or 1.
     return np.frombuffer(raw, dtype.numpy).reshape(shape)
+
+
+def unpacked(stored: Array | PackedArray) -> Array:
+    """Gives each element a byte or more of its own."""
+    if not isinstance(stored, PackedArray):
+        return stored
+    return _unpacked(stored.bytes, stored.dtype)[: math.prod(stored.shape)].reshape(stored.shape)
 
 
 def _unpacked(data: Array, dtype: DType) -> Array:

@@ -14,12 +14,14 @@ from numpy.typing import ArrayLike
 
 from tensorkiln.base.dtypes import INT64, DType, Scalar, dtype_of
 from tensorkiln.base.errors import ModelError, UnsupportedError
-from tensorkiln.graph.folding import fold_constants, fold_sizes, known_elements
+from tensorkiln.graph.encoding import add_encoded
+from tensorkiln.graph.folding import FREE_ELEMENTS, fold_constants, fold_sizes, known_elements
 from tensorkiln.graph.inference import attribute_key, infer, remainder_of
 from tensorkiln.graph.ir import Graph, Node, TensorType, Value, without_dead_nodes
 from tensorkiln.graph.operator import OPERATORS, Kind, Operator, Requirement
 from tensorkiln.graph.place import ON_HOST, Place
 from tensorkiln.ir.index import LIMIT, Index, Shape, Symbol, SymInt, maximum, minimum, symbol
+from tensorkiln.ir.sub_byte import PackedArray, codes_per_byte
 
 _SHARED_CONSTANT_BYTES = 1024
 
@@ -52,9 +54,16 @@ class Builder:
         graph = Graph(tuple(self._inputs), tuple(self._nodes), tuple(outputs), tuple(names))
         return without_dead_nodes(graph)
 
-    def constant(self, data: ArrayLike, dtype: DType | None = None) -> Value:
+    def constant(self, data: ArrayLike | PackedArray, dtype: DType | None = None) -> Value:
+        """Makes a constant. A large one of 2 or 4 bits is its bytes, which readers unpack."""
+        if isinstance(data, PackedArray):
+            return self.apply(
+                "unpack", self.constant(data.bytes), dtype=data.dtype, shape=data.shape
+            )
         array = np.asarray(data, dtype.numpy if dtype else None)
         value = Value(TensorType(dtype_of(array.dtype), array.shape), data=array)
+        if codes_per_byte(value.dtype) > 1 and array.size > FREE_ELEMENTS:
+            return self.constant(PackedArray.of(array))
         if array.nbytes > _SHARED_CONSTANT_BYTES:
             return value
         return self._seen.setdefault((value.type, array.tobytes()), (value,))[0]
@@ -105,6 +114,8 @@ class Builder:
         inferred = infer(op, [value.type for value in inputs], attributes)
         for requirement in inferred.unproven:
             self.require(requirement)
+        if (encoded := add_encoded(self, op, inputs, attributes, inferred)) is not None:
+            return tuple(encoded)
         if (arrays := fold_constants(op, inputs, attributes, inferred)) is not None:
             return tuple(map(self.constant, arrays))
         if (sizes := fold_sizes(inputs, inferred)) is not None:

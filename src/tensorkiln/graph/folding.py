@@ -19,9 +19,9 @@ from tensorkiln.ir.index import Index, complexity, ravel
 from tensorkiln.ir.node import Rewriter, Substitution
 from tensorkiln.ir.tensor import Stage, Tensor, stages_of
 
-_FREE_ELEMENTS = 1 << 12
+FREE_ELEMENTS = 1 << 12
 _MOST_GROWTH = 2
-"""Past `_FREE_ELEMENTS`, a result with this many times its operands' elements stays unfolded."""
+"""Past `FREE_ELEMENTS`, a result with this many times its operands' elements stays unfolded."""
 _MOST_GROWN_ELEMENTS = 1 << 27
 """Nor does folding grow a tensor past this, or a chain of doublings would exhaust memory."""
 _MOST_TERMS = 1 << 26
@@ -43,7 +43,7 @@ def fold_constants(
         return None
     if op.view:
         return [op.view(*arrays, **attributes)]
-    allowed = max(_FREE_ELEMENTS, _MOST_GROWTH * sum(array.size for array in arrays))
+    allowed = max(FREE_ELEMENTS, _MOST_GROWTH * sum(array.size for array in arrays))
     allowed = min(allowed, max([_MOST_GROWN_ELEMENTS, *(array.size for array in arrays)]))
     if any(math.prod(_fixed(result)) > allowed for result in inferred.results):
         return None

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tensorkiln.base.dtypes import DType
 from tensorkiln.base.errors import InternalError
 from tensorkiln.ir.expr import Expr, Load, call, const, loads_in
 from tensorkiln.ir.index import Index, Shape, Var, variable
+from tensorkiln.ir.node import Rewriter, substitute
 
 if TYPE_CHECKING:
     from tensorkiln.ir.loops import Statement
@@ -142,6 +143,20 @@ def reduce(
     return reduce_tuple(
         name, shape, extents, lambda i, k: [term(i, k)], reducer, axes, reduce_axes
     )[0]
+
+
+def inlined(value: Expr, admits: Callable[[Stage], bool] = lambda stage: True) -> Expr:
+    """Replaces each read of a stage that has no reduction, and is admitted, with its expression."""
+
+    def rule(term: Any) -> Any:
+        stage = term.tensor.stage if isinstance(term, Load) else None
+        if not isinstance(stage, Stage) or stage.reducer or not admits(stage):
+            return term
+        element = rewriter(stage.values[stage.outputs.index(term.tensor)])
+        return substitute(element, dict(zip(stage.axes, term.operands, strict=True)))
+
+    rewriter = Rewriter(rule)
+    return rewriter(value)
 
 
 def stages_of(outputs: Iterable[Tensor], known: Iterable[Tensor] = ()) -> list[Stage | Routine]:

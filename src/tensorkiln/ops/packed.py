@@ -13,6 +13,8 @@ from tensorkiln.base.dtypes import (
     FLOAT32,
     INT8,
     INT32,
+    UINT2,
+    UINT4,
     UINT8,
     UINT16,
 )
@@ -57,7 +59,10 @@ class _Block:
         """Field `j`, where each `run` bytes give all their lowest fields first, then the next."""
         per_byte = 8 // width
         shift = from_index(j // run % per_byte * width, INT32)
-        return (self.byte(at + j // (run * per_byte) * run + j % run) >> shift) & ((1 << width) - 1)
+        byte = self.byte(at + j // (run * per_byte) * run + j % run)
+        field = (byte >> shift) & ((1 << width) - 1)
+        # Its type tells a schedule how few bits it needs when it is packed anew.
+        return cast(bitcast(cast(field, UINT8), UINT4 if width == 4 else UINT2), INT32)
 
 
 def _real(x: Expr) -> Expr:

@@ -12,17 +12,16 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.base.dtypes import FLOAT32, INT8, INT32, UINT8
-from tensorkiln.graph.inference import infer
+from tensorkiln.graph.encoding import constants_behind
 from tensorkiln.graph.ir import Graph, Value
 from tensorkiln.graph.operator import Kind
-from tensorkiln.graph.pattern import Pattern, anything, constant, matches, op, scalar_of
-from tensorkiln.ir.evaluate import evaluate
+from tensorkiln.graph.pattern import anything, constant, matches, op, scalar_of
 from tensorkiln.ir.index import high
 from tensorkiln.passes.fold_scales import is_moderate
 from tensorkiln.passes.rewrite import Rewriting, Rule, rewrite, rule
 
 RULES: list[Rule] = []
-_FOLDING: list[Rule] = []
+_DECODING: list[Rule] = []
 _WIDEST_CODE = 255
 _MOST_TERMS = int(INT32.highest) // _WIDEST_CODE**2
 _EXACT_IN_FLOAT32 = 1 << 24
@@ -39,7 +38,7 @@ def integer_layers(graph: Graph) -> Graph:
         for node in graph.nodes
     ):
         return graph
-    return rewrite(rewrite(graph, RULES), _FOLDING)
+    return rewrite(rewrite(graph, RULES), _DECODING)
 
 
 def _uniform(b: Rewriting, parameter: Value) -> Value:
@@ -207,16 +206,10 @@ def _float_sums(b: Rewriting, sums: Value, x: Value, w: Value, zero: Value, w_ze
     return b.apply("matmul", *centred)
 
 
-_CONSTANT: Pattern = op("dequantise", constant(), constant(), constant())
-
-
-@rule(_FOLDING, _CONSTANT)
-def folded(b: Rewriting, result: Value) -> Value:
-    """What no integer layer has claimed is an ordinary constant."""
+@rule(_DECODING, op("dequantise", anything(), anything(), anything()))
+def stored_codes(b: Rewriting, result: Value) -> Value | None:
+    """Constant codes that no integer layer has claimed are decoded by their readers."""
     assert result.node
-    inputs = result.node.inputs
-    inferred = infer(result.node.op, [value.type for value in inputs], {})
-    arrays = {
-        t: x.data for t, x in zip(inferred.operands, inputs, strict=True) if x.data is not None
-    }
-    return b.constant(evaluate(inferred.results, arrays)[0])
+    if constants_behind(result.node.inputs) is None:
+        return None
+    return b.apply("decode", *result.node.inputs, by="dequantise")

@@ -27,6 +27,7 @@ from tensorkiln.schedule.stage_steps import (
     fuse_reduction,
     inline,
     precompute,
+    precompute_stored,
     split_reduction,
 )
 from tensorkiln.schedule.state import Nest, Schedule
@@ -49,6 +50,7 @@ __all__ = [
     "parallel",
     "partition",
     "precompute",
+    "precompute_stored",
     "prefetch",
     "reorder",
     "replay",

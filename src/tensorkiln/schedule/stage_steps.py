@@ -15,6 +15,7 @@ from tensorkiln.ir.tensor import Stage, Tensor, compute
 from tensorkiln.schedule.loop_steps import check_positive, check_unclaimed
 from tensorkiln.schedule.placement_steps import parse_layout
 from tensorkiln.schedule.state import Nest, Schedule
+from tensorkiln.schedule.stored_forms import part_layout, stored_form
 from tensorkiln.schedule.trace import primitive
 
 
@@ -159,3 +160,27 @@ def precompute(s: Schedule, tensor: str, layout: str) -> None:
         s.inputs.append(known)
         s.constants.add(known)
         _drop_unread(s)
+
+
+@primitive
+def precompute_stored(s: Schedule, stage: str, layout: str) -> list[str]:
+    """Packs the codes and scales that a constant stage decodes as `layout`, at compile time.
+
+    The stage stays, and decodes what was packed. Returns the names of those buffers.
+    """
+    nest = s.nest(stage)
+    _check_untouched(s, nest)
+    constant, *others = nest.outputs
+    if others or not s.is_constant(constant):
+        raise ScheduleError(f"{stage} has several results, or reads what is not constant")
+    wanted = parse_layout(layout, constant)
+    if not (form := stored_form(constant, wanted.order)):
+        raise ScheduleError(f"packing what {stage} decodes would make it larger")
+    if {x.name for x in form.parts} & {x.name for x in s.inputs}:
+        raise ScheduleError(f"what {stage} decodes is already packed")
+    s.layouts |= {part: part_layout(part, constant, wanted) for part in form.parts}
+    s.inputs += form.parts
+    s.constants.update(form.parts)
+    s.update(nest, values=(form.value,))
+    _drop_unread(s)
+    return [part.name for part in form.parts]

@@ -12,6 +12,7 @@ from typing import Any
 from tensorkiln import schedule as step
 from tensorkiln.base.target import Target
 from tensorkiln.graph.chain import Chain
+from tensorkiln.graph.encoding import is_encoded
 from tensorkiln.graph.ir import Node
 from tensorkiln.graph.operator import Compute
 from tensorkiln.graph.workload import Expression, Step
@@ -21,6 +22,7 @@ from tensorkiln.ir.tensor import Tensor, compute, reduce
 from tensorkiln.ops import window
 from tensorkiln.schedule import Schedule
 from tensorkiln.targets.common.algorithm import Algorithm, Decisions, Footprints, Sizer
+from tensorkiln.targets.common.constants import pack_constant
 from tensorkiln.targets.common.extents import parts, typical
 from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.common.products import has_work
@@ -85,7 +87,8 @@ class Bands(Algorithm):
         def pays(convs: Mapping[str, Node]) -> bool:
             _, *between = (conv.inputs[0].type.bytes for conv in convs.values())
             is_large = all(isinstance(size, int) and size >= cache_bytes for size in between)
-            return is_large and all(conv.inputs[1].data is not None for conv in convs.values())
+            weights = (conv.inputs[1] for conv in convs.values())
+            return is_large and all(w.data is not None or is_encoded(w) for w in weights)
 
         return [chain.where(pays) for chain in _CHAINS]
 
@@ -168,7 +171,7 @@ class Bands(Algorithm):
             sums = s.nest(sums.name).inputs[0] if _is_pointwise(conv) else sums
             width = decisions.get(f"vectors{number}", 1) * lanes
             taps = s.nest(sums.name).inputs[1]
-            step.precompute(s, taps.name, str(Layout.plain(4).blocked(0, width)))
+            pack_constant(s, taps, Layout.plain(4).blocked(0, width))
             reductions.append(sums.name)
         inline_all_but(s, [image, *results])
         stage_channels_last(s, machine, image)

@@ -19,12 +19,14 @@ from tensorkiln.ir.tensor import Tensor
 from tensorkiln.schedule import Schedule
 from tensorkiln.targets.common.access import channel_block, contiguous_axis, is_plain_read
 from tensorkiln.targets.common.algorithm import Algorithm, Decisions, Footprints, Sizer
+from tensorkiln.targets.common.constants import is_encoded, pack_constant, stored_size
 from tensorkiln.targets.common.extents import parts, typical
 from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.common.products import Product
 from tensorkiln.targets.common.stages import arrange, inline_all_but, lay_out_like_operands
 from tensorkiln.targets.cpu import spaces
 from tensorkiln.targets.cpu.arithmetic import COLUMN_SUMS, Arithmetic
+from tensorkiln.targets.cpu.decoding import decode_panel, is_worth_decoding_ahead
 from tensorkiln.targets.cpu.elements import map_elements
 from tensorkiln.targets.cpu.heavy import scatter_cycles
 from tensorkiln.targets.cpu.machine import (
@@ -76,7 +78,7 @@ class Contraction(Algorithm):
         rows, columns, depth = map(typical, (sizes.rows, sizes.columns, sizes.depth))
         vectors = parts(columns, machine.lanes(arithmetic.sum_type))
         sweep = machine.sweep_cycles(Tile(d["tile_rows"], d["tile_vectors"]), rows, vectors)
-        streaming = depth * columns * arithmetic.operand_type.size / MEMORY_BYTES_PER_CYCLE
+        streaming = depth * columns * _weight_size(problem, arithmetic) / MEMORY_BYTES_PER_CYCLE
         cycles = max(typical(sizes.batch) * sweep * parts(depth, arithmetic.group), streaming)
         return cycles + scatter_cycles(problem, sizes.column_axis)
 
@@ -97,7 +99,7 @@ class Contraction(Algorithm):
             isinstance(outputs, int)
             and outputs * max(depth / arithmetic.group, 8) < 2 * TASK_CYCLES
         )
-        return {
+        decisions = {
             "tile_rows": tile.rows,
             "tile_vectors": tile.vectors,
             **_default_tasks(machine, sizes, tile, parts(vectors, tile.vectors), element),
@@ -109,13 +111,21 @@ class Contraction(Algorithm):
             ),
             "threaded": int(machine.is_threaded and not is_small),
         }
+        if is_encoded(problem.workload, weights := problem.heavy[0].operands[1]):
+            tiles = min(decisions["block_tiles"], parts(typical(sizes.rows), tile.rows))
+            panel_bytes = (decisions["depth_block"] or depth) * tile.vectors * lanes * element
+            fits = panel_bytes <= machine.block_bytes
+            decisions["decode_ahead"] = int(is_worth_decoding_ahead(problem, weights, tiles, fits))
+        return decisions
 
     def space(self, problem: Problem, size: Sizer) -> Mapping[str, Sequence[int]]:
         machine, sizes, arithmetic = _facts(self, problem)
         vectors = parts(size(sizes.columns), machine.lanes(arithmetic.sum_type))
         can_block = sizes.depth == sizes.inner_depth and not arithmetic.dot
         depths = [n for n in (64, 128, 192, 256, 384, 512, 768, 1024) if n < size(sizes.depth)]
+        decodes = is_encoded(problem.workload, problem.heavy[0].operands[1])
         return {
+            **({"decode_ahead": (0, 1)} if decodes else {}),
             "tile_rows": spaces.tile_heights(machine, sizes.rows, size),
             "tile_vectors": spaces.tile_widths(vectors),
             "block_tiles": spaces.block_sizes(parts(size(sizes.rows), 4)),
@@ -168,14 +178,15 @@ class Contraction(Algorithm):
         sums, left, right = Product.behind(expression.heavy[0].results[0])
         lanes = machine.lanes(sums.dtype)
         width = decisions["tile_vectors"] * lanes
-        is_packed, dot = s.is_constant(right), Arithmetic.of(problem).dot
+        dot = Arithmetic.of(problem).dot
         panels = self.panel_layout(right, width)
         panels = panels.blocked(panels.order[-1], dot.group) if dot else panels
         if COLUMN_SUMS in s.nests:
             step.precompute(s, COLUMN_SUMS, str(s.layout(s.tensor(COLUMN_SUMS))))
-        if is_packed:
-            step.precompute(s, right.name, str(panels))
-        inline_all_but(s, [left.name, right.name])
+        packed = pack_constant(s, right, panels) if s.is_constant(right) else []
+        decodes_ahead = bool(packed and decisions.get("decode_ahead"))
+        is_staged = decodes_ahead or not packed
+        inline_all_but(s, [left.name, right.name] if is_staged else [left.name])
         run = self._blocked_run(s, left, sizes, decisions)
 
         result = expression.outputs[0].name
@@ -195,9 +206,11 @@ class Contraction(Algorithm):
             tiled, stretch, tiles = _block_depth(s, sums.name, panel, lanes, decisions)
         depth = accumulate_tile(s, tiled, tiles, lanes, decisions["unroll"], dot, run)
 
-        if is_packed and decisions["prefetch"]:
-            step.prefetch(s, right.name, over=stretch, at=depth, distance=decisions["prefetch"])
-        elif not is_packed:
+        for buffer in packed if decisions["prefetch"] else ():
+            step.prefetch(s, buffer, over=stretch, at=depth, distance=decisions["prefetch"])
+        if decodes_ahead:
+            decode_panel(s, right.name, stretch, panels, lanes)
+        elif not packed:
             is_reused = typical(sizes.rows) > 4 * decisions["tile_rows"]
             self._stage_columns(s, machine, right, panel, panels, is_reused or dot is not None)
         has_all_columns = decisions["task_panels"] * width >= typical(sizes.columns)
@@ -269,6 +282,13 @@ def _facts(algorithm: Contraction, problem: Problem) -> tuple[Machine, Sizes, Ar
     # A product that is added by a second instruction needs a register to wait in.
     machine = replace(machine, registers=machine.registers - arithmetic.adds_apart)
     return machine, algorithm.sizes(problem), arithmetic
+
+
+def _weight_size(problem: Problem, arithmetic: Arithmetic) -> float:
+    """Gives the bytes that each element of the right operand takes in memory."""
+    if arithmetic.is_quantised:
+        return arithmetic.operand_type.size
+    return stored_size(problem.workload, problem.heavy[0].operands[1])
 
 
 def _default_tasks(

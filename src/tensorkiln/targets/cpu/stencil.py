@@ -17,6 +17,7 @@ from tensorkiln.ops.quantised import integer_conv
 from tensorkiln.schedule import Schedule
 from tensorkiln.targets.common.access import channel_block
 from tensorkiln.targets.common.algorithm import Algorithm, Decisions, Sizer
+from tensorkiln.targets.common.constants import pack_constant
 from tensorkiln.targets.common.extents import parts, typical
 from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.common.products import has_work
@@ -92,8 +93,8 @@ class Stencil(Algorithm):
         copies = {}
         for taps in s.nest(sums.name).inputs[1:]:
             copies[taps.name] = Layout.plain(taps.rank).blocked(0, lanes)
-            if s.is_constant(taps):
-                step.precompute(s, taps.name, str(copies.pop(taps.name)))
+            if s.is_constant(taps) and pack_constant(s, taps, copies[taps.name]):
+                del copies[taps.name]
         inline_all_but(s, [image, *copies])
         block = channel_block(s, s.nest(image))
         stage_channels_last(s, machine, image, lanes)

@@ -1,4 +1,8 @@
-"""Fused Winograd convolution: a block of tiles is transformed, multiplied and finished in cache."""
+"""Fused Winograd convolution: a block of tiles is transformed, multiplied and finished in cache.
+
+Transformed filters are up to four times as many as the weights. Float32 ones are stored all the
+same. Narrower weights stay as they are, and each run decodes and transforms them.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +18,7 @@ from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.tensor import Tensor, compute
 from tensorkiln.schedule import Schedule
 from tensorkiln.targets.common.algorithm import Algorithm, Decisions, Footprints, Sizer
+from tensorkiln.targets.common.constants import is_encoded, pack_constant, stored_size
 from tensorkiln.targets.common.extents import parts, typical
 from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.common.products import can_flatten, has_work
@@ -27,6 +32,10 @@ from tensorkiln.targets.cpu.winograd_transforms import winograd_conv
 _LEAST_STREAMING_TILES = 30
 _TRANSFORM_CYCLES = 4
 """For each vector that is transformed, with its trip through the second-level cache."""
+_FILTER_CYCLES = 3
+"""For each vector of filters that a run transforms."""
+_MOST_FILTER_PASSES = 2
+"""With more blocks of tiles than this, a run transforms the filters once for all of them."""
 
 
 class Winograd(Algorithm):
@@ -40,7 +49,7 @@ class Winograd(Algorithm):
         w, attributes = conv.operands[1], conv.attributes
         return (
             problem.target.to_json().get("winograd", 1) == 1
-            and w in problem.workload.reference.constants
+            and (w in problem.workload.reference.constants or _decodes(problem))
             and w.dtype is FLOAT32
             and w.shape[2:] == (3, 3)
             and can_flatten(self._grid(problem))
@@ -53,7 +62,9 @@ class Winograd(Algorithm):
     def alternatives(self, problem: Problem) -> Mapping[str, Compute]:
         def conv(x: Tensor, w: Tensor, **attributes: Any) -> Tensor:
             image = compute("image", x.shape, lambda i: x[i])
-            return winograd_conv(image, w, tile=self._tile, **attributes)
+            return winograd_conv(
+                image, w, tile=self._tile, is_encoded=_decodes(problem), **attributes
+            )
 
         return {"conv": conv}
 
@@ -74,6 +85,10 @@ class Winograd(Algorithm):
         multiplying = machine.sweep_cycles(tile, typical(tiles), outward) * (channels + 4)
         streaming = channels * filters * FLOAT32.size / MEMORY_BYTES_PER_CYCLE
         transforming = typical(tiles) * (inward + outward) * _TRANSFORM_CYCLES
+        if _decodes(problem):
+            size = stored_size(problem.workload, problem.heavy[0].operands[1])
+            streaming *= size / FLOAT32.size * 9 / self._points
+            transforming += channels * outward * _FILTER_CYCLES
         point = max(multiplying, streaming) + 0.2 * min(multiplying, streaming) + transforming
         return self._points * point + scatter_cycles(problem, 1)
 
@@ -102,7 +117,7 @@ class Winograd(Algorithm):
             if machine.is_balanced(count / block):
                 break
             block -= tile.rows
-        return {
+        decisions = {
             "tile_rows": tile.rows,
             "tile_vectors": tile.vectors,
             "block_tiles": max(block // tile.rows, 1),
@@ -110,6 +125,9 @@ class Winograd(Algorithm):
             "prefetch": 2,
             "unroll": reduction_unroll(channels, tile),
         }
+        if _decodes(problem):
+            decisions["share_filters"] = int(parts(count, block) > _MOST_FILTER_PASSES)
+        return decisions
 
     def space(self, problem: Problem, size: Sizer) -> Mapping[str, Sequence[int]]:
         machine, (tiles, channels, filters) = Machine.of(problem.target), self._sizes(problem)
@@ -118,6 +136,7 @@ class Winograd(Algorithm):
             "tile_vectors": spaces.tile_widths(parts(filters, machine.lanes(FLOAT32))),
             "block_tiles": spaces.block_sizes(min(parts(size(tiles), 4), 32)),
             "share_input": (0, 1),
+            **({"share_filters": (0, 1)} if _decodes(problem) else {}),
             "prefetch": (0, 1, 2, 3),
             "unroll": spaces.unrollings(channels),
         }
@@ -150,8 +169,14 @@ class Winograd(Algorithm):
         machine = Machine.of(problem.target)
         lanes = machine.lanes(FLOAT32)
         width = decisions["tile_vectors"] * lanes
-        step.precompute(s, "filters", str(Layout.permuted((2, 0, 1, 3)).blocked(2, width)))
-        inline_all_but(s, ["image", "half_spread", "spread", "products", "half_tiles"])
+        filter_panels = Layout.permuted((2, 0, 1, 3)).blocked(2, width)
+        if _decodes(problem):
+            packed = pack_constant(
+                s, s.tensor("taps"), Layout.permuted((2, 3, 0, 1)).blocked(2, width)
+            )
+        else:
+            packed = pack_constant(s, s.tensor("filters"), filter_panels)
+        inline_all_but(s, ["filters", "image", "half_spread", "spread", "products", "half_tiles"])
         stage_channels_last(s, machine, "image", lanes)
 
         result = expression.outputs[0].name
@@ -174,12 +199,19 @@ class Winograd(Algorithm):
         step.compute_at(s, "products", panel)
         step.transform_layout(s, "products", str(Layout.permuted((2, 0, 1, 3)).blocked(3, width)))
         step.store_at(s, "products", padding=[[0, lanes]])
-        _, point, tiles, columns = s.nest("products").loops
+        points, point, tiles, columns = s.nest("products").loops
         tiles, row = step.split(s, tiles, decisions["tile_rows"], "peel")
         store_tile(s, row, columns, lanes)
         depth = accumulate_tile(s, "sums", tiles, lanes, decisions["unroll"])
-        if decisions["prefetch"]:
-            step.prefetch(s, "filters", over=point, at=depth, distance=decisions["prefetch"])
+        if not _decodes(problem):
+            if decisions["prefetch"]:
+                step.prefetch(s, "filters", over=point, at=depth, distance=decisions["prefetch"])
+        elif decisions["share_filters"]:
+            _transform_filters(s, machine, filter_panels, None)
+        else:
+            _transform_filters(s, machine, filter_panels, points)
+            for buffer in packed if decisions["prefetch"] else ():
+                step.prefetch(s, buffer, over=panel, at=depth)
 
         if not decisions["share_input"]:
             step.compute_at(s, "spread", task)
@@ -191,6 +223,33 @@ class Winograd(Algorithm):
             step.parallel(s, tiles)
         step.partition(s, vector)
         _finish_in_registers(s, [y, x, lane], "half_spread", vector, lanes)
+
+
+def _decodes(problem: Problem) -> bool:
+    return is_encoded(problem.workload, problem.heavy[0].operands[1])
+
+
+def _transform_filters(s: Schedule, machine: Machine, panels: Layout, at: str | None) -> None:
+    """Transforms the filters for the row of points that an iteration of `at` needs, or else all."""
+    lanes, (_, width) = machine.lanes(FLOAT32), panels.parts[-1]
+    y, x, columns, channels = s.nest("filters").loops
+    if at:
+        step.compute_at(s, "filters", at)
+        outer = [y]
+    else:
+        panel, columns = step.split(s, columns, width, "peel")
+        outer = [panel, y]
+    step.transform_layout(s, "filters", str(panels))
+    if at:  # The points of a row are written together, and would share one set of the cache.
+        step.store_at(s, "filters", padding=[[2, width]])
+    arrange(s, "filters", [*outer, channels, x, columns])
+    if not at and machine.is_threaded:
+        step.parallel(s, step.fuse(s, outer))
+    vector, lane = step.split(s, columns, lanes)
+    arrange(s, "filters", [vector, x, lane])
+    step.unroll(s, vector)
+    step.unroll(s, x)
+    step.vectorise(s, lane)
 
 
 def _finish_in_registers(s: Schedule, loops: list[str], half: str, at: str, lanes: int) -> None:

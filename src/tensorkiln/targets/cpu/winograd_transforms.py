@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-from tensorkiln.ir.expr import Expr, call, choose
+from tensorkiln.ir.expr import Expr, call, choose, const
 from tensorkiln.ir.index import Index, ceil_div, product, ravel, unravel
 from tensorkiln.ir.tensor import Indices, Tensor, compute, reduce
 from tensorkiln.ops.movement import padded, replaced
@@ -39,11 +40,35 @@ def _input_transform(d: Sequence[Expr]) -> list[Expr]:
     return [ends[0], *middle, ends[1]]
 
 
-def _filter_transform(tile: int, g: Sequence[Expr]) -> list[Expr]:
+def _scaled_points(tile: int) -> list[tuple[float, float]]:
     points = [0.0, *(sign * point for point in _PAIRS[tile] for sign in (1, -1))]
-    scales = [1 / math.prod(p - q for q in points if q != p) for p in points]
-    finite = [(g[0] + g[1] * p + g[2] * (p * p)) * k for p, k in zip(points, scales, strict=True)]
+    return [(p, 1 / math.prod(p - q for q in points if q != p)) for p in points]
+
+
+def _filter_matrix(tile: int) -> list[tuple[float, float, float]]:
+    return [*((k, k * p, k * p * p) for p, k in _scaled_points(tile)), (0, 0, 1)]
+
+
+def _filter_transform(tile: int, g: Sequence[Expr]) -> list[Expr]:
+    finite = [(g[0] + g[1] * p + g[2] * (p * p)) * k for p, k in _scaled_points(tile)]
     return [*finite, g[2]]
+
+
+def _fused_filter_transform(tile: int, g: Sequence[Expr]) -> list[Expr]:
+    """Does the same in the fewest instructions, for filters that are transformed on each run."""
+    first, *pairs, _ = _filter_matrix(tile)
+    results = [g[0] * first[0]]
+    for low, middle, top in pairs[::2]:
+        even = _fma(top, g[2], g[0] * low)
+        results += [_fma(middle, g[1], even), _fma(-middle, g[1], even)]
+    return [*results, g[2]]
+
+
+def _filter_row(tile: int, row: Index, g: Sequence[Expr]) -> Expr:
+    """Gives one of those results. Choosing its factors spares a loop over rows the other ones."""
+    columns = zip(*_filter_matrix(tile), strict=True)
+    low, middle, top = (choose(row, [const(x, g[0].dtype) for x in each]) for each in columns)
+    return call("fma", g[2], top, call("fma", g[1], middle, g[0] * low))
 
 
 def _output_transform(m: Sequence[Expr]) -> list[Expr]:
@@ -71,7 +96,25 @@ def _along(name: str, x: Tensor, axis: int, count: int, transform: Transform) ->
     return compute(name, replaced(x.shape, axis, count), element)
 
 
-def winograd_conv(x: Tensor, w: Tensor, *, tile: int, groups: int, **attributes: Any) -> Tensor:
+def _filters(w: Tensor, tile: int, on_each_run: bool) -> Tensor:
+    span = tile + 2
+    taps = compute("taps", (3, 3, w.shape[0], w.shape[1]), lambda i: w[i[2], i[3], i[0], i[1]])
+    if not on_each_run:
+        transform = partial(_filter_transform, tile)
+        return _along(
+            "filters", _along("half_filters", taps, 0, span, transform), 1, span, transform
+        )
+    half = compute(
+        "half_filters",
+        replaced(taps.shape, 0, span),
+        lambda i: _filter_row(tile, i[0], [taps[replaced(i, 0, j)] for j in range(3)]),
+    )
+    return _along("filters", half, 1, span, partial(_fused_filter_transform, tile))
+
+
+def winograd_conv(
+    x: Tensor, w: Tensor, *, tile: int, is_encoded: bool, groups: int, **attributes: Any
+) -> Tensor:
     """Every stage between the operands and the result has the axes (y, x, tile, channel)."""
     window, span = Window(w.shape[2:], **attributes), tile + 2
     height, width = window.output_shape(x)
@@ -90,10 +133,7 @@ def winograd_conv(x: Tensor, w: Tensor, *, tile: int, groups: int, **attributes:
     half_spread = _along("half_spread", patches, 0, span, _input_transform)
     spread = _along("spread", half_spread, 1, span, _input_transform)
 
-    taps = compute("taps", (3, 3, w.shape[0], w.shape[1]), lambda i: w[i[2], i[3], i[0], i[1]])
-    half_filters = _along("half_filters", taps, 0, span, lambda g: _filter_transform(tile, g))
-    filters = _along("filters", half_filters, 1, span, lambda g: _filter_transform(tile, g))
-
+    filters = _filters(w, tile, on_each_run=is_encoded)
     sums = reduce(
         "sums",
         (span, span, product(grid), w.shape[0]),

@@ -16,6 +16,7 @@ from tensorkiln.ir.loops import LOCAL
 from tensorkiln.schedule import Schedule
 from tensorkiln.targets.common.access import innermost_axis
 from tensorkiln.targets.common.algorithm import Algorithm, Decisions, Footprints, Sizer
+from tensorkiln.targets.common.constants import pack_constant
 from tensorkiln.targets.common.extents import parts, typical
 from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.common.products import Product, has_work
@@ -110,7 +111,7 @@ class Contraction(Algorithm):
         result, axes, sums = expression.outputs[0], self.axes(problem), found.sums.name
         for operand in (found.rows, found.columns):
             if operand.dtype.is_float and s.is_constant(operand):  # Bytes would grow fourfold.
-                step.precompute(s, operand.name, str(tiles.depth_major(operand)))
+                pack_constant(s, operand, tiles.depth_major(operand))
         inline_all_but(s, [found.rows.name, found.columns.name])
         x_is_rows = innermost_axis(s.layout(result), result.shape) not in (axes.column, None)
         if decisions["depth_parts"] > 1:

@@ -1,0 +1,25 @@
+"""Turns encoded constants into plain ones, for stages that work on the weights' values."""
+
+from __future__ import annotations
+
+from tensorkiln.graph.encoding import decoded
+from tensorkiln.graph.ir import Graph, Value
+from tensorkiln.graph.pattern import result_of
+from tensorkiln.passes.fold_scales import fold_scales
+from tensorkiln.passes.rewrite import Rewriting, Rule, rewrite, rule
+
+RULES: list[Rule] = []
+
+
+def decode_constants(graph: Graph) -> Graph:
+    """Gives calibration and libraries the float32 weights that they need, with scales folded in."""
+    return fold_scales(rewrite(graph, RULES)) if _decodes(graph) else graph
+
+
+def _decodes(graph: Graph) -> bool:
+    return any(x.op.name == "decode" or any(map(_decodes, x.subgraphs)) for x in graph.nodes)
+
+
+@rule(RULES, result_of("decode"))
+def plain_constant(b: Rewriting, result: Value) -> Value:
+    return b.constant(decoded(result))

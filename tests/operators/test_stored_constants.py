@@ -1,0 +1,208 @@
+"""A large constant keeps its stored form in the package, and its readers decode it."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from onnx import TensorProto, helper
+
+import tensorkiln as tk
+from tensorkiln.ops.packed import PACKED_FORMATS
+from tensorkiln.runtime.model import package_of
+from tests.support.models import check, ints, make_model, node, random, reference
+
+HALVES = [np.float16, pytest.param(ml_dtypes.bfloat16, marks=pytest.mark.full)]
+full = pytest.mark.full
+
+
+def widened(name):
+    return node("Cast", f"{name}_stored", name, to=TensorProto.FLOAT)
+
+
+def codes(*shape, dtype, seed=0):
+    limits = ml_dtypes.iinfo(dtype)
+    rng = np.random.default_rng([seed, *shape])
+    return rng.integers(limits.min, limits.max + 1, shape).astype(dtype)
+
+
+def stored(model, target):
+    return package_of(tk.compile(model, target=target))
+
+
+def check_stored(model, feeds, target, most_bytes, kernels=None, tolerance=2e-5):
+    """Checks the results, the size of the weights, and that no kernel is there only to decode."""
+    check(model, feeds, target, oracle=reference, tolerance=tolerance)
+    package = stored(model, target)
+    assert package.weights.nbytes <= most_bytes
+    decoding = [call for call in package.manifest.calls if "decode" in call.operators]
+    assert decoding
+    assert all({"matmul", "conv", "gather"} & set(call.operators) for call in decoding)
+    assert kernels is None or len(package.manifest.calls) == kernels
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(
+    ("rows", "depth"), [(1, 131), (70, 131), pytest.param(100, 4099, marks=full)]
+)
+def test_a_product_reads_16_bit_weights(rows, depth, dtype, target):
+    feeds, w = {"x": random(rows, depth)}, random(250, depth).astype(dtype)
+    nodes = [widened("w"), node("Gemm", "x w", "y", transB=1)]
+    model = make_model(nodes, feeds, constants={"w_stored": w})
+    check_stored(model, feeds, target, 1.2 * w.nbytes, kernels=1)
+
+
+@pytest.mark.parametrize(
+    ("image", "filters", "attributes"),
+    [
+        ((1, 40, 9, 9), (125, 40, 3, 3), {"pads": [1] * 4}),
+        ((1, 512, 5, 5), (512, 1, 3, 3), {"group": 512}),
+        pytest.param((1, 32, 70, 70), (64, 32, 3, 3), {}, marks=full),
+        pytest.param((1, 40, 21, 21), (128, 40, 3, 3), {"strides": [2, 2]}, marks=full),
+        pytest.param((2, 64, 7, 7), (128, 32, 3, 3), {"group": 2}, marks=full),
+    ],
+)
+def test_a_convolution_and_its_normalisation_leave_them_so(image, filters, attributes, target):
+    feeds, w = {"x": random(*image)}, random(*filters).astype(np.float16)
+    nodes = [widened("w"), node("Conv", "x w", "c", **attributes), node("Mul", "c scale", "y")]
+    scale = random(filters[0], 1, 1)
+    model = make_model(nodes, feeds, constants={"w_stored": w, "scale": scale})
+    check_stored(model, feeds, target, 1.25 * w.nbytes + scale.nbytes)
+
+
+def test_a_float16_model_is_half_of_its_float32_twin(target):
+    def twin(dtype):
+        weights = {"a": random(192, 128) / 14, "b": random(128, 64) / 11, "bias": random(128)}
+        nodes = [node("Gemm", "x a bias", "h"), node("Relu", "h", "r"), node("MatMul", "r b", "y")]
+        feeds = {"x": random(5, 192).astype(dtype)}
+        constants = {name: w.astype(dtype) for name, w in weights.items()}
+        return make_model(nodes, feeds, constants=constants), feeds
+
+    (half, feeds), whole = twin(np.float16), twin(np.float32)
+    expected = [reference(*whole)[0].astype(np.float16)]
+    check(half, feeds, target, expected=expected, tolerance=2e-3)
+    assert stored(half, target).weights.nbytes <= 0.55 * stored(whole[0], target).weights.nbytes
+
+
+def quantised_weights(shape, dtype, axis, block):
+    count = -(-shape[axis] // block) if block else shape[axis]
+    each = (*shape[:axis], count, *shape[axis + 1 :]) if block else (count,)
+    constants = {
+        "q": codes(*shape, dtype=dtype),
+        "scale": random(*each),
+        "zero": codes(*each, dtype=dtype, seed=1),
+    }
+    size = np.prod(shape) * ml_dtypes.iinfo(dtype).bits / 8 + 5 * np.prod(each)
+    decoding = node("DequantizeLinear", "q scale zero", "w", axis=axis, block_size=block)
+    return decoding, constants, size
+
+
+@pytest.mark.parametrize("rows", [1, pytest.param(40, marks=full)])
+@pytest.mark.parametrize(
+    ("dtype", "shape", "axis", "block"),
+    [
+        (ml_dtypes.int4, (256, 128), 0, 32),
+        (ml_dtypes.uint2, (256, 128), 1, 0),
+        pytest.param(ml_dtypes.uint4, (333, 255), 0, 32, marks=full),
+        pytest.param(ml_dtypes.int2, (333, 255), 1, 16, marks=full),
+        pytest.param(ml_dtypes.uint4, (256, 128), 0, 0, marks=full),
+        pytest.param(np.int8, (256, 128), 0, 64, marks=full),
+    ],
+)
+def test_dequantised_weights_take_their_bits(rows, dtype, shape, axis, block, target):
+    decoding, constants, size = quantised_weights(shape, dtype, axis, block)
+    feeds = {"x": random(rows, shape[0])}
+    model = make_model([decoding, node("MatMul", "x w", "y")], feeds, "y", constants, opset=25)
+    check_stored(model, feeds, target, 1.15 * size, kernels=1)
+
+
+@full
+@pytest.mark.parametrize(("shape", "group"), [((64, 32, 3, 3), 1), ((1024, 1, 3, 3), 1024)])
+def test_a_convolution_of_4_bit_weights(shape, group, target):
+    decoding, constants, size = quantised_weights(shape, ml_dtypes.int4, 0, 0)
+    feeds = {"x": random(1, shape[1] * group, 10, 10)}
+    model = make_model([decoding, node("Conv", "x w", "y", group=group)], feeds, "y", constants)
+    check_stored(model, feeds, target, 1.15 * size)
+
+
+def test_a_4_bit_table_is_decoded_a_row_at_a_time(target):
+    decoding, constants, size = quantised_weights((301, 63), ml_dtypes.uint4, 1, 32)
+    feeds = {"ids": ints(300, 0, 7)}
+    model = make_model([decoding, node("Gather", "w ids", "y")], feeds, "y", constants)
+    check_stored(model, feeds, target, 1.1 * size, kernels=1, tolerance=0)
+
+
+@pytest.mark.parametrize("is_folded", [False, True])
+def test_a_4_bit_constant_takes_half_a_byte_in_any_kernel(is_folded, target):
+    q, feeds = codes(101, 99, dtype=ml_dtypes.int4), {"scale": random()}
+    nodes = [node("Transpose", "q", "t"), node("DequantizeLinear", "t scale", "y")]
+    constants = {"q": q}
+    if is_folded:
+        nodes.insert(0, node("Cast", "wide", "q", to=TensorProto.INT4))
+        constants = {"wide": q.astype(np.float32)}
+    model = make_model(nodes, feeds, constants=constants)
+    check(model, feeds, target, expected=[q.T.astype(np.float32) * feeds["scale"]], tolerance=0)
+    assert stored(model, target).weights.nbytes <= 0.53 * q.size
+
+
+@pytest.mark.parametrize(
+    "name", [n if n == "gguf:q4_0" else pytest.param(n, marks=full) for n in PACKED_FORMATS]
+)
+def test_gguf_blocks_stay_packed(name, target):
+    packed, shape = PACKED_FORMATS[name], [192, 512]
+    # With these two bits clear, no byte makes a scale infinite or huge.
+    blocks = codes(192 * 512 // packed.elements * packed.bytes, dtype=np.uint8) & 0xBB
+    feeds = {"x": random(3, 512)}
+    nodes = [
+        node("DequantizePacked", "blocks", "w", format=name, shape=shape),
+        node("Gemm", "x w", "y", transB=1),
+    ]
+    model = make_model(nodes, feeds, constants={"blocks": blocks}, opset=29)
+    check_stored(model, feeds, target, 1.15 * blocks.nbytes, kernels=1)
+
+
+def test_moves_of_widened_weights_are_folded_in_16_bits(target):
+    feeds, parts = {"x": random(2, 96)}, {f"{n}_stored": random(60, 96, seed=ord(n)) for n in "ab"}
+    constants = {name: part.astype(np.float16) for name, part in parts.items()}
+    nodes = [
+        *map(widened, "ab"),
+        node("Concat", "a b", "joined", axis=0),
+        node("Pad", "joined pads", "padded"),
+        node("Gemm", "x padded", "y", transB=1),
+    ]
+    model = make_model(nodes, feeds, constants=constants | {"pads": ints(8, 0, 0, 0)})
+    check_stored(model, feeds, target, 2 * 128 * 96, kernels=1)
+
+
+def test_a_border_that_16_bits_cannot_hold_is_not_rounded(target):
+    feeds, w = {"x": np.eye(96, dtype=np.float32)}, random(96, 60).astype(np.float16)
+    nodes = [widened("w"), node("Pad", "w pads fill", "padded"), node("MatMul", "x padded", "y")]
+    constants = {"w_stored": w, "pads": ints(0, 4, 0, 0), "fill": np.float32(0.1)}
+    check_stored(make_model(nodes, feeds, "y", constants), feeds, target, 2.2 * w.size, 1, 0)
+
+
+def test_each_reader_and_each_subgraph_decodes_for_itself(target):
+    feeds = {"x": random(2, 128), "which": np.array(True)}
+    decoding, constants, size = quantised_weights((128, 128), ml_dtypes.int4, 1, 0)
+    constants["v_stored"] = random(128, 128).astype(np.float16)
+
+    def branch(*nodes):
+        return helper.make_graph(nodes, "branch", [], [helper.ValueInfoProto(name="z")])
+
+    then = branch(node("MatMul", "h v", "z"))
+    otherwise = branch(decoding, node("MatMul", "h w", "z"))
+    nodes = [
+        widened("v"),
+        node("MatMul", "x v", "h"),
+        node("If", "which", "y", then_branch=then, else_branch=otherwise),
+    ]
+    model = make_model(nodes, feeds, constants=constants)
+    both = [feeds, feeds | {"which": np.array(False)}]
+    check_stored(model, both, target, 1.1 * (size + 2 * constants["v_stored"].nbytes))
+
+
+def test_calibration_sees_the_values_of_stored_weights():
+    feeds = {"x": random(4, 128)}
+    constants = {"w_stored": random(128, 64).astype(np.float16), "last": random(64, 10)}
+    nodes = [widened("w"), node("MatMul", "x w", "h", name="first"), node("MatMul", "h last", "y")]
+    model = make_model(nodes, feeds, constants=constants)
+    (layer,) = package_of(tk.compile(model, calibration=[feeds])).manifest.quantised
+    assert "first" in str(layer)
