@@ -1,120 +1,55 @@
-"""The simulator's buffers and its GEMM and ALU loops, which are compiled from the loop IR."""
+"""Holds the simulator's buffers, and runs its GEMM and ALU loops as native code."""
 
 from __future__ import annotations
 
 import ctypes
 from functools import cache
+from importlib.resources import files
+from string import Template
+from typing import Any
 
 import numpy as np
 
-from tensorkiln.base.dtypes import INT8, INT32, INT64, UINT32, Array
-from tensorkiln.base.target import Target
-from tensorkiln.codegen.llvm.statements import emit_host
-from tensorkiln.codegen.llvm.support import MAIN, support_ir
-from tensorkiln.codegen.llvm.toolchain import compile_ir
-from tensorkiln.ir import loops
-from tensorkiln.ir.expr import Expr, call, cast, const, select
-from tensorkiln.ir.index import symbol, variable
-from tensorkiln.ir.loops import Block, For, If, Let, Statement, Storage, Store
-from tensorkiln.ir.tensor import Tensor
-from tensorkiln.runtime.abi import Context
+from tensorkiln.base.dtypes import Array
+from tensorkiln.base.llvm import llvm
 from tensorkiln.runtime.devices.vta.hardware import Memory, Vta
 from tensorkiln.runtime.devices.vta.isa import AluOp, Instruction, MicroOp, Opcode
-from tensorkiln.runtime.library import Library
 
 _FIELDS = (
     *("opcode", "reset", "uop_bgn", "uop_end", "iter_out", "iter_in"),
     *(f"{operand}_factor_{loop}" for operand in MicroOp._fields for loop in ("out", "in")),
     *("alu_opcode", "use_imm", "imm"),
 )
-"""The words that the native code is given, after the address of each buffer."""
-
-
-def _buffers(hardware: Vta) -> list[Tensor]:
-    """By `Memory`. Weights are held transposed, so that a vector runs along the results."""
-    row, square = (hardware.batch, hardware.block), (hardware.block, hardware.block)
-    entries = ((), UINT32), (square, INT8), (row, INT8), (row, INT32)
-    return [
-        Tensor(memory.name, (hardware.entries(memory), *shape), dtype)
-        for memory, (shape, dtype) in zip(Memory, entries, strict=False)
-    ]
+"""The arguments of the function in `core.ll`, after the address of each buffer."""
+_Compute = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4, *[ctypes.c_int64] * len(_FIELDS))
 
 
 class Core:
     def __init__(self, hardware: Vta) -> None:
+        row, square = (hardware.batch, hardware.block), (hardware.block, hardware.block)
+        entries = ((), np.uint32), (square, np.int8), (row, np.int8), (row, np.int32)
         self.buffers: list[Array] = [
-            np.zeros([n for n in x.shape if isinstance(n, int)], x.dtype.numpy)
-            for x in _buffers(hardware)
+            np.zeros((hardware.entries(memory), *shape), dtype)
+            for memory, (shape, dtype) in zip(Memory, entries, strict=False)
         ]
+        """By `Memory`. Weights are held transposed, so that a vector runs along the results."""
         self._addresses = [buffer.ctypes.data for buffer in self.buffers]
-        self._library, pool = _compiled(hardware)
-        self._context = (ctypes.c_int64 * Context.SLOTS)()
-        self._context[Context.POOL] = pool
+        self._compute = _Compute(_compiled(hardware)[1]["compute"])
 
     def compute(self, instruction: Instruction) -> None:
-        """The caller has checked that every index is inside its buffer."""
-        words = [*self._addresses, *(getattr(instruction, name) for name in _FIELDS)]
-        self._library.run(self._context, (ctypes.c_int64 * len(words))(*words))
+        """The caller has checked that it has work, and that every index is inside its buffer."""
+        self._compute(*self._addresses, *(getattr(instruction, name) for name in _FIELDS))
 
 
 @cache
-def _compiled(hardware: Vta) -> tuple[Library, int]:
-    cpu = Target().cpu
-    sources = support_ir(cpu, False), emit_host(_main(hardware), cpu)
-    library = Library([compile_ir(source, cpu).data for source in sources])
-    return library, library.pool_create(1)
-
-
-def _main(hardware: Vta) -> loops.Function:
-    buffers = uop, wgt, inp, acc = _buffers(hardware)
-    frame = Tensor("frame", (len(buffers) + len(_FIELDS),), INT64)
-    field = {name: frame[at] for at, name in enumerate(_FIELDS, len(buffers))}
-    size = {name: symbol(name) for name in ("uop_bgn", "uop_end", "iter_out", "iter_in")}
-    outer, inner = variable("outer", size["iter_out"]), variable("inner", size["iter_in"])
-    step = variable("step", size["uop_end"] - size["uop_bgn"])
-    row, lane, term = (variable(*x) for x in zip("rlt", acc.shape[1:] + acc.shape[2:], strict=True))
-    dst, src, weights = operands = [symbol(name) for name in MicroOp._fields]
-    r, at, k = row.value, lane.value, term.value
-
-    def each_micro_op(body: Statement) -> Statement:
-        word, indices = cast(uop[size["uop_bgn"] + step], INT64), []
-        for name, bits in zip(operands, hardware.micro_op_bits, strict=True):
-            moved = field[f"{name}_factor_out"] * outer + field[f"{name}_factor_in"] * inner
-            indices.append(Let(name, (word & (1 << bits) - 1) + moved))
-            word >>= bits
-        body = Block((*indices, For(row, row.extent, body)))
-        for var in (step, inner, outer):
-            body = For(var, var.extent, body)
-        return body
-
-    def each_lane(store: Store) -> Statement:
-        return For(lane, lane.extent, store, loops.VECTORISED)
-
-    def update(value: Expr) -> Statement:
-        return each_lane(Store(acc, (dst, r, at), value))
-
-    def alu(right: Expr) -> Statement:
-        left, chain = acc[dst, r, at], loops.block([])
-        for op in AluOp:
-            shifted = select(right < 0, left << -right, left >> right)
-            value = shifted if op is AluOp.SHR else call(op.name.lower(), left, right)
-            chain = If(field["alu_opcode"].equal(op.value), each_micro_op(update(value)), chain)
-        return chain
-
-    sums = Tensor("sums", (hardware.block,), INT32)
-    product = cast(inp[src, r, k], INT32) * cast(wgt[weights, k, at], INT32)
-    steps = (
-        each_lane(Store(sums, (at,), acc[dst, r, at])),
-        For(term, term.extent, each_lane(Store(sums, (at,), product, "add")), loops.UNROLLED),
-        update(sums[at]),
-    )
-    gemm = loops.Allocate(sums, Storage.whole(sums), loops.LOCAL, Block(steps))
-    work = If(field["use_imm"].equal(1), alu(cast(field["imm"], INT32)), alu(acc[src, r, at]))
-    work = If(field["opcode"].equal(Opcode.GEMM.value), each_micro_op(gemm), work)
-    body: tuple[Statement, ...] = (
-        *(loops.Map(buffer, frame[position]) for position, buffer in enumerate(buffers)),
-        *(Let(each, field[name]) for name, each in size.items()),
-        If(field["reset"].equal(1), each_micro_op(update(const(0, INT32))), work),
-    )
-    arguments = Tensor("context", (1,), INT64), frame
-    return loops.Function(MAIN, tuple((x, Storage.whole(x)) for x in arguments), (), Block(body))
+def _compiled(hardware: Vta) -> tuple[Any, Any]:
+    """Returns a JIT and its library. The cache keeps both alive, and so the code too."""
+    sizes = {"batch": hardware.batch, "block": hardware.block}
+    for operand, bits in zip(MicroOp._fields, hardware.micro_op_bits, strict=True):
+        sizes |= {f"{operand}_bits": bits, f"{operand}_mask": (1 << bits) - 1}
+    codes = {code.name: code.value for code in (*Opcode, *AluOp)}
+    source = Template(files(__package__).joinpath("core.ll").read_text()).substitute(sizes | codes)
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    jit = llvm.create_lljit_compiler(use_jit_link=True)
+    return jit, llvm.JITLibraryBuilder().add_ir(source).export_symbol("compute").link(jit, "core")
