@@ -16,6 +16,7 @@ from tensorkiln.base.cpu import Cpu
 from tensorkiln.base.errors import TargetError, TensorkilnError
 from tensorkiln.base.forking import Turns
 from tensorkiln.base.target import Target
+from tensorkiln.base.target_syntax import KINDS
 from tensorkiln.codegen.llvm.support import support_ir
 from tensorkiln.codegen.llvm.toolchain import compile_ir
 from tensorkiln.ir.printer import format_function
@@ -163,7 +164,11 @@ def _build(
     jobs = {request: json.dumps([request.text, listings]) for request in distinct}
     keys = {request: toolchain_of(request.problem.target) + job for request, job in jobs.items()}
     ours = [request for request in distinct if not request.is_library]
-    built = {request: data for request in ours if (data := store.get(keys[request]))}
+    built = {
+        request: data
+        for request in ours
+        if _is_cached(request) and (data := store.get(keys[request]))
+    }
     missing = [request for request in ours if request not in built]
     errors: dict[KernelRequest, Exception] = {}
     # A back end can change while our fingerprint does not, so its kernels are never cached.
@@ -180,9 +185,15 @@ def _build(
             errors[missing[position]] = result
         else:
             built[missing[position]] = result
-            store.put(keys[missing[position]], result)
+            if _is_cached(missing[position]):
+                store.put(keys[missing[position]], result)
         progress(len(built) + len(errors), len(distinct))
     return {each: Kernel.from_bytes(built[each]) for each in distinct if each in built}, errors
+
+
+def _is_cached(request: KernelRequest) -> bool:
+    """Our fingerprint does not cover the source of a kind that another distribution adds."""
+    return request.problem.target.kind in KINDS.built_in
 
 
 @cache
