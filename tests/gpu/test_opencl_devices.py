@@ -8,9 +8,9 @@ from dataclasses import replace
 import pytest
 
 import tensorkiln as tk
-from tensorkiln.base import gpu
 from tensorkiln.runtime.devices.driver import driver_for
 from tensorkiln.runtime.model import Model, package_of
+from tensorkiln.targets.gpu import limits
 from tests.support.models import assert_matches, make_model, node, onnx_runtime, random
 from tests.support.tools import needs_opencl
 
@@ -39,7 +39,7 @@ def limit(monkeypatch):
     buffer = driver.cl.Buffer
 
     def set_to(most):
-        monkeypatch.setattr(gpu, "_OPENCL_BUFFER_BYTES", most)
+        monkeypatch.setattr(limits, "_OPENCL_BUFFER_BYTES", most)
         monkeypatch.setattr(driver, "most_buffer_bytes", most)
         monkeypatch.setattr(driver.cl, "Buffer", lambda *x: sizes.append(x[-1]) or buffer(*x))
         return sizes

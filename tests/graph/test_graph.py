@@ -54,7 +54,7 @@ def test_patterns_know_which_operators_commute():
 
 def test_a_workload_ignores_names_but_not_scalars():
     def workload(*arguments):
-        return Workload.of(fuse(small_graph(*arguments)).nodes[0])[0]
+        return Workload.of(fuse(small_graph(*arguments), {}).nodes[0])[0]
 
     assert workload("a") == workload("b") != workload("a", 3.0)
     assert workload("a", 0.0) != workload("a", -0.0)
