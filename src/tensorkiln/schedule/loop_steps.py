@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensorkiln.base.errors import ScheduleError
-from tensorkiln.ir.intrinsics import DOT_PRODUCTS
 from tensorkiln.ir.loops import PARALLEL, UNROLLED, VECTORISED
-from tensorkiln.ir.tensor import SUM
 from tensorkiln.schedule.state import Fuse, Lookahead, Nest, Schedule, Split
 from tensorkiln.schedule.trace import primitive
 
@@ -123,28 +121,26 @@ def parallel(s: Schedule, loop: str) -> None:
 
 @primitive
 def tensorise(s: Schedule, loop: str, instruction: str) -> None:
-    """Makes a loop, with all inside it, one of `DOT_PRODUCTS` or of the vocabulary's.
+    """Makes a loop, with all inside it, an instruction from the vocabulary.
 
     The stage must compute what the instruction does. That its operands lie as the instruction
     reads them, and that the target has it, is checked when code is emitted.
     """
-    nest = s.owner(loop)
+    nest, offered = s.owner(loop), s.vocabulary.instructions
     inside = nest.loops[nest.loops.index(loop) :]
     if not nest.kinds.keys().isdisjoint(inside):
         raise ScheduleError(f"{loop} or a loop inside it already has a kind")
-    if unit := s.vocabulary.instructions.get(instruction):
-        if len(nest.values) != 1 or not unit.accepts(nest.values[0], nest.reducer):
-            raise ScheduleError(f"{unit.name} {unit.does}")
-        s.update(nest, kinds={**nest.kinds, loop: unit})
-        return
-    if (dot := DOT_PRODUCTS.get(instruction)) is None:
-        names = ", ".join([*DOT_PRODUCTS, *s.vocabulary.instructions])
-        raise ScheduleError(f"the instruction must be one of {names}")
-    if [each in nest.reduce_loops for each in inside] != [False, True] or nest.reducer is not SUM:
-        raise ScheduleError(f"{dot.name} takes a spatial loop around a sum's innermost loop")
-    if dot.operands_of(nest.values[0]) is None:
-        raise ScheduleError(f"{dot.name} multiplies {dot.left} by {dot.right}, in int32")
-    s.update(nest, kinds={**nest.kinds, loop: VECTORISED, inside[1]: dot})
+    if instruction not in offered:
+        raise ScheduleError(f"the instruction must be one of: {', '.join(offered)}")
+    if len(nest.values) != 1:
+        raise ScheduleError(f"{nest.name} has several results, and an instruction has one")
+    chosen = offered[instruction]
+    if refusal := chosen.refusal(nest.values[0], nest.reducer):
+        raise ScheduleError(f"{instruction} {refusal}")
+    if chosen.within_lanes and [each in nest.reduce_loops for each in inside] != [False, True]:
+        raise ScheduleError(f"{instruction} takes a spatial loop around a sum's innermost loop")
+    kinds = [VECTORISED, chosen] if chosen.within_lanes else [chosen]
+    s.update(nest, kinds={**nest.kinds, **dict(zip(inside, kinds, strict=False))})
 
 
 @primitive

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TypeVar
 
-from tensorkiln.ir.intrinsics import TensorInstruction
+from tensorkiln.ir.instructions import Instruction
 from tensorkiln.ir.loops import (
     LOCAL,
     PARALLEL,
@@ -27,7 +27,7 @@ class Vocabulary:
         self,
         loop_kinds: Iterable[LoopKind] = (),
         scopes: Iterable[Scope] = (),
-        instructions: Iterable[TensorInstruction] = (),
+        instructions: Iterable[Instruction] = (),
     ) -> None:
         self.loop_kinds = _by_name(SERIAL, PARALLEL, UNROLLED, VECTORISED, *loop_kinds)
         self.scopes = _by_name(SCRATCH, LOCAL, *scopes)

@@ -1,69 +1,89 @@
-"""How each dot-product instruction is spelled in LLVM."""
+"""Emits instructions that add a few products to each lane of a vector."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tensorkiln.base.cpu import Cpu
 from tensorkiln.base.dtypes import INT32
 from tensorkiln.base.errors import ScheduleError
 from tensorkiln.codegen.llvm.memory import Access
 from tensorkiln.codegen.llvm.terms import Terms, word
-from tensorkiln.codegen.llvm.writer import Value, Writer, mangled, memory_type
+from tensorkiln.codegen.llvm.writer import Value, memory_type
 from tensorkiln.ir.bounds import is_nonnegative
-from tensorkiln.ir.index import Var, stride_of
-from tensorkiln.ir.intrinsics import DotProduct
+from tensorkiln.ir.expr import Load
+from tensorkiln.ir.index import Var
+from tensorkiln.ir.instructions import DeclaredInstruction, strides_of
 from tensorkiln.ir.loops import For, Store
 from tensorkiln.ir.node import Substitution, substitute
 
-_PMADDWD = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+
+@dataclass(frozen=True, kw_only=True)
+class DotProduct(DeclaredInstruction):
+    """Has a meaning of one row, with a column for each lane. A lane's terms fill 32 bits."""
+
+    within_lanes: bool = True
+    features: tuple[str, ...]
+    """A CPU has it at its full vector width if it has one of these, and no wider vectors."""
+    intrinsic: Callable[[int], str]
+    """Gives LLVM's name for it at so many lanes."""
+    accumulates: bool = True
+    """Whether it takes the sums as its first operand. If not, they are added afterwards."""
+
+    @property
+    def group(self) -> int:
+        """Counts the terms that it adds to each lane."""
+        return self.stage().reduce_axes[0].high + 1
+
+    def runs_on(self, cpu: Cpu) -> bool:
+        offered = {"sse2"} if (cpu.architecture, cpu.vector_bytes) == ("x86_64", 16) else set()
+        offered.update(f for f in cpu.features if cpu.vector_bytes < 64 or f.startswith("avx512"))
+        return not offered.isdisjoint(self.features)
 
 
 def emit_dot_product(
     terms: Terms, dot: DotProduct, lane: Var, loop: For, place: Substitution
 ) -> None:
-    """`loop` is the instruction's inner loop. Each group is loaded as one int32."""
+    """Emits `loop`, which is the instruction's inner one. Each group is loaded as one int32."""
     assert terms.lanes
-    w, store, count = terms.w, loop.body, terms.lanes.count
-    loads = dot.operands_of(place(store.value)) if isinstance(store, Store) else None
-    if loads is None or not isinstance(store, Store) or place(loop.extent) != dot.group:
+    w, store, count, cpu = terms.w, loop.body, terms.lanes.count, terms.w.module.cpu
+    if not isinstance(store, Store) or place(loop.extent) != dot.group:
         raise ScheduleError(f"{dot.name} needs a loop of exactly {dot.group} terms, with no tail")
-    terms.forget_reads()
-    words = []
-    for load, step in zip(loads, (0, dot.group), strict=True):
-        (offset,) = load.operands
-        # With a single lane, the lane's variable is gone from every index.
-        steps = stride_of(offset, loop.var), stride_of(offset, lane) if lane.high else step
-        if steps != (1, step):
-            raise ScheduleError(
-                f"{load.tensor.name} does not lie in groups, as {dot.name} reads it"
-            )
-        first = substitute(offset, {loop.var: 0, lane: 0})
-        fits = is_nonnegative(load.tensor.shape[0] - first - count * dot.group)
-        mask = terms.lanes.mask if step and not fits else None
-        access = Access(
-            INT32, terms.address(load.tensor, first), count if step else 0, mask, alignment=1
-        )
-        words.append(w.splat(access.load(w), count))
-    sums = terms.access(store.tensor, place(store.indices[0]), store.overruns)
-    updated = _instruction(w, dot, w.splat(sums.load(w), count), *words)
-    sums.store(w, updated if sums.lanes else w.lane(updated, word(0)))
-
-
-def _instruction(w: Writer, dot: DotProduct, sums: Value, left: Value, right: Value) -> Value:
-    """All three are vectors of int32, each lane of an operand holding one group."""
-    cpu, lanes = w.module.cpu, sums.lanes
     # LLVM would abort the process on an instruction that the CPU lacks.
-    if not dot.runs_on(cpu) or lanes != cpu.vector_bytes // 4:
-        raise ScheduleError(f"this CPU has no {dot.name} with {lanes} lanes")
-    narrow = Value(memory_type(dot.left), "", lanes * dot.group)
-    operands = [
-        w.value(narrow.element, narrow.lanes, f"bitcast {operand} to {narrow.type}")
-        for operand in (left, right)
-    ]
-    if dot.name == "vpmaddwd":
-        return w.binary(
-            "add", sums, w.call("i32", f"llvm.x86.{_PMADDWD[lanes]}", *operands, lanes=lanes)
-        )
-    if dot.name == "sdot":
-        name = f"llvm.aarch64.neon.sdot.{mangled(sums)}.{mangled(narrow)}"
+    if not dot.runs_on(cpu) or count != cpu.vector_bytes // INT32.size:
+        raise ScheduleError(f"this CPU has no {dot.name} with {count} lanes")
+    _, across, along = (strides[1:] for strides, _ in dot.axes(count))
+    for loads in dot.matches(place(store.value)):
+        offsets = [load.operands[0] for load in loads]
+        # With a single lane, the lane's variable is gone from every index.
+        is_across = not lane.high or strides_of(lane, offsets) == across
+        if is_across and strides_of(loop.var, offsets) == along:
+            break
     else:
-        name = f"llvm.x86.avx512.{dot.name}.{32 * lanes}"
-    return w.call("i32", name, sums, *operands, lanes=lanes)
+        raise ScheduleError(f"the operands do not lie in groups, as {dot.name} reads them")
+    terms.forget_reads()
+    operands = [
+        _groups(terms, load, dot.group, {loop.var: 0, lane: 0}, is_shared=stride == 0)
+        for load, stride in zip(loads, across, strict=True)
+    ]
+    access = terms.access(store.tensor, place(store.indices[0]), store.overruns)
+    sums, element = w.splat(access.load(w), count), memory_type(store.tensor.dtype)
+    if dot.accumulates:
+        sums = w.call(element, dot.intrinsic(count), sums, *operands, lanes=count)
+    else:
+        sums = w.binary("add", sums, w.call(element, dot.intrinsic(count), *operands, lanes=count))
+    access.store(w, sums if access.lanes else w.lane(sums, word(0)))
+
+
+def _groups(terms: Terms, load: Load, group: int, start: dict[Var, int], is_shared: bool) -> Value:
+    """Loads an operand's group for each lane, or the one that all lanes share."""
+    assert terms.lanes
+    w, count, first = terms.w, terms.lanes.count, substitute(load.operands[0], start)
+    fits = is_shared or is_nonnegative(load.tensor.shape[0] - first - count * group)
+    address, mask = terms.address(load.tensor, first), None if fits else terms.lanes.mask
+    words = Access(INT32, address, 0 if is_shared else count, mask, alignment=1).load(w)
+    narrow = Value(memory_type(load.dtype), "", count * group)
+    return w.value(
+        narrow.element, narrow.lanes, f"bitcast {w.splat(words, count)} to {narrow.type}"
+    )

@@ -11,7 +11,7 @@ from tensorkiln.base.cpu import Cpu
 from tensorkiln.base.errors import ScheduleError
 from tensorkiln.codegen.legalise import legalise
 from tensorkiln.codegen.llvm import arithmetic
-from tensorkiln.codegen.llvm.dot_products import emit_dot_product
+from tensorkiln.codegen.llvm.dot_products import DotProduct, emit_dot_product
 from tensorkiln.codegen.llvm.polling import STRETCH, Countdown, WorkBounds
 from tensorkiln.codegen.llvm.terms import CONTEXT, Lanes, Terms, word
 from tensorkiln.codegen.llvm.writer import Module, Value, Writer, literal, literals, memory_type
@@ -20,7 +20,6 @@ from tensorkiln.ir import loops
 from tensorkiln.ir.bounds import ceiling
 from tensorkiln.ir.expr import FALSE, TRUE, Call, Expr, Fail, nonnegative
 from tensorkiln.ir.index import Index, Var, low
-from tensorkiln.ir.intrinsics import DotProduct
 from tensorkiln.ir.loops import Allocate, For, Function, Statement, Store
 from tensorkiln.ir.node import Substitution
 from tensorkiln.ir.tensor import REDUCERS

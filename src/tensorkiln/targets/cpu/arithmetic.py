@@ -12,15 +12,16 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from tensorkiln.base.dtypes import INT8, INT16, INT32, UINT8, DType
+from tensorkiln.codegen.llvm.dot_products import DotProduct
 from tensorkiln.graph.operator import Compute
 from tensorkiln.ir.expr import Const, Expr, Operand, cast
 from tensorkiln.ir.index import Index, product, round_up
-from tensorkiln.ir.intrinsics import DOT_PRODUCTS, DotProduct
 from tensorkiln.ir.tensor import Indices, Stage, Tensor, compute, reduce
 from tensorkiln.ops.elementwise import broadcast_indices
 from tensorkiln.ops.movement import padded, replaced
 from tensorkiln.ops.reduction import along
 from tensorkiln.targets.common.problem import Problem
+from tensorkiln.targets.cpu.instructions import DOT_PRODUCTS
 
 COLUMN_SUMS = "column_sums"
 
@@ -52,10 +53,11 @@ class Arithmetic:
         )
         # A group's channels must fill whole words, as there is no room to pad between groups.
         depth = right.shape[1] if heavy.attributes.get("groups", 1) != 1 else 0
-        for dot in DOT_PRODUCTS.values():
-            is_usable = (takes_bytes or dot.left is INT16) and depth % dot.group == 0
+        for dot in DOT_PRODUCTS:
+            operand_type = dot.operand_types[0]
+            is_usable = (takes_bytes or operand_type is INT16) and depth % dot.group == 0
             if is_usable and dot.runs_on(problem.target.cpu):
-                return cls(dot.left, INT32, dot, is_quantised=True)
+                return cls(operand_type, INT32, dot, is_quantised=True)
         return cls(INT16, INT32, is_quantised=True)
 
     @property
@@ -67,7 +69,7 @@ class Arithmetic:
     def adds_apart(self) -> bool:
         """Whether products are added by a second, integer instruction. LLVM reassociates those
         when they are unrolled, and then runs out of registers."""
-        return not self.sum_type.is_float and (self.dot is None or self.dot.name == "vpmaddwd")
+        return not self.sum_type.is_float and (self.dot is None or not self.dot.accumulates)
 
     def whole_groups(self, x: Tensor, axis: int) -> Tensor:
         """`x` with zeros after its reduction axis, up to a multiple of `group`."""

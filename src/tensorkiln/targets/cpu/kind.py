@@ -9,12 +9,14 @@ from tensorkiln.codegen.llvm.statements import emit_kernel
 from tensorkiln.codegen.llvm.toolchain import compile_ir
 from tensorkiln.ir.index_json import index_to_json
 from tensorkiln.ir.loops import Function
+from tensorkiln.schedule import Vocabulary
 from tensorkiln.targets.common.kernel import Kernel, checks_of
 from tensorkiln.targets.cpu.attention import Attention
 from tensorkiln.targets.cpu.bands import Bands
 from tensorkiln.targets.cpu.direct_conv import DirectConv
 from tensorkiln.targets.cpu.gemm import Gemm
 from tensorkiln.targets.cpu.generic import Generic
+from tensorkiln.targets.cpu.instructions import DOT_PRODUCTS
 from tensorkiln.targets.cpu.machine import Machine
 from tensorkiln.targets.cpu.stencil import Stencil
 from tensorkiln.targets.cpu.winograd import Winograd
@@ -33,6 +35,7 @@ class CpuKind(TargetKind):
         Attention(),
         Bands(),
     )
+    vocabulary = Vocabulary(instructions=DOT_PRODUCTS)
 
     def emit(self, function: Function, target: Target, listings: bool) -> Kernel:
         emitted = emit_kernel(function, target.cpu)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from tensorkiln import schedule as step
+from tensorkiln.codegen.llvm.dot_products import DotProduct
 from tensorkiln.ir.index import Index
-from tensorkiln.ir.intrinsics import DotProduct
 from tensorkiln.ir.layout import Layout
 from tensorkiln.schedule import Schedule
 from tensorkiln.targets.common.stages import arrange

@@ -13,7 +13,7 @@ from tensorkiln.base.dtypes import INT8
 from tensorkiln.base.errors import ScheduleError
 from tensorkiln.ir import loops
 from tensorkiln.ir.expr import FALSE, TRUE, Call, Const, Expr, Guard, Load
-from tensorkiln.ir.intrinsics import TensorInstruction
+from tensorkiln.ir.instructions import Strides
 from tensorkiln.ir.loops import Allocate, For, Function, Statement, Storage
 from tensorkiln.ir.node import Substitution
 from tensorkiln.ir.tensor import Indices, Tensor
@@ -78,7 +78,7 @@ class _Lowering:
             case Allocate():
                 self._allocate(statement, thread)
                 yield from self.run(statement.body, values, thread)
-            case For(kind=TensorInstruction()):
+            case For(kind=vocabulary.DMA | vocabulary.GEMM | vocabulary.ALU):
                 yield from self._nest(statement, Substitution(values))
             case For(var, extent, body, kind):
                 turns = [{**values, var: n} for n in range(number(Substitution(values)(extent)))]
@@ -164,9 +164,11 @@ class _Lowering:
             Access(self._storage[tensor].offset(indices), size)
             for (tensor, indices), size in zip(elements, sizes, strict=True)
         ]
-        lanes = {(block,) * len(sizes): sizes[0] // block, (1,) * len(sizes): block}
-        if len(elements) == 3:
-            lanes = {(block, block, 0): hardware.batch, (1, 0, block): block, (0, 1, 1): block}
+        lanes: dict[Strides, int]
+        if kind.opcode == Opcode.GEMM and not kind.reset:
+            lanes = dict(vocabulary.GEMM.axes(hardware.batch, block))
+        else:
+            lanes = {(block,) * len(sizes): sizes[0] // block, (1,) * len(sizes): block}
         tensors = tuple(tensor for tensor, _ in elements)
         return _Step(kind, tensors, nest.sweep(accesses, lanes, inside))
 
@@ -191,12 +193,12 @@ class _Lowering:
         if not store.combine:
             yield self._step(nest, Instruction(Opcode.GEMM, reset=1), [sums], [Memory.ACC])
             return
-        factors = sorted(map(_element, store.value.operands), key=self._is_weight)
-        memories = Memory.ACC, Memory.INP, Memory.WGT
-        yield self._step(nest, Instruction(Opcode.GEMM), [sums, *factors], memories)
+        loads = min(vocabulary.GEMM.matches(store.value), key=self._starts_with_weights)
+        elements = [sums, *map(_element, loads)]
+        yield self._step(nest, Instruction(Opcode.GEMM), elements, vocabulary.GEMM_MEMORIES)
 
-    def _is_weight(self, element: _Element) -> bool:
-        return self._memory.get(element.tensor) is Memory.WGT
+    def _starts_with_weights(self, loads: Sequence[Load]) -> bool:
+        return self._memory.get(loads[0].tensor) is Memory.WGT
 
     def _finish(self, nest: Nest) -> Iterator[_Step]:
         steps: list[_Step] = []

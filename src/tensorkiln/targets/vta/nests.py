@@ -10,6 +10,7 @@ from tensorkiln.base.errors import ScheduleError
 from tensorkiln.ir import loops
 from tensorkiln.ir.expr import TRUE, Call, Expr, NonNegative
 from tensorkiln.ir.index import Index, Var, stride_of
+from tensorkiln.ir.instructions import Strides, strides_of
 from tensorkiln.ir.loops import For, Statement, Store
 from tensorkiln.ir.node import Substitution, variables_of
 
@@ -90,7 +91,7 @@ class Nest:
         self.at_start = Substitution({loop.var: 0 for loop in self.loops})
 
     def sweep(
-        self, accesses: Sequence[Access], lanes: Mapping[tuple[int, ...], int], inside: Expr = TRUE
+        self, accesses: Sequence[Access], lanes: Mapping[Strides, int], inside: Expr = TRUE
     ) -> Sweep:
         """`lanes` has the strides and extent of each loop that lies within one entry.
 
@@ -98,7 +99,7 @@ class Nest:
         """
         steps = []
         for loop in self.loops:
-            found = [stride_of(access.offset, loop.var) for access in accesses]
+            found = strides_of(loop.var, [access.offset for access in accesses])
             strides = tuple(x for x in found if isinstance(x, int) and x >= 0)
             if loop.var.high < lanes.get(strides, 0):
                 continue

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
 from tensorkiln.base.dtypes import INT8, INT32
 from tensorkiln.ir.expr import Call, Const, Expr, Guard, Load, const
-from tensorkiln.ir.intrinsics import TensorInstruction
+from tensorkiln.ir.instructions import DeclaredInstruction, Instruction, sum_of_products
 from tensorkiln.ir.loops import LoopKind, Scope
-from tensorkiln.ir.tensor import SUM, Reducer
+from tensorkiln.ir.tensor import Reducer, Tensor
 from tensorkiln.runtime.devices.vta.hardware import Memory
 from tensorkiln.schedule import Vocabulary
 
@@ -33,16 +36,6 @@ def _is_copy(value: Expr, reducer: Reducer | None) -> bool:
     return not reducer and isinstance(value, Load) and value.dtype in (INT8, INT32)
 
 
-def _is_product(value: Expr, reducer: Reducer | None) -> bool:
-    if (
-        reducer is not SUM
-        or not isinstance(value, Call)
-        or (value.op, value.dtype) != ("mul", INT32)
-    ):
-        return False
-    return all((load := widened_load(x)) is not None and load.dtype is INT8 for x in value.operands)
-
-
 def _is_epilogue(value: Expr, reducer: Reducer | None) -> bool:
     if reducer or not isinstance(value, Call) or (value.op, value.dtype) != ("cast", INT8):
         return False
@@ -56,9 +49,26 @@ def _is_arithmetic(value: Expr) -> bool:
     return is_known and all(map(_is_arithmetic, value.operands))
 
 
-DMA = TensorInstruction("vta.dma", accepts=_is_copy, does="copies a tensor, with zeros around it")
-GEMM = TensorInstruction("vta.gemm", accepts=_is_product, does="sums products of int8 in int32")
-ALU = TensorInstruction(
+@dataclass(frozen=True, kw_only=True)
+class Programmable(Instruction):
+    """Stands for a unit that can compute many expressions, and so has no single meaning."""
+
+    accepts: Callable[[Expr, Reducer | None], bool]
+    does: str
+
+    def refusal(self, value: Expr, reducer: Reducer | None) -> str | None:
+        return None if self.accepts(value, reducer) else self.does
+
+
+def _matrix_product(batch: int = 1, block: int = 16) -> Tensor:
+    return sum_of_products(INT8, INT8, INT32, batch, block, block)
+
+
+GEMM = DeclaredInstruction("vta.gemm", meaning=_matrix_product)
+GEMM_MEMORIES = Memory.ACC, Memory.INP, Memory.WGT
+"""It needs its result and its operands there."""
+DMA = Programmable("vta.dma", accepts=_is_copy, does="copies a tensor, with zeros around it")
+ALU = Programmable(
     "vta.alu",
     accepts=_is_epilogue,
     does=f"applies {', '.join(ALU_OPERATORS)} to int32, and stores the result as int8",
