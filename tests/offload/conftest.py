@@ -12,7 +12,7 @@ def install(tmp_path, monkeypatch):
         folder.mkdir(parents=True)
         (folder / "METADATA").write_text(f"Name: {distribution}\nVersion: 1.0\n")
         lines = (f"{name} = {value}\n" for name, value in backends.items())
-        (folder / "entry_points.txt").write_text(f"[{registry.GROUP}]\n{''.join(lines)}")
+        (folder / "entry_points.txt").write_text(f"[{registry.LIBRARIES.group}]\n{''.join(lines)}")
         monkeypatch.syspath_prepend(folder.parent)
 
     registry.backend_for.cache_clear()

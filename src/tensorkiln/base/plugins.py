@@ -17,22 +17,23 @@ class Plugins:
     error: type[TensorkilnError]
 
     def names(self) -> list[str]:
-        return list({**self.built_in, **self._installed()})
+        return list(dict.fromkeys([*self.built_in, *sorted(self._installed().names)]))
 
     def load(self, name: str) -> Any:
         """Returns the object of this name, or None if there is none."""
         if name in self.built_in:
             return pkgutil.resolve_name(self.built_in[name])
-        if (reference := self._installed().get(name)) is None:
-            return None
+        found = {entry.value: entry for entry in self._installed().select(name=name)}
+        if len(found) > 1:
+            raise self.error(f"{name!r} could be {' or '.join(sorted(found))}. Uninstall one.")
         try:
-            return pkgutil.resolve_name(reference)
-        except (ImportError, AttributeError, ValueError) as error:
+            return next((entry.load() for entry in found.values()), None)
+        except (ImportError, AttributeError) as error:
             raise self.error(
-                f"Cannot load {reference} for {name!r}: {error}. Install its package again."
+                f"{name!r} cannot load {min(found)}: {error}. Install its package again."
             ) from None
 
-    def _installed(self) -> dict[str, str]:
+    def _installed(self) -> Any:
         from importlib.metadata import entry_points  # It is slow to import, and seldom needed.
 
-        return {entry.name: entry.value for entry in entry_points(group=self.group)}
+        return entry_points(group=self.group)

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import re
 from functools import lru_cache
-from importlib.metadata import EntryPoint, entry_points
 
 from tensorkiln.base.errors import PackageError, TargetError, TensorkilnError
+from tensorkiln.base.plugins import Plugins
 from tensorkiln.base.target import Target
 from tensorkiln.base.text import did_you_mean
 from tensorkiln.offload.interface import Backend
 from tensorkiln.runtime.shared_libraries import locate
 
-GROUP = "tensorkiln.libraries"
-
-_BUILT_IN = {
-    "acl": "tensorkiln.offload.acl.backend:ArmComputeLibrary",
-    "dnnl": "tensorkiln.offload.dnnl:OneDnn",
-}
+LIBRARIES = Plugins(
+    "tensorkiln.libraries",
+    {
+        "acl": "tensorkiln.offload.acl.backend:ArmComputeLibrary",
+        "dnnl": "tensorkiln.offload.dnnl:OneDnn",
+    },
+    TargetError,
+)
 
 
 def backends_of(target: Target) -> dict[str, Backend]:
@@ -46,29 +48,15 @@ def backend_for(name: str, target: Target) -> Backend:
 
 
 def _load(name: str) -> type[Backend]:
-    entry = EntryPoint(name, _BUILT_IN[name], GROUP) if name in _BUILT_IN else _installed(name)
-    try:
-        loaded = entry.load()
-    except (ImportError, AttributeError) as error:
-        raise TargetError(
-            f"-libs={name}: cannot load {entry.value}: {error}. Install its package again."
-        ) from None
-    if not isinstance(loaded, type) or not issubclass(loaded, Backend):
-        raise TargetError(f"-libs={name}: {entry.value} is not a tensorkiln.offload.Backend class.")
-    return loaded
-
-
-def _installed(name: str) -> EntryPoint:
-    installed = entry_points(group=GROUP)
-    found = {entry.value: entry for entry in installed.select(name=name)}
-    if not found:
-        known = sorted({*_BUILT_IN, *installed.names})
+    loaded = LIBRARIES.load(name)
+    if loaded is None:
+        known = LIBRARIES.names()
         raise TargetError(
             f"The library {name!r} is unknown.{did_you_mean(name, known)} Install the Python "
             f"package that adds it to Tensorkiln, or name one of: {', '.join(known)}."
         )
-    if len(found) > 1:
-        raise TargetError(f"-libs={name} could be {' or '.join(sorted(found))}. Uninstall one.")
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
         raise TargetError(f"-libs={name}: a library's name must be a C identifier.")
-    return found.popitem()[1]
+    if not isinstance(loaded, type) or not issubclass(loaded, Backend):
+        raise TargetError(f"-libs={name}: {loaded!r} is not a tensorkiln.offload.Backend class.")
+    return loaded
