@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from tensorkiln.assemble.buffers.assign import assign_buffers
 from tensorkiln.assemble.kernels import (
     KernelRequest,
     attempt_kernels,
@@ -134,9 +135,13 @@ def build_package(
     with deep_recursion():
         selection = select(fused, target, history.choices)
         chosen = history.choose(selection)
+        buffers = assign_buffers(selection.graph, {n: x.request for n, x in chosen.items()}, target)
+    chosen = {node: chosen[node].adapted(request) for node, request in buffers.requests.items()}
     kernels = _build_kernels(chosen, listings, partial(progress, "Compiling kernels"))
     requests = {node: wanted.request for node, wanted in chosen.items()}
-    assembly = assemble(selection.graph, target, requests, kernels, listings)
+    assembly = assemble(
+        selection.graph, target, replace(buffers, requests=requests), kernels, listings
+    )
     weights = assembly.program.weights.pack(partial(progress, "Packing weights"))
 
     launched = assembly.program.launched

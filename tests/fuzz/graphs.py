@@ -23,11 +23,11 @@ class RandomGraph:
     """The model with the first feeds as initialisers."""
 
 
-def random_graph(seed):
+def random_graph(seed, weighted_moves=MOVES):
     g = Draft(seed)
     while not (newest := g.attempt(_first_input)):
         pass
-    moves, weights = list(MOVES), np.array(list(MOVES.values()))
+    moves, weights = list(weighted_moves), np.array(list(weighted_moves.values()))
     ends, wanted = [], g.between(2, 14)
     for _ in range(_ATTEMPTS):
         x = newest if g.chance(0.8) else g.choose(g.inputs[0], *g.results)

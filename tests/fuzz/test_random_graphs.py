@@ -5,6 +5,7 @@ import onnx
 import tensorkiln as tk
 from tests.fuzz.draft import assert_close
 from tests.fuzz.graphs import random_graph
+from tests.fuzz.sharing_moves import SHARING_MOVES
 from tests.support.models import run_anywhere
 
 EVERYDAY_SEEDS, FULL_SEEDS = range(16), range(200)
@@ -14,15 +15,26 @@ def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
         usual = FULL_SEEDS if metafunc.config.getoption("full") else EVERYDAY_SEEDS
         metafunc.parametrize("seed", metafunc.config.getoption("seeds") or usual)
+    if "sharing_seed" in metafunc.fixturenames:
+        usual = range(60 if metafunc.config.getoption("full") else 3)
+        metafunc.parametrize("sharing_seed", metafunc.config.getoption("seeds") or usual)
 
 
 def test_a_random_graph_matches_both_oracles_compiled_and_folded(seed, target):
     graph = random_graph(seed)
+    _check_compiled(graph, target)
+    assert_close(run_anywhere(tk.compile(graph.closed, target), {}), graph.expected[0])
+
+
+def test_a_graph_whose_values_share_buffers_matches_both_oracles(sharing_seed, target):
+    _check_compiled(random_graph(sharing_seed, SHARING_MOVES), target)
+
+
+def _check_compiled(graph, target):
     print(onnx.printer.to_text(_without_weights(graph.model)))
     compiled = tk.compile(graph.model, target)
     for feeds, expected in zip(graph.feeds, graph.expected, strict=True):
         assert_close(run_anywhere(compiled, feeds), expected)
-    assert_close(run_anywhere(tk.compile(graph.closed, target), {}), graph.expected[0])
 
 
 def test_a_seed_always_gives_the_same_graph():

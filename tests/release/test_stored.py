@@ -73,6 +73,22 @@ def test_a_database_decides_what_it_decided_then(name):
     check(model, name)
 
 
+@pytest.mark.filterwarnings("ignore:No graph plan was applied")
+@pytest.mark.parametrize(
+    "name", ["tuned", pytest.param("opencl", marks=[needs_opencl, pytest.mark.full])]
+)
+def test_a_record_serves_a_kernel_that_writes_into_a_concatenation(name):
+    model, feeds = onnx.load(FIRST / "image.onnx"), feeds_of(FIRST, name)
+    model.graph.node.append(onnx.helper.make_node("Concat", ["a", "b"], ["both"], axis=1))
+    model.graph.node.append(onnx.helper.make_node("MaxPool", ["both"], ["z"], kernel_shape=[2, 2]))
+    model.graph.output.add(name="z")
+    compiled = tk.compile(model, BUILDS[name][1], database=FIRST / name)
+    calls = package_of(compiled).manifest.calls
+    assert [call.chosen_by for call in calls[:2]] == ["record", "record"]
+    assert not any("Concat for 'both'" in call.nodes for call in calls)
+    assert_matches(compiled.run(feeds), onnx_runtime(model, feeds))
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["tuned", "open", OPENCL, "vta"])
 def test_the_records_of_a_database_replay_and_are_right(name):

@@ -13,7 +13,7 @@ from tensorkiln.runtime.devices.driver import driver_for
 
 DEFAULT_TARGETS = ("llvm", "opencl", "cuda")
 DEFAULT_SAMPLE = 40
-GPU_SUITES = {"conformance", "control", "fuzz", "gpu", "models", "operators"}
+GPU_SUITES = {"assemble", "conformance", "control", "fuzz", "gpu", "models", "operators"}
 
 also_compiled: list[tk.Target] = []
 """Targets that the running test's models are compiled for, besides the one that they run on."""

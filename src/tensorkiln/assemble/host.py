@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Mapping
 
+from tensorkiln.assemble.buffers.views import BufferPlan
 from tensorkiln.assemble.host_code import REQUEST, HostCode
 from tensorkiln.assemble.host_control import ControlFlow
 from tensorkiln.assemble.host_memory import Buffer, HostMemory, Space
@@ -16,7 +17,7 @@ from tensorkiln.codegen.llvm import support
 from tensorkiln.graph import work
 from tensorkiln.graph.ir import Graph, Node
 from tensorkiln.ir.expr import Expr, all_of, const, from_index, nonnegative, to_index
-from tensorkiln.ir.index import LIMIT, Index, Symbol, symbol
+from tensorkiln.ir.index import LIMIT, Index, Shape, Symbol, symbol
 from tensorkiln.ir.index_json import index_from_json
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.loops import (
@@ -44,12 +45,12 @@ class HostProgram:
     def __init__(
         self,
         graph: Graph,
-        requests: Mapping[Node, KernelRequest],
+        plan: BufferPlan,
         kernels: Mapping[KernelRequest, Kernel],
         target: Target,
     ) -> None:
         self._code = HostCode()
-        self.memory = HostMemory(self._code, target)
+        self.memory = HostMemory(self._code, plan, target)
         self.weights = self.memory.weights
         self.calls: list[KernelCall] = []
         self.launched: list[Node] = []
@@ -58,8 +59,8 @@ class HostProgram:
         self.output_slots: list[int | None] = []
         self.on_device: dict[KernelRequest, int] = {}
         """The position of each of those kernels among the manifest's programs."""
-        self._requests, self._kernels = requests, kernels
-        offloaded = (node for node, request in requests.items() if request.is_library)
+        self._plan, self._kernels = plan, kernels
+        offloaded = (node for node, request in plan.requests.items() if request.is_library)
         self._sites = {node: number for number, node in enumerate(offloaded)}
         self._control = ControlFlow(self._code, self.memory, self._run)
 
@@ -123,10 +124,10 @@ class HostProgram:
     def _node(self, node: Node) -> None:
         attributes = node.attributes
         match node.op:
-            case ops.KERNEL:
-                self._launch(node)
-            case ops.ALIAS:
-                self.memory.buffers[node.outputs[0]] = self.memory.buffers[node.inputs[0]]
+            case ops.KERNEL if node in self._plan.requests:
+                self._kernel(node)
+            case ops.KERNEL | ops.ALIAS:
+                self.memory.locate(node.outputs[0])
             case ops.REQUIRE:
                 holds = all_of(map(nonnegative, attributes["margins"]))
                 self._code.fail_unless(holds, node.sources, *attributes["message"])
@@ -158,10 +159,19 @@ class HostProgram:
             code.fail_unless(nonnegative(size - defined.low), node.sources, *message)
             code.add(Let(defined, from_index(size)))
 
-    def _launch(self, node: Node) -> None:
-        code, memory, request = self._code, self.memory, self._requests[node]
-        kernel, symbols = self._kernels[request], node.attributes["sizes"]
-        own = Substitution(dict(zip(request.problem.workload.symbols, symbols, strict=True)))
+    def _kernel(self, node: Node) -> None:
+        plan, memory = self._plan, self.memory
+        kernel = plan.remainders.get(node, node)
+        self._launch(kernel, plan.requests[node], plan.pitch_sizes.get(node, ()))
+        self.launched.append(node)
+        if kernel is not node:
+            memory.discard(memory.buffers[kernel.outputs[0]])
+            memory.locate(node.outputs[0])
+
+    def _launch(self, node: Node, request: KernelRequest, pitch_sizes: Shape) -> None:
+        code, memory = self._code, self.memory
+        kernel, symbols = self._kernels[request], (*node.attributes["sizes"], *pitch_sizes)
+        own = Substitution(dict(zip(request.problem.symbols, symbols, strict=True)))
         space = memory.device if request.is_on_device else memory.host
         results = [memory.allocate(value, node.sources, space) for value in node.outputs]
         shared, each = (own(index_from_json(x)) for x in (kernel.shared_bytes, kernel.thread_bytes))
@@ -172,7 +182,7 @@ class HostProgram:
             workspace = const(0, INT64)
         else:
             workspace = code.reserve(space.workspace_slot, size, node.sources)
-        pointers = (workspace, *self._operands(node, space), *results)
+        pointers = (workspace, *self._operands(node, request, space), *results)
 
         if request.is_on_device:
             program = self.on_device.setdefault(request, len(self.on_device))
@@ -187,11 +197,10 @@ class HostProgram:
             code.failure(node.subgraphs[0].nodes[step].sources, message)
         for value in node.outputs:
             memory.deliver(value)
-        self.launched.append(node)
         self.calls.append(_described(node, request))
 
-    def _operands(self, node: Node, space: Space) -> Iterator[Expr]:
-        request, inputs = self._requests[node], {f"in{n}": x for n, x in enumerate(node.inputs)}
+    def _operands(self, node: Node, request: KernelRequest, space: Space) -> Iterator[Expr]:
+        inputs = {f"in{n}": x for n, x in enumerate(node.inputs)}
         for name, text in self._kernels[request].operands:
             if name in inputs:
                 yield self.memory.address(inputs[name], space, Layout.parse(text))

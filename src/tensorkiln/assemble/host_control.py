@@ -20,9 +20,12 @@ from tensorkiln.ir.index import Index, Symbol
 from tensorkiln.ir.loops import Block, If, Let, Store, While, branch
 from tensorkiln.ir.node import variables_of
 from tensorkiln.ir.tensor import Tensor
+from tensorkiln.runtime.manifest import Copy
 
 _ITERATIONS_PER_POLL = 256
 """Launches poll too, but a loop's body may have none on the host."""
+_CARRIED = "a loop hands on the last value that it carried"
+_STACKED = "a loop stacks values, and their total size is not known before it"
 
 
 @dataclass(frozen=True)
@@ -150,6 +153,7 @@ class ControlFlow:
                 memory.buffers[stack] = Buffer(address, home, slot=each.slot)
             for final, place in zip(finals, places, strict=True):
                 memory.copy(self._allocate(final, node), place.value, final.type.bytes)
+                memory.copies.append(Copy(node.sources, str(final.type), _CARRIED))
         for pair in pairs.values():
             for slot in pair:
                 memory.release_slot(slot)
@@ -202,6 +206,7 @@ class ControlFlow:
         code.add(If(slot[1] <= needed, Block(tuple(grow))))
         memory.copy(slot[0] + used * width, memory.address(part, self._home), part.type.bytes)
         code.add(stack.used.set(used + part.size))
+        memory.copies.append(Copy(tuple(sources), str(part.type), _STACKED))
 
 
 def _is_sized_by(node: Node, result: Value) -> bool:

@@ -1,7 +1,8 @@
 """Where the host program keeps tensors, and the copies that take them to and from a device.
 
 The host and the device each have a space. In each, tensors of fixed size share one planned arena,
-and the others share slots of the context, which grow at run time.
+and the others share slots of the context, which grow at run time. A value with a view takes no
+memory, but keeps the buffer that it lies in.
 """
 
 from __future__ import annotations
@@ -9,6 +10,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from tensorkiln.assemble.buffers.verifier import Allotment
+from tensorkiln.assemble.buffers.views import BufferPlan
 from tensorkiln.assemble.host_code import HostCode
 from tensorkiln.assemble.weights import Weights
 from tensorkiln.base.dtypes import FLOAT64, INT64
@@ -21,9 +24,8 @@ from tensorkiln.ir.expr import Expr, Local, const, from_index, local
 from tensorkiln.ir.index import LIMIT, Index, high
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.loops import Invoke, address_of
-from tensorkiln.ops.host import ALIAS
 from tensorkiln.runtime.abi import Context, Request
-from tensorkiln.runtime.manifest import Transfer
+from tensorkiln.runtime.manifest import Copy, Transfer
 from tensorkiln.targets.kind import kind_of
 
 
@@ -51,16 +53,19 @@ class Buffer:
     """How many values that are still needed live in it."""
     mirror: Buffer | None = None
     """The same data in the other space."""
+    within: Buffer | None = None
+    """The buffer that this is a stretch of. It counts as one of that buffer's holders."""
 
 
 class HostMemory:
-    def __init__(self, code: HostCode, target: Target) -> None:
+    def __init__(self, code: HostCode, plan: BufferPlan, target: Target) -> None:
         alignment, buffer_bytes = kind_of(target).memory(target)
         self.weights = Weights(alignment)
         self.slots, self.device_slots = 0, code.device_slots
         self.buffers: dict[Value, Buffer] = {}
         self.transfers: list[Transfer] = []
-        self._code = code
+        self.copies: list[Copy] = []
+        self._code, self._plan = code, plan
         self._result_slots: dict[Value, int] = {}
         self.host = Space("host", Context.WEIGHTS)
         arenas = Arenas(alignment, buffer_bytes)
@@ -112,25 +117,54 @@ class HostMemory:
         if buffer.mirror:
             self.discard(buffer.mirror)
             buffer.mirror = None
+        if buffer.within:
+            self.release(buffer.within)
 
     def send_to_address(self, result: Value, address: Expr, space: Space) -> None:
         """Has a graph's result, which is yet to be computed, written there."""
-        self.buffers[_written(result)] = Buffer(address, space)
+        self.buffers[self._plan.written(result)] = Buffer(address, space)
 
     def send_to_slot(self, result: Value, slot: int) -> None:
         """The same for a slot, which is reserved once the result's size is known."""
-        self._result_slots[_written(result)] = slot
+        self._result_slots[self._plan.written(result)] = slot
 
     def allocate(self, value: Value, sources: Sequence[str], space: Space) -> Expr:
         """The address to write a value to. If it is a graph's result, `deliver` it afterwards."""
+        if view := self._plan.parts.get(value):
+            address = self.allocate(view.base, sources, space) + view.offset
+            self.buffers[value] = _stretch(self.buffers[view.base], address, space)
+            return address
         if value not in self.buffers:
             slot = self._result_slots.get(value)
             self.buffers[value] = self._new_buffer(value, sources, space, slot)
         buffer = self.buffers[value]
         if buffer.space is space:
             return buffer.address
-        buffer.mirror = self._new_buffer(value, sources, space)
+        buffer.mirror = buffer.mirror or self._new_buffer(value, sources, space)
         return buffer.mirror.address
+
+    def locate(self, value: Value) -> None:
+        """Finds a value that no kernel writes: its operands already hold all of it."""
+        if window := self._plan.windows.get(value):
+            base = self.buffers[window.base]
+            is_same = window.offset == 0 and value.type.bytes == window.base.type.bytes
+            address = base.address + window.offset
+            self.buffers[value] = base if is_same else _stretch(base, address, base.space)
+        else:
+            owner = self.buffers[self._plan.location(value).base]
+            self.allocate(value, (), (owner.mirror or owner).space)
+            self.deliver(value)
+
+    def allotments(self) -> dict[Value, Allotment]:
+        """Says what memory each buffer was given, for the verifier."""
+        found = {}
+        for value, buffer in self.buffers.items():
+            if buffer.offset and isinstance(size := value.type.bytes, int):
+                number, start = buffer.offset
+                found[value] = Allotment((buffer.space, number), range(start, start + size))
+            else:
+                found[value] = Allotment(buffer if buffer.slot is None else buffer.slot)
+        return found
 
     def deliver(self, value: Value) -> None:
         """Takes what has just been written to where it was wanted, if that is another space."""
@@ -193,5 +227,6 @@ def _title(value: Value) -> str:
     return "".join(value.node.sources[-1:]) if value.node else value.name or "an operand"
 
 
-def _written(result: Value) -> Value:
-    return result.node.inputs[0] if result.node and result.node.op is ALIAS else result
+def _stretch(whole: Buffer, address: Expr, space: Space) -> Buffer:
+    whole.holders += 1
+    return Buffer(address, space, within=whole)

@@ -117,7 +117,7 @@ def build_schedule(request: KernelRequest, schedule: Schedule, listings: bool = 
     """`schedule` must be the one that the request stands for."""
     target = request.problem.target
     with deep_recursion():
-        function = lower(schedule, request.symbol, request.problem.workload.symbols)
+        function = lower(schedule, request.symbol, request.problem.symbols)
         loops = {"loops": format_function(function)} if listings else {}
         kernel = kind_of(target).emit(function, target, listings)
     read = function.buffers[: -len(schedule.outputs)]

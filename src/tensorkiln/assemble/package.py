@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from tensorkiln.assemble.buffers.verifier import verify_buffers
+from tensorkiln.assemble.buffers.views import BufferPlan
 from tensorkiln.assemble.host import HostProgram
 from tensorkiln.assemble.kernels import KernelRequest, deep_recursion, support_code
 from tensorkiln.base.target import Target
 from tensorkiln.codegen.llvm.statements import emit_host
 from tensorkiln.codegen.llvm.toolchain import compile_ir
-from tensorkiln.graph.ir import Graph, Node, Value
+from tensorkiln.graph.ir import Graph, Value
 from tensorkiln.ir.index import Symbol
 from tensorkiln.ir.printer import format_function
 from tensorkiln.offload.registry import backend_for
@@ -39,12 +41,14 @@ class Assembly:
 def assemble(
     graph: Graph,
     target: Target,
-    requests: Mapping[Node, KernelRequest],
+    plan: BufferPlan,
     kernels: Mapping[KernelRequest, Kernel],
     listings: bool = False,
 ) -> Assembly:
+    requests = plan.requests
     with deep_recursion():
-        program = HostProgram(graph, requests, kernels, target)
+        program = HostProgram(graph, plan, kernels, target)
+        verify_buffers(graph, plan, program.memory.allotments())
         # The host program is straight-line glue: optimising it would cost more than it could save.
         host = compile_ir(emit_host(program.function, target.cpu), target.cpu, False, listings)
         loops = {"loops": format_function(program.function)} if listings else {}
@@ -68,6 +72,7 @@ def assemble(
         device_slots=tuple(sorted(program.memory.device_slots)),
         weight_starts=program.weights.starts() if target.has_device else (),
         transfers=tuple(program.memory.transfers),
+        copies=(*plan.copies, *program.memory.copies),
     )
     on_host = (each for each in dict.fromkeys(requests.values()) if not each.is_on_device)
     code = (kernels[request].code for request in (*on_host, *program.on_device))
@@ -81,7 +86,7 @@ def _program(request: KernelRequest, kernel: Kernel) -> DeviceProgram:
     return DeviceProgram(
         tuple(DeviceEntry(name, tuple(size), shared) for name, size, shared, _ in kernel.launches),
         pointers=1 + len(kernel.operands) + len(workload.reference.outputs),
-        words=1 + len(workload.symbols),
+        words=1 + len(request.problem.symbols),
         has_checks=bool(kernel.checks),
     )
 

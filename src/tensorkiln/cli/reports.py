@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from tensorkiln.base.target_syntax import format_target
 from tensorkiln.base.text import format_shape
-from tensorkiln.cli.terminal import say, say_table
+from tensorkiln.cli.terminal import say, say_table, say_wrapped
 from tensorkiln.runtime.manifest import Manifest, Package, TensorSpec
 
 Report: TypeAlias = dict[str, Any]
@@ -23,6 +23,7 @@ def describe_package(package: Package) -> Report:
         "kernels": len({call.kernel for call in manifest.calls}),
         "calls": [asdict(call) for call in manifest.calls],
         "transfers": [asdict(transfer) for transfer in manifest.transfers],
+        "copies": [asdict(copy) for copy in manifest.copies],
         **describe_quantising(manifest),
         "memory": {
             "code_bytes": sum(map(len, package.objects)),
@@ -122,6 +123,7 @@ def show_inspect(report: Report) -> None:
     )
     if report["transfers"]:
         _show_placement(report)
+    _show_copies(report["copies"])
     if any(call["chosen_by"] != "estimate" for call in report["calls"]):
         _show_choices(report["calls"])
     memory = {name: _size(size) for name, size in report["memory"].items()}
@@ -139,6 +141,13 @@ def _show_placement(report: Report) -> None:
     for call in report["calls"]:
         if reason := call["on_host_because"]:
             say(f"{', '.join(call['nodes'])} runs on the host: {reason}.")
+
+
+def _show_copies(copies: list[Report]) -> None:
+    say(f"\nCopies that remain: {len(copies)}")
+    for copy in copies:
+        nodes = ", ".join(copy["nodes"]) or "A result"
+        say_wrapped(f"{nodes} copies {copy['type']}, because {copy['reason']}.")
 
 
 def _show_choices(calls: list[Report]) -> None:

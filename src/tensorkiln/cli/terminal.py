@@ -7,7 +7,9 @@ control sequence.
 import contextlib
 import json
 import os
+import shutil
 import sys
+import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TextIO
 
@@ -20,6 +22,12 @@ _UNLIMITED_WIDTH = 100_000
 
 def say(text: str = "") -> None:
     _write(sys.stdout, _printable(text, keep="\n\t"))
+
+
+def say_wrapped(text: str) -> None:
+    """Prints an item of a list, in lines that fit the terminal."""
+    width = max(shutil.get_terminal_size().columns, 20)
+    say(textwrap.fill(_printable(text), width, initial_indent="  ", subsequent_indent="    "))
 
 
 def complain(text: str) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tensorkiln.assemble.kernels import KernelRequest
@@ -31,6 +31,11 @@ class ChosenKernel:
     request: KernelRequest
     chosen_by: str = "estimate"
     step: Step | None = None
+
+    def adapted(self, request: KernelRequest) -> ChosenKernel:
+        """Returns the kernel as it runs once its operands have their buffers."""
+        is_same = request.problem.computes_like(self.request.problem)
+        return replace(self, request=request) if is_same else ChosenKernel(request)
 
 
 @dataclass(frozen=True)

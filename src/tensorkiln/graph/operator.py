@@ -68,6 +68,9 @@ class Operator:
     commutative: bool = False
     folds: bool = True
     """Whether a node of it becomes a constant when its operands are."""
+    in_place: Compute | None = None
+    """For an update, `compute` for a result whose memory already holds the first operand. It must
+    not read that operand."""
 
     def __repr__(self) -> str:
         return self.name
@@ -83,11 +86,13 @@ def operator(
     requirements: Requirements | None = None,
     view: Callable[..., Array] | None = None,
     commutative: bool = False,
+    in_place: Compute | None = None,
 ) -> Callable[[Compute], Operator]:
     """Registers a function as an operator, under its own name unless given another."""
 
     def register(compute: Compute) -> Operator:
         defined = Operator(name or compute.__name__, kind, compute, requirements, view, commutative)
+        defined.in_place = in_place
         if OPERATORS.setdefault(defined.name, defined) is not defined:
             raise ValueError(f"there is already an operator named {defined.name}")
         return defined

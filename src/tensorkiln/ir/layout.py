@@ -5,11 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
 from tensorkiln.base.dtypes import Array
 from tensorkiln.ir.index import Index, Shape, ceil_div
+
+Pitches: TypeAlias = tuple[tuple[int, Index], ...]
+"""For a tensor inside a larger one: pairs of an axis and the larger one's extent along it.
+
+They set the strides of the axes further out. A dense tensor has none.
+"""
 
 
 @dataclass(frozen=True)

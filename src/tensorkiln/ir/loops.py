@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from tensorkiln.base.dtypes import INT64
 from tensorkiln.ir.expr import FALSE, TRUE, Expr, Local
 from tensorkiln.ir.index import Index, Shape, Symbol, Var, total
-from tensorkiln.ir.layout import Layout
+from tensorkiln.ir.layout import Layout, Pitches
 from tensorkiln.ir.node import Node
 from tensorkiln.ir.tensor import Indices, Tensor
 
@@ -74,15 +74,18 @@ class Storage:
     layout: Layout
     padding: tuple[tuple[int, int], ...] = ()
     """Pairs of a dimension in memory, and the elements to add to its stride."""
+    pitches: Pitches = ()
 
     @classmethod
-    def whole(cls, tensor: Tensor, layout: Layout | None = None) -> Storage:
-        return cls((0,) * tensor.rank, tensor.shape, layout or Layout.plain(tensor.rank))
+    def whole(cls, tensor: Tensor, layout: Layout | None = None, pitches: Pitches = ()) -> Storage:
+        layout = layout or Layout.plain(tensor.rank)
+        return cls((0,) * tensor.rank, tensor.shape, layout, pitches=pitches)
 
     @cached_property
     def _strides(self) -> Shape:
         """The size in elements, and then the stride of each dimension in memory."""
-        extents, padding = self.layout.shape(self.shape), dict(self.padding)
+        pitches, padding = dict(self.pitches), dict(self.padding)
+        extents = self.layout.shape([pitches.get(*each) for each in enumerate(self.shape)])
         strides: list[Index] = [1]
         for position in reversed(range(len(extents))):
             strides[-1] += padding.get(position, 0)
@@ -90,12 +93,20 @@ class Storage:
         return tuple(reversed(strides))
 
     @property
+    def strides(self) -> Shape:
+        """Gives the stride of each dimension in memory, in elements."""
+        return self._strides[1:]
+
+    @property
     def size(self) -> Index:
-        return self._strides[0]
+        """Counts the elements that may be read. What follows the last row of a part may not."""
+        if not self.pitches:
+            return self._strides[0]
+        return self.offset([o + n - 1 for o, n in zip(self.origin, self.shape, strict=True)]) + 1
 
     def offset(self, indices: Sequence[Index]) -> Index:
         digits = self.layout.indices([i - o for i, o in zip(indices, self.origin, strict=True)])
-        return total(d * stride for d, stride in zip(digits, self._strides[1:], strict=True))
+        return total(d * stride for d, stride in zip(digits, self.strides, strict=True))
 
 
 @dataclass(frozen=True)

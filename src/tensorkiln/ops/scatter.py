@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
 
 from tensorkiln.base.dtypes import BOOL, INT64
 from tensorkiln.base.errors import ModelError
-from tensorkiln.graph.operator import Kind, Requirement, at_least, equal, operator
+from tensorkiln.graph.operator import (
+    Kind,
+    Operator,
+    Requirement,
+    Requirements,
+    at_least,
+    equal,
+    operator,
+)
 from tensorkiln.ir.expr import Expr, call, cast, fail, guard, in_range, select, to_index
 from tensorkiln.ir.index import Index, maximum
 from tensorkiln.ir.routines import RoutineBuilder
@@ -33,11 +43,24 @@ def _checked(r: RoutineBuilder, position: Expr, extent: Index) -> Iterator[Index
         yield index
 
 
-def _copy(r: RoutineBuilder, x: Tensor) -> Tensor:
-    y = r.output(x.shape, x.dtype)
-    with r.rows(x.shape[:-1], x.shape[-1] // 8) as row, r.elements(x.shape[-1:]) as column:
-        r.store(y, row + column, x[row + column])
-    return y
+def _scatter(requirements: Requirements) -> Callable[[Callable[..., None]], Operator]:
+    """Registers a function that changes a tensor as an operator that changes a copy of it."""
+
+    def register(change: Callable[..., None]) -> Operator:
+        def routine(copies: bool, x: Tensor, *operands: Tensor, **attributes: Any) -> Tensor:
+            r = RoutineBuilder(change.__name__)
+            y = r.output(x.shape, x.dtype)
+            if copies:
+                with r.rows(x.shape[:-1], x.shape[-1] // 8) as row, r.elements(x.shape[-1:]) as at:
+                    r.store(y, row + at, x[row + at])
+            change(r, y, *operands, **attributes)
+            return r.finish()[0]
+
+        name, in_place = change.__name__, partial(routine, False)
+        declare = operator(Kind.OPAQUE, name=name, requirements=requirements, in_place=in_place)
+        return declare(partial(routine, True))
+
+    return register
 
 
 def _update(r: RoutineBuilder, y: Tensor, at: Indices, value: Expr, op: str | None) -> None:
@@ -55,16 +78,13 @@ def _elements_fit(
             yield at_least(have, want, f"on axis {other} there are ", want, " indices for ", have)
 
 
-@operator(Kind.OPAQUE, requirements=_elements_fit)
+@_scatter(_elements_fit)
 def scatter_elements(
-    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, op: str | None
-) -> tuple[Tensor, ...]:
+    r: RoutineBuilder, y: Tensor, indices: Tensor, updates: Tensor, *, axis: int, op: str | None
+) -> None:
     """Each index replaces its own position along `axis`. `op` merges an update into an element."""
-    r = RoutineBuilder("scatter_elements")
-    y = _copy(r, x)
-    with r.nest(indices.shape) as i, _checked(r, indices[i], x.shape[axis]) as position:
+    with r.nest(indices.shape) as i, _checked(r, indices[i], y.shape[axis]) as position:
         _update(r, y, replaced(i, axis, position), updates[i], op)
-    return r.finish()
 
 
 def _depth(indices: Tensor) -> int:
@@ -79,21 +99,19 @@ def _slices_fit(
     return same_shape("the updates", updates.shape, indices.shape[:-1] + x.shape[_depth(indices) :])
 
 
-@operator(Kind.OPAQUE, requirements=_slices_fit)
+@_scatter(_slices_fit)
 def scatter_nd(
-    x: Tensor, indices: Tensor, updates: Tensor, *, op: str | None
-) -> tuple[Tensor, ...]:
-    """The last axis of `indices`, of fixed size, holds positions on the first axes of `x`."""
-    r, depth = RoutineBuilder("scatter_nd"), _depth(indices)
-    y = _copy(r, x)
+    r: RoutineBuilder, y: Tensor, indices: Tensor, updates: Tensor, *, op: str | None
+) -> None:
+    """The last axis of `indices`, of fixed size, holds positions on the first axes of `y`."""
+    depth = _depth(indices)
     with r.nest(indices.shape[:-1]) as i, ExitStack() as checks:
         found = tuple(
-            checks.enter_context(_checked(r, indices[(*i, axis)], x.shape[axis]))
+            checks.enter_context(_checked(r, indices[(*i, axis)], y.shape[axis]))
             for axis in range(depth)
         )
-        with r.elements(x.shape[depth:]) as rest:
+        with r.elements(y.shape[depth:]) as rest:
             _update(r, y, found + rest, updates[i + rest], op)
-    return r.finish()
 
 
 def _run_fits(
@@ -105,7 +123,28 @@ def _run_fits(
     yield at_least(have, want, "an update of length ", want, " does not fit a cache of ", have)
 
 
-@operator(Kind.INJECTIVE, requirements=_run_fits)
+def _misfit(start: Expr, extent: Index) -> tuple[str | Expr | Index, ...]:
+    return "an update at ", start, " does not fit a cache of length ", extent
+
+
+def _write_run(x: Tensor, run: Tensor, starts: Tensor, *, axis: int, circular: bool) -> Tensor:
+    r, extent = RoutineBuilder("overwrite"), x.shape[axis]
+    y, places = r.output(x.shape, x.dtype), extent - run.shape[axis] + 1
+    if not circular:
+        with r.loop(x.shape[0]) as n, r.when(~in_range(to_index(starts[n]), places)):
+            r.fail(*_misfit(starts[n], extent))
+    with r.rows(run.shape[:-1], run.shape[-1] // 8) as row:
+        start = starts[row[0]]
+        first = to_index(r.let(call("rem", start, extent) if circular else start))
+        fits = nullcontext() if circular else r.when(in_range(first, places))
+        with fits, r.elements(run.shape[-1:]) as column:
+            i = row + column
+            position = (first + i[axis]) % maximum(extent, 1) if circular else first + i[axis]
+            r.store(y, replaced(i, axis, position), run[i])
+    return r.finish()[0]
+
+
+@operator(Kind.INJECTIVE, requirements=_run_fits, in_place=_write_run)
 def overwrite(x: Tensor, run: Tensor, starts: Tensor, *, axis: int, circular: bool) -> Tensor:
     """`x` with `run` laid along `axis`, from a start that varies with the first axis."""
     extent, length = x.shape[axis], run.shape[axis]
@@ -119,7 +158,7 @@ def overwrite(x: Tensor, run: Tensor, starts: Tensor, *, axis: int, circular: bo
         value = guard(in_range(offset, length), run[replaced(i, axis, offset)], x[i])
         if circular:
             return value
-        outside = fail(x.dtype, "an update at ", start, " does not fit a cache of length ", extent)
+        outside = fail(x.dtype, *_misfit(start, extent))
         return guard(in_range(to_index(start), extent - length + 1), value, outside)
 
     return compute("overwrite", x.shape, element)

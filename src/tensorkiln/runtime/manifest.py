@@ -108,6 +108,16 @@ class Transfer:
 
 
 @dataclass(frozen=True)
+class Copy:
+    """This records, for reports, a step that moves a tensor and could not be done in place."""
+
+    nodes: tuple[str, ...]
+    """The ONNX nodes that it came from."""
+    type: str
+    reason: str
+
+
+@dataclass(frozen=True)
 class QuantisedLayer:
     """What quantising did to a layer, for reports. Errors are relative, in root mean square."""
 
@@ -193,6 +203,7 @@ class Manifest:
     """One for each of the package's last objects."""
     device_slots: tuple[Count, ...] = ()
     transfers: tuple[Transfer, ...] = ()
+    copies: tuple[Copy, ...] = ()
     weight_starts: tuple[Count, ...] = ()
     """With a device, the offset of each tensor in the weights, where a driver may divide them."""
     quantised: tuple[QuantisedLayer, ...] = ()

@@ -56,7 +56,7 @@ def lower(s: Schedule, name: str, symbols: Sequence[Symbol] = ()) -> Function:
         if not nest.stored_at and (nest.follows or not nest.computed_at):
             body = lowering.allocate(nest, Region.whole(nest.outputs[0].shape), body)
     arguments = [tensor for tensor in s.inputs if s.readers(tensor)] + s.outputs
-    buffers = tuple((tensor, Storage.whole(tensor, s.layout(tensor))) for tensor in arguments)
+    buffers = tuple((tensor, s.storage(tensor)) for tensor in arguments)
     return Function(name, buffers, tuple(symbols), body)
 
 
@@ -136,6 +136,8 @@ class _Lowering:
         parts = self._s.layout(nest.outputs[0]).parts
         if not nest.computed_at or nest.stored_at or nest.follows or nest.limits or not parts:
             return False
+        if self._s.is_output(nest):  # What lies past the end of its row may be another value.
+            return False
         axis, block = parts[-1]
         root = nest.spatial_roots[axis]
         is_cut = Split(root, f"{root}.o", f"{root}.i", block, "guard") in nest.relations
@@ -172,8 +174,7 @@ class _Lowering:
                 body = self.allocate(nest, region, body)
             for ahead in nest.lookaheads:
                 if ahead.over == loop:
-                    storage = Storage.whole(ahead.tensor, self._s.layout(ahead.tensor))
-                    body = with_lookahead(body, ahead, storage)
+                    body = with_lookahead(body, ahead, self._s.storage(ahead.tensor))
         return body
 
     def _follower(self, nest: Nest, host: Nest, done: Region, facts: Facts) -> Statement:

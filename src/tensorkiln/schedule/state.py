@@ -14,8 +14,8 @@ from typing import Any
 from tensorkiln.base.errors import ScheduleError
 from tensorkiln.ir.expr import Expr, Load, loads_in
 from tensorkiln.ir.index import Index, Var
-from tensorkiln.ir.layout import Layout
-from tensorkiln.ir.loops import SCRATCH, SERIAL, LoopKind, Scope
+from tensorkiln.ir.layout import Layout, Pitches
+from tensorkiln.ir.loops import SCRATCH, SERIAL, LoopKind, Scope, Storage
 from tensorkiln.ir.tensor import Reducer, Routine, Stage, Tensor, stages_of
 from tensorkiln.schedule.vocabulary import Vocabulary
 
@@ -143,14 +143,15 @@ class Schedule:
         constants: Collection[Tensor] = (),
         layouts: Mapping[Tensor, Layout] | None = None,
         vocabulary: Vocabulary | None = None,
+        pitches: Mapping[Tensor, Pitches] | None = None,
     ) -> None:
         """Starts with every stage as plain loops at the top level. Makes stage names unique.
 
-        `constants` are the inputs known at compile time. `layouts` are the arguments'.
+        `constants` are the inputs known at compile time. Arguments have `layouts` and `pitches`.
         """
         self.inputs, self.outputs = list(inputs), list(outputs)
         self.constants = set(constants)
-        self.layouts = dict(layouts or {})
+        self.layouts, self.pitches = dict(layouts or {}), dict(pitches or {})
         self.vocabulary = vocabulary or Vocabulary()
         self.trace: list[list[Any]] = []
         self.nests: dict[str, Nest] = {}
@@ -187,6 +188,10 @@ class Schedule:
 
     def layout(self, tensor: Tensor) -> Layout:
         return self.layouts.get(tensor) or Layout.plain(tensor.rank)
+
+    def storage(self, tensor: Tensor) -> Storage:
+        """Says how a tensor lies in memory, if it is stored whole."""
+        return Storage.whole(tensor, self.layout(tensor), self.pitches.get(tensor, ()))
 
     def producer(self, tensor: Tensor) -> Nest | None:
         return next((nest for nest in self.nests.values() if tensor in nest.outputs), None)

@@ -49,6 +49,11 @@ class TargetKind(TargetSyntax, ABC):
     """
     needs_fixed_shapes = False
     """If so, a model with open shapes is compiled for those of its calibration data."""
+    view_alignment: int | None = None
+    """If set, an operand may have pitches, and may start at any multiple of so many bytes.
+
+    Otherwise its kernels get dense operands that are as aligned as buffers are.
+    """
     optional_features: Collection[str] = ()
     """The refusals that only some designs give. A model that one keeps off the device compiles."""
 

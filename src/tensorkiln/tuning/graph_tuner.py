@@ -123,7 +123,8 @@ class GraphTuner:
         if candidate == group.anchor:
             return group.seconds[node]
         record = self._record(candidate, group.anchor)
-        if record and record.anchor == group.anchor.key:
+        # A copy that the default build does without took no time, which is no scale for others.
+        if record and record.anchor == group.anchor.key and group.seconds[node]:
             return group.seconds[node] * record.ratio
         if candidate == group.candidates[0]:  # It won at other sizes.
             return group.seconds[node]

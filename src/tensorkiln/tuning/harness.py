@@ -9,6 +9,7 @@ from functools import cache, lru_cache
 
 import numpy as np
 
+from tensorkiln.assemble.buffers.views import BufferPlan
 from tensorkiln.assemble.kernels import KernelRequest, build_kernels
 from tensorkiln.assemble.package import Assembly, assemble
 from tensorkiln.base.dtypes import FLOAT32, Array, DType
@@ -189,7 +190,8 @@ class _Bench:
         inputs = tuple(value for value, _ in self._inputs.values())
         names = tuple(f"out{number}" for number in range(len(outputs)))
         graph = Graph(inputs, tuple(self._nodes), tuple(outputs), names)
-        return assemble(graph, self.target, self._requests, self._kernels)
+        plan = BufferPlan.launching_all(graph, self._requests)
+        return assemble(graph, self.target, plan, self._kernels)
 
 
 def _fixed(type: TensorType) -> tuple[int, ...]:

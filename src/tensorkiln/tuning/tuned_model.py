@@ -105,7 +105,14 @@ class TunedModel:
             trial = Trial((package,), self.feeds, target.cores, None, keep_outputs=True)
             symbols |= zip(probe[1], device.results(trial)[0].outputs[0].tolist(), strict=True)
         self.symbols = with_defined(self.fused, symbols)
-        self.tasks = extract_tasks(self.native.selection, self.symbols)
+        # A copy that buffers have made needless, in whole or in part, is no kernel to tune.
+        selection = self.native.selection
+        running = {
+            node: selection.choices[node]
+            for node, request in self.native.launches
+            if request.problem.computes_like(selection.choices[node].problem)
+        }
+        self.tasks = extract_tasks(replace(selection, choices=running), self.symbols)
 
     @property
     def model_bytes(self) -> int:

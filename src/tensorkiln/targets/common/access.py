@@ -7,14 +7,13 @@ from collections.abc import Sequence
 from tensorkiln.ir.expr import Choose, IndexValue, Load, NonNegative
 from tensorkiln.ir.index import Index, Var, product, stride_of
 from tensorkiln.ir.layout import Layout
-from tensorkiln.ir.loops import Storage
 from tensorkiln.ir.node import variables_of, walk
 from tensorkiln.schedule import Nest, Schedule
 from tensorkiln.targets.common.extents import typical
 
 
 def offset_of(s: Schedule, load: Load) -> Index:
-    return Storage.whole(load.tensor, s.layout(load.tensor)).offset(load.operands)
+    return s.storage(load.tensor).offset(load.operands)
 
 
 def innermost_axis(layout: Layout, shape: Sequence[Index]) -> int | None:

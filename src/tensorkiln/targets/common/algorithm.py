@@ -68,12 +68,23 @@ class Algorithm(ABC):
         return {}
 
     def unscheduled(self, problem: Problem) -> tuple[Schedule, Expression]:
-        expression = problem.workload.express(self.alternatives(problem))
+        alternatives = dict(self.alternatives(problem))
+        if problem.in_place:
+            update = problem.workload.reference.steps[-1].op
+            assert update.in_place
+            alternatives[update.name] = update.in_place
+        expression = problem.workload.express(alternatives)
         arguments = expression.inputs + expression.outputs
         layouts = dict(zip(arguments, problem.input_layouts + problem.output_layouts, strict=True))
+        pitches = dict(zip(arguments, problem.pitches, strict=False))
         vocabulary = kind_of(problem.target).vocabulary
         schedule = Schedule(
-            expression.inputs, expression.outputs, expression.constants, layouts, vocabulary
+            expression.inputs,
+            expression.outputs,
+            expression.constants,
+            layouts,
+            vocabulary,
+            pitches,
         )
         return schedule, expression
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from tensorkiln.base.target import Target
 from tensorkiln.graph.workload import Step, Workload
-from tensorkiln.ir.layout import Layout
+from tensorkiln.ir.index import Symbol
+from tensorkiln.ir.index_json import index_from_json, index_to_json
+from tensorkiln.ir.layout import Layout, Pitches
+from tensorkiln.ir.node import variables_of
 
 
 @dataclass(frozen=True)
@@ -16,14 +19,29 @@ class Problem:
     target: Target
     input_layouts: tuple[Layout, ...]
     output_layouts: tuple[Layout, ...]
+    _: KW_ONLY
+    pitches: tuple[Pitches, ...] = ()
+    """Those of each input and then each output, if any of them lies inside a larger tensor."""
+    in_place: bool = False
+    """Whether its last step is an update, whose first operand is already where the result goes."""
 
     @property
     def heavy(self) -> list[Step]:
         return self.workload.reference.heavy
 
+    @property
+    def symbols(self) -> tuple[Symbol, ...]:
+        """Lists the sizes that its kernel is called with. A pitch has at most one of its own."""
+        pitches = (pitch for each in self.pitches for _, pitch in each)
+        return (*self.workload.symbols, *(x for pitch in pitches for x in variables_of(pitch)))
+
     def has_heavy(self, *operators: str) -> bool:
         """Whether exactly these are its heavy operators."""
         return tuple(step.op.name for step in self.heavy) == operators
+
+    def computes_like(self, other: Problem) -> bool:
+        """Says whether a schedule for one is a schedule for the other."""
+        return (self.workload, self.in_place) == (other.workload, other.in_place)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -31,6 +49,8 @@ class Problem:
             "target": self.target.to_resolved_json(),
             "input_layouts": list(map(str, self.input_layouts)),
             "output_layouts": list(map(str, self.output_layouts)),
+            "pitches": [[(a, index_to_json(n)) for a, n in each] for each in self.pitches],
+            "in_place": self.in_place,
         }
 
     @classmethod
@@ -40,4 +60,6 @@ class Problem:
             Target.from_resolved_json(data["target"]),
             tuple(map(Layout.parse, data["input_layouts"])),
             tuple(map(Layout.parse, data["output_layouts"])),
+            pitches=tuple(tuple((a, index_from_json(n)) for a, n in x) for x in data["pitches"]),
+            in_place=data["in_place"],
         )

@@ -25,6 +25,7 @@ from tensorkiln.targets.kind import TargetKind
 
 class CpuKind(TargetKind):
     options: ClassVar[OptionReaders] = {**CPU_OPTIONS, "libs": read_names}
+    view_alignment = 1
     algorithms = (
         Generic(),
         Gemm(),

@@ -45,6 +45,7 @@ class GpuKind(TargetKind):
         "mtriple": read_name,
     }
     algorithms = Generic(), Gemm(), Conv(), Stencil(), Attention()
+    view_alignment = 16  # Four floats are loaded at once.
     vocabulary = Vocabulary([BLOCK, *THREADS], [SHARED, SPREAD])
 
     def emit(self, function: Function, target: Target, listings: bool) -> Kernel:

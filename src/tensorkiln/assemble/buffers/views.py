@@ -1,0 +1,70 @@
+"""A view says where a value lies in another's memory, and a plan holds every view of a model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tensorkiln.assemble.kernels import KernelRequest
+from tensorkiln.graph.ir import Graph, Node, Value
+from tensorkiln.ir.index import Index
+from tensorkiln.ir.layout import Pitches
+from tensorkiln.ops.host import ALIAS
+from tensorkiln.runtime.manifest import Copy
+
+
+class View(NamedTuple):
+    """A value starts `offset` bytes after `base` does. Its layout and pitches give its strides."""
+
+    base: Value
+    offset: Index = 0
+    pitches: Pitches = ()
+
+
+@dataclass
+class BufferPlan:
+    """The plan says where each value lies. One without a view has a dense buffer of its own."""
+
+    requests: dict[Node, KernelRequest]
+    """The kernels to launch. A kernel node that is not here has nothing left to do."""
+    parts: dict[Value, View] = field(default_factory=dict)
+    """Values that are written into a later value's buffer. The base owns that buffer."""
+    windows: dict[Value, View] = field(default_factory=dict)
+    """Values that are never written, but read from their operand, which is the base."""
+    remainders: dict[Node, Node] = field(default_factory=dict)
+    """For a concatenation with only some parts in place, the kernel that writes the others."""
+    updated: dict[Node, Value] = field(default_factory=dict)
+    """For an update in place, the operand that its result replaces."""
+    pitch_sizes: dict[Node, tuple[Index, ...]] = field(default_factory=dict)
+    """The values of the symbols in a kernel's pitches."""
+    copies: list[Copy] = field(default_factory=list)
+    """The kernels that still copy, each with its reason."""
+
+    @classmethod
+    def launching_all(cls, graph: Graph, requests: Mapping[Node, KernelRequest]) -> BufferPlan:
+        """Makes the plan in which every kernel runs, and only aliases share memory."""
+        plan = cls(dict(requests))
+        plan._add_aliases(graph)
+        return plan
+
+    def _add_aliases(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            if node.op is ALIAS:
+                self.windows[node.outputs[0]] = View(node.inputs[0])
+            elif node not in self.requests:
+                for subgraph in node.subgraphs:
+                    self._add_aliases(subgraph)
+
+    def written(self, value: Value) -> Value:
+        """Returns the value that was written where this one is read, which may be itself."""
+        while value in self.windows:
+            value = self.windows[value].base
+        return value
+
+    def location(self, value: Value) -> View:
+        """Returns a view whose base is the owner of the value's buffer."""
+        if window := self.windows.get(value):
+            owner, offset, _ = self.location(window.base)
+            return View(owner, offset + window.offset, window.pitches)
+        return self.parts.get(value) or View(value)
