@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
 from tensorkiln.assemble.kernels import KernelRequest
-from tensorkiln.base.dtypes import Array, DType
+from tensorkiln.assemble.packing import pack_into
+from tensorkiln.base.dtypes import Array
 from tensorkiln.graph.ir import TensorType, Value
 from tensorkiln.ir.evaluate import evaluate
 from tensorkiln.ir.layout import Layout
@@ -18,17 +19,15 @@ from tensorkiln.schedule.stored_forms import precomputed
 from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.kind import algorithms_of
 
-_SLAB_BYTES = 1 << 24
-"""Padding makes a copy, so a large weight is packed this much at a time."""
-
 
 @dataclass(frozen=True)
 class _Entry:
     offset: int
     size: int
     layout: Layout
-    dtype: DType
-    array: Callable[[], Array]
+    tensor: Tensor
+    known: Mapping[Tensor, Array]
+    """The constants that the tensor is, or is computed from."""
 
 
 class Weights:
@@ -40,9 +39,9 @@ class Weights:
         self.size = 0
 
     def place(self, constant: Value, layout: Layout) -> int:
-        data = constant.data
-        assert data is not None
-        return self._place((constant, layout), constant.type, layout, lambda: data)
+        assert constant.data is not None
+        tensor = Tensor("constant", constant.shape, constant.dtype)
+        return self._place((constant, layout), tensor, layout, {tensor: constant.data})
 
     def place_computed(
         self, request: KernelRequest, operands: Sequence[Value], name: str, layout: Layout
@@ -52,27 +51,23 @@ class Weights:
         tensor = precomputed(name, layout, tensors)
         known = {t: x.data for t, x in zip(inputs, operands, strict=True) if x.data is not None}
         key = (request, name, *(value for value in operands if value.data is not None))
-        type = TensorType(tensor.dtype, tensor.shape)
-        return self._place(key, type, layout, lambda: evaluate([tensor], known)[0])
+        return self._place(key, tensor, layout, known)
 
     def _place(
-        self, key: Hashable, type: TensorType, layout: Layout, array: Callable[[], Array]
+        self, key: Hashable, tensor: Tensor, layout: Layout, known: Mapping[Tensor, Array]
     ) -> int:
         if key not in self._entries:
-            size = type.with_layout(layout).bytes
+            size = TensorType(tensor.dtype, tensor.shape).with_layout(layout).bytes
             assert isinstance(size, int)
-            self._entries[key] = _Entry(self.size, size, layout, type.dtype, array)
+            self._entries[key] = _Entry(self.size, size, layout, tensor, known)
             self.size += -(-size // self._alignment) * self._alignment
         return self._entries[key].offset
 
     def pack(self, progress: Callable[[int, int], None]) -> Array:
         block = weight_memory(self.size)
         for done, entry in enumerate(self._entries.values(), 1):
-            start = entry.offset
-            for packed in map(entry.layout.pack, entry.layout.slabs(entry.array(), _SLAB_BYTES)):
-                place = block[start : start + packed.nbytes]
-                place.view(packed.dtype).reshape(packed.shape)[...] = packed
-                start += packed.nbytes
+            place = block[entry.offset : entry.offset + entry.size]
+            pack_into(place, entry.tensor, entry.known, entry.layout)
             progress(done, len(self._entries))
         return block
 
@@ -81,8 +76,11 @@ class Weights:
 
     def integers(self) -> list[tuple[int, bytes]]:
         """The offset and content of each constant that could hold indices."""
-        entries = (entry for entry in self._entries.values() if entry.dtype.is_integer)
-        return [(entry.offset, entry.layout.pack(entry.array()).tobytes()) for entry in entries]
+        return [
+            (entry.offset, entry.layout.pack(*evaluate([entry.tensor], entry.known)).tobytes())
+            for entry in self._entries.values()
+            if entry.tensor.dtype.is_integer
+        ]
 
 
 @lru_cache(maxsize=256)

@@ -8,7 +8,16 @@ import errno
 import mmap
 import os
 import tempfile
+from collections.abc import Iterable
 from typing import BinaryIO
+
+import numpy as np
+
+from tensorkiln.base.dtypes import Array
+
+
+class _Copy(mmap.mmap):
+    """A read-only mapping of a nameless file, whose pages can be dropped and read again."""
 
 
 def snapshot(file: BinaryIO) -> mmap.mmap:
@@ -30,4 +39,29 @@ def _mapped_copy(file: BinaryIO, copy: int) -> mmap.mmap:
         copied += count
     if copied != before.st_size or os.fstat(file.fileno()).st_mtime_ns != before.st_mtime_ns:
         raise OSError(errno.EBUSY, "It changed while it was being read")
-    return mmap.mmap(copy, 0, access=mmap.ACCESS_READ)
+    return _Copy(copy, 0, access=mmap.ACCESS_READ)
+
+
+def spilled(array: Array) -> Array:
+    """Moves an array to the temporary folder, if that can take it, so that it is not resident."""
+    try:
+        with tempfile.TemporaryFile() as copy:
+            copy.write(array.reshape(-1).view(np.uint8).data)
+            copy.flush()
+            mapping = _Copy(copy.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError:
+        return array
+    return np.frombuffer(mapping, array.dtype).reshape(array.shape)
+
+
+def drop_pages(views: Iterable[Array | memoryview]) -> None:
+    """Lets go of the resident pages of each copy that one of these views is of. Data stays."""
+    for copy in {id(owner): owner for owner in map(_owner, views)}.values():
+        if isinstance(copy, _Copy):
+            copy.madvise(mmap.MADV_DONTNEED)
+
+
+def _owner(view: object) -> object:
+    while isinstance(view, np.ndarray | memoryview):
+        view = view.base if isinstance(view, np.ndarray) else view.obj
+    return view

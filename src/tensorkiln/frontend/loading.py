@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import mmap
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -13,7 +12,7 @@ from typing import Any, TypeAlias
 from onnx import ModelProto
 
 from tensorkiln.base.errors import ModelError
-from tensorkiln.base.snapshot import snapshot
+from tensorkiln.base.snapshot import drop_pages, snapshot
 from tensorkiln.frontend.wire import parse_model
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
@@ -63,10 +62,7 @@ def set_aside(model: LoadedModel, is_borrowed: bool) -> LoadedModel:
 
     `is_borrowed` says that its protobuf is the caller's, who may go on to change it.
     """
-    views = filter(None, (*model.raw_data, *model.files.values()))
-    for mapping in {id(view.obj): view.obj for view in views}.values():
-        if isinstance(mapping, mmap.mmap):
-            mapping.madvise(mmap.MADV_DONTNEED)
+    drop_pages(filter(None, (*model.raw_data, *model.files.values())))
     return replace(model, proto=copy.deepcopy(model.proto)) if is_borrowed else model
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from tensorkiln.base.dtypes import INT32, INT64, Array
 from tensorkiln.base.errors import InputError
+from tensorkiln.base.snapshot import drop_pages, spilled
 from tensorkiln.graph.inference import Inference
 from tensorkiln.graph.ir import Value, indices_in
 from tensorkiln.graph.operator import Kind, Operator
@@ -26,6 +27,8 @@ _MOST_GROWN_ELEMENTS = 1 << 27
 """Nor does folding grow a tensor past this, or a chain of doublings would exhaust memory."""
 _MOST_TERMS = 1 << 26
 """Generated code computes a larger stage sooner than NumPy would."""
+_SPILLED_BYTES = 1 << 23
+"""A result this large waits in a file until it is packed, so that weights are not held twice."""
 _MOST_SIZES = 64
 _MOST_COMPLEXITY = 1024
 """A more complex size is left to run time, so that sizes do not grow with the graph."""
@@ -53,11 +56,14 @@ def fold_constants(
             if terms > _MOST_TERMS:
                 return None
     try:
-        return evaluate(inferred.results, dict(zip(inferred.operands, arrays, strict=True)))
+        results = evaluate(inferred.results, dict(zip(inferred.operands, arrays, strict=True)))
     except InputError:
         return None  # Bad data is an error only if the node runs.
     except TooManyStepsError:
         return None
+    if any(result.size > FREE_ELEMENTS for result in results):
+        drop_pages(arrays)
+    return [spilled(x) if x.base is None and x.nbytes >= _SPILLED_BYTES else x for x in results]
 
 
 def _fixed(tensor: Tensor) -> list[int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -110,14 +110,15 @@ class Layout:
             digits.append(digit % block if block else digit)
         return tuple(digits)
 
-    def slabs(self, array: Array, most_bytes: int) -> Iterator[Array]:
-        """Parts of `array` that, each packed and put end to end, are the whole of it packed."""
-        if array.nbytes <= most_bytes or not self.parts:
-            yield array
-            return
-        axis, step = self.parts[0][0], self._step(0)
-        step *= max(most_bytes * array.shape[axis] // (array.nbytes * step), 1)
-        yield from np.split(array, range(step, array.shape[axis], step), axis)
+    def block_of(self, axis: int) -> int:
+        """Counts the positions along an axis that its blocks together cover."""
+        return self._step(self.parts.index((axis, 0)))
+
+    def pack_slab(self, slab: Array, axis: int, start: int, packed: Array) -> None:
+        """Writes a slab of a tensor, which starts on a block of `axis`, into the packed whole."""
+        position, own = self.parts.index((axis, 0)), self.pack(slab)
+        first = start // self._step(position)
+        packed[(*[slice(None)] * position, slice(first, first + own.shape[position]))] = own
 
     def pack(self, array: Array) -> Array:
         """A view or copy of `array` whose row-major order is this layout, padded with zeros."""
