@@ -6,8 +6,13 @@ import pytest
 from onnx import TensorProto, helper
 
 import tensorkiln as tk
+from tensorkiln.frontend import import_model
+from tensorkiln.graph.workload import Workload
+from tensorkiln.ir.evaluate import evaluate
 from tensorkiln.ops.packed import PACKED_FORMATS
+from tensorkiln.pipeline import form_kernels
 from tensorkiln.runtime.model import package_of
+from tensorkiln.tuning.operands import seeded_operands
 from tests.support.models import check, ints, make_model, node, random, reference
 
 HALVES = [np.float16, pytest.param(ml_dtypes.bfloat16, marks=pytest.mark.full)]
@@ -114,6 +119,33 @@ def test_dequantised_weights_take_their_bits(rows, dtype, shape, axis, block, ta
     check_stored(model, feeds, target, 1.15 * size, kernels=1)
 
 
+def test_float16_scales_round_each_weight(target):
+    decoding, constants, size = quantised_weights((256, 192), ml_dtypes.int4, 0, 32)
+    constants["scale"] = constants["scale"].astype(np.float16)
+    feeds = {"x": np.eye(256, dtype=np.float16)[::37]}
+    model = make_model([decoding, node("MatMul", "x w", "y")], feeds, "y", constants)
+    check_stored(model, feeds, target, size, kernels=1, tolerance=0)
+
+
+@full
+def test_a_recurrent_layer_reads_16_bit_weights(target):
+    feeds, shapes = {"x": random(3, 1, 96)}, {"w": (1, 384, 96), "r": (1, 384, 96)}
+    constants = {f"{n}_stored": (random(*s) / 10).astype(np.float16) for n, s in shapes.items()}
+    nodes = [*map(widened, shapes), node("LSTM", "x w r", "y", hidden_size=96)]
+    model = make_model(nodes, feeds, constants=constants)
+    check_stored(model, feeds, target, 1.1 * sum(x.nbytes for x in constants.values()))
+
+
+@full
+@pytest.mark.parametrize(("side", "stride"), [(1, 1), (3, 1), (3, 2)])
+def test_an_image_of_any_size(side, stride, target):
+    w = random(190, 33, side, side).astype(np.float16)
+    feeds = [{"x": random(*shape)} for shape in [(1, 33, 3, 3), (2, 33, 37, 22)]]
+    nodes = [widened("w"), node("Conv", "x w", "y", strides=[stride] * 2)]
+    model = make_model(nodes, feeds[0], "y", {"w_stored": w}, {"x": ("n", 33, "h", "w")})
+    check_stored(model, feeds, target, 1.5 * w.nbytes)
+
+
 @full
 @pytest.mark.parametrize(("shape", "group"), [((64, 32, 3, 3), 1), ((1024, 1, 3, 3), 1024)])
 def test_a_convolution_of_4_bit_weights(shape, group, target):
@@ -179,7 +211,8 @@ def test_a_border_that_16_bits_cannot_hold_is_not_rounded(target):
     check_stored(make_model(nodes, feeds, "y", constants), feeds, target, 2.2 * w.size, 1, 0)
 
 
-def test_each_reader_and_each_subgraph_decodes_for_itself(target):
+@pytest.mark.parametrize("is_captured", [True, pytest.param(False, marks=full)])
+def test_each_reader_and_each_subgraph_decodes_for_itself(is_captured, target):
     feeds = {"x": random(2, 128), "which": np.array(True)}
     decoding, constants, size = quantised_weights((128, 128), ml_dtypes.int4, 1, 0)
     constants["v_stored"] = random(128, 128).astype(np.float16)
@@ -188,8 +221,9 @@ def test_each_reader_and_each_subgraph_decodes_for_itself(target):
         return helper.make_graph(nodes, "branch", [], [helper.ValueInfoProto(name="z")])
 
     then = branch(node("MatMul", "h v", "z"))
-    otherwise = branch(decoding, node("MatMul", "h w", "z"))
+    otherwise = branch(*[decoding] * (not is_captured), node("MatMul", "h w", "z"))
     nodes = [
+        *[decoding] * is_captured,
         widened("v"),
         node("MatMul", "x v", "h"),
         node("If", "which", "y", then_branch=then, else_branch=otherwise),
@@ -206,3 +240,17 @@ def test_calibration_sees_the_values_of_stored_weights():
     model = make_model(nodes, feeds, constants=constants)
     (layer,) = package_of(tk.compile(model, calibration=[feeds])).manifest.quantised
     assert "first" in str(layer)
+
+
+def test_the_tuner_draws_blocks_that_decode_to_numbers():
+    feeds, blocks = {"x": random(3, 512)}, codes(192 * 16 * 18, dtype=np.uint8)
+    decoding = node("DequantizePacked", "blocks", "w", format="gguf:q4_0", shape=[512, 192])
+    model = make_model(
+        [decoding, node("MatMul", "x w", "y")], feeds, "y", {"blocks": blocks}, opset=29
+    )
+    (kernel,) = form_kernels(import_model(model), tk.Target()).nodes
+    workload = Workload.of(kernel)[0]
+    operands = dict(zip(workload.reference.inputs, seeded_operands(workload, ()), strict=True))
+    (result,) = evaluate(workload.reference.outputs, operands)
+    assert np.isfinite(result).all()
+    assert result.any()

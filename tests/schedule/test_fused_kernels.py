@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 
 from tensorkiln import Target
 from tensorkiln import schedule as step
@@ -154,3 +155,41 @@ def test_winograd_by_blocks_of_tiles(tile, share_input, target):
     assert_same_as_unscheduled(
         s, algorithms_of(problem.target)["generic"].unscheduled(problem)[0], target
     )
+
+
+def with_float16_weights(op_type, x, w, target):
+    nodes = [node("Cast", "stored", "w", to=TensorProto.FLOAT), node(op_type, "x w", "y")]
+    constants = {"stored": random(*w).astype(np.float16)}
+    return one_kernel(make_model(nodes, {"x": random(*x)}, constants=constants), target)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "decisions", "decoded"),
+    [
+        ("direct", {"decode_ahead": 0}, None),
+        ("direct", {"decode_ahead": 1}, "columns"),
+        ("winograd2", {"share_filters": 1, "block_tiles": 1}, "filters"),
+        ("winograd4", {"share_filters": 0, "block_tiles": 1}, "filters"),
+    ],
+)
+def test_stored_weights_are_decoded_where_it_is_decided(algorithm, decisions, decoded, target):
+    problem = with_float16_weights("Conv", (1, 19, 13, 10), (37, 19, 3, 3), target)
+    s = replayed(algorithm, problem, {"tile_rows": 3, "tile_vectors": 1, **decisions})
+
+    assert {x.dtype.name for x in s.constants if s.readers(x)} == {"float16"}
+    assert scratch_shapes(s).keys() & {"columns", "filters"} == {decoded} - {None}
+    plain = algorithms_of(problem.target)["generic"].unscheduled(problem)[0]
+    assert_same_as_unscheduled(s, plain, target)
+
+
+@pytest.mark.parametrize(("description", "fma"), CPUS.items())
+@pytest.mark.parametrize("rows", [12, 120])
+def test_decoding_leaves_the_tile_in_registers(rows, description, fma):
+    cross = Target(description)
+    problem = with_float16_weights("MatMul", (rows, 256), (256, 192), cross)
+    loops = innermost_loops(assembly(replayed("gemm", problem, {}), cross), fma)
+    assert loops
+    for loop in loops:
+        assert not spills(loop)
+        is_converting = any(re.search("vcvtph2ps|fcvtl", line) for line in loop)
+        assert is_converting == (rows == 12)

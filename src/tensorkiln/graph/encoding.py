@@ -49,6 +49,20 @@ def is_encoded(value: Value) -> bool:
     return constants_behind([value]) is not None and _has_decoder(value)
 
 
+def is_dequantised_constant(value: Value) -> bool:
+    """Says whether the value dequantises constants, perhaps with casts and views after that.
+
+    It stays so until the passes have seen whether an integer layer reads it.
+    """
+    for _ in range(_MOST_VIEWS):
+        if not (node := value.producer("dequantise", "cast", "reshape", "transpose")):
+            break
+        if node.op.name == "dequantise":
+            return constants_behind(node.inputs) is not None
+        value = node.inputs[0]
+    return False
+
+
 def decoded(value: Value) -> Array:
     """Computes the elements of a value that `constants_behind` accepts."""
     if value.data is not None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from tensorkiln.base.dtypes import (
+    BOOL,
     FLOAT4_E2M1,
     FLOAT8_E4M3FN,
     FLOAT16,
@@ -31,8 +32,10 @@ from tensorkiln.ir.expr import (
     to_index,
 )
 from tensorkiln.ir.index import Index, maximum
+from tensorkiln.ir.sub_byte import as_code
 from tensorkiln.ir.tensor import Tensor, compute
 
+_FIELD_TYPES = {1: BOOL, 2: UINT2, 4: UINT4}
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
@@ -62,7 +65,7 @@ class _Block:
         byte = self.byte(at + j // (run * per_byte) * run + j % run)
         field = (byte >> shift) & ((1 << width) - 1)
         # Its type tells a schedule how few bits it needs when it is packed anew.
-        return cast(bitcast(cast(field, UINT8), UINT4 if width == 4 else UINT2), INT32)
+        return cast(as_code(field, _FIELD_TYPES[width]), INT32)
 
 
 def _real(x: Expr) -> Expr:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.base.dtypes import FLOAT32, INT8, INT32, UINT8
-from tensorkiln.graph.encoding import constants_behind
+from tensorkiln.graph.encoding import is_dequantised_constant
 from tensorkiln.graph.ir import Graph, Value
 from tensorkiln.graph.operator import Kind
 from tensorkiln.graph.pattern import anything, constant, matches, op, scalar_of
@@ -210,6 +210,6 @@ def _float_sums(b: Rewriting, sums: Value, x: Value, w: Value, zero: Value, w_ze
 def stored_codes(b: Rewriting, result: Value) -> Value | None:
     """Constant codes that no integer layer has claimed are decoded by their readers."""
     assert result.node
-    if constants_behind(result.node.inputs) is None:
+    if not is_dequantised_constant(result):
         return None
     return b.apply("decode", *result.node.inputs, by="dequantise")

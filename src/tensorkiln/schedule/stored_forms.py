@@ -18,7 +18,7 @@ from tensorkiln.ir.expr import Call, Expr, Load
 from tensorkiln.ir.index import FloorDiv, Index, Var, high, maximum, minimum, product, variable
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.node import Node, Rewriter, substitute, walk
-from tensorkiln.ir.sub_byte import byte_of_codes, code_in_byte, codes_per_byte
+from tensorkiln.ir.sub_byte import byte_of_codes, code_in_byte
 from tensorkiln.ir.tensor import Indices, Stage, Tensor, compute, inlined, stages_of
 
 _SUFFIX = "_stored"
@@ -87,10 +87,15 @@ def _stored_terms(term: Any) -> list[Expr]:
     """Lists the loads, and the narrow numbers that are put together from loaded bits."""
     if not isinstance(term, Node) or not term.reads:
         return []
-    is_narrow = isinstance(term, Call) and term.op == "bitcast" and term.dtype.is_narrow
-    if isinstance(term, Expr) and (is_narrow or isinstance(term, Load)):
+    if isinstance(term, Load) or (isinstance(term, Call) and _is_code(term)):
         return [term]
     return list(dict.fromkeys(x for operand in term.operands for x in _stored_terms(operand)))
+
+
+def _is_code(term: Call) -> bool:
+    return (
+        term.dtype is BOOL if term.op == "cast" else term.op == "bitcast" and term.dtype.is_narrow
+    )
 
 
 def _replaced(term: Any, reads: dict[Node, Expr]) -> Any:
@@ -111,7 +116,7 @@ def _part(name: str, term: Expr, axes: Sequence[Var], order: Sequence[int]) -> t
         firsts = {axis: index * n for axis, index, n in zip(axes, i, blocks, strict=True)}
         return Rewriter(_clamped)(substitute(term, firsts))
 
-    if (count := codes_per_byte(term.dtype)) == 1:
+    if (count := 8 // term.dtype.bits) <= 1:
         part = compute(name, shape, element)
         return part, part[here]
 

@@ -38,6 +38,7 @@ _FUNCTION_DOMAINS = {
     **dict.fromkeys(("asin", "acos", "atanh", "tan"), Domain((-0.9, 0.9))),
     "acosh": Domain((1.1, 3)),
     "decay": Domain((-5, 0)),
+    "decode_blocks": Domain((0, 0x3B)),  # No scale that is made of such bytes is huge or NaN.
 }
 
 
@@ -91,7 +92,7 @@ def _demands(
     is_average: Callable[[Tensor], bool],
     size: Sizer,
 ) -> Iterator[tuple[Tensor, Domain]]:
-    name, operands = step.op.name, step.operands
+    name, operands = step.attributes.get("by", step.op.name), step.operands
     magnitude = max((sums.get(x, 0) for x in operands), default=0)
     if name in _FUNCTION_DOMAINS:
         yield operands[0], _FUNCTION_DOMAINS[name]
