@@ -83,6 +83,20 @@ def test_open_sizes_need_no_copy(target):
     assert not joins(manifest)
 
 
+@pytest.mark.parametrize("channels", [64, pytest.param(67, marks=pytest.mark.full)])
+def test_dot_products_read_a_part_in_place(channels):
+    def layer(source, weights, result):
+        return node("QLinearConv", f"{source} unit zero {weights} unit none coarse zero", result)
+
+    nodes = [layer("x", "q0", "a"), layer("a", "q1", "b"), node("Concat", "a b", "c", axis=1)]
+    constants = {"unit": np.float32(1), "coarse": np.float32(1024)}
+    constants |= {"zero": np.uint8(0), "none": np.int8(0)}
+    for n, depth in enumerate((8, channels, 2 * channels)):
+        constants[f"q{n}"] = random(channels, depth, 1, 1, dtype=np.int8) // 4
+    feeds = {"x": random(1, 8, 5, 7, dtype=np.uint8)}
+    assert not joins(build([*nodes, layer("c", "q2", "y")], feeds, constants=constants))
+
+
 def test_a_pitch_may_be_open():
     nodes = [A, node("MatMul", "z m1", "b"), node("Concat", "a b", "y", axis=1)]
     feeds = [{"x": random(2, n, 32), "z": random(2, k, 32)} for n, k in ((3, 1), (0, 2), (5, 9))]
@@ -241,6 +255,39 @@ def test_a_loop_joins_and_updates_in_place(target):
     assert not joins(manifest)
     assert "a loop hands on the last value that it carried" in reasons(manifest)
     assert not any("Scatter" in name for copy in manifest.copies for name in copy.nodes)
+
+
+SCATTER = node("ScatterND", "x at new", "u", reduction="add")
+CARRYING = {
+    "updated twice": (
+        [SCATTER, node("Neg", "u", "row"), node("ScatterND", "u at new", "next", reduction="mul")],
+        [],
+    ),
+    "read afterwards": (
+        [SCATTER, node("Identity", "u", "next"), node("Sub", "u x", "row")],
+        ["the tensor that it updates is still needed"],
+    ),
+    "not handed on": (
+        [SCATTER, node("Neg", "u", "next"), node("Abs", "u", "row")],
+        ["the loop does not carry the result in place of the operand"],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CARRYING)
+def test_a_loop_updates_what_it_carries_in_place(case, target):
+    inside, expected = CARRYING[case]
+    feeds = {"i": np.int64(0), "going": np.bool_(True), **ROWS}
+    constants = {name: CONSTANTS[name] for name in ("m0", "at", "new")}
+    nodes = [*inside, node("Identity", "going", "still")]
+    body = make_model(nodes, feeds, "still next row", constants).graph
+    nodes = [
+        node("Loop", ["count", "", "start"], "last y", body=body),
+        node("Sub", "last start", "z"),
+    ]
+    runs = [{"start": ROWS["x"], "count": np.array(count)} for count in (3, 1)]
+    manifest = build(nodes, runs, target, "y z")
+    assert [x.reason for x in manifest.copies if "Scatter" in "".join(x.nodes)] == expected
 
 
 def test_inspect_shows_each_copy_in_lines_that_fit(cli, tmp_path, monkeypatch):

@@ -25,6 +25,7 @@ from tensorkiln.runtime.manifest import Copy
 _ITERATIONS_PER_POLL = 256
 """Launches poll too, but a loop's body may have none on the host."""
 _CARRIED = "a loop hands on the last value that it carried"
+_UPDATED = "a loop updates its own copy of what it is given"
 _STACKED = "a loop stacks values, and their total size is not known before it"
 
 
@@ -106,16 +107,26 @@ class ControlFlow:
                 for stack, part in parts.items()
                 if stack not in growing
             }
-            # A carried value is read from one slot while the next is written to another, unless
-            # each has its row in a stack anyway.
+            # What the body updates in place is copied once, to where it is wanted at the end.
+            kept: dict[Value, Expr] = {}
+            for own, result, first, final in zip(
+                body.inputs, body.outputs, initial, finals, strict=False
+            ):
+                if memory.is_updated_in_place(own):
+                    kept[result] = self._allocate(final, node)
+                    memory.copy(kept[result], memory.address(first, home), final.type.bytes)
+                    memory.copies.append(Copy(node.sources, str(final.type), _UPDATED))
+            # Any other carried value is read from one slot while the next is written to another,
+            # unless each has its row in a stack anyway.
             pairs = {
                 result: (memory.take_slot(home), memory.take_slot(home))
                 for result in body.outputs[:count]
-                if result not in rows
+                if result not in rows and result not in kept
             }
             code.add(sizes[counter].set(0), limit.set(node.attributes["limit"]))
             code.add(*(each.used.set(0) for each in growing.values()))
-            self._carry(places, initial)
+            for place, result, first in zip(places, body.outputs, initial, strict=False):
+                code.add(place.set(kept[result] if result in kept else memory.address(first, home)))
             self._store_sizes(sizes, finals, initial)
 
             with code.nested() as statements:
@@ -124,7 +135,7 @@ class ControlFlow:
                     code.return_unless_zero(code.invoke(support.POLL))
                 phase = sizes[counter].value & (_ITERATIONS_PER_POLL - 1)
                 code.add(If(phase.equal(0), Block(tuple(poll))))
-                for part, address in rows.items():
+                for part, address in (rows | kept).items():
                     memory.send_to_address(part, address, home)
                 for result, (written, _) in pairs.items():
                     memory.send_to_slot(result, written)
@@ -151,7 +162,9 @@ class ControlFlow:
                 used = to_index(code.named("used", each.used.value)) * stack.dtype.size
                 address = code.reserve(each.slot, used, node.sources)
                 memory.buffers[stack] = Buffer(address, home, slot=each.slot)
-            for final, place in zip(finals, places, strict=True):
+            for final, place, result in zip(finals, places, body.outputs, strict=False):
+                if result in kept:
+                    continue
                 memory.copy(self._allocate(final, node), place.value, final.type.bytes)
                 memory.copies.append(Copy(node.sources, str(final.type), _CARRIED))
         for pair in pairs.values():

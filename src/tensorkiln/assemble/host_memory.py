@@ -120,6 +120,10 @@ class HostMemory:
         if buffer.within:
             self.release(buffer.within)
 
+    def is_updated_in_place(self, carried: Value) -> bool:
+        """Says whether a loop's body writes the next value of an input over that input."""
+        return carried in self._plan.parts
+
     def send_to_address(self, result: Value, address: Expr, space: Space) -> None:
         """Has a graph's result, which is yet to be computed, written there."""
         self.buffers[self._plan.written(result)] = Buffer(address, space)

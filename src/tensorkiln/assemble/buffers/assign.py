@@ -30,10 +30,11 @@ from tensorkiln.graph.ir import Graph, Node, Value
 from tensorkiln.graph.workload import Workload
 from tensorkiln.ir.index import total
 from tensorkiln.ir.node import variables_of
-from tensorkiln.ops.host import ALIAS, KERNEL
+from tensorkiln.ops.host import ALIAS, KERNEL, LOOP
 from tensorkiln.runtime.manifest import Copy
 from tensorkiln.strategy.select import candidates
 from tensorkiln.targets.common.problem import Problem
+from tensorkiln.targets.kind import kind_of
 
 
 def assign_buffers(
@@ -45,14 +46,15 @@ def assign_buffers(
     record serves a kernel wherever its operands lie.
     """
     plan = BufferPlan.launching_all(graph, requests)
-    _Assignment(graph, plan, target, is_nested=False).run()
+    _Assignment(graph, plan, target, None).run()
     give_pitches(plan)
     return plan
 
 
 class _Assignment:
-    def __init__(self, graph: Graph, plan: BufferPlan, target: Target, is_nested: bool) -> None:
-        self._graph, self._plan, self._target, self._is_nested = graph, plan, target, is_nested
+    def __init__(self, graph: Graph, plan: BufferPlan, target: Target, parent: Node | None) -> None:
+        """`parent` is the branch or loop that the graph is a body of."""
+        self._graph, self._plan, self._target, self._parent = graph, plan, target, parent
         self._requests = {node: plan.requests[node] for node in graph.nodes if node.op is KERNEL}
         self._position = {node: position for position, node in enumerate(graph.nodes)}
         self._bound_at = {x: n for n, node in enumerate(graph.nodes) for x in node.defined_symbols}
@@ -95,7 +97,7 @@ class _Assignment:
                 (copied,) = self._plan.remainders.get(node, node).outputs
                 self._plan.copies.append(Copy(node.sources, str(copied.type), reason))
             for subgraph in node.subgraphs if node.op is not KERNEL else ():
-                _Assignment(subgraph, self._plan, self._target, is_nested=True).run()
+                _Assignment(subgraph, self._plan, self._target, node).run()
 
     def _attempt(self, saving: Callable[[Node], None], node: Node) -> None:
         """Each way to save a copy raises before it changes the plan, or not at all."""
@@ -116,7 +118,8 @@ class _Assignment:
         if sum(step.op is update.op for step in body.nodes) > 1:
             raise MustCopy("it is fused with another update")
         operand = node.inputs[body.inputs.index(old)]
-        written, view = self._view_in_result(node, operand, self._box_of(node.outputs[0]))
+        box, written = self._box_of(node.outputs[0]), self._plan.written(operand)
+        view = self._carried_view(node, operand, box) or self._view_in_result(node, operand, box)[1]
         reads = [reader for reader, _ in self._readers[written]]
         if reads[-1] is not node or reads.count(node) > 1 or body.use_counts()[old] > 1:
             raise MustCopy("the tensor that it updates is still needed")
@@ -125,6 +128,28 @@ class _Assignment:
         # A stored trace is for the kernel that copies, and this is another.
         problem = replace(request.problem, in_place=True)
         self._plan.requests[node] = KernelRequest(problem, request.algorithm)
+
+    def _carried_view(self, node: Node, operand: Value, box: Box) -> View | None:
+        """Returns the view of an operand that a loop carries, if the update is what it hands on."""
+        loop, graph, written = self._parent, self._graph, self._plan.written(operand)
+        if not loop or loop.op is not LOOP:
+            return None
+        carried = graph.inputs[: loop.attributes["carried"]]
+        if written not in carried:
+            return None
+        position, view = carried.index(written), self._within(node.outputs[0], operand, box)
+        following, own = graph.outputs[position], loop.defined_symbols
+        if view != View(self._plan.written(following)):
+            raise MustCopy("the loop does not carry the result in place of the operand")
+        is_resized = any(not variables_of(x).isdisjoint(own) for x in written.shape)
+        if is_resized or following.shape != written.shape:
+            raise MustCopy("the tensor changes its shape from one iteration to the next")
+        if position in loop.attributes["stacked"]:
+            raise MustCopy("the loop keeps the result of every iteration")
+        is_home = self._target.has_device and kind_of(self._target).runs_any_kernel
+        if self._requests[node].is_on_device != is_home:
+            raise MustCopy("it crosses between the host and the device")
+        return view
 
     def _place_operands(self, node: Node) -> None:
         """Has the producers of a kernel's operands write them where the kernel would."""
@@ -266,7 +291,7 @@ class _Assignment:
         self, node: Node, request: KernelRequest | None, value: Value, view: View
     ) -> None:
         # In a loop the owner may be a row of a stack, which is only as aligned as its size.
-        starts = (view.offset, view.base.type.bytes) if self._is_nested else (view.offset,)
+        starts = (view.offset, view.base.type.bytes) if self._parent else (view.offset,)
         check_alignment(node, request, self._target, starts)
         if view.pitches:
             check_pitches(node, request, value, view.pitches)

@@ -71,11 +71,11 @@ class _Verifier:
     def check(self, graph: Graph, outer: Mapping[Value, Value]) -> None:
         """`outer` has the enclosing graphs' live values, each with the owner of its buffer."""
         plan, uses = self._plan, graph.use_counts()
-        live = {**outer, **{value: value for value in graph.inputs}}
+        live = {**outer, **{value: plan.location(value).base for value in graph.inputs}}
         for node in graph.nodes:
             if node.op is not KERNEL:
                 for subgraph in node.subgraphs:
-                    self.check(subgraph, live)
+                    self.check(subgraph, live | {x: x for x in self._filled_by_body(node)})
             if (old := plan.updated.get(node)) and uses[old] == 1:
                 if plan.location(old) != plan.location(node.outputs[0]):
                     raise InternalError(f"{node} updates {old}, but its result lies elsewhere")
@@ -91,6 +91,14 @@ class _Verifier:
             for value in (*node.inputs, *node.outputs, *kernel.outputs):
                 if value.node and not uses[value]:
                     live.pop(value, None)
+
+    def _filled_by_body(self, node: Node) -> list[Value]:
+        """Lists the results of a branch or loop that have their memory while its body runs."""
+        carried = node.subgraphs[0].inputs[: node.attributes.get("carried", 0)]
+        pairs = zip(carried, node.outputs, strict=False)
+        return [final for x, final in pairs if x in self._plan.parts] + [
+            *node.outputs[len(carried) :]
+        ]
 
     def _check_write(self, node: Node, value: Value, live: Mapping[Value, Value]) -> None:
         owner = self._plan.location(value).base

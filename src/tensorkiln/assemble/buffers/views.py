@@ -29,7 +29,10 @@ class BufferPlan:
     requests: dict[Node, KernelRequest]
     """The kernels to launch. A kernel node that is not here has nothing left to do."""
     parts: dict[Value, View] = field(default_factory=dict)
-    """Values that are written into a later value's buffer. The base owns that buffer."""
+    """Values that are written into a later value's buffer. The base owns that buffer.
+
+    A value that a loop carries and updates in place is one too. Its base is the body's result.
+    """
     windows: dict[Value, View] = field(default_factory=dict)
     """Values that are never written, but read from their operand, which is the base."""
     remainders: dict[Node, Node] = field(default_factory=dict)
