@@ -5,6 +5,7 @@ import pytest
 
 import tensorkiln as tk
 from tensorkiln.runtime.model import package_of
+from tests.models.light_graphs import light_graph
 from tests.support.models import (
     assert_matches,
     ints,
@@ -83,7 +84,8 @@ def test_open_sizes_need_no_copy(target):
     assert not joins(manifest)
 
 
-@pytest.mark.parametrize("channels", [64, pytest.param(67, marks=pytest.mark.full)])
+@pytest.mark.parametrize("channels", [64, 67])
+@pytest.mark.full
 def test_dot_products_read_a_part_in_place(channels):
     def layer(source, weights, result):
         return node("QLinearConv", f"{source} unit zero {weights} unit none coarse zero", result)
@@ -103,6 +105,7 @@ def test_a_pitch_may_be_open():
     assert not moves(build(nodes, feeds, shapes={"x": (2, "n", 32), "z": (2, "k", 32)}))
 
 
+@pytest.mark.full
 def test_a_kernel_is_shared_by_results_of_any_pitch():
     nodes = [conv("x", "w0", "s"), conv("s", "w1", "t"), conv("t", "w2", "a"), conv("t", "w0", "b")]
     nodes += [node("Concat", "a b", "c", axis=1), conv("c", "wide", "y")]
@@ -226,7 +229,7 @@ def cache_update(mode, axis):
     return [A, node("Neg", "run", "n"), scatter], feeds
 
 
-@pytest.mark.parametrize("axis", [1, 2])
+@pytest.mark.parametrize("axis", [1, pytest.param(2, marks=pytest.mark.full)])
 @pytest.mark.parametrize("mode", ["linear", "circular"])
 def test_a_cache_is_updated_in_place(mode, axis, target):
     nodes, feeds = cache_update(mode, axis)
@@ -244,6 +247,7 @@ def test_an_update_outside_the_cache_fails(start, target):
         run_anywhere(compiled, {**feeds, "starts": ints(0, start)})
 
 
+@pytest.mark.full
 def test_a_loop_joins_and_updates_in_place(target):
     inside = [A, B, node("Concat", "a b", "c", axis=0), node("ScatterND", "c at new", "row")]
     inside += [node("Neg", "x", "next"), node("Identity", "going", "still")]
@@ -288,6 +292,22 @@ def test_a_loop_updates_what_it_carries_in_place(case, target):
     runs = [{"start": ROWS["x"], "count": np.array(count)} for count in (3, 1)]
     manifest = build(nodes, runs, target, "y z")
     assert [x.reason for x in manifest.copies if "Scatter" in "".join(x.nodes)] == expected
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["squeezenet", "inception_v2", "densenet121"])
+def test_a_real_network_copies_nothing(name):
+    manifest = package_of(tk.compile(light_graph(name))).manifest
+    assert not manifest.copies and not moves(manifest)
+
+
+@pytest.mark.full
+def test_a_model_that_shares_buffers_can_be_tuned(tmp_path):
+    constants = {name: CONSTANTS[name] for name in ("w0", "w1", "wide", "wider")}
+    model = make_model(DENSE_BLOCK, IMAGE, "y", constants)
+    tk.tune(model, tmp_path, trials=12, time_budget=60)
+    compiled = tk.compile(model, database=tmp_path)
+    assert_matches(compiled.run(IMAGE), onnx_runtime(model, IMAGE))
 
 
 def test_inspect_shows_each_copy_in_lines_that_fit(cli, tmp_path, monkeypatch):

@@ -174,3 +174,18 @@ def test_minilm():
     compiled = compile_model(path, tk.Target(DNNL), {name: x.shape for name, x in feeds.items()})
     assert {x.library for x in compiled.placements if x.operator == "matmul"} == {"dnnl"}
     assert_matches(Model(compiled.package).run(feeds), onnx_runtime(path, feeds), MODEL_TOLERANCE)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_library_writes_into_a_concatenation_only_where_its_part_is_dense(axis):
+    nodes = [
+        node("MatMul", "x v", "a"),
+        node("MatMul", "x w", "b"),
+        node("Concat", "a b", "y", axis=axis),
+    ]
+    feeds = {"x": random(6, 32)}
+    model = make_model(nodes, feeds, "y", {"v": random(32, 32), "w": random(32, 32, seed=1)})
+    compiled = tk.compile(model, DNNL)
+    assert_matches(compiled.run(feeds), onnx_runtime(model, feeds))
+    reasons = [copy.reason for copy in package_of(compiled).manifest.copies]
+    assert reasons == ["MatMul for 'a' needs a dense tensor"] * axis

@@ -165,7 +165,7 @@ class HostMemory:
         for value, buffer in self.buffers.items():
             if buffer.offset and isinstance(size := value.type.bytes, int):
                 number, start = buffer.offset
-                found[value] = Allotment((buffer.space, number), range(start, start + size))
+                found[value] = Allotment((buffer.space, number), start, start + size)
             else:
                 found[value] = Allotment(buffer if buffer.slot is None else buffer.slot)
         return found

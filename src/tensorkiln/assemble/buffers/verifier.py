@@ -6,7 +6,13 @@ bytes that the host program really hands out. Open sizes are given sample values
 
 from __future__ import annotations
 
+import bisect
+import math
+from collections import defaultdict
 from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from operator import itemgetter
 from typing import NamedTuple
 
 from tensorkiln.assemble.buffers.views import BufferPlan
@@ -21,20 +27,22 @@ _SAMPLE_SIZE = 101
 
 
 class Allotment(NamedTuple):
-    """A buffer is in this memory. It has all of it, unless it is given `bytes` of an arena."""
+    """A buffer has these bytes of an arena, or else the whole of some other memory."""
 
     memory: Hashable
-    bytes: range | None = None
+    start: float = 0
+    stop: float = math.inf
 
 
-class Footprint(NamedTuple):
+@dataclass(frozen=True)
+class Footprint:
     """These are the bytes `start` plus any sum of steps, with fewer than `count` of each step."""
 
     start: int
     steps: tuple[tuple[int, int], ...]
     """Pairs of a step and its count, with the longest step first."""
 
-    @property
+    @cached_property
     def stop(self) -> int:
         return self.start + sum(step * (count - 1) for step, count in self.steps) + 1
 
@@ -48,7 +56,7 @@ class Footprint(NamedTuple):
         # Only the difference between the two positions along this step matters.
         least = max(1 - others, (theirs.start - mine.stop) // step + 1)
         most = min(count - 1, (theirs.stop - 1 - mine.start) // step)
-        shifted = (mine._replace(start=mine.start + n * step) for n in range(least, most + 1))
+        shifted = (Footprint(mine.start + n * step, mine.steps) for n in range(least, most + 1))
         return any(each.overlaps(theirs) for each in shifted)
 
     def _without(self, step: int) -> tuple[int, Footprint]:
@@ -59,7 +67,7 @@ class Footprint(NamedTuple):
 
 def verify_buffers(graph: Graph, plan: BufferPlan, allotments: Mapping[Value, Allotment]) -> None:
     """Raises `InternalError` if live values overlap. `allotments` has each buffer, by its owner."""
-    _Verifier(plan, allotments).check(graph, {})
+    _Verifier(plan, allotments).check(graph)
 
 
 class _Verifier:
@@ -67,58 +75,89 @@ class _Verifier:
         self._plan, self._allotments = plan, allotments
         self._samples: dict[Index, int] = {}
         self._footprints: dict[Value, Footprint | None] = {}
+        self._live: set[Value] = set()
+        self._contents: dict[Value, dict[Value, int]] = defaultdict(dict)
+        """For each owner, what was written in its buffer, and how many live values read that."""
+        self._taken: dict[Hashable, list[tuple[float, float, Value]]] = defaultdict(list)
+        """For each memory, the start, stop and owner of the buffers with live values, in order."""
 
-    def check(self, graph: Graph, outer: Mapping[Value, Value]) -> None:
-        """`outer` has the enclosing graphs' live values, each with the owner of its buffer."""
+    def check(self, graph: Graph) -> None:
         plan, uses = self._plan, graph.use_counts()
-        live = {**outer, **{value: plan.location(value).base for value in graph.inputs}}
+        for value in graph.inputs:
+            self._begin(value, "an input")
         for node in graph.nodes:
-            if node.op is not KERNEL:
-                for subgraph in node.subgraphs:
-                    self.check(subgraph, live | {x: x for x in self._filled_by_body(node)})
+            if node.op is not KERNEL and node.subgraphs:
+                self._check_bodies(node)
             if (old := plan.updated.get(node)) and uses[old] == 1:
                 if plan.location(old) != plan.location(node.outputs[0]):
                     raise InternalError(f"{node} updates {old}, but its result lies elsewhere")
-                del live[old]
+                self._end(old)
             kernel = plan.remainders.get(node, node)
             is_idle = node.op is KERNEL and node not in plan.requests
             for value in kernel.outputs:
                 if not is_idle and value not in plan.windows:
-                    self._check_write(node, value, live)
-                live[value] = plan.location(value).base
-            live.update((value, plan.location(value).base) for value in node.outputs)
+                    self._check_write(node, value)
+                self._begin(value, node)
+            for value in node.outputs:
+                self._begin(value, node)
             uses.subtract(node.inputs)
             for value in (*node.inputs, *node.outputs, *kernel.outputs):
                 if value.node and not uses[value]:
-                    live.pop(value, None)
+                    self._end(value)
+        for value in graph.inputs + graph.outputs:
+            self._end(value)
 
-    def _filled_by_body(self, node: Node) -> list[Value]:
-        """Lists the results of a branch or loop that have their memory while its body runs."""
+    def _check_bodies(self, node: Node) -> None:
+        """A body fills most results of its branch or loop, so they have their memory already."""
         carried = node.subgraphs[0].inputs[: node.attributes.get("carried", 0)]
         pairs = zip(carried, node.outputs, strict=False)
-        return [final for x, final in pairs if x in self._plan.parts] + [
-            *node.outputs[len(carried) :]
-        ]
+        filled = [final for x, final in pairs if x in self._plan.parts]
+        for value in (*filled, *node.outputs[len(carried) :]):
+            self._begin(value, node)
+        for subgraph in node.subgraphs:
+            self.check(subgraph)
+        for value in node.outputs:
+            self._end(value)
 
-    def _check_write(self, node: Node, value: Value, live: Mapping[Value, Value]) -> None:
+    def _begin(self, value: Value, cause: Node | str) -> None:
+        """Makes a value live. No other buffer with a live value may overlap its own."""
+        if value in self._live:
+            return
+        self._live.add(value)
+        # A window keeps all that it was cut from.
+        owner, written = self._plan.location(value).base, self._plan.written(value)
+        contents, (memory, start, stop) = self._contents[owner], self._allotments[owner]
+        if not contents and start < stop:
+            taken = self._taken[memory]
+            position = bisect.bisect(taken, start, key=itemgetter(0))
+            for first, last, other in taken[max(position - 1, 0) : position + 1]:
+                if first < stop and start < last:
+                    raise InternalError(f"{cause} puts {value} over {other}, which is still needed")
+            taken.insert(position, (start, stop, owner))
+        contents[written] = contents.get(written, 0) + 1
+
+    def _end(self, value: Value) -> None:
+        if value not in self._live:
+            return
+        self._live.remove(value)
+        owner, written = self._plan.location(value).base, self._plan.written(value)
+        contents, (memory, start, stop) = self._contents[owner], self._allotments[owner]
+        contents[written] -= 1
+        if not contents[written]:
+            del contents[written]
+        if not contents and start < stop:
+            taken = self._taken[memory]
+            del taken[bisect.bisect_left(taken, start, key=itemgetter(0))]
+
+    def _check_write(self, node: Node, value: Value) -> None:
+        """Checks a write against the other values in the same buffer."""
         owner = self._plan.location(value).base
-        own = self._footprint(value) if value is not owner else None
-        if own and (own.start < 0 or own.stop > self._sample(owner.type.bytes)):
+        if (value is owner and not self._contents[owner]) or not (own := self._footprint(value)):
+            return
+        if own.start < 0 or own.stop > self._sample(owner.type.bytes):
             raise InternalError(f"{node} writes {value} outside the buffer of {owner}")
-        memory, taken = self._allotments[owner]
-        for other, its_owner in live.items():
-            if its_owner is owner:
-                # A window keeps all that it was cut from.
-                mine, theirs = self._footprint(value), self._footprint(self._plan.written(other))
-                collides = bool(mine and theirs and mine.overlaps(theirs))
-            else:
-                its_memory, held = self._allotments[its_owner]
-                collides = memory == its_memory and (
-                    taken is None
-                    or held is None
-                    or max(taken.start, held.start) < min(taken.stop, held.stop)
-                )
-            if collides:
+        for other in self._contents[owner]:
+            if (theirs := self._footprint(other)) and own.overlaps(theirs):
                 raise InternalError(f"{node} writes {value} over {other}, which is still needed")
 
     def _footprint(self, value: Value) -> Footprint | None:
