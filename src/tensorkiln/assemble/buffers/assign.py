@@ -303,5 +303,5 @@ def _only_box(operand: Value, pieces: Sequence[Piece]) -> Box:
     if len(places) > 1:
         raise MustCopy("it takes one tensor twice, or in another order")
     if total(piece.size for piece in pieces) != operand.size:
-        raise MustCopy("it takes only some of a tensor")
+        raise MustCopy("the result needs memory that holds only some of an operand")
     return pieces[0].box

@@ -134,7 +134,7 @@ def pieces_of(value: Value, box: Box) -> Iterator[Piece]:
         case "slice":
             starts = _starts(node)
             if source.node or not all(isinstance(start, int) for start in starts):
-                raise MustCopy("it takes only some of a tensor")
+                raise MustCopy("the result needs memory that holds only some of an operand")
             yield Piece(source, box.shifted([-x for x in starts], source.shape), value.size)
         case "reshape":
             yield from pieces_of(source, box.reshaped(source.type))
