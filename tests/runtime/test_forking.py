@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import tempfile
 import threading
 import time
 
@@ -18,7 +19,17 @@ from tests.runtime.scenarios import in_child, run_script
 from tests.support.models import make_model, node
 
 X = np.arange(3, dtype=np.float32)
+
+
+@contextlib.contextmanager
+def finding_the_temporary_folder():
+    with tempfile._once_lock:
+        tempfile.tempdir = None
+        yield
+
+
 LOCKS = {
+    "tempfile": finding_the_temporary_folder,
     "llvmlite": lambda: llvm.ffi.lib._lock,
     "interning": lambda: interning._creating,
     "scheduling": kernels.deep_recursion,

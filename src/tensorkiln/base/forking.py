@@ -105,6 +105,8 @@ def _in_child() -> None:
         turns._forget_other_threads()
     for each in _locking_properties(len(sys.modules)):
         each.lock = threading.RLock()
+    if tempfile := sys.modules.get("tempfile"):  # It holds this while it first finds its folder.
+        vars(tempfile)["_once_lock"] = threading.Lock()
 
 
 @functools.lru_cache(maxsize=1)
