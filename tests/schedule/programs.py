@@ -1,8 +1,8 @@
 """Small tensor expressions to schedule. Each function returns its inputs and its outputs."""
 
-from tensorkiln.base.dtypes import FLOAT32, INT32
+from tensorkiln.base.dtypes import FLOAT32, INT8, INT32
 from tensorkiln.graph.operator import OPERATORS
-from tensorkiln.ir.expr import call
+from tensorkiln.ir.expr import call, cast
 from tensorkiln.ir.tensor import Tensor, compute, reduce
 from tensorkiln.ops.movement import padded
 from tensorkiln.ops.reduction import softmax
@@ -38,6 +38,13 @@ def dense(m=13, n=21, k=10, dtype=FLOAT32):
 
 def integer_dense(m=13):
     return dense(m, 9, 7, INT32)
+
+
+def narrow_dense(m=13, n=21, k=10):
+    """Its weights are stored as bytes, with a scale for each column."""
+    a, codes, scales = tensor("a", m, k), tensor("codes", k, n, dtype=INT8), tensor("scales", n)
+    weights = compute("weights", (k, n), lambda i: cast(codes[i], FLOAT32) * scales[i[1]] / 32)
+    return [a, codes, scales], [product("sums", a, weights)]
 
 
 def blur(h=11, w=14):

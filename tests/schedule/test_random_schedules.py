@@ -24,6 +24,7 @@ PROGRAMS = [
     programs.blur,
     programs.normalised,
     programs.arg_max,
+    programs.narrow_dense,
 ]
 ROWS = symbol("rows")
 
@@ -49,6 +50,7 @@ def random_step(rng, s, phase):
             ),
             lambda: step.fuse_reduction(s, nest.name),
             lambda: step.precompute(s, source.name, random_layout(rng, source.rank)),
+            lambda: step.precompute_stored(s, nest.name, random_layout(rng, len(nest.axes))),
         ],
         [
             *[
@@ -82,7 +84,7 @@ def random_step(rng, s, phase):
 
 
 def unscheduled(seed):
-    symbols = (ROWS,) if seed % 3 == 0 else ()
+    symbols = (ROWS,) if seed // len(PROGRAMS) % 3 == 0 else ()
     inputs, outputs = PROGRAMS[seed % len(PROGRAMS)](*symbols)
     return Schedule(inputs, outputs, constants=inputs[1:]), inputs, symbols
 
@@ -105,7 +107,7 @@ def random_schedule(seed):
     "seed", [*range(90), *(pytest.param(n, marks=pytest.mark.full) for n in range(90, 1000))]
 )
 def test_a_random_schedule_changes_no_result(seed, target, monkeypatch):
-    if seed % 2:  # These short sums are then cut into blocks, as long ones are.
+    if seed // len(PROGRAMS) % 2:  # These short sums are then cut into blocks, as long ones are.
         monkeypatch.setattr(long_sums, "_block_terms", lambda nest: 3)
     s, inputs, symbols = random_schedule(seed)
     kernel = Native(s, target, symbols)
