@@ -179,15 +179,15 @@ def overheads(options, folder):
         )
         for _ in range(4):
             tuner.run_round()
-    heavy = [
+    anchored = [
         x
         for x in tuned_model.tasks
-        if x.choice.algorithm in algorithms_of(x.choice.problem.target) and x.choice.problem.heavy
+        if x.choice.algorithm in algorithms_of(x.choice.problem.target) and x.choice.problem.anchors
     ]
     points = [
-        (x, Space(x.choice.problem, x.sizes).draw(generator)) for x in heavy for _ in range(20)
+        (x, Space(x.choice.problem, x.sizes).draw(generator)) for x in anchored for _ in range(20)
     ]
-    fresh = {task: Space(task.choice.problem, task.sizes) for task in heavy}
+    fresh = {task: Space(task.choice.problem, task.sizes) for task in anchored}
     start = time.perf_counter()
     search.model.predict([fresh[task].features(point) for task, point in points])
     scoring = (time.perf_counter() - start) / len(points)

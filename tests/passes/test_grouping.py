@@ -28,7 +28,7 @@ def kernels(graph, *chains):
     return [" ".join(x.op.name for x in kernel.subgraphs[0].nodes) for kernel in fused.nodes]
 
 
-def test_a_chain_joins_heavy_operators_only_where_it_holds():
+def test_a_chain_joins_anchor_operators_only_where_it_holds():
     assert kernels(perceptron(), TWO_LAYERS) == ["neg matmul abs matmul"]
     never = TWO_LAYERS.where(lambda parts: parts["up"].outputs[0].shape[1] > 16)
     assert kernels(perceptron(), never) == ["neg matmul abs", "matmul"]

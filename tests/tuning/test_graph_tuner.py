@@ -184,7 +184,7 @@ def test_a_layer_goes_to_a_library_only_if_that_pays_for_its_boundary(
 ):
     def seconds(request):
         problem = request.problem
-        is_pool = [step.op.name for step in problem.heavy] == ["pool"]
+        is_pool = [step.op.name for step in problem.anchors] == ["pool"]
         if request.algorithm == "dnnl" and is_pool and problem.input_layouts[0].is_blocked:
             return 0.5
         return boundary if is_conversion(request) else 20

@@ -18,8 +18,8 @@ Condition: TypeAlias = Callable[[Mapping[str, Node]], bool]
 class Chain:
     """Each part's first operand is the result of the part before, which nothing else reads.
 
-    Elementwise nodes may follow any part. The first part is a heavy operator, and the others are
-    heavy operators or reductions.
+    Elementwise nodes may follow any part. The first part is an anchor operator, and the others are
+    anchor operators or reductions.
     """
 
     operators: Mapping[str, str]
@@ -36,7 +36,9 @@ class Chain:
         The steps are those of `expression`, or else of the workload's reference.
         """
         steps = zip(workload.body.nodes, (expression or workload.reference).steps, strict=True)
-        found = {node: step for node, step in steps if node.op.kind in (Kind.HEAVY, Kind.REDUCTION)}
+        found = {
+            node: step for node, step in steps if node.op.kind in (Kind.ANCHOR, Kind.REDUCTION)
+        }
         if [node.op.name for node in found] != list(self.operators.values()):
             return {}
         nodes = dict(zip(self.operators, found, strict=True))

@@ -121,8 +121,8 @@ class Graph:
 
 
 def lead_of(members: Sequence[Node]) -> Node:
-    """Returns the node that a group is placed by: its first heavy one, or else its last."""
-    return next((node for node in members if node.op.kind is Kind.HEAVY), members[-1])
+    """Returns the node that a group is placed by: its first anchor, or else its last."""
+    return next((node for node in members if node.op.kind is Kind.ANCHOR), members[-1])
 
 
 def indices_in(item: Any) -> Iterator[SymInt]:

@@ -23,8 +23,8 @@ class Kind(Enum):
     """Any other operator without a reduction."""
     REDUCTION = auto()
     """Has reductions that read each element about once. Several can share a kernel."""
-    HEAVY = auto()
-    """Reuses its operands enough to need a schedule of its own. One to a kernel."""
+    ANCHOR = auto()
+    """Reuses its operands enough to need a schedule of its own. A kernel has one, or a `Chain`."""
     OPAQUE = auto()
     """Has a `Routine` among its stages. It is never fused, and folded only if it is short."""
     HOST = auto()

@@ -46,8 +46,8 @@ class Expression:
     outputs: tuple[Tensor, ...]
 
     @property
-    def heavy(self) -> list[Step]:
-        return [step for step in self.steps if step.op.kind is Kind.HEAVY]
+    def anchors(self) -> list[Step]:
+        return [step for step in self.steps if step.op.kind is Kind.ANCHOR]
 
 
 @dataclass(frozen=True)

@@ -123,7 +123,7 @@ def _beyond_any_library(nodes: tuple[Node, ...]) -> str | None:
         if any(value.size == 0 for value in values):
             return "a tensor is empty"
         # Fusion leaves such a constant in memory, where a back end expects its `scalar`.
-        if node.op.kind is Kind.HEAVY and any(scalar_of(x) is not None for x in node.inputs[:2]):
+        if node.op.kind is Kind.ANCHOR and any(scalar_of(x) is not None for x in node.inputs[:2]):
             return "it only multiplies by one number"
     return None
 

@@ -20,7 +20,7 @@ def _conformable(a: Tensor, b: Tensor) -> Iterator[Requirement]:
     )
 
 
-@operator(Kind.HEAVY, requirements=_conformable)
+@operator(Kind.ANCHOR, requirements=_conformable)
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """The axes before the last two broadcast, once `Builder.broadcast_together` has seen them."""
 

@@ -50,7 +50,7 @@ def _conformable(a: Tensor, b: Tensor, *zeros: Tensor) -> Iterable[Requirement]:
     return matmul.requirements(a, b)
 
 
-@operator(Kind.HEAVY, requirements=_conformable)
+@operator(Kind.ANCHOR, requirements=_conformable)
 def integer_matmul(a: Tensor, b: Tensor, a_zero: Tensor, b_zero: Tensor) -> Any:
     """`matmul` of 8-bit operands less their zero points, in int32."""
     return matmul.compute(centred("left", a, a_zero), centred("right", b, b_zero))
@@ -61,7 +61,7 @@ def _convolvable(x: Tensor, w: Tensor, *zeros: Tensor, **attributes: Any) -> Ite
     return conv.requirements(x, w, **attributes)
 
 
-@operator(Kind.HEAVY, requirements=_convolvable)
+@operator(Kind.ANCHOR, requirements=_convolvable)
 def integer_conv(x: Tensor, w: Tensor, x_zero: Tensor, w_zero: Tensor, **attributes: Any) -> Any:
     """The same for `conv`, whose attributes it has. Padding counts as the zero point."""
     image, filters = centred("image", x, x_zero), centred("filters", w, w_zero)

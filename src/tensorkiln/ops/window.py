@@ -68,7 +68,7 @@ def _convolvable(x: Tensor, w: Tensor, *, groups: int, **window: Any) -> Iterato
     yield equal(w.shape[0] % groups, 0, w.shape[0], f" filters do not divide into {groups} groups")
 
 
-@operator(Kind.HEAVY, requirements=_convolvable)
+@operator(Kind.ANCHOR, requirements=_convolvable)
 def conv(x: Tensor, w: Tensor, *, groups: int, **attributes: Any) -> Tensor:
     """`w` is (filter, channel within its group, ...). The other attributes are `Window`'s."""
     window = Window(w.shape[2:], **attributes)
@@ -86,7 +86,7 @@ def _poolable(x: Tensor, *, op: str, **window: Any) -> Iterator[Requirement]:
     return Window(**window).requirements(x, fewest_places=0)
 
 
-@operator(Kind.HEAVY, requirements=_poolable)
+@operator(Kind.ANCHOR, requirements=_poolable)
 def pool(x: Tensor, *, op: str, **attributes: Any) -> Tensor:
     """`op` is `add` or `max`, and padding takes no part. The other attributes are `Window`'s."""
     window, reducer = Window(**attributes), REDUCERS[op]

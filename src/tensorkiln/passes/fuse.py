@@ -59,7 +59,7 @@ def outline(
         for position, value in enumerate(member.inputs):
             if value in inner:
                 continue
-            is_multiplied = member.op.kind is Kind.HEAVY and position < 2
+            is_multiplied = member.op.kind is Kind.ANCHOR and position < 2
             if (scalar := scalar_of(value)) is not None and not is_multiplied:
                 attributes = {"value": scalar, "shape": value.shape, "dtype": value.dtype}
                 (inner[value],) = b.add(OPERATORS["full"], (), attributes, [value.type]).outputs

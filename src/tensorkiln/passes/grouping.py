@@ -30,9 +30,9 @@ class Group:
     last: Node
     nodes: set[Node] = field(default_factory=set)
     weight: int = 0
-    is_heavy: bool = False
+    has_anchor: bool = False
     feeding: set[Node] = field(default_factory=set)
-    """The nodes that compute the operands of a heavy one, which its schedule stages."""
+    """The nodes that compute the operands of an anchor, which its schedule stages."""
     repeated: set[Node] = field(default_factory=set)
     """The nodes that would be evaluated more than once for each of their elements."""
 
@@ -66,9 +66,9 @@ class _Grouping:
         """Nodes that are best left to the kernel that some work before them needs anyway."""
 
     def groups(self) -> list[Group]:
-        # Heavy operators choose first: an epilogue in registers is worth more than a prologue.
+        # Anchor operators choose first: an epilogue in registers is worth more than a prologue.
         for node in self._graph.nodes:
-            if node.op.kind is Kind.HEAVY and node not in self._groups_of:
+            if node.op.kind is Kind.ANCHOR and node not in self._groups_of:
                 self._start(self._with_chain(node))
         for node in self._graph.nodes:
             if node not in self._groups_of and node.op.kind is not Kind.INJECTIVE:
@@ -81,7 +81,7 @@ class _Grouping:
         return self._groups
 
     def _start(self, members: list[Node]) -> None:
-        group = Group(members[-1], is_heavy=members[0].op.kind is Kind.HEAVY)
+        group = Group(members[-1], has_anchor=members[0].op.kind is Kind.ANCHOR)
         self._groups.append(group)
         for member in members:
             group.add(member)
@@ -157,10 +157,10 @@ class _Grouping:
             return False
         if node.place.site is not group.last.place.site:
             return False
-        if not group.is_heavy:
+        if not group.has_anchor:
             return True
         inside = [user for user in users if user in group.nodes]
-        if any(user.op.kind is Kind.HEAVY or user in group.feeding for user in inside):
+        if any(user.op.kind is Kind.ANCHOR or user in group.feeding for user in inside):
             group.feeding.add(node)
             return kind is Kind.VIEW or (kind is Kind.ELEMENTWISE and node not in self._after_work)
         size = node.outputs[0].size

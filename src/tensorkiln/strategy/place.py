@@ -75,8 +75,8 @@ def require_device_work(fused: Graph, target: Target, ranges: Ranges) -> None:
     kernels = [node for node in fused.nodes if node.op is KERNEL]
     if not _takes_layers(target, ranges) or any(x.place.site is Site.DEVICE for x in kernels):
         return
-    heavy = [node for node in kernels if Workload.of(node)[0].reference.heavy]
-    reasons = dict.fromkeys(str(node.place.reason) for node in heavy or kernels)
+    anchored = [node for node in kernels if Workload.of(node)[0].reference.anchors]
+    reasons = dict.fromkeys(str(node.place.reason) for node in anchored or kernels)
     advice = " A float model needs calibration data." * (list(reasons) == [IS_FLOAT])
     message = f"No layer can run on {target.kind}: {'; '.join(reasons)}.{advice}"
     if reasons.keys().isdisjoint(kind_of(target).optional_features):
@@ -137,7 +137,7 @@ def _layers(graph: Graph, eligible: Sequence[Node]) -> Iterator[tuple[Node, ...]
     position = {node: number for number, node in enumerate(eligible)}
     ends = list(graph.outputs)
     for node in graph.nodes:
-        if node not in position or node.op.kind is Kind.HEAVY:
+        if node not in position or node.op.kind is Kind.ANCHOR:
             ends += node.inputs
         elif node.op.name == "cast" and node.outputs[0].dtype.size < node.inputs[0].dtype.size:
             ends += node.outputs

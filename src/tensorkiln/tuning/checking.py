@@ -80,7 +80,9 @@ def _rounds_float_sums(workload: Workload) -> bool:
     """Whether a float sum, whose order a schedule may change, is then rounded to a coarser type."""
     summed = set[object]()
     for step in workload.reference.steps:
-        is_sum = step.op.kind in (Kind.HEAVY, Kind.REDUCTION) and step.attributes.get("op") != "max"
+        is_sum = (
+            step.op.kind in (Kind.ANCHOR, Kind.REDUCTION) and step.attributes.get("op") != "max"
+        )
         follows = not summed.isdisjoint(step.operands)
         if follows and step.op.name in ("quantise", "cast", "round"):
             return True

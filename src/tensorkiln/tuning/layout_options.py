@@ -37,10 +37,14 @@ def find_images(choices: Mapping[Node, Choice]) -> set[Value]:
     """The tensors that windows slide over, and those that already follow them in layout."""
     images: set[Value] = set()
     for node, (problem, _) in choices.items():
-        if any(step.op.name in _WINDOWS for step in problem.heavy):
+        if any(step.op.name in _WINDOWS for step in problem.anchors):
             images.update(_feeding(node), node.outputs)
         for value, layout in zip(node.outputs, problem.output_layouts, strict=True):
-            if value.rank > 2 and layout == Layout.channels_last(value.rank) and not problem.heavy:
+            if (
+                value.rank > 2
+                and layout == Layout.channels_last(value.rank)
+                and not problem.anchors
+            ):
                 images.add(value)
     return {x for x in images if x.data is None and x.rank > 2 and product(x.shape[2:]) != 1}
 
@@ -97,9 +101,9 @@ def _plain(values: Sequence[Value]) -> tuple[Layout, ...]:
 
 
 def _feeding(node: Node) -> set[Value]:
-    """The operands that the first heavy operator reads, or all if there is none."""
+    """The operands that the first anchor operator reads, or all if there is none."""
     (body,) = node.subgraphs
-    first = next((each for each in body.nodes if each.op.kind is Kind.HEAVY), None)
+    first = next((each for each in body.nodes if each.op.kind is Kind.ANCHOR), None)
     needed = set(first.inputs if first else body.inputs)
     for each in reversed(body.nodes):
         if not needed.isdisjoint(each.outputs):

@@ -27,9 +27,9 @@ class Task:
 
     @property
     def title(self) -> str:
-        heavy = (step.op.name for step in self.choice.problem.heavy)
+        anchor = (step.op.name for step in self.choice.problem.anchors)
         steps = (step.op.name for step in self.choice.problem.workload.reference.steps)
-        names = "+".join(heavy) or "+".join([*dict.fromkeys(x for x in steps if x != "full")][:3])
+        names = "+".join(anchors) or "+".join([*dict.fromkeys(x for x in steps if x != "full")][:3])
         inputs, result = self.nodes[0].inputs, self.nodes[0].outputs[0]
         shapes = ("x".join(map(str, value.shape)) for value in (*inputs[:1], result))
         return f"{names} {' > '.join(shapes)}"

@@ -25,7 +25,7 @@ class RowByRow(Algorithm):
     name = "abacus_matmul"
 
     def applies(self, problem):
-        return problem.has_heavy("matmul")
+        return problem.has_anchors("matmul")
 
     def estimate(self, problem):
         return 1

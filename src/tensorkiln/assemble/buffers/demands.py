@@ -38,7 +38,7 @@ def check_pitches(
     if isinstance(row, int) and row < _LINE_BYTES:
         raise MustCopy(f"its rows would be shorter than {_LINE_BYTES} bytes")
     # An elementwise schedule for dense operands lays its vectors across the ends of rows.
-    if request.trace is not None and not request.problem.heavy and row % _LINE_BYTES != 0:
+    if request.trace is not None and not request.problem.anchors and row % _LINE_BYTES != 0:
         raise MustCopy(f"{_title(node)} was tuned for a dense tensor")
     if _reshapes(node, value):
         raise MustCopy(f"{_title(node)} reshapes it, which is slow across gaps")
@@ -54,7 +54,7 @@ def _reshapes(kernel: Node, operand: Value) -> bool:
     (body,) = kernel.subgraphs
     inlined = {x for x, outer in zip(body.inputs, kernel.inputs, strict=True) if outer is operand}
     for step in body.nodes:
-        if step.op.kind is not Kind.HEAVY and not inlined.isdisjoint(step.inputs):
+        if step.op.kind is not Kind.ANCHOR and not inlined.isdisjoint(step.inputs):
             old, new = step.inputs[0].shape, step.outputs[0].shape
             if step.op.name == "reshape" and not keeps_axes(old, new):
                 return True

@@ -17,7 +17,7 @@ def give_pitches(plan: BufferPlan) -> None:
     """Puts the pitches into the plan's requests.
 
     A fixed pitch is compiled in. One that depends on open sizes is an argument of the kernel. So is
-    the pitch of a heavy kernel's result, where its launches differ in nothing else: it plays no
+    the pitch of an anchor kernel's result, where its launches differ in nothing else: it plays no
     part in the inner loops, and a second kernel would take long to compile.
     """
     alike: dict[tuple[KernelRequest, tuple[Pitches, ...]], list[Node]] = defaultdict(list)
@@ -28,7 +28,7 @@ def give_pitches(plan: BufferPlan) -> None:
         results = [plan.remainders.get(node, node).outputs for node in nodes]
         rows = [_row_pitch(plan, each) for each in results]
         lengths = [row for row in rows if row]
-        is_shared = request.problem.heavy and all(rows) and len(set(lengths)) > 1
+        is_shared = request.problem.anchors and all(rows) and len(set(lengths)) > 1
         for node, written, row in zip(nodes, results, rows, strict=True):
             sizes: list[Index] = []
             pitches = [_declared(each, sizes) for each in read]

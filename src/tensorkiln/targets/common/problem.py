@@ -26,8 +26,8 @@ class Problem:
     """Whether its last step is an update, whose first operand is already where the result goes."""
 
     @property
-    def heavy(self) -> list[Step]:
-        return self.workload.reference.heavy
+    def anchors(self) -> list[Step]:
+        return self.workload.reference.anchors
 
     @property
     def symbols(self) -> tuple[Symbol, ...]:
@@ -35,9 +35,9 @@ class Problem:
         pitches = (pitch for each in self.pitches for _, pitch in each)
         return (*self.workload.symbols, *(x for pitch in pitches for x in variables_of(pitch)))
 
-    def has_heavy(self, *operators: str) -> bool:
-        """Whether exactly these are its heavy operators."""
-        return tuple(step.op.name for step in self.heavy) == operators
+    def has_anchors(self, *operators: str) -> bool:
+        """Whether exactly these are its anchor operators."""
+        return tuple(step.op.name for step in self.anchors) == operators
 
     def computes_like(self, other: Problem) -> bool:
         """Says whether a schedule for one is a schedule for the other."""

@@ -35,8 +35,8 @@ def can_flatten(shape: Sequence[Index]) -> bool:
 
 
 def has_work(problem: Problem) -> bool:
-    """Whether no operand or result of a heavy operator is known to be empty or to go unread."""
-    if any(0 in x.shape for each in problem.heavy for x in each.operands + each.results):
+    """Whether no operand or result of an anchor operator is known to be empty or to go unread."""
+    if any(0 in x.shape for each in problem.anchors for x in each.operands + each.results):
         return False
     if not any(
         each.op.name in ("select", "and", "or") for each in problem.workload.reference.steps
@@ -45,6 +45,6 @@ def has_work(problem: Problem) -> bool:
     # A choice whose condition turns out to be constant drops its other side on inlining.
     expression = problem.workload.express()
     s = Schedule(expression.inputs, expression.outputs)
-    results = [each.results[0].name for each in expression.heavy]
+    results = [each.results[0].name for each in expression.anchors]
     inline_all_but(s, results)
     return all(name in s.nests for name in results)

@@ -41,10 +41,10 @@ class Arithmetic:
 
     @classmethod
     def of(cls, problem: Problem) -> Arithmetic:
-        (heavy,) = problem.heavy
-        if len(heavy.operands) == 2:
-            return cls(heavy.results[0].dtype, heavy.results[0].dtype)
-        left, right, left_zero, right_zero = heavy.operands
+        (anchor,) = problem.anchors
+        if len(anchor.operands) == 2:
+            return cls(anchor.results[0].dtype, anchor.results[0].dtype)
+        left, right, left_zero, right_zero = anchor.operands
         takes_bytes = (
             right in problem.workload.reference.constants
             and _constant(right_zero) == {INT8: 0, UINT8: 128}.get(right.dtype, ())
@@ -52,7 +52,7 @@ class Arithmetic:
             and left.dtype in (INT8, UINT8)
         )
         # A group's channels must fill whole words, as there is no room to pad between groups.
-        depth = right.shape[1] if heavy.attributes.get("groups", 1) != 1 else 0
+        depth = right.shape[1] if anchor.attributes.get("groups", 1) != 1 else 0
         for dot in DOT_PRODUCTS:
             operand_type = dot.operand_types[0]
             is_usable = (takes_bytes or operand_type is INT16) and depth % dot.group == 0
@@ -80,7 +80,7 @@ class Arithmetic:
         return cast(left, self.sum_type) * cast(right, self.sum_type)
 
     def operator(self, multiply: Multiply, column_of: ColumnOf) -> Compute:
-        """The expression for the workload's heavy operator."""
+        """The expression for the workload's anchor operator."""
 
         def plain(a: Tensor, b: Tensor, **attributes: Any) -> Tensor:
             return multiply(a, b, 0, **attributes)

@@ -28,7 +28,7 @@ from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.common.products import has_work
 from tensorkiln.targets.common.stages import arrange, inline_all_but
 from tensorkiln.targets.cpu import spaces
-from tensorkiln.targets.cpu.heavy import scatter_cycles, stage_channels_last
+from tensorkiln.targets.cpu.channels import scatter_cycles, stage_channels_last
 from tensorkiln.targets.cpu.machine import Machine, Tile, even_size
 from tensorkiln.targets.cpu.stencil import accumulate_window, staged
 from tensorkiln.targets.cpu.tiles import accumulate_tile, reduction_unroll, store_tile
@@ -103,14 +103,14 @@ class Bands(Algorithm):
 
     def estimate(self, problem: Problem) -> float:
         terms = (
-            product(conv.results[0].shape + conv.operands[1].shape[1:]) for conv in problem.heavy
+            product(conv.results[0].shape + conv.operands[1].shape[1:]) for conv in problem.anchors
         )
-        lanes = Machine.of(problem.target).lanes(problem.heavy[0].results[0].dtype)
+        lanes = Machine.of(problem.target).lanes(problem.anchors[0].results[0].dtype)
         return sum(map(typical, terms)) / lanes + scatter_cycles(problem, 1)
 
     def default_decisions(self, problem: Problem) -> Decisions:
         machine, decisions = Machine.of(problem.target), dict[str, int]()
-        for number, conv in enumerate(problem.heavy):
+        for number, conv in enumerate(problem.anchors):
             result = conv.results[0]
             _, channels, _, width = map(typical, result.shape)
             if _is_pointwise(conv):
@@ -119,7 +119,7 @@ class Bands(Algorithm):
                 decisions[f"unroll{number}"] = reduction_unroll(conv.operands[1].shape[1], tile)
             else:
                 decisions[f"pixels{number}"] = even_size(width, 8)
-        images, _, height, _ = map(typical, problem.heavy[-1].results[0].shape)
+        images, _, height, _ = map(typical, problem.anchors[-1].results[0].shape)
         source = _convs(problem)["depthwise"].operands[0]
         row_bytes = typical(product(source.shape[1:])) * source.dtype.size // height
         rows = even_size(height, max(machine.block_bytes // row_bytes, 2))
@@ -129,7 +129,7 @@ class Bands(Algorithm):
 
     def space(self, problem: Problem, size: Sizer) -> Mapping[str, Sequence[int]]:
         machine, space = Machine.of(problem.target), dict[str, Sequence[int]]()
-        for number, conv in enumerate(problem.heavy):
+        for number, conv in enumerate(problem.anchors):
             result = conv.results[0]
             space[f"pixels{number}"] = spaces.tile_heights(machine, result.shape[3], size)[:16]
             if _is_pointwise(conv):
@@ -137,15 +137,15 @@ class Bands(Algorithm):
                 space[f"vectors{number}"] = spaces.tile_widths(vectors)
                 space[f"unroll{number}"] = spaces.unrollings(conv.operands[1].shape[1])
         return space | {
-            "band_rows": spaces.block_sizes(size(problem.heavy[-1].results[0].shape[2]))
+            "band_rows": spaces.block_sizes(size(problem.anchors[-1].results[0].shape[2]))
         }
 
     def footprints(self, problem: Problem, decisions: Decisions, size: Sizer) -> Footprints | None:
         machine, rows = Machine.of(problem.target), decisions["band_rows"]
-        images, _, height, _ = map(size, problem.heavy[-1].results[0].shape)
+        images, _, height, _ = map(size, problem.anchors[-1].results[0].shape)
         bands = parts(height, rows)
         found = spaces.task_footprints(machine, images * bands, height / (bands * rows))
-        for number, conv in enumerate(problem.heavy):
+        for number, conv in enumerate(problem.anchors):
             result, unroll = conv.results[0], decisions.get(f"unroll{number}", 1)
             tile = Tile(decisions[f"pixels{number}"], decisions.get(f"vectors{number}", 1))
             if not spaces.is_worth_trying(machine, tile, unroll):

@@ -26,9 +26,9 @@ from tensorkiln.targets.common.products import Product
 from tensorkiln.targets.common.stages import arrange, inline_all_but, lay_out_like_operands
 from tensorkiln.targets.cpu import spaces
 from tensorkiln.targets.cpu.arithmetic import COLUMN_SUMS, Arithmetic
+from tensorkiln.targets.cpu.channels import scatter_cycles
 from tensorkiln.targets.cpu.decoding import decode_panel, is_worth_decoding_ahead
 from tensorkiln.targets.cpu.elements import map_elements
-from tensorkiln.targets.cpu.heavy import scatter_cycles
 from tensorkiln.targets.cpu.machine import (
     MEMORY_BYTES_PER_CYCLE,
     TASK_CYCLES,
@@ -111,7 +111,7 @@ class Contraction(Algorithm):
             ),
             "threaded": int(machine.is_threaded and not is_small),
         }
-        if is_encoded(problem.workload, weights := problem.heavy[0].operands[1]):
+        if is_encoded(problem.workload, weights := problem.anchors[0].operands[1]):
             tiles = min(decisions["block_tiles"], parts(typical(sizes.rows), tile.rows))
             panel_bytes = (decisions["depth_block"] or depth) * tile.vectors * lanes * element
             fits = panel_bytes <= machine.block_bytes
@@ -123,7 +123,7 @@ class Contraction(Algorithm):
         vectors = parts(size(sizes.columns), machine.lanes(arithmetic.sum_type))
         can_block = sizes.depth == sizes.inner_depth and not arithmetic.dot
         depths = [n for n in (64, 128, 192, 256, 384, 512, 768, 1024) if n < size(sizes.depth)]
-        decodes = is_encoded(problem.workload, problem.heavy[0].operands[1])
+        decodes = is_encoded(problem.workload, problem.anchors[0].operands[1])
         return {
             **({"decode_ahead": (0, 1)} if decodes else {}),
             "tile_rows": spaces.tile_heights(machine, sizes.rows, size),
@@ -175,7 +175,7 @@ class Contraction(Algorithm):
         self, s: Schedule, expression: Expression, problem: Problem, decisions: Decisions
     ) -> None:
         machine, sizes = Machine.of(problem.target), self.sizes(problem)
-        sums, left, right = Product.behind(expression.heavy[0].results[0])
+        sums, left, right = Product.behind(expression.anchors[0].results[0])
         lanes = machine.lanes(sums.dtype)
         width = decisions["tile_vectors"] * lanes
         dot = Arithmetic.of(problem).dot
@@ -288,7 +288,7 @@ def _weight_size(problem: Problem, arithmetic: Arithmetic) -> float:
     """Gives the bytes that each element of the right operand takes in memory."""
     if arithmetic.is_quantised:
         return arithmetic.operand_type.size
-    return stored_size(problem.workload, problem.heavy[0].operands[1])
+    return stored_size(problem.workload, problem.anchors[0].operands[1])
 
 
 def _default_tasks(

@@ -55,22 +55,22 @@ class DirectConv(Contraction):
     name = "direct"
 
     def applies(self, problem: Problem) -> bool:
-        is_conv = problem.has_heavy("conv") or problem.has_heavy("integer_conv")
+        is_conv = problem.has_anchors("conv") or problem.has_anchors("integer_conv")
         if not is_conv or not has_work(problem):
             return False
-        result = problem.heavy[0].results[0]
+        result = problem.anchors[0].results[0]
         return can_flatten(result.shape[2:]) and isinstance(result.shape[1], int)
 
     def natural_layout(self, problem: Problem) -> Layout:
-        return Layout.channels_last(problem.heavy[0].results[0].rank)
+        return Layout.channels_last(problem.anchors[0].results[0].rank)
 
     def alternatives(self, problem: Problem) -> Mapping[str, Compute]:
         arithmetic = Arithmetic.of(problem)
         multiply = partial(_conv_as_product, arithmetic=arithmetic)
-        return {problem.heavy[0].op.name: arithmetic.operator(multiply, _column_of)}
+        return {problem.anchors[0].op.name: arithmetic.operator(multiply, _column_of)}
 
     def sizes(self, problem: Problem) -> Sizes:
-        conv = problem.heavy[0]
+        conv = problem.anchors[0]
         (_, w, *_), shape, groups = conv.operands, conv.results[0].shape, conv.attributes["groups"]
         strides, is_pointwise = conv.attributes["strides"], product(w.shape[2:]) == 1
         return Sizes(

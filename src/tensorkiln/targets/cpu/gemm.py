@@ -56,12 +56,12 @@ class Gemm(Contraction):
     name = "gemm"
 
     def applies(self, problem: Problem) -> bool:
-        return (problem.has_heavy("matmul") or problem.has_heavy("integer_matmul")) and has_work(
-            problem
-        )
+        return (
+            problem.has_anchors("matmul") or problem.has_anchors("integer_matmul")
+        ) and has_work(problem)
 
     def _flattens(self, problem: Problem) -> bool:
-        a, b, *_ = problem.heavy[0].operands
+        a, b, *_ = problem.anchors[0].operands
         return product(b.shape[:-2]) == 1 and can_flatten(a.shape[:-1])
 
     def alternatives(self, problem: Problem) -> Mapping[str, Compute]:
@@ -69,10 +69,10 @@ class Gemm(Contraction):
         multiply = partial(
             matmul_as_product, arithmetic=arithmetic, flatten=self._flattens(problem)
         )
-        return {problem.heavy[0].op.name: arithmetic.operator(multiply, _column_of)}
+        return {problem.anchors[0].op.name: arithmetic.operator(multiply, _column_of)}
 
     def sizes(self, problem: Problem) -> Sizes:
-        shape, depth = problem.heavy[0].results[0].shape, problem.heavy[0].operands[0].shape[-1]
+        shape, depth = problem.anchors[0].results[0].shape, problem.anchors[0].operands[0].shape[-1]
         first_row = 0 if self._flattens(problem) else len(shape) - 2
         batch, rows = product(shape[:first_row]), product(shape[first_row:-1])
         return Sizes(

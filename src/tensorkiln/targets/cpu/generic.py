@@ -37,7 +37,7 @@ from tensorkiln.targets.cpu.elements import (
 from tensorkiln.targets.cpu.machine import TASK_CYCLES, Machine
 
 _UNTILED_SLOWDOWN = 100
-"""Makes it the last resort for a heavy operator."""
+"""Makes it the last resort for an anchor operator."""
 
 
 class Generic(Algorithm):
@@ -55,7 +55,7 @@ class Generic(Algorithm):
         )
         inherited = [(x, layout) for x, layout in operands if not layout.is_row_major(x.shape)]
         transposes = any(each.op.name == "transpose" for each in expression.steps)
-        if problem.heavy or output.rank < 3 or not (inherited or transposes):
+        if problem.anchors or output.rank < 3 or not (inherited or transposes):
             return None
         options = [layout for x, layout in inherited if x.shape == output.shape]
         options += [Layout.plain(output.rank), Layout.channels_last(output.rank)]
@@ -70,9 +70,9 @@ class Generic(Algorithm):
         size = typical(product(output.shape))
         # Any other layout is one that `natural_layout` has found to be no worse.
         cycles = size * (1 + problem.output_layouts[0].is_row_major(output.shape))
-        for heavy in problem.heavy:
-            reduced = getattr(heavy.results[0].stage, "reduce_axes", ())
-            terms = product((*heavy.results[0].shape, *(axis.extent for axis in reduced)))
+        for anchor in problem.anchors:
+            reduced = getattr(anchor.results[0].stage, "reduce_axes", ())
+            terms = product((*anchor.results[0].shape, *(axis.extent for axis in reduced)))
             cycles += _UNTILED_SLOWDOWN * (typical(terms) + (1 << 20))
         return cycles
 

@@ -23,8 +23,8 @@ from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.common.products import has_work
 from tensorkiln.targets.common.stages import arrange, inline_all_but
 from tensorkiln.targets.cpu import spaces
+from tensorkiln.targets.cpu.channels import scatter_cycles, stage_channels_last
 from tensorkiln.targets.cpu.elements import map_elements, share_out
-from tensorkiln.targets.cpu.heavy import scatter_cycles, stage_channels_last
 from tensorkiln.targets.cpu.machine import TASK_CYCLES, Machine, even_size
 
 _LONGEST_UNROLLED_ROW = 7
@@ -47,35 +47,38 @@ class Stencil(Algorithm):
     name = "stencil"
 
     def applies(self, problem: Problem) -> bool:
-        if problem.has_heavy("conv") or problem.has_heavy("integer_conv"):
-            (_, w, *_), groups = problem.heavy[0].operands, problem.heavy[0].attributes["groups"]
+        if problem.has_anchors("conv") or problem.has_anchors("integer_conv"):
+            (_, w, *_), groups = (
+                problem.anchors[0].operands,
+                problem.anchors[0].attributes["groups"],
+            )
             return w.shape[:2] == (groups, 1) and has_work(problem)
-        return problem.has_heavy("pool") and has_work(problem)
+        return problem.has_anchors("pool") and has_work(problem)
 
     def natural_layout(self, problem: Problem) -> Layout:
-        return Layout.channels_last(problem.heavy[0].results[0].rank)
+        return Layout.channels_last(problem.anchors[0].results[0].rank)
 
     def alternatives(self, problem: Problem) -> Mapping[str, Compute]:
         return {op.name: staged(op.compute) for op in (window.conv, window.pool, integer_conv)}
 
     def _window(self, problem: Problem) -> Shape:
-        heavy = problem.heavy[0]
-        size: Shape = heavy.attributes.get("size") or heavy.operands[1].shape[2:]
+        anchor = problem.anchors[0]
+        size: Shape = anchor.attributes.get("size") or anchor.operands[1].shape[2:]
         return size
 
     def estimate(self, problem: Problem) -> float:
-        result = problem.heavy[0].results[0]
+        result = problem.anchors[0].results[0]
         vectors = parts(typical(result.shape[1]), Machine.of(problem.target).lanes(result.dtype))
         terms = product((result.shape[0], *result.shape[2:], *self._window(problem)))
         return vectors * typical(terms) / 2 + scatter_cycles(problem, 1)
 
     def default_decisions(self, problem: Problem) -> Decisions:
-        width = problem.heavy[0].results[0].shape[-1]
+        width = problem.anchors[0].results[0].shape[-1]
         pixels = even_size(width, 8) if isinstance(width, int) else 4
         return {"tile_pixels": pixels, "task_cycles": TASK_CYCLES}
 
     def space(self, problem: Problem, size: Sizer) -> Mapping[str, Sequence[int]]:
-        machine, width = Machine.of(problem.target), problem.heavy[0].results[0].shape[-1]
+        machine, width = Machine.of(problem.target), problem.anchors[0].results[0].shape[-1]
         return {
             "tile_pixels": spaces.tile_heights(machine, width, size)[:16],
             "task_cycles": [TASK_CYCLES * 4**power // 16 for power in range(5)],
@@ -85,11 +88,11 @@ class Stencil(Algorithm):
         self, s: Schedule, expression: Expression, problem: Problem, decisions: Decisions
     ) -> None:
         machine = replace(Machine.of(problem.target), task_cycles=max(decisions["task_cycles"], 4))
-        (heavy,) = expression.heavy
-        shape = heavy.results[0].shape
-        lanes = machine.lanes(heavy.results[0].dtype)
-        sums = s.nest(heavy.results[0].name).inputs[0]
-        image = s.readers(heavy.operands[0])[0].name
+        (anchor,) = expression.anchors
+        shape = anchor.results[0].shape
+        lanes = machine.lanes(anchor.results[0].dtype)
+        sums = s.nest(anchor.results[0].name).inputs[0]
+        image = s.readers(anchor.operands[0])[0].name
         copies = {}
         for taps in s.nest(sums.name).inputs[1:]:
             copies[taps.name] = Layout.plain(taps.rank).blocked(0, lanes)

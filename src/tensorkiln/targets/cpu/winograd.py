@@ -24,7 +24,7 @@ from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.common.products import can_flatten, has_work
 from tensorkiln.targets.common.stages import arrange, inline_all_but
 from tensorkiln.targets.cpu import spaces
-from tensorkiln.targets.cpu.heavy import scatter_cycles, stage_channels_last
+from tensorkiln.targets.cpu.channels import scatter_cycles, stage_channels_last
 from tensorkiln.targets.cpu.machine import MEMORY_BYTES_PER_CYCLE, Machine, Tile, even_size
 from tensorkiln.targets.cpu.tiles import accumulate_tile, reduction_unroll, store_tile
 from tensorkiln.targets.cpu.winograd_transforms import winograd_conv
@@ -43,9 +43,9 @@ class Winograd(Algorithm):
         self.name, self._tile, self._points = f"winograd{tile}", tile, (tile + 2) ** 2
 
     def applies(self, problem: Problem) -> bool:
-        if not problem.has_heavy("conv") or not has_work(problem):
+        if not problem.has_anchors("conv") or not has_work(problem):
             return False
-        (conv,) = problem.heavy
+        (conv,) = problem.anchors
         w, attributes = conv.operands[1], conv.attributes
         return (
             problem.target.to_json().get("winograd", 1) == 1
@@ -69,12 +69,12 @@ class Winograd(Algorithm):
         return {"conv": conv}
 
     def _grid(self, problem: Problem) -> Shape:
-        images, _, *pixels = problem.heavy[0].results[0].shape
+        images, _, *pixels = problem.anchors[0].results[0].shape
         return (images, *(ceil_div(extent, self._tile) for extent in pixels))
 
     def _sizes(self, problem: Problem) -> tuple[Index, int, int]:
         """Tiles, input channels and output channels."""
-        filters, channels, _, _ = problem.heavy[0].operands[1].shape
+        filters, channels, _, _ = problem.anchors[0].operands[1].shape
         return product(self._grid(problem)), typical(channels), typical(filters)
 
     def estimate(self, problem: Problem) -> float:
@@ -86,7 +86,7 @@ class Winograd(Algorithm):
         streaming = channels * filters * FLOAT32.size / MEMORY_BYTES_PER_CYCLE
         transforming = typical(tiles) * (inward + outward) * _TRANSFORM_CYCLES
         if _decodes(problem):
-            size = stored_size(problem.workload, problem.heavy[0].operands[1])
+            size = stored_size(problem.workload, problem.anchors[0].operands[1])
             streaming *= size / FLOAT32.size * 9 / self._points
             transforming += channels * outward * _FILTER_CYCLES
         point = max(multiplying, streaming) + 0.2 * min(multiplying, streaming) + transforming
@@ -226,7 +226,7 @@ class Winograd(Algorithm):
 
 
 def _decodes(problem: Problem) -> bool:
-    return is_encoded(problem.workload, problem.heavy[0].operands[1])
+    return is_encoded(problem.workload, problem.anchors[0].operands[1])
 
 
 def _transform_filters(s: Schedule, machine: Machine, panels: Layout, at: str | None) -> None:

@@ -79,7 +79,7 @@ class Contraction(Algorithm):
         return 1
 
     def estimate(self, problem: Problem) -> float:
-        return 4 * typical(product(problem.heavy[0].results[0].shape))
+        return 4 * typical(product(problem.anchors[0].results[0].shape))
 
     def default_decisions(self, problem: Problem) -> Decisions:
         gpu = Gpu.of(problem.target)
@@ -107,7 +107,7 @@ class Contraction(Algorithm):
     def schedule(
         self, s: Schedule, expression: Expression, problem: Problem, decisions: Decisions
     ) -> None:
-        found, tile = Product.behind(expression.heavy[0].results[0]), _tile_of(decisions)
+        found, tile = Product.behind(expression.anchors[0].results[0]), _tile_of(decisions)
         result, axes, sums = expression.outputs[0], self.axes(problem), found.sums.name
         for operand in (found.rows, found.columns):
             if operand.dtype.is_float and s.is_constant(operand):  # Bytes would grow fourfold.
@@ -166,21 +166,21 @@ class Gemm(Contraction):
     name = "gpu_gemm"
 
     def applies(self, problem: Problem) -> bool:
-        is_product = problem.has_heavy("matmul") or problem.has_heavy("integer_matmul")
+        is_product = problem.has_anchors("matmul") or problem.has_anchors("integer_matmul")
         return is_product and has_work(problem)
 
     def alternatives(self, problem: Problem) -> Mapping[str, Compute]:
         return forms.with_integers("matmul", partial(forms.matmul_as_product, flatten=True))
 
     def axes(self, problem: Problem) -> Axes:
-        (a, b, *_), rank = problem.heavy[0].operands, problem.heavy[0].results[0].rank
+        (a, b, *_), rank = problem.anchors[0].operands, problem.anchors[0].results[0].rank
         first = forms.first_row_axis(a.shape, b.shape, flatten=True)
         return Axes(list(range(first)), list(range(first, rank - 1)), rank - 1)
 
     def sizes(self, problem: Problem) -> Sizes:
-        result, axes = problem.heavy[0].results[0], self.axes(problem)
+        result, axes = problem.anchors[0].results[0], self.axes(problem)
         batch, rows = (product(result.shape[axis] for axis in each) for each in axes[:2])
-        columns, depth = result.shape[-1], problem.heavy[0].operands[0].shape[-1]
+        columns, depth = result.shape[-1], problem.anchors[0].operands[0].shape[-1]
         widest = widest_tile(rows), widest_tile(columns)
         return Sizes(batch, rows, columns, depth, result.dtype.size, widest)
 
@@ -189,30 +189,37 @@ class Conv(Contraction):
     name = "gpu_conv"
 
     def applies(self, problem: Problem) -> bool:
-        is_conv = problem.has_heavy("conv") or problem.has_heavy("integer_conv")
+        is_conv = problem.has_anchors("conv") or problem.has_anchors("integer_conv")
         if not is_conv or not has_work(problem):
             return False
-        return self.groups(problem) == 1 or isinstance(problem.heavy[0].results[0].shape[1], int)
+        return self.groups(problem) == 1 or isinstance(problem.anchors[0].results[0].shape[1], int)
 
     def groups(self, problem: Problem) -> int:
-        return int(problem.heavy[0].attributes["groups"])
+        return int(problem.anchors[0].attributes["groups"])
 
     def alternatives(self, problem: Problem) -> Mapping[str, Compute]:
-        expression, image = problem.workload.reference, problem.heavy[0].operands[0]
+        expression, image = problem.workload.reference, problem.anchors[0].operands[0]
         operands = zip(expression.inputs, problem.input_layouts, strict=True)
         layout = next((layout for x, layout in operands if x.shape == image.shape), None)
         is_last = layout is not None and innermost_axis(layout, image.shape) == 1
         return forms.with_integers("conv", partial(forms.conv_as_product, channels_last=is_last))
 
     def axes(self, problem: Problem) -> Axes:
-        shape = problem.heavy[0].results[0].shape
+        shape = problem.anchors[0].results[0].shape
         pixels = [0, *range(2, len(shape))]
         first = forms.first_flattened([shape[axis] for axis in pixels])
         return Axes(pixels[:first], pixels[first:], 1)
 
     def sizes(self, problem: Problem) -> Sizes:
-        result, axes, groups = problem.heavy[0].results[0], self.axes(problem), self.groups(problem)
+        result, axes, groups = (
+            problem.anchors[0].results[0],
+            self.axes(problem),
+            self.groups(problem),
+        )
         batch, rows = (product(result.shape[axis] for axis in each) for each in axes[:2])
-        filters, depth = result.shape[1] // groups, product(problem.heavy[0].operands[1].shape[1:])
+        filters, depth = (
+            result.shape[1] // groups,
+            product(problem.anchors[0].operands[1].shape[1:]),
+        )
         widest = widest_tile(rows), forms.widest_filters(filters, groups)
         return Sizes(batch * groups, rows, filters, depth, result.dtype.size, widest)

@@ -32,7 +32,7 @@ from tensorkiln.targets.gpu.steps import bind_blocks, cooperate, reduce_across_t
 
 WARP = 32
 _UNTILED_SLOWDOWN = 100
-"""Makes it the last resort for a heavy operator."""
+"""Makes it the last resort for an anchor operator."""
 _BLOCK_WORK = 1 << 14
 """One block gets through this many terms in about the time of a launch."""
 _ENOUGH_BLOCKS = 16
@@ -55,7 +55,7 @@ class Generic(Algorithm):
 
     def estimate(self, problem: Problem) -> float:
         size = typical(product(problem.workload.reference.outputs[0].shape))
-        return size * (_UNTILED_SLOWDOWN if problem.heavy else 1)
+        return size * (_UNTILED_SLOWDOWN if problem.anchors else 1)
 
     def default_decisions(self, problem: Problem) -> Decisions:
         size = typical(product(problem.workload.reference.outputs[0].shape))

@@ -29,23 +29,23 @@ _THREADS_PER_PROCESSOR = 256
 
 
 def _window(problem: Problem) -> Shape:
-    heavy = problem.heavy[0]
-    return tuple(heavy.attributes.get("size") or heavy.operands[1].shape[2:])
+    anchor = problem.anchors[0]
+    return tuple(anchor.attributes.get("size") or anchor.operands[1].shape[2:])
 
 
 class Stencil(Algorithm):
     name = "gpu_stencil"
 
     def applies(self, problem: Problem) -> bool:
-        if problem.has_heavy("conv") or problem.has_heavy("integer_conv"):
-            return problem.heavy[0].operands[1].shape[1] == 1 and has_work(problem)
-        return problem.has_heavy("pool") and has_work(problem)
+        if problem.has_anchors("conv") or problem.has_anchors("integer_conv"):
+            return problem.anchors[0].operands[1].shape[1] == 1 and has_work(problem)
+        return problem.has_anchors("pool") and has_work(problem)
 
     def estimate(self, problem: Problem) -> float:
-        return typical(product(problem.heavy[0].results[0].shape))
+        return typical(product(problem.anchors[0].results[0].shape))
 
     def alternatives(self, problem: Problem) -> Mapping[str, Compute]:
-        op = problem.heavy[0].op
+        op = problem.anchors[0].op
 
         def staged(*operands: Tensor, **attributes: object) -> Tensor:
             sums = op.compute(*operands, **attributes)
@@ -55,7 +55,7 @@ class Stencil(Algorithm):
         return {op.name: staged}
 
     def default_decisions(self, problem: Problem) -> Decisions:
-        gpu, size = Gpu.of(problem.target), typical(product(problem.heavy[0].results[0].shape))
+        gpu, size = Gpu.of(problem.target), typical(product(problem.anchors[0].results[0].shape))
         strip = 4 if size >= 4 * _THREADS_PER_PROCESSOR * gpu.processors else 2
         return {"strip": strip, "threads": min(128, block_sizes(gpu)[-1])}
 
@@ -65,13 +65,17 @@ class Stencil(Algorithm):
     def schedule(
         self, s: Schedule, expression: Expression, problem: Problem, decisions: Decisions
     ) -> None:
-        heavy, result, strip = expression.heavy[0], expression.outputs[0].name, decisions["strip"]
-        sums = stages_of(heavy.results)[-2]
+        anchor, result, strip = (
+            expression.anchors[0],
+            expression.outputs[0].name,
+            decisions["strip"],
+        )
+        sums = stages_of(anchor.results)[-2]
         image, window = sums.inputs[0], _window(problem)
         taps, along = product(window), 2
-        steps = zip(window, heavy.attributes["dilations"], strict=True)
+        steps = zip(window, anchor.attributes["dilations"], strict=True)
         spans = [(size - 1) * dilation + 1 for size, dilation in steps]
-        patch = product([spans[0] + (strip - 1) * heavy.attributes["strides"][0], *spans[1:]])
+        patch = product([spans[0] + (strip - 1) * anchor.attributes["strides"][0], *spans[1:]])
         is_unrolled = isinstance(taps, int) and taps <= _MOST_UNROLLED_TAPS
         # Where a compiler sees every tap it merges plain loads itself, but not guarded ones.
         is_held = is_unrolled and typical(patch) <= _MOST_PATCH and image.name in s.nests

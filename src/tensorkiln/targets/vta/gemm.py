@@ -87,13 +87,13 @@ class VtaGemm(Algorithm):
         self, s: Schedule, expression: Expression, problem: Problem, decisions: Decisions
     ) -> None:
         (layer, hardware), tiling = _parts(problem), Tiling(**decisions)
-        (heavy,), result, layout = (
-            expression.heavy,
+        (anchor,), result, layout = (
+            expression.anchors,
             expression.outputs[0].name,
             layer.layout(hardware),
         )
-        sums, (image, weights) = heavy.results[0].name, heavy.operands[:2]
-        filters, depth = (0, 1) if heavy.op.name == "integer_conv" else (1, 0)
+        sums, (image, weights) = anchor.results[0].name, anchor.operands[:2]
+        filters, depth = (0, 1) if anchor.op.name == "integer_conv" else (1, 0)
         order = Layout.permuted((filters, depth, *range(2, weights.rank)))
         step.precompute(
             s,

@@ -86,23 +86,23 @@ def layer_of(workload: Workload, hardware: Vta) -> GemmLayer | str:
     expression = workload.reference
     if workload.symbols:
         return "a size is not known until run time; give input shapes to fix it"
-    if [step.op.name in PRODUCTS for step in expression.heavy] != [True]:
+    if [step.op.name in PRODUCTS for step in expression.anchors] != [True]:
         return "VTA runs arithmetic only after a convolution or a dense layer"
-    (heavy,), shape = expression.heavy, _fixed(expression.outputs[0].shape)
-    is_conv, weights = heavy.op.name == "integer_conv", _fixed(heavy.operands[1].shape)
+    (anchor,), shape = expression.anchors, _fixed(expression.outputs[0].shape)
+    is_conv, weights = anchor.op.name == "integer_conv", _fixed(anchor.operands[1].shape)
     batch, channel = (0, 1) if is_conv else (len(shape) - 2, len(shape) - 1)
-    if reason := _product_refusal(expression, heavy) or _epilogue_refusal(
-        expression, heavy, channel
+    if reason := _product_refusal(expression, anchor) or _epilogue_refusal(
+        expression, anchor, channel
     ):
         return reason
-    window = _window(heavy) if is_conv else Window((), (), (), (), ())
+    window = _window(anchor) if is_conv else Window((), (), (), (), ())
     windows = tuple(zip(window.strides, _fixed(window.spans), strict=True))
     lanes = {batch: hardware.batch, channel: hardware.block}
     steps = [step for step in expression.steps if step.op.name in ALU_OPERATORS]
     if not hardware.has_alu_mul and any(step.op.name == "mul" for step in steps):
         return NO_MULTIPLY
-    loaded = [x for x in expression.inputs if x not in heavy.operands[:2] and x.shape == shape]
-    loaded += [x for x in heavy.operands[:1] if _readers(expression)[x] > 1]
+    loaded = [x for x in expression.inputs if x not in anchor.operands[:2] and x.shape == shape]
+    loaded += [x for x in anchor.operands[:1] if _readers(expression)[x] > 1]
     others = [x for step in steps for x in step.operands if _is_vector(expression, x, shape)]
     layer = GemmLayer(
         batch,
@@ -125,9 +125,9 @@ def _fixed(shape: Shape) -> tuple[int, ...]:
     return tuple(extent for extent in shape if isinstance(extent, int))
 
 
-def _window(heavy: Step) -> Window:
-    attributes = {name: x for name, x in heavy.attributes.items() if name != "groups"}
-    return Window(heavy.operands[1].shape[2:], **attributes)
+def _window(anchor: Step) -> Window:
+    attributes = {name: x for name, x in anchor.attributes.items() if name != "groups"}
+    return Window(anchor.operands[1].shape[2:], **attributes)
 
 
 def _readers(expression: Expression) -> Counter[Tensor]:
@@ -139,31 +139,31 @@ def _is_vector(expression: Expression, x: Tensor, shape: Shape) -> bool:
     return is_full or (x in expression.constants and x.shape != shape)
 
 
-def _product_refusal(expression: Expression, heavy: Step) -> str | None:
-    x, w, *zeros = heavy.operands
+def _product_refusal(expression: Expression, anchor: Step) -> str | None:
+    x, w, *zeros = anchor.operands
     if (x.dtype, w.dtype) != (INT8, INT8) or any(immediate_of(zero) != 0 for zero in zeros):
         return "VTA multiplies int8 without zero points"
     if w not in expression.constants or x not in set(expression.inputs) - expression.constants:
         return "VTA multiplies a tensor by constant weights"
     if 0 in x.shape + w.shape:
         return "a tensor is empty"
-    if heavy.op.name == "integer_matmul":
+    if anchor.op.name == "integer_matmul":
         return None if w.rank == 2 else "its weights are more than one matrix"
-    if heavy.attributes["groups"] != 1:
+    if anchor.attributes["groups"] != 1:
         return "grouped convolution is not offered on VTA"
     if any(
-        not 0 <= n <= MOST_PADDING for n in _fixed(_window(heavy).before + _window(heavy).after)
+        not 0 <= n <= MOST_PADDING for n in _fixed(_window(anchor).before + _window(anchor).after)
     ):
         return f"VTA pads by 0 to {MOST_PADDING} elements"
     return None
 
 
-def _epilogue_refusal(expression: Expression, heavy: Step, channel: int) -> str | None:
+def _epilogue_refusal(expression: Expression, anchor: Step, channel: int) -> str | None:
     (*steps, last), readers = expression.steps, _readers(expression)
-    shape = heavy.results[0].shape
+    shape = anchor.results[0].shape
     if last.op.name != "cast" or (last.operands[0].dtype, last.results[0].dtype) != (INT32, INT8):
         return "VTA stores only int8"
-    for step in (step for step in steps if step is not heavy and step.op.name != "full"):
+    for step in (step for step in steps if step is not anchor and step.op.name != "full"):
         is_widening = step.op.name == "cast" and step.operands[0].dtype is INT8
         if step.results[0].dtype is not INT32 or not (is_widening or step.op.name in ALU_OPERATORS):
             return f"the ALU has no {step.op.name} to {step.results[0].dtype}"
@@ -172,7 +172,7 @@ def _epilogue_refusal(expression: Expression, heavy: Step, channel: int) -> str 
         for position, x in enumerate(step.operands):
             aligned = (1,) * (len(shape) - x.rank) + x.shape
             if not _is_vector(expression, x, shape):
-                if x.shape != shape or readers[x] > 1 + (x is heavy.operands[0]):
+                if x.shape != shape or readers[x] > 1 + (x is anchor.operands[0]):
                     return "the ALU works in place, and an operand is broadcast or used twice"
             elif any(n != 1 for axis, n in enumerate(aligned) if axis != channel):
                 return "a constant varies along more than the channels"

@@ -1,4 +1,4 @@
-"""What the algorithms for heavy operators share."""
+"""Deals with images whose channels are not adjacent, as vectors need them to be."""
 
 from __future__ import annotations
 
