@@ -9,7 +9,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from onnx import GraphProto
@@ -22,12 +22,15 @@ from tensorkiln.runtime.manifest import TensorSpec
 from tensorkiln.runtime.model import Model
 from tensorkiln.runtime.signature import InputShapes
 
+_Result = TypeVar("_Result")
+_USUAL = Allowances()
+
 
 class Assumptions:
-    """What a model declares that a run is free to depart from."""
+    """Tells how a run's inputs depart from what the model declares."""
 
     def __init__(self, graph: GraphProto, input_shapes: InputShapes) -> None:
-        self._optional = {info.name for info in optional_inputs(graph)} - input_shapes.keys()
+        self._optional = frozenset(x.name for x in optional_inputs(graph)).difference(input_shapes)
         self._shapes: dict[str, tuple[int | str, ...]] = {}
         for info in graph.input:
             with suppress(ModelError):  # An initialiser needs no declaration until it is fed.
@@ -38,22 +41,21 @@ class Assumptions:
                 if isinstance(name, str) and is_a_name(name):
                     uses[name] += 1
                     open_names |= {name} if size in (name, None, -1) else set()
-        self._repeated = {name for name in open_names if uses[name] > 1}
+        self._repeated = frozenset(name for name in open_names if uses[name] > 1)
 
     def __bool__(self) -> bool:
         return bool(self._optional or self._repeated)
 
-    def widened(self, allowances: Allowances, inputs: Mapping[str, Any]) -> Allowances:
-        """Returns the allowances with those that these inputs need."""
+    def needed_for(self, inputs: Mapping[str, Any]) -> Allowances:
+        """Returns no allowances for usual inputs, or for what is not a dict at all."""
+        if not isinstance(inputs, Mapping):
+            return _USUAL
         pairs = []
         for name, declared in self._shapes.items():
             with suppress(KeyError, ValueError):  # The model says what is wrong with the input.
                 pairs.append((declared, np.shape(inputs[name])))
         unequal = {name for name, sizes in sizes_by_name(pairs).items() if len(sizes) > 1}
-        return Allowances(
-            allowances.unequal | (unequal & self._repeated),
-            allowances.fed | (self._optional & inputs.keys()),
-        )
+        return Allowances(self._repeated & unequal, self._optional.intersection(inputs))
 
 
 class AssumingModel(Model):
@@ -63,10 +65,12 @@ class AssumingModel(Model):
         self, usual: Model, assumptions: Assumptions, compile: Callable[[Allowances], Model]
     ) -> None:
         self._usual, self._assumptions, self._compile = usual, assumptions, compile
-        self._general = (Allowances(), usual)
+        self._general = (_USUAL, usual)
         """Replaced whole, so that threads need no lock. Two may then compile the same build."""
         self._proven = usual
         """The most general build that a run has gone through. It is the one to save."""
+        self._unusual: set[Allowances] = set()
+        """Runs that need these have failed in the usual build, and no longer try it."""
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -81,14 +85,7 @@ class AssumingModel(Model):
         return self._usual.metadata
 
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
-        try:
-            return self._usual.run(inputs)
-        except (SignatureError, ModelError):
-            if (general := self._general_for(inputs)) is None:
-                raise
-        outputs = general.run(inputs)
-        self._proven = general
-        return outputs
+        return self._serve(inputs, lambda build: build.run(inputs))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         self._proven.save(path)
@@ -100,19 +97,23 @@ class AssumingModel(Model):
         return self._proven._compiled()
 
     def _variant_for(self, inputs: Mapping[str, Any]) -> Model:
-        try:
-            return self._usual._variant_for(inputs)
-        except (SignatureError, ModelError):
-            if (general := self._general_for(inputs)) is None:
-                raise
-        return general._variant_for(inputs)
+        return self._serve(inputs, lambda build: build._variant_for(inputs))
 
-    def _general_for(self, inputs: Mapping[str, Any]) -> Model | None:
-        """Returns None if the inputs are usual ones, and so are simply wrong."""
-        if not isinstance(inputs, Mapping) or not self._assumptions.widened(Allowances(), inputs):
-            return None
+    def _serve(self, inputs: Mapping[str, Any], use: Callable[[Model], _Result]) -> _Result:
+        """Uses the usual build if it takes the inputs, and otherwise the general one."""
+        needed = self._assumptions.needed_for(inputs) if self._unusual else _USUAL
+        if needed not in self._unusual:
+            try:
+                return use(self._usual)
+            except (SignatureError, ModelError):
+                if not (needed := self._assumptions.needed_for(inputs)):
+                    raise
         allowances, general = self._general
-        if (wider := self._assumptions.widened(allowances, inputs)) != allowances:
+        wider = Allowances(allowances.unequal | needed.unequal, allowances.fed | needed.fed)
+        if wider != allowances:
             general = self._compile(wider)
             self._general = wider, general
-        return general
+        result = use(general)
+        self._proven = general
+        self._unusual.add(needed)
+        return result

@@ -6,9 +6,7 @@ import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
-from tensorkiln.assemble.kernels import (
-    toolchain_of,
-)
+from tensorkiln.assemble.kernels import toolchain_of
 from tensorkiln.assemble.package import input_spec
 from tensorkiln.base.compile_options import NO_OPTIONS, CompileOptions
 from tensorkiln.base.errors import within_memory
@@ -24,12 +22,7 @@ from tensorkiln.passes.index_limits import index_limits
 from tensorkiln.pipeline import Compiled, Progress, compile_graph, optimise, quantise_here, quietly
 from tensorkiln.quantise.calibration import calibration_feeds
 from tensorkiln.runtime.feeds import open_inputs
-from tensorkiln.runtime.manifest import (
-    QuantisedLayer,
-    ResultSpec,
-    StoredArray,
-    TensorSpec,
-)
+from tensorkiln.runtime.manifest import QuantisedLayer, ResultSpec, StoredArray, TensorSpec
 from tensorkiln.runtime.signature import InputShapes
 from tensorkiln.strategy.named_nodes import resolve
 from tensorkiln.strategy.place import Ranges

@@ -45,7 +45,7 @@ MAX_SPECIALISED_ELEMENTS = 1024
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that it takes to compile a model again."""
+    """Holds all that it takes to compile a model again."""
 
     source: LoadedModel
     target: Target
@@ -53,13 +53,21 @@ class Recipe:
     database: Database | None = None
     threads: int | None = None
 
-    def compile(self, allowances: Allowances, options: CompileOptions = NO_OPTIONS) -> Model:
+    def kept(self, is_borrowed: bool = False) -> Recipe:
+        """Returns a recipe that later changes to the caller's files and objects do not reach."""
+        graph = self.source.proto.graph
+        lists = {x.name for x in map(declared_spec, fed_inputs(graph)) if "sequence" in x.kind}
+        shaped = dict.fromkeys(x.name for x in graph.input if x.name not in lists)
+        shapes = check_given(self.input_shapes, shaped)
+        keep_external_data(self.source)
+        return replace(self, source=set_aside(self.source, is_borrowed), input_shapes=shapes)
+
+    def compile(self, allowances: Allowances) -> Model:
         """Returns a model that specialises, if it cannot be compiled yet."""
         try:
-            return self.compile_for(self.input_shapes, Known(allowances=allowances), options)
+            return self.compile_for(self.input_shapes, Known(allowances=allowances))
         except NeedsSpecialisingError as error:
-            refuse_options(options, error)
-            return SpecialisingModel(self, str(error), allowances.unequal)
+            return SpecialisingModel(self, str(error))
 
     def compile_for(
         self, shapes: InputShapes, known: Known, options: CompileOptions = NO_OPTIONS
@@ -84,18 +92,16 @@ def compile_or_defer(
     threads: int | None = None,
 ) -> Model:
     loaded, shapes = load_model(source), {} if input_shapes is None else input_shapes
-    shapes = check_given(shapes, dict.fromkeys(x.name for x in loaded.proto.graph.input))
-    recipe = Recipe(loaded, target, shapes, database, threads)
-    model = recipe.compile(Allowances(), options)
+    recipe, is_borrowed = Recipe(loaded, target, shapes, database, threads), loaded.proto is source
+    try:
+        usual = recipe.compile_for(shapes, Known(), options)
+    except NeedsSpecialisingError as error:
+        refuse_options(options, error)
+        return SpecialisingModel(recipe.kept(is_borrowed), str(error))
     # Calibration data need not last, and fits only the inputs that it was given for.
-    assumptions = None if options else Assumptions(loaded.proto.graph, shapes)
-    if not assumptions and not isinstance(model, SpecialisingModel):
-        return model
-    keep_external_data(loaded)
-    recipe = replace(recipe, source=set_aside(loaded, is_borrowed=loaded.proto is source))
-    if isinstance(model, SpecialisingModel):
-        model = SpecialisingModel(recipe, model.reason)
-    return AssumingModel(model, assumptions, recipe.compile) if assumptions else model
+    if options or not (assumptions := Assumptions(loaded.proto.graph, shapes)):
+        return usual
+    return AssumingModel(usual, assumptions, recipe.kept(is_borrowed).compile)
 
 
 def refuse_options(options: CompileOptions, error: NeedsSpecialisingError) -> None:
@@ -121,12 +127,13 @@ class _Needs:
 class _Feeds:
     forms: dict[str, Form]
     tensors: dict[str, Array]
+    allowances: Allowances
 
     def key(self, needs: _Needs) -> Hashable:
         """Equal for the feeds that one variant serves."""
         shapes = (self.tensors[name].shape for name in needs.shapes if name in self.tensors)
         values = (self.tensors[name].tobytes() for name in needs.values if name in self.tensors)
-        return needs, *self.tensors, *self.forms.values(), *shapes, *values
+        return needs, self.allowances, *self.tensors, *self.forms.values(), *shapes, *values
 
 
 class SpecialisingModel(Model):
@@ -135,15 +142,14 @@ class SpecialisingModel(Model):
     One thread compiles at a time, and others run the variants that there are meanwhile.
     """
 
-    def __init__(self, recipe: Recipe, reason: str, unequal: frozenset[str] = frozenset()) -> None:
-        self._recipe, self.reason, self._unequal = recipe, reason, unequal
+    def __init__(self, recipe: Recipe, reason: str) -> None:
+        self._recipe, self._reason = recipe, reason
         graph = recipe.source.proto.graph
         self._optional = {info.name: info for info in optional_inputs(graph)}
         self._inputs = tuple(map(declared_spec, fed_inputs(graph)))
         self._outputs = tuple(map(_declared_output, graph.output))
         self._signature = Signature(self._inputs)
-        shaped = [spec.name for spec in self._inputs if "sequence" not in spec.kind]
-        self._shapes = check_given(recipe.input_shapes, dict.fromkeys([*shaped, *self._optional]))
+        self._assumptions = Assumptions(graph, recipe.input_shapes)
         self._variants: OrderedDict[Hashable, Model] = OrderedDict()
         self._needs: tuple[_Needs, ...] = ()
         self._latest: Model | None = None
@@ -174,24 +180,25 @@ class SpecialisingModel(Model):
         return variant_for(self._variant(feeds), feeds.tensors)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SpecialisingModel, (self._recipe, self.reason, self._unequal)
+        return SpecialisingModel, (self._recipe, self._reason)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        raise UnsupportedError(f"The model cannot be saved until this is fixed: {self.reason}.")
+        raise UnsupportedError(f"The model cannot be saved until this is fixed: {self._reason}.")
 
     def _compiled(self) -> Model:
         if self._latest is None:
-            raise TensorkilnError(f"The model is not compiled until it is run: {self.reason}.")
+            raise TensorkilnError(f"The model is not compiled until it is run: {self._reason}.")
         return self._latest
 
     def _flattened(self, inputs: Mapping[str, Any]) -> _Feeds:
         self._signature.check_names(inputs, ignoring=self._optional)
         optional = (declared_spec(info) for name, info in self._optional.items() if name in inputs)
-        feeds = _Feeds({}, {})
+        forms: dict[str, Form] = {}
+        tensors: dict[str, Array] = {}
         for spec in (*self._inputs, *optional):
             given, dtype = inputs[spec.name], DTYPES[spec.dtype].numpy
             if given is None and "optional" in spec.kind:
-                feeds.forms[spec.name] = None
+                forms[spec.name] = None
                 continue
             held = (
                 self._elements(spec, given, inputs)
@@ -199,10 +206,10 @@ class SpecialisingModel(Model):
                 else {spec.name: given}
             )
             arrays = {name: conform(spec, dtype, value) for name, value in held.items()}
-            feeds.tensors.update(arrays)
+            tensors.update(arrays)
             if spec.kind != "tensor" or spec.shape == ("...",):
-                feeds.forms[spec.name] = tuple((name, x.ndim) for name, x in arrays.items())
-        return feeds
+                forms[spec.name] = tuple((name, x.ndim) for name, x in arrays.items())
+        return _Feeds(forms, tensors, self._assumptions.needed_for(tensors))
 
     @staticmethod
     def _elements(spec: TensorSpec, given: object, taken: Mapping[str, Any]) -> dict[str, Any]:
@@ -259,7 +266,7 @@ class SpecialisingModel(Model):
         return variant
 
     def _compile_for(self, feeds: _Feeds, needs: _Needs) -> Model:
-        fixed = {name: shape for name, shape in self._shapes.items() if name in feeds.tensors}
+        fixed = {x: shape for x, shape in self._recipe.input_shapes.items() if x in feeds.tensors}
         for name, shape in fixed.items():
             if not fits(found := feeds.tensors[name].shape, shape):
                 raise InputError(
@@ -268,10 +275,7 @@ class SpecialisingModel(Model):
                 )
         shapes = fixed | {name: feeds.tensors[name].shape for name in needs.shapes}
         values = {name: feeds.tensors[name].copy() for name in needs.values}
-        allowances = Allowances(
-            self._unequal, frozenset(self._optional.keys() & feeds.tensors.keys())
-        )
-        return self._recipe.compile_for(shapes, Known(feeds.forms, values, allowances))
+        return self._recipe.compile_for(shapes, Known(feeds.forms, values, feeds.allowances))
 
 
 def _declared_output(info: onnx.ValueInfoProto) -> TensorSpec:

@@ -77,3 +77,12 @@ def test_a_command_feeds_one_from_its_file(cli, tmp_path):
     np.savez(tmp_path / "in.npz", **FEEDS[1])
     cli("run", "model.onnx", "-i", "in.npz", "-o", "y.npz", "--check", "--json").report()
     assert_matches([np.load(tmp_path / "y.npz")["y"]], onnx_runtime(DENSE, FEEDS[1]))
+
+
+def test_the_usual_build_is_not_tried_again_with_inputs_that_it_refused(monkeypatch):
+    compiled, tried, run = tk.compile(DENSE), [], tk.Model.run
+    monkeypatch.setattr(tk.Model, "run", lambda build, x: tried.append(build) or run(build, x))
+    for feeds in (FEEDS[0], FEEDS[1], FEEDS[1], FEEDS[0]):
+        compiled.run(feeds)
+    usual, general = dict.fromkeys(tried)
+    assert tried == [usual, usual, general, general, usual]

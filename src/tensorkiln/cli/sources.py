@@ -110,7 +110,8 @@ def _package_for(
     except NeedsSpecialisingError as error:
         refuse_options(options, error)
         records = Database.open(database) if database else None
-        model = SpecialisingModel(Recipe(load_model(path), target, shapes, records), str(error))
+        recipe = Recipe(load_model(path), target, shapes, records).kept()
+        model = SpecialisingModel(recipe, str(error))
         if others := [spec.name for spec in model.inputs if spec.kind != "tensor"]:
             raise _not_tensors(others) from None
         if arrays is None:
