@@ -7,7 +7,7 @@ from tensorkiln.base.compile_options import CompileOptions
 from tensorkiln.base.target import Target
 from tensorkiln.cli.reports import Report
 from tensorkiln.cli.shapes import Shapes
-from tensorkiln.cli.terminal import progress_bar, say, say_table
+from tensorkiln.cli.terminal import progress_bar, say, say_listing
 
 _OURS = "tensorkiln"
 
@@ -33,7 +33,7 @@ def describe_offloads(
 
 def show_offloads(report: Report) -> None:
     nodes = report["nodes"]
-    say_table(
+    say_listing(
         ["Operator", "Runs on", "Region", "ONNX nodes", "Declined by"],
         (
             [

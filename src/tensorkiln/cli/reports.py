@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from tensorkiln.base.target_syntax import format_target
 from tensorkiln.base.text import format_shape
-from tensorkiln.cli.terminal import say, say_table, say_wrapped
+from tensorkiln.cli.terminal import say, say_listing, say_table, say_wrapped
 from tensorkiln.runtime.manifest import Manifest, Package, TensorSpec
 
 Report: TypeAlias = dict[str, Any]
@@ -44,7 +44,7 @@ def _show_quantising(report: Report) -> None:
         return [layer["node"], scale, f"{layer['weight_error']:.1%}", f"{layer['error']:.1%}"]
 
     if layers := report.get("quantised"):
-        say_table(["Quantised layer", "Scale", "Weight error", "Result error"], map(row, layers))
+        say_listing(["Quantised layer", "Scale", "Weight error", "Result error"], map(row, layers))
         say()
 
 
@@ -107,20 +107,14 @@ def show_bench(report: Report) -> None:
 
 
 def show_inspect(report: Report) -> None:
-    say(f"Target: {report['target']}")
-    say(f"CPU: {' '.join([report['architecture'], *report['cpu_features']])}\n")
+    say_wrapped(f"Target: {report['target']}")
+    say_wrapped(f"CPU: {' '.join([report['architecture'], *report['cpu_features']])}")
+    say()
     for heading, tensors in (("Input", report["inputs"]), ("Output", report["outputs"])):
-        say_table([heading, "Type", "Shape"], map(_tensor_row, tensors))
+        say_listing([heading, "Type", "Shape"], map(_tensor_row, tensors))
         say()
     _show_quantising(report)
-    say_table(
-        ["Kernel", "Device", "Algorithm", "Fused operators", "Results", "ONNX nodes"],
-        (
-            [call["kernel"], call["device"], call["algorithm"]]
-            + [", ".join(call[column]) for column in ("operators", "results", "nodes")]
-            for call in report["calls"]
-        ),
-    )
+    _show_kernels(report["calls"])
     if report["transfers"]:
         _show_placement(report)
     _show_copies(report["copies"])
@@ -134,30 +128,39 @@ def show_inspect(report: Report) -> None:
         say(f"\n==== {form} ====\n{code}")
 
 
+def _show_kernels(calls: list[Report]) -> None:
+    def row(call: Report) -> list[str]:
+        lists = (", ".join(call[key]) for key in ("results", "operators", "nodes"))
+        return [call["kernel"], call["device"], call["algorithm"], *lists]
+
+    headings = ["Kernel", "Device", "Algorithm", "Results"]
+    say_listing(headings, map(row, calls), notes=["Fused operators", "ONNX nodes"])
+
+
 def _show_placement(report: Report) -> None:
     say()
     copies = ([each["tensor"], each["type"], each["to"]] for each in report["transfers"])
-    say_table(["Copy of", "Type", "To the"], copies)
+    say_listing(["Copy of", "Type", "To the"], copies)
     for call in report["calls"]:
         if reason := call["on_host_because"]:
-            say(f"{', '.join(call['nodes'])} runs on the host: {reason}.")
+            say_wrapped(f"{', '.join(call['nodes'])} runs on the host: {reason}.")
 
 
 def _show_copies(copies: list[Report]) -> None:
     say(f"\nCopies that remain: {len(copies)}")
     for copy in copies:
         nodes = ", ".join(copy["nodes"]) or "A result"
-        say_wrapped(f"{nodes} copies {copy['type']}, because {copy['reason']}.")
+        say_wrapped(f"{nodes} copies {copy['type']}, because {copy['reason']}.", indent="  ")
 
 
 def _show_choices(calls: list[Report]) -> None:
     def row(call: Report) -> list[str]:
         layer = ("conversion for " if call["is_conversion"] else "") + "".join(call["nodes"][:1])
         cost = "" if call["nanoseconds"] is None else _duration(call["nanoseconds"] / 1e6)
-        return [layer, call["choice"], call["chosen_by"], cost, call["runner_up"] or ""]
+        return [call["choice"], call["chosen_by"], cost, layer, call["runner_up"] or ""]
 
     say()
-    say_table(["Layer", "Choice", "Chosen by", "Predicted", "Runner-up"], map(row, calls))
+    say_listing(["Choice", "Chosen by", "Predicted", "Layer"], map(row, calls), notes=["Runner-up"])
     say(f"\nLayout conversions: {sum(call['is_conversion'] for call in calls)}")
 
 

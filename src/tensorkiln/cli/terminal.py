@@ -9,25 +9,53 @@ import json
 import os
 import shutil
 import sys
-import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TextIO
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 _UNLIMITED_WIDTH = 100_000
+_LONGEST_LINE = 100
+_WIDEST_COLUMN = 40
+"""A longer cell pushes the rest of its own row aside, and not the other rows."""
+_HANGING_INDENT = " " * 4
 
 
 def say(text: str = "") -> None:
     _write(sys.stdout, _printable(text, keep="\n\t"))
 
 
-def say_wrapped(text: str) -> None:
-    """Prints an item of a list, in lines that fit the terminal."""
-    width = max(shutil.get_terminal_size().columns, 20)
-    say(textwrap.fill(_printable(text), width, initial_indent="  ", subsequent_indent="    "))
+def say_wrapped(text: str, indent: str = "") -> None:
+    """Prints text in lines that fit the terminal, with a hanging indent."""
+    columns = shutil.get_terminal_size((_LONGEST_LINE, 0)).columns
+    width = min(max(columns, 20), _LONGEST_LINE) - len(_HANGING_INDENT)
+    lines = Text(_printable(text)).wrap(Console(), width, overflow="fold")
+    say(indent + f"\n{_HANGING_INDENT}".join(line.plain.rstrip() for line in lines))
+
+
+def say_listing(
+    headings: Sequence[str], rows: Iterable[Sequence[object]], notes: Sequence[str] = ()
+) -> None:
+    """Prints a table in lines that fit the terminal, even in a pipe.
+
+    A row has a cell for each heading, and then one for each of `notes`. Those are for long text,
+    which goes under the row with its label, unless it is empty.
+    """
+    table = [[_printable(str(cell)) for cell in row] for row in (headings, *rows)]
+    widths = [
+        max(size for row in table if (size := cell_len(row[column])) <= _WIDEST_COLUMN)
+        for column in range(len(headings))
+    ]
+    for row in table:
+        cells = zip(row, widths, strict=False)
+        line = "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in cells)
+        say_wrapped(line.rstrip())
+        for label, note in zip(notes, row[len(headings) :], strict=False):
+            if note:
+                say_wrapped(f"{label}: {note}", indent="  ")
 
 
 def complain(text: str) -> None:
