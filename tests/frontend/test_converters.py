@@ -6,7 +6,7 @@ import pytest
 from tensorkiln.base.errors import ModelError, UnsupportedError
 from tensorkiln.frontend import import_model
 from tensorkiln.frontend.limits import OLDEST_OPSET
-from tensorkiln.frontend.registry import CONVERTERS, find_converter
+from tensorkiln.frontend.registry import converters, find_converter
 from tensorkiln.frontend.schemas import NEWEST_OPSET, find_schema
 from tensorkiln.graph.verifier import verify
 from tests.support.interpreter import interpret
@@ -18,7 +18,7 @@ IMAGE, MATRIX, CHANNELS = Fed(random(1, 3, 5, 5)), Fed(random(4, 3)), np.exp(ran
 def test_converters_know_every_attribute_of_every_opset():
     unknown = {
         (op_type, name)
-        for domain, op_type in CONVERTERS
+        for domain, op_type, _ in converters()
         for opset in range(OLDEST_OPSET, NEWEST_OPSET + 1)
         if (schema := find_schema(domain, op_type, opset))
         for name in schema.attribute_types.keys()

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-import tensorkiln.ops  # noqa: F401
 from tensorkiln.base.dtypes import FLOAT32
 from tensorkiln.base.errors import InternalError
 from tensorkiln.graph.builder import Builder

@@ -1,7 +1,7 @@
 """Small tensor expressions to schedule. Each function returns its inputs and its outputs."""
 
 from tensorkiln.base.dtypes import FLOAT32, INT8, INT32
-from tensorkiln.graph.operator import OPERATORS
+from tensorkiln.graph.operator import operators
 from tensorkiln.ir.expr import call, cast
 from tensorkiln.ir.tensor import Tensor, compute, reduce
 from tensorkiln.ops.movement import padded
@@ -65,7 +65,7 @@ def normalised(h=7, w=19):
 
 def arg_max(h=5, w=18):
     x = tensor("x", h, w, dtype=INT32)
-    return [x], [OPERATORS["arg_extremum"].compute(x, axis=1, op="max", last=True)]
+    return [x], [operators()["arg_extremum"].compute(x, axis=1, op="max", last=True)]
 
 
 def separable(h, w, channels, filters):

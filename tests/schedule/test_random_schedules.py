@@ -14,7 +14,7 @@ from tensorkiln.ir.evaluate import evaluate
 from tensorkiln.ir.index import symbol
 from tensorkiln.ir.printer import format_function
 from tensorkiln.schedule import Schedule, long_sums, lower, replay
-from tensorkiln.schedule.trace import PRIMITIVES
+from tensorkiln.schedule.trace import primitives
 from tests.schedule import programs
 from tests.support.kernels import Native, random_inputs
 
@@ -131,4 +131,4 @@ def test_traces_replay_from_json_and_cover_every_primitive():
             lower(s, "f", symbols)
         )
         used.update(name for name, _ in s.trace)
-    assert used.keys() >= PRIMITIVES.keys() - {"tensorise"}  # No program here has its form.
+    assert used.keys() >= primitives().keys() - {"tensorise"}  # No program here has its form.

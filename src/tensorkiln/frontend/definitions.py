@@ -25,7 +25,7 @@ from tensorkiln.frontend.nodes import (
     function_body,
     read_opsets,
 )
-from tensorkiln.frontend.registry import Converter, find_converter
+from tensorkiln.frontend.registry import AnyConverter, find_converter
 from tensorkiln.frontend.schemas import NEWEST_OPSET, Schema, find_schema
 
 _NAMED_NODES = 3
@@ -35,7 +35,7 @@ _FunctionKey: TypeAlias = tuple[str, str, str]
 @dataclass(frozen=True)
 class StandardOperator:
     schema: Schema
-    converter: Converter | None
+    converter: AnyConverter | None
     """Without one, the schema's body is expanded."""
 
 

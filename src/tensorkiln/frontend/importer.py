@@ -10,7 +10,6 @@ from typing import TypeAlias
 
 from onnx import GraphProto
 
-import tensorkiln.frontend.converters  # noqa: F401
 from tensorkiln.base.dtypes import Array
 from tensorkiln.base.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.attributes import (
@@ -35,7 +34,7 @@ from tensorkiln.frontend.limits import check_subgraph_nesting
 from tensorkiln.frontend.loading import LoadedModel, Source, load_model
 from tensorkiln.frontend.nodes import Body, OnnxNode, blaming, read_body, read_opsets
 from tensorkiln.frontend.precision import in_working_precision
-from tensorkiln.frontend.registry import Converter
+from tensorkiln.frontend.registry import AnyConverter
 from tensorkiln.frontend.subgraph import Subgraph
 from tensorkiln.frontend.tensors import read_stored, read_tensor, unpacked
 from tensorkiln.graph.ir import Graph, Value
@@ -259,7 +258,7 @@ class _Importer:
 
     def _convert(
         self,
-        converter: Converter,
+        converter: AnyConverter,
         node: OnnxNode,
         attributes: Attributes,
         subgraphs: Mapping[str, Subgraph],
@@ -272,5 +271,5 @@ class _Importer:
             for name, a in attributes.items()
         }
         self._b.wanted_results = tuple(map(bool, node.outputs))
-        results = converter.convert(self._b, *operands, **keywords)
+        results = converter(self._b, *operands, **keywords)
         return (results,) if isinstance(results, Item) else results

@@ -18,7 +18,7 @@ from tensorkiln.graph.encoding import add_encoded
 from tensorkiln.graph.folding import FREE_ELEMENTS, fold_constants, fold_sizes, known_elements
 from tensorkiln.graph.inference import attribute_key, infer, remainder_of
 from tensorkiln.graph.ir import Graph, Node, TensorType, Value, without_dead_nodes
-from tensorkiln.graph.operator import OPERATORS, Kind, Operator, Requirement
+from tensorkiln.graph.operator import Kind, Operator, Requirement, operators
 from tensorkiln.graph.place import ON_HOST, Place
 from tensorkiln.ir.index import LIMIT, Index, Shape, Symbol, SymInt, maximum, minimum, symbol
 from tensorkiln.ir.sub_byte import PackedArray, codes_per_byte
@@ -86,7 +86,7 @@ class Builder:
         self, op: str | Operator, /, *inputs: Input, **attributes: Any
     ) -> tuple[Value, ...]:
         """The results of an operator. Raises `ModelError` if the operands do not fit it."""
-        op = OPERATORS[op] if isinstance(op, str) else op
+        op = operators()[op] if isinstance(op, str) else op
         values = self._as_values(inputs)
         if op.kind is Kind.ELEMENTWISE:
             values = self.broadcast_together(values)
@@ -144,7 +144,7 @@ class Builder:
         if unproven and self._seen.get(unproven.margins) is None:
             self._seen[unproven.margins] = ()
             attributes = {"margins": unproven.margins, "message": unproven.message}
-            self.add(OPERATORS["require"], (), attributes, ())
+            self.add(operators()["require"], (), attributes, ())
 
     def new_symbol(self, hint: str, least: int = 0) -> Symbol:
         number = len(self._symbol_names)
@@ -159,7 +159,7 @@ class Builder:
             return value
         if value not in self._defined:
             named = self._defined[value] = self.new_symbol("d", least)
-            self.add(OPERATORS["define"], (), {"defines": (named,), "value": value}, ())
+            self.add(operators()["define"], (), {"defines": (named,), "value": value}, ())
         return self._defined[value]
 
     def indices(self, value: Value, least: int = -LIMIT) -> tuple[Index, ...]:
@@ -175,7 +175,7 @@ class Builder:
         if value not in self._bound or any(bound.low < least for bound in self._bound[value]):
             self._bound[value] = tuple(self.new_symbol("n", least) for _ in range(value.size))
             wide = self.apply("cast", value, to=INT64)
-            self.add(OPERATORS["bind"], (wide,), {"defines": self._bound[value]}, ())
+            self.add(operators()["bind"], (wide,), {"defines": self._bound[value]}, ())
         return self._bound[value]
 
     def broadcast_shape(self, shapes: Sequence[Shape]) -> Shape:
@@ -206,7 +206,7 @@ class Builder:
             joint = self._broadcasts[covered] = self.new_symbol("b")
             self._covered[joint] = covered
             value = maximum(*extents) * minimum(*extents, 1)
-            self.add(OPERATORS["define"], (), {"defines": (joint,), "value": value}, ())
+            self.add(operators()["define"], (), {"defines": (joint,), "value": value}, ())
         return self._broadcasts[covered]
 
     def broadcast_together(self, values: Sequence[Value], spared: int = 0) -> tuple[Value, ...]:

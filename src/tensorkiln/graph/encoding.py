@@ -13,7 +13,7 @@ from tensorkiln.base.dtypes import Array, DType
 from tensorkiln.graph.folding import FREE_ELEMENTS, fold_constants
 from tensorkiln.graph.inference import Inference, infer
 from tensorkiln.graph.ir import Value, indices_in
-from tensorkiln.graph.operator import OPERATORS, Kind, Operator
+from tensorkiln.graph.operator import Kind, Operator, operators
 from tensorkiln.ir.evaluate import evaluate
 from tensorkiln.ir.index import high
 
@@ -95,7 +95,7 @@ def add_encoded(
         if (arrays := fold_constants(op, operands, attributes, inferred)) is not None:
             return [b.constant(array) for array in arrays]
     if op.kind is Kind.ELEMENTWISE or op.name in ("concat", "pad", *_BLOCK_DECODERS):
-        op, attributes = OPERATORS["decode"], {"by": op.name, **attributes}
+        op, attributes = operators()["decode"], {"by": op.name, **attributes}
     return b.add(op, inputs, attributes, inferred.types).outputs
 
 

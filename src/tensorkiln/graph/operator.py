@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import TypeAlias
+from functools import cache
+from typing import Any, TypeAlias
 
+from tensorkiln.base.declarations import declared, table
 from tensorkiln.base.dtypes import Array
 from tensorkiln.ir.index import Index
 from tensorkiln.ir.tensor import Tensor
@@ -53,7 +55,7 @@ Compute: TypeAlias = Callable[..., Tensor | Sequence[Tensor]]
 Requirements: TypeAlias = Callable[..., Iterable[Requirement]]
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Operator:
     name: str
     kind: Kind
@@ -76,25 +78,14 @@ class Operator:
         return self.name
 
 
-OPERATORS: dict[str, Operator] = {}
-
-
 def operator(
-    kind: Kind,
-    *,
-    name: str | None = None,
-    requirements: Requirements | None = None,
-    view: Callable[..., Array] | None = None,
-    commutative: bool = False,
-    in_place: Compute | None = None,
+    kind: Kind, *, name: str | None = None, **fields: Any
 ) -> Callable[[Compute], Operator]:
-    """Registers a function as an operator, under its own name unless given another."""
+    """Makes a function an `Operator` with these fields, under its own name unless given another."""
+    return lambda compute: Operator(name or compute.__name__, kind, compute, **fields)
 
-    def register(compute: Compute) -> Operator:
-        defined = Operator(name or compute.__name__, kind, compute, requirements, view, commutative)
-        defined.in_place = in_place
-        if OPERATORS.setdefault(defined.name, defined) is not defined:
-            raise ValueError(f"there is already an operator named {defined.name}")
-        return defined
 
-    return register
+@cache
+def operators() -> Mapping[str, Operator]:
+    """Returns every graph operator by its name."""
+    return table(declared(Operator, "tensorkiln.ops"), lambda each: each.name)

@@ -17,7 +17,7 @@ from tensorkiln.base.dtypes import DTYPES, DType
 from tensorkiln.base.errors import InternalError
 from tensorkiln.graph.inference import results_of
 from tensorkiln.graph.ir import Graph, Node, TensorType, Value, indices_in
-from tensorkiln.graph.operator import OPERATORS, Compute, Kind, Operator
+from tensorkiln.graph.operator import Compute, Kind, Operator, operators
 from tensorkiln.ir.expr import Fail
 from tensorkiln.ir.index import Symbol, SymInt, symbol
 from tensorkiln.ir.index_json import index_from_json, index_to_json
@@ -126,7 +126,7 @@ class Workload:
         ]
         tensors, steps = list(inputs), list[Step]()
         for name, positions, encoded in self._data["steps"]:
-            op, operands = OPERATORS[name], tuple(tensors[position] for position in positions)
+            op, operands = operators()[name], tuple(tensors[position] for position in positions)
             attributes = {key: _from_json(item) for key, item in encoded.items()}
             used = Operator(name, op.kind, (alternatives or {}).get(name, op.compute))
             results = results_of(used, operands, attributes)

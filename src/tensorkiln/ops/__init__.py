@@ -1,7 +1,9 @@
-"""The graph operators, each defined once and for no target. Importing this registers them all."""
+"""The graph operators, each defined once and for no target."""
 
-import importlib
-import pkgutil
-
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+MODULES = (
+    "channels", "creation", "cumulative", "decoding", "determinant", "elementwise", "extremum",
+    "gather", "host", "matmul", "movement", "narrowing", "packed", "quantised", "random",
+    "reduction", "regions", "resize", "sampling", "scatter", "selection", "signal", "sorting",
+    "spreading", "window",
+)  # fmt: skip
+"""Those whose operators are in the table that `graph.operator.operators` builds."""

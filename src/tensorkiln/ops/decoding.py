@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 from tensorkiln.base.dtypes import DType
-from tensorkiln.graph.operator import OPERATORS, Kind, operator
+from tensorkiln.graph.operator import Kind, operator, operators
 from tensorkiln.ir.index import Shape, ravel
 from tensorkiln.ir.sub_byte import code_in_byte
 from tensorkiln.ir.tensor import Tensor, compute
@@ -25,4 +25,4 @@ def unpack(packed: Tensor, *, dtype: DType, shape: Shape) -> Tensor:
 @operator(Kind.VIEW)
 def decode(*operands: Tensor, by: str, **attributes: Any) -> Any:
     """Applies the operator named `by` to constants, where folding it would make them larger."""
-    return OPERATORS[by].compute(*operands, **attributes)
+    return operators()[by].compute(*operands, **attributes)

@@ -30,8 +30,8 @@ def broadcast_indices(shape: Shape, indices: Sequence[Index]) -> Indices:
     return tuple(0 if extent == 1 else index for extent, index in zip(shape, own, strict=True))
 
 
-def elementwise(name: str, element: Callable[..., Expr], commutative: bool = False) -> Operator:
-    """Registers an operator from a function of its operands' elements and its attributes."""
+def elementwise(name: str, element: Callable[..., Expr], **fields: Any) -> Operator:
+    """Makes an operator from a function of its operands' elements and its attributes."""
 
     def define(*operands: Tensor, **attributes: Any) -> Tensor:
         return compute(
@@ -40,7 +40,7 @@ def elementwise(name: str, element: Callable[..., Expr], commutative: bool = Fal
             lambda i: element(*(x[broadcast_indices(x.shape, i)] for x in operands), **attributes),
         )
 
-    return operator(Kind.ELEMENTWISE, name=name, commutative=commutative)(define)
+    return operator(Kind.ELEMENTWISE, name=name, **fields)(define)
 
 
 def _cast(x: Expr, *, to: DType) -> Expr:
@@ -51,9 +51,10 @@ def _bitcast(x: Expr, *, to: DType) -> Expr:
     return expr.bitcast(x, to)
 
 
-for _name in SCALAR_OPS:
-    elementwise(_name, partial(expr.call, _name), _name in _COMMUTATIVE)
-elementwise("select", expr.select)
-elementwise("cast", _cast)
-elementwise("bitcast", _bitcast)
-elementwise("copy", lambda x: x)
+ELEMENTWISE = [
+    *(elementwise(x, partial(expr.call, x), commutative=x in _COMMUTATIVE) for x in SCALAR_OPS),
+    elementwise("select", expr.select),
+    elementwise("cast", _cast),
+    elementwise("bitcast", _bitcast),
+    elementwise("copy", lambda x: x),
+]

@@ -32,5 +32,5 @@ def _power_of_two(x: Expr, *, round_mode: str, saturate: bool) -> Expr:
     return bitcast(cast(code, UINT8), FLOAT8_E8M0)
 
 
-elementwise("saturating_cast", _saturating_cast)
-elementwise("power_of_two", _power_of_two)
+saturating_cast = elementwise("saturating_cast", _saturating_cast)
+power_of_two = elementwise("power_of_two", _power_of_two)

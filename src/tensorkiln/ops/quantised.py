@@ -35,9 +35,8 @@ def _dequantise(q: Expr, scale: Expr, zero: Expr) -> Expr:
 
 
 quantise = elementwise("quantise", _quantise)
-dequantise = elementwise("dequantise", _dequantise)
 # Folded, it would hide from the passes that a layer's weights are integers.
-dequantise.folds = False
+dequantise = elementwise("dequantise", _dequantise, folds=False)
 
 
 def centred(name: str, q: Tensor, zero: Tensor) -> Tensor:

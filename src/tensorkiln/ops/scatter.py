@@ -44,9 +44,9 @@ def _checked(r: RoutineBuilder, position: Expr, extent: Index) -> Iterator[Index
 
 
 def _scatter(requirements: Requirements) -> Callable[[Callable[..., None]], Operator]:
-    """Registers a function that changes a tensor as an operator that changes a copy of it."""
+    """Turns a function that changes a tensor into an operator that changes a copy of it."""
 
-    def register(change: Callable[..., None]) -> Operator:
+    def define(change: Callable[..., None]) -> Operator:
         def routine(copies: bool, x: Tensor, *operands: Tensor, **attributes: Any) -> Tensor:
             r = RoutineBuilder(change.__name__)
             y = r.output(x.shape, x.dtype)
@@ -60,7 +60,7 @@ def _scatter(requirements: Requirements) -> Callable[[Callable[..., None]], Oper
         declare = operator(Kind.OPAQUE, name=name, requirements=requirements, in_place=in_place)
         return declare(partial(routine, True))
 
-    return register
+    return define
 
 
 def _update(r: RoutineBuilder, y: Tensor, at: Indices, value: Expr, op: str | None) -> None:

@@ -8,7 +8,7 @@ is the model as it was written, for `select` to lay out.
 from __future__ import annotations
 
 from tensorkiln.graph.ir import Graph, Node, Value
-from tensorkiln.graph.operator import OPERATORS, Kind
+from tensorkiln.graph.operator import Kind, operators
 from tensorkiln.graph.pattern import anything, op, result_of
 from tensorkiln.ops.channels import BLOCKS_UNDONE, to_channels_first, to_channels_last
 from tensorkiln.ops.movement import replaced
@@ -16,7 +16,7 @@ from tensorkiln.passes.rewrite import Rewriting, Rule, rewrite, rule
 from tensorkiln.passes.simplify import attributes_of, reshapes, transposes, unchanged
 
 _X = anything("x")
-_ELEMENTWISE = tuple(name for name, each in OPERATORS.items() if each.kind is Kind.ELEMENTWISE)
+_ELEMENTWISE = tuple(name for name, each in operators().items() if each.kind is Kind.ELEMENTWISE)
 _PER_AXIS = ("shape", "starts", "steps", "before", "after")
 """The attributes that have an item for each axis."""
 

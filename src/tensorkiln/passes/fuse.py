@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.ir import Graph, Node, Value, lead_of
-from tensorkiln.graph.operator import OPERATORS, Kind
+from tensorkiln.graph.operator import Kind, operators
 from tensorkiln.graph.pattern import scalar_of
 from tensorkiln.graph.place import Place
 from tensorkiln.graph.workload import Workload
@@ -62,7 +62,7 @@ def outline(
             is_multiplied = member.op.kind is Kind.ANCHOR and position < 2
             if (scalar := scalar_of(value)) is not None and not is_multiplied:
                 attributes = {"value": scalar, "shape": value.shape, "dtype": value.dtype}
-                (inner[value],) = b.add(OPERATORS["full"], (), attributes, [value.type]).outputs
+                (inner[value],) = b.add(operators()["full"], (), attributes, [value.type]).outputs
             else:
                 inner[value] = b.input(None, value.type)
                 operands.append(value)

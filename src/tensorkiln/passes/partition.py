@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.ir import Graph, Node, Value, lead_of
-from tensorkiln.graph.operator import OPERATORS, Kind
+from tensorkiln.graph.operator import Kind, operators
 from tensorkiln.graph.place import Place
 from tensorkiln.ops.host import KERNEL
 from tensorkiln.passes.fuse import outline
@@ -73,7 +73,7 @@ def _own_results(b: Builder, results: list[Value], assignment: Assignment) -> li
     for value in results:
         node = value.node
         if value in own or not node or (node.op.kind is Kind.HOST and node.op is not KERNEL):
-            copy = b.add(OPERATORS["copy"], [value], {}, [value.type])
+            copy = b.add(operators()["copy"], [value], {}, [value.type])
             copy.place, (value,) = assignment.place_of(copy), copy.outputs
         own[value] = None
     return list(own)

@@ -12,7 +12,7 @@ from tensorkiln.base.dtypes import FLOAT32, INT8, INT32, Array
 from tensorkiln.base.errors import UnsupportedError
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.ir import Graph, Node, Value
-from tensorkiln.graph.operator import OPERATORS
+from tensorkiln.graph.operator import operators
 from tensorkiln.passes.integer_layers import always_sees_an_element
 from tensorkiln.quantise.calibration import (
     HIGHEST,
@@ -154,7 +154,9 @@ class _Rewriter(Builder):
         if skip:
             exponent = min(skip.exponent, int(found.sums.min()))
             # Not `apply`, which would share it with another layer, and so leave it to neither.
-            (term,) = self.add(OPERATORS["cast"], [skip.value], {"to": INT32}, [sums.type]).outputs
+            (term,) = self.add(
+                operators()["cast"], [skip.value], {"to": INT32}, [sums.type]
+            ).outputs
             if exponent < skip.exponent:
                 term = self.apply("shr", term, min(skip.exponent - exponent, 31))
             sums = self.apply(

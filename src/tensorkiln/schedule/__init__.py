@@ -34,6 +34,9 @@ from tensorkiln.schedule.state import Nest, Schedule
 from tensorkiln.schedule.trace import replay
 from tensorkiln.schedule.vocabulary import Vocabulary
 
+MODULES = ("loop_steps", "placement_steps", "stage_steps")
+"""Those whose primitives are in the table that `trace.primitives` builds."""
+
 __all__ = [
     "Nest",
     "Schedule",

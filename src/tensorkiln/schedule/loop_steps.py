@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tensorkiln.base.errors import ScheduleError
 from tensorkiln.ir.loops import PARALLEL, UNROLLED, VECTORISED
 from tensorkiln.schedule.state import Fuse, Lookahead, Nest, Schedule, Split
-from tensorkiln.schedule.trace import primitive
+from tensorkiln.schedule.trace import Primitive
 
 TAILS = ("guard", "peel")
 
@@ -41,7 +41,7 @@ def _replace_loops(
     )
 
 
-@primitive
+@Primitive
 def split(s: Schedule, loop: str, factor: int, tail: str = "guard") -> tuple[str, str]:
     """`for i in n` becomes `for i.o in ceil(n / factor): for i.i in factor`.
 
@@ -60,7 +60,7 @@ def split(s: Schedule, loop: str, factor: int, tail: str = "guard") -> tuple[str
     return halves
 
 
-@primitive
+@Primitive
 def fuse(s: Schedule, loops: Sequence[str]) -> str:
     """`for i in m: for j in n` becomes `for i+j in m * n`."""
     if not loops:
@@ -78,7 +78,7 @@ def fuse(s: Schedule, loops: Sequence[str]) -> str:
     return fused
 
 
-@primitive
+@Primitive
 def reorder(s: Schedule, loops: Sequence[str]) -> None:
     """Puts these loops of one stage in this order, in the positions that they hold together."""
     if len({s.owner(loop).name for loop in loops}) != 1 or len(set(loops)) != len(loops):
@@ -87,7 +87,7 @@ def reorder(s: Schedule, loops: Sequence[str]) -> None:
     s.update(nest, loops=tuple(next(wanted) if loop in loops else loop for loop in nest.loops))
 
 
-@primitive
+@Primitive
 def annotate(s: Schedule, loop: str, kind: str) -> None:
     """Gives a loop a kind from the vocabulary. The back end acts on it when it emits code."""
     nest = s.owner(loop)
@@ -119,7 +119,7 @@ def parallel(s: Schedule, loop: str) -> None:
     annotate(s, loop, PARALLEL.name)
 
 
-@primitive
+@Primitive
 def tensorise(s: Schedule, loop: str, instruction: str) -> None:
     """Makes a loop, with all inside it, an instruction from the vocabulary.
 
@@ -143,14 +143,14 @@ def tensorise(s: Schedule, loop: str, instruction: str) -> None:
     s.update(nest, kinds={**nest.kinds, **dict(zip(inside, kinds, strict=False))})
 
 
-@primitive
+@Primitive
 def partition(s: Schedule, loop: str) -> None:
     """Cuts a loop into up to three, so that the middle one has no border tests and no tails."""
     nest = s.owner(loop)
     s.update(nest, partitioned=nest.partitioned | {loop})
 
 
-@primitive
+@Primitive
 def separate_init(s: Schedule, loop: str) -> None:
     """Initialises a reduction in front of `loop`, and not in front of its first reduction loop."""
     nest = s.owner(loop)
@@ -159,7 +159,7 @@ def separate_init(s: Schedule, loop: str) -> None:
     s.update(nest, init_loop=loop)
 
 
-@primitive
+@Primitive
 def prefetch(s: Schedule, tensor: str, over: str, at: str, distance: int = 1) -> None:
     """Fetches the memory that lies `distance` stretches past the stretch being read.
 

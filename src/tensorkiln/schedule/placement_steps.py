@@ -9,7 +9,7 @@ from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.tensor import Tensor
 from tensorkiln.schedule.loop_steps import check_positive
 from tensorkiln.schedule.state import Nest, Schedule
-from tensorkiln.schedule.trace import primitive
+from tensorkiln.schedule.trace import Primitive
 
 
 def _attach(s: Schedule, stage: str, loop: str, follows: bool) -> None:
@@ -28,7 +28,7 @@ def _internal(s: Schedule, stage: str) -> Nest:
     return nest
 
 
-@primitive
+@Primitive
 def compute_at(s: Schedule, stage: str, loop: str) -> None:
     """Computes, at the start of each iteration of `loop`, just the box that the iteration reads.
 
@@ -38,7 +38,7 @@ def compute_at(s: Schedule, stage: str, loop: str) -> None:
     _attach(s, stage, loop, follows=False)
 
 
-@primitive
+@Primitive
 def widen(s: Schedule, stage: str, extents: Sequence[int]) -> None:
     """Has a stage compute a box of at least these extents, as far as its tensor reaches.
 
@@ -54,13 +54,13 @@ def widen(s: Schedule, stage: str, extents: Sequence[int]) -> None:
     s.update(nest, least_extents=tuple(extents))
 
 
-@primitive
+@Primitive
 def consume_at(s: Schedule, stage: str, loop: str) -> None:
     """Computes `stage` at the end of each iteration of its producer's `loop`, on the new box."""
     _attach(s, stage, loop, follows=True)
 
 
-@primitive
+@Primitive
 def store_at(
     s: Schedule,
     stage: str,
@@ -96,7 +96,7 @@ def parse_layout(text: str, tensor: Tensor) -> Layout:
     return layout
 
 
-@primitive
+@Primitive
 def transform_layout(s: Schedule, stage: str, layout: str) -> None:
     """Lays out a stage's buffer as `layout`. No index changes: only addresses do."""
     nest = _internal(s, stage)

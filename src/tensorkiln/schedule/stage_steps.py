@@ -16,7 +16,7 @@ from tensorkiln.schedule.loop_steps import check_positive, check_unclaimed
 from tensorkiln.schedule.placement_steps import parse_layout
 from tensorkiln.schedule.state import Nest, Schedule
 from tensorkiln.schedule.stored_forms import part_layout, stored_form
-from tensorkiln.schedule.trace import primitive
+from tensorkiln.schedule.trace import Primitive
 
 
 def _check_untouched(s: Schedule, nest: Nest) -> None:
@@ -49,7 +49,7 @@ def _drop_unread(s: Schedule) -> None:
             del s.nests[nest.name]
 
 
-@primitive
+@Primitive
 def inline(s: Schedule, stage: str) -> None:
     """Replaces each read of a stage with its expression."""
     nest = s.nest(stage)
@@ -65,7 +65,7 @@ def inline(s: Schedule, stage: str) -> None:
     _drop_unread(s)
 
 
-@primitive
+@Primitive
 def cache_read(s: Schedule, tensor: str, readers: Sequence[str]) -> str:
     """Adds a stage that copies a tensor, and has `readers` read the copy. Returns its name."""
     source, nests = s.tensor(tensor), [s.nest(name) for name in readers]
@@ -78,7 +78,7 @@ def cache_read(s: Schedule, tensor: str, readers: Sequence[str]) -> str:
     return copy.name
 
 
-@primitive
+@Primitive
 def cache_write(s: Schedule, stage: str) -> str:
     """Moves a stage's work to a new stage, which it then only copies. Returns the new name."""
     nest = s.nest(stage)
@@ -94,7 +94,7 @@ def cache_write(s: Schedule, stage: str) -> str:
     return work.name
 
 
-@primitive
+@Primitive
 def fuse_reduction(s: Schedule, stage: str) -> str:
     """Merges a stage's reduction axes into one, for `split_reduction`. Returns its loop."""
     nest = s.nest(stage)
@@ -109,7 +109,7 @@ def fuse_reduction(s: Schedule, stage: str) -> str:
     return s.nest(stage).reduce_roots[0]
 
 
-@primitive
+@Primitive
 def split_reduction(s: Schedule, loop: str, factor: int, keep: str) -> str:
     """Cuts a reduction axis into `k * factor + j`, and reduces in two stages.
 
@@ -146,7 +146,7 @@ def split_reduction(s: Schedule, loop: str, factor: int, keep: str) -> str:
     return partial.name
 
 
-@primitive
+@Primitive
 def precompute(s: Schedule, tensor: str, layout: str) -> None:
     """Computes a tensor that depends only on constants at compile time, packed as `layout`."""
     known = s.tensor(tensor)
@@ -162,7 +162,7 @@ def precompute(s: Schedule, tensor: str, layout: str) -> None:
         _drop_unread(s)
 
 
-@primitive
+@Primitive
 def precompute_stored(s: Schedule, stage: str, layout: str) -> list[str]:
     """Packs the codes and scales that a constant stage decodes as `layout`, at compile time.
 

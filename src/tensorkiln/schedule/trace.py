@@ -8,9 +8,10 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
+from tensorkiln.base.declarations import declared, table
 from tensorkiln.base.errors import ScheduleError
 from tensorkiln.schedule.legality import check_placement
 from tensorkiln.schedule.state import Schedule
@@ -18,29 +19,33 @@ from tensorkiln.schedule.state import Schedule
 P = ParamSpec("P")
 R = TypeVar("R")
 
-PRIMITIVES: dict[str, Callable[..., Any]] = {}
 
+class Primitive(Generic[P, R]):
+    """A function that edits a schedule, and whose other arguments are JSON values."""
 
-def primitive(step: Callable[Concatenate[Schedule, P], R]) -> Callable[Concatenate[Schedule, P], R]:
-    """Registers a function that edits a schedule, and whose other arguments are JSON values."""
-    names = list(inspect.signature(step).parameters)[1:]
+    def __init__(self, step: Callable[Concatenate[Schedule, P], R]) -> None:
+        self.name, self._step = step.__name__, step
+        self._parameters = list(inspect.signature(step).parameters)[1:]
+        functools.update_wrapper(self, step)
 
-    @functools.wraps(step)
-    def checked(schedule: Schedule, /, *args: P.args, **kwargs: P.kwargs) -> R:
+    def __call__(self, schedule: Schedule, /, *args: P.args, **kwargs: P.kwargs) -> R:
         before = {name: copy.copy(part) for name, part in vars(schedule).items()}
-        arguments = {**dict(zip(names, args, strict=False)), **kwargs}
+        arguments = {**dict(zip(self._parameters, args, strict=False)), **kwargs}
         try:
-            result = step(schedule, *args, **kwargs)
+            result = self._step(schedule, *args, **kwargs)
             check_placement(schedule)
         except ScheduleError as error:
             vars(schedule).update(before)
             listed = ", ".join(map(repr, arguments.values()))
-            raise ScheduleError(f"{step.__name__}({listed}): {error}") from None
-        schedule.trace.append([step.__name__, {k: _as_json(v) for k, v in arguments.items()}])
+            raise ScheduleError(f"{self.name}({listed}): {error}") from None
+        schedule.trace.append([self.name, {k: _as_json(v) for k, v in arguments.items()}])
         return result
 
-    PRIMITIVES[step.__name__] = checked
-    return checked
+
+@functools.cache
+def primitives() -> Mapping[str, Primitive[..., Any]]:
+    """Returns every primitive by the name that it has in a trace."""
+    return table(declared(Primitive, "tensorkiln.schedule"), lambda each: each.name)
 
 
 def _as_json(value: Any) -> Any:
@@ -50,9 +55,9 @@ def _as_json(value: Any) -> Any:
 def replay(schedule: Schedule, trace: Sequence[Any]) -> None:
     for number, step in enumerate(trace, 1):
         match step:
-            case [str(name), dict(arguments)] if name in PRIMITIVES:
+            case [str(name), dict(arguments)] if name in primitives():
                 try:
-                    PRIMITIVES[name](schedule, **arguments)
+                    primitives()[name](schedule, **arguments)
                 except (TypeError, AttributeError) as error:
                     raise ScheduleError(f"step {number} ({name}) is malformed: {error}") from error
             case _:

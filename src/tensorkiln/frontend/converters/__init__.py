@@ -1,9 +1,11 @@
-"""The converters, a module for each family of operators. Importing this registers them all."""
+"""The converters, a module for each family of operators."""
 
-import importlib
-import pkgutil
-
-import tensorkiln.ops  # noqa: F401
-
-for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
-    importlib.import_module(_module.name)
+MODULES = (
+    "activation", "arithmetic", "attention", "branch", "casting", "creation", "cumulative",
+    "einsum", "gather", "legacy", "loop", "loss", "matmul", "microsoft.activation",
+    "microsoft.attention", "microsoft.blocked", "microsoft.common", "microsoft.forerunners",
+    "microsoft.layers", "microsoft.normalisation", "microsoft.quantised", "normalisation", "packed",
+    "power", "quantised", "random", "recurrent", "reduction", "reshaping", "resize", "sampling",
+    "scan_loop", "scatter", "selection", "sequence", "signal", "slicing", "transposed", "window",
+)  # fmt: skip
+"""Those whose converters are in the table that `frontend.registry.converters` builds."""

@@ -31,10 +31,10 @@ def _chained(op: str, b: OnnxBuilder, *operands: Value) -> Value:
     return reduce(partial(b.apply, op), operands)
 
 
-for _op_type, _op in _DIRECT.items():
-    converter(_op_type)(partial(_direct, _op))
-for _op_type, _op in {"Sum": "add", "Max": "max", "Min": "min"}.items():
-    converter(_op_type)(partial(_chained, _op))
+DIRECT = [converter(op_type)(partial(_direct, op)) for op_type, op in _DIRECT.items()]
+sum_ = converter("Sum")(partial(_chained, "add"))
+max_ = converter("Max")(partial(_chained, "max"))
+min_ = converter("Min")(partial(_chained, "min"))
 
 
 @converter("Mean")

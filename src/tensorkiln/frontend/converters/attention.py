@@ -153,5 +153,4 @@ def _attention(
 
 
 # From opset 24, a mask of one column is padded like any other short one, and no longer broadcast.
-for _since in (23, 24):
-    converter("Attention", since=_since)(partial(_attention, _since))
+ATTENTION = [converter("Attention", since=x)(partial(_attention, x)) for x in (23, 24)]

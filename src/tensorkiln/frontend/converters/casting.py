@@ -38,9 +38,8 @@ def _cast_like(
     return _cast(since, b, x, to=ONNX_CODES[like.dtype], saturate=saturate, round_mode=round_mode)
 
 
-for _since in (1, 24):
-    converter("Cast", since=_since)(partial(_cast, _since))
-    converter("CastLike", since=_since)(partial(_cast_like, _since))
+CAST = [converter("Cast", since=x)(partial(_cast, x)) for x in (1, 24)]
+CAST_LIKE = [converter("CastLike", since=x)(partial(_cast_like, x)) for x in (1, 24)]
 
 
 @converter("BitCast")

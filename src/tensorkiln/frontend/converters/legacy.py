@@ -13,9 +13,11 @@ from tensorkiln.frontend.registry import converter
 from tensorkiln.graph.ir import Value
 from tensorkiln.graph.operator import at_least, equal
 
-converter("DynamicSlice")(slice_)
-converter("MemcpyFromHost")(identity)
-converter("MemcpyToHost")(identity)
+RENAMED = [
+    converter("DynamicSlice")(slice_),
+    converter("MemcpyFromHost")(identity),
+    converter("MemcpyToHost")(identity),
+]
 
 
 @converter("Affine")

@@ -133,9 +133,13 @@ def max_pool(b: OnnxBuilder, x: Value, **attributes: Any) -> Value:
     return _blocked(b, window.max_pool(b, _unblocked(b, x), **attributes)[0])
 
 
-_nchwc("AveragePool", passes_on=[window.average_pool])(partial(_on_blocks, window.average_pool))
-_nchwc("GlobalAveragePool")(partial(_on_blocks, window.global_average_pool))
-_nchwc("GlobalMaxPool")(partial(_on_blocks, window.global_max_pool))
+POOLS = [
+    _nchwc("AveragePool", passes_on=[window.average_pool])(
+        partial(_on_blocks, window.average_pool)
+    ),
+    _nchwc("GlobalAveragePool")(partial(_on_blocks, window.global_average_pool)),
+    _nchwc("GlobalMaxPool")(partial(_on_blocks, window.global_max_pool)),
+]
 
 
 @_nchwc("Upsample")

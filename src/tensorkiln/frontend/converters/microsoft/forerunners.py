@@ -10,10 +10,12 @@ from tensorkiln.frontend.converters.reshaping import unsqueeze
 from tensorkiln.frontend.converters.sampling import grid_sample
 from tensorkiln.graph.ir import Value
 
-microsoft("ExpandDims")(unsqueeze)
-microsoft("GatherND")(gather_nd)
-microsoft("GridSample")(grid_sample)
-microsoft("Trilu")(trilu)
+AS_STANDARD = [
+    microsoft("ExpandDims")(unsqueeze),
+    microsoft("GatherND")(gather_nd),
+    microsoft("GridSample")(grid_sample),
+    microsoft("Trilu")(trilu),
+]
 
 
 @microsoft("Range")

@@ -31,11 +31,14 @@ from tensorkiln.frontend.converters.quantised import (
 )
 from tensorkiln.frontend.converters.recurrent import lstm
 from tensorkiln.frontend.converters.reshaping import concat
+from tensorkiln.frontend.registry import AnyConverter
 from tensorkiln.frontend.tensors import ONNX_CODES
 from tensorkiln.graph.ir import Value
 
-microsoft("QuantizeLinear")(quantize_linear)
-microsoft("DequantizeLinear")(dequantize_linear)
+AS_STANDARD = [
+    microsoft("QuantizeLinear")(quantize_linear),
+    microsoft("DequantizeLinear")(dequantize_linear),
+]
 
 
 def _codes_like(b: OnnxBuilder, codes: Value, x: Value, scale: Value, zero: Value | None) -> Value:
@@ -90,15 +93,19 @@ def _average_pool(
     return window.averaged(b, x, sliding, sliding if count_include_pad else None)
 
 
-def _register(op_type: str, form: Callable[..., Value], function: Callable[..., Value]) -> None:
-    microsoft(op_type, passes_on=[function])(partial(form, function))
+def _around(
+    op_type: str, form: Callable[..., Value], function: Callable[..., Value]
+) -> AnyConverter:
+    return microsoft(op_type, passes_on=[function])(partial(form, function))
 
 
-_register("QLinearSigmoid", _qlinear_unary, lambda b, x: b.apply("sigmoid", x))
-_register("QLinearLeakyRelu", _qlinear_unary, leaky_relu)
-_register("QLinearReduceMean", _qlinear_unary, _mean)
-_register("QLinearGlobalAveragePool", _qlinear_pool, window.global_average_pool)
-_register("QLinearAveragePool", _qlinear_pool, _average_pool)
+UNARY = [
+    _around("QLinearSigmoid", _qlinear_unary, lambda b, x: b.apply("sigmoid", x)),
+    _around("QLinearLeakyRelu", _qlinear_unary, leaky_relu),
+    _around("QLinearReduceMean", _qlinear_unary, _mean),
+    _around("QLinearGlobalAveragePool", _qlinear_pool, window.global_average_pool),
+    _around("QLinearAveragePool", _qlinear_pool, _average_pool),
+]
 
 
 @microsoft("QLinearSoftmax")
@@ -175,8 +182,10 @@ def _product(b: OnnxBuilder, left: _Operand, right: _Operand, result: _Coding) -
     return b.apply("add", b.apply("mul", exact, ratio), result.zero)
 
 
-microsoft("QLinearAdd")(partial(_qlinear_binary, _sum))
-microsoft("QLinearMul")(partial(_qlinear_binary, _product))
+BINARY = [
+    microsoft("QLinearAdd")(partial(_qlinear_binary, _sum)),
+    microsoft("QLinearMul")(partial(_qlinear_binary, _product)),
+]
 
 
 def _recoded(b: OnnxBuilder, triples: Sequence[Value], scale: Value, zero: Value) -> list[Value]:
