@@ -27,7 +27,7 @@ class Task:
 
     @property
     def title(self) -> str:
-        anchor = (step.op.name for step in self.choice.problem.anchors)
+        anchors = (step.op.name for step in self.choice.problem.anchors)
         steps = (step.op.name for step in self.choice.problem.workload.reference.steps)
         names = "+".join(anchors) or "+".join([*dict.fromkeys(x for x in steps if x != "full")][:3])
         inputs, result = self.nodes[0].inputs, self.nodes[0].outputs[0]
