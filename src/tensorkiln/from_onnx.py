@@ -17,15 +17,14 @@ from tensorkiln.frontend.interface import Known, metadata_of
 from tensorkiln.frontend.loading import LoadedModel, Source, load_model
 from tensorkiln.graph.ir import Graph
 from tensorkiln.offload.registry import backends_of
-from tensorkiln.passes.decode_constants import decode_constants
 from tensorkiln.passes.index_limits import index_limits
-from tensorkiln.pipeline import Compiled, Progress, compile_graph, optimise, quantise_here, quietly
+from tensorkiln.pipeline import Compiled, Progress, compile_graph, no_progress, prepare_graph
 from tensorkiln.quantise.calibration import calibration_feeds
 from tensorkiln.runtime.feeds import open_inputs
 from tensorkiln.runtime.manifest import QuantisedLayer, ResultSpec, StoredArray, TensorSpec
 from tensorkiln.runtime.signature import InputShapes
 from tensorkiln.strategy.named_nodes import resolve
-from tensorkiln.strategy.place import Ranges
+from tensorkiln.strategy.place import DeviceRanges
 from tensorkiln.targets.kind import kind_of
 
 
@@ -33,7 +32,7 @@ from tensorkiln.targets.kind import kind_of
 class Prepared:
     graph: Graph
     """It is optimised, and quantised if there was calibration data."""
-    ranges: Ranges
+    ranges: DeviceRanges
     inputs: tuple[TensorSpec, ...]
     results: tuple[ResultSpec, ...]
     dimension_names: Mapping[str, str]
@@ -48,7 +47,7 @@ def compile_model(
     known: Known | None = None,
     options: CompileOptions = NO_OPTIONS,
     database: Database | None = None,
-    progress: Progress = quietly,
+    progress: Progress = no_progress,
     dump: Collection[str] = (),
 ) -> Compiled:
     """`dump` names the listings to keep: `graph`, `loops`, `source`, `ll` and `asm`."""
@@ -89,7 +88,7 @@ def prepare_model(
     input_shapes: InputShapes | None = None,
     known: Known | None = None,
     options: CompileOptions = NO_OPTIONS,
-    progress: Progress = quietly,
+    progress: Progress = no_progress,
 ) -> Prepared:
     """Runs the stages before placement. The graph as it was read is freed when this returns."""
     progress("Reading the model", 0, 1)
@@ -103,12 +102,7 @@ def prepare_model(
             shapes = {name: array.shape for name, array in feeds[0].items()}
             imported = read_model(loaded, shapes, known)
             feeds = calibration_feeds(feeds, input_specs(imported))
-    graph, quantised = optimise(imported.graph, progress), tuple[QuantisedLayer, ...]()
-    if feeds or target.libs:
-        graph = decode_constants(graph)
-    if feeds:
-        progress("Calibrating", 0, 1)
-        graph, quantised = quantise_here(graph, feeds, stays_float)
+    graph, quantised = prepare_graph(imported.graph, target, feeds, stays_float, progress)
     return Prepared(
         graph, ranges, input_specs(imported), imported.results, imported.dimension_names, quantised
     )

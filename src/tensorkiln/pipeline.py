@@ -1,6 +1,9 @@
 """Takes a graph to a package. The stages are in this file in the order in which they run.
 
-optimise -> quantise -> place -> fuse -> select -> schedule and emit -> assemble -> pack weights
+read -> optimise -> quantise -> place -> fuse -> select -> assign buffers -> schedule -> emit
+-> package
+
+A front end such as `from_onnx.py` reads the graph, and calls `prepare_graph` and `compile_graph`.
 """
 
 from __future__ import annotations
@@ -18,7 +21,7 @@ from tensorkiln.assemble.kernels import (
     deep_recursion,
 )
 from tensorkiln.assemble.package import assemble
-from tensorkiln.base.errors import within_memory
+from tensorkiln.base.errors import InternalError, within_memory
 from tensorkiln.base.target import Target
 from tensorkiln.database.history import ChosenKernel, TuningHistory
 from tensorkiln.database.store import Database
@@ -26,6 +29,7 @@ from tensorkiln.graph.ir import Graph, Node
 from tensorkiln.graph.printer import format_graph
 from tensorkiln.graph.verifier import verify
 from tensorkiln.passes.channel_orders import channel_orders
+from tensorkiln.passes.decode_constants import decode_constants
 from tensorkiln.passes.fold_scales import fold_scales
 from tensorkiln.passes.fuse import fuse
 from tensorkiln.passes.integer_layers import integer_layers
@@ -39,7 +43,13 @@ from tensorkiln.runtime.manifest import (
     QuantisedLayer,
 )
 from tensorkiln.runtime.model import Model
-from tensorkiln.strategy.place import NO_RANGES, Ranges, fusion_patterns, place, require_device_work
+from tensorkiln.strategy.place import (
+    NO_RANGES,
+    DeviceRanges,
+    fusion_patterns,
+    place,
+    require_device_work,
+)
 from tensorkiln.strategy.placement_report import Placement, placements_in
 from tensorkiln.strategy.select import Choice, Selection, candidates, select
 from tensorkiln.targets.common.kernel import Kernel
@@ -56,7 +66,7 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
 )
 
 
-def quietly(stage: str, done: int, total: int) -> None:
+def no_progress(stage: str, done: int, total: int) -> None:
     """The `Progress` that shows nothing."""
 
 
@@ -74,31 +84,50 @@ class Compiled:
         return placements_in(self.selection, self.target)
 
 
-def optimise(graph: Graph, progress: Progress = quietly) -> Graph:
+def prepare_graph(
+    graph: Graph,
+    target: Target,
+    feeds: Sequence[Feeds] = (),
+    stays_float: Callable[[Node], bool] | None = None,
+    progress: Progress = no_progress,
+) -> tuple[Graph, tuple[QuantisedLayer, ...]]:
+    """Runs the stages before placement. It quantises the graph if there are feeds to calibrate."""
+    graph = optimise(graph, progress)
+    if feeds or target.libs:  # Calibration and libraries need the weights' values.
+        graph = _verified(decode_constants(graph), "decode_constants")
+    if not feeds:
+        return graph, ()
+    progress("Calibrating", 0, 1)
+    # Calibration runs on this machine, so that every target gets the same graph.
+    graph, layers = quantise(
+        graph, feeds, stays_float, lambda x: Model(compile_graph(x, Target()).package).run
+    )
+    return _verified(graph, "quantise"), layers
+
+
+def optimise(graph: Graph, progress: Progress = no_progress) -> Graph:
     """Runs the passes that know no target."""
     for number, run_pass in enumerate(PASSES):
         progress("Optimising the graph", number, len(PASSES))
-        graph = run_pass(graph)
-        verify(graph)
+        graph = _verified(run_pass(graph), run_pass.__name__)
     return graph
 
 
-def quantise_here(
-    graph: Graph, feeds: Sequence[Feeds], stays_float: Callable[[Node], bool] | None
-) -> tuple[Graph, tuple[QuantisedLayer, ...]]:
-    """Calibrates on this machine, whatever the target, so that every target gets the same graph."""
-    return quantise(
-        graph, feeds, stays_float, lambda x: Model(compile_graph(x, Target()).package).run
-    )
+def _verified(graph: Graph, stage: str) -> Graph:
+    try:
+        verify(graph)
+    except InternalError as error:
+        raise InternalError(f"after `{stage}`, {error}") from error
+    return graph
 
 
 def compile_graph(
     optimised: Graph,
     target: Target,
-    ranges: Ranges = NO_RANGES,
+    ranges: DeviceRanges = NO_RANGES,
     *,
     database: Database | None = None,
-    progress: Progress = quietly,
+    progress: Progress = no_progress,
     dump: Collection[str] = (),
 ) -> Compiled:
     """Runs the stages from placement on."""
@@ -114,12 +143,11 @@ def compile_graph(
 
 
 def form_kernels(
-    graph: Graph, target: Target, ranges: Ranges = NO_RANGES, libraries: Sequence[str] = ()
+    graph: Graph, target: Target, ranges: DeviceRanges = NO_RANGES, libraries: Sequence[str] = ()
 ) -> Graph:
     """Places each node, and then fuses those that share a place."""
-    fused = fuse(place(graph, target, ranges, libraries), fusion_patterns(target))
-    verify(fused)
-    return fused
+    placed = _verified(place(graph, target, ranges, libraries), "place")
+    return _verified(fuse(placed, fusion_patterns(target)), "fuse")
 
 
 @within_memory("compile the model")
@@ -127,7 +155,7 @@ def build_package(
     fused: Graph,
     target: Target,
     history: TuningHistory,
-    progress: Progress = quietly,
+    progress: Progress = no_progress,
     dump: Collection[str] = (),
 ) -> Compiled:
     """Runs the stages from selection on."""

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 
+from tensorkiln import pipeline
 from tensorkiln.base.dtypes import FLOAT32
 from tensorkiln.base.errors import InternalError
 from tensorkiln.graph.builder import Builder
-from tensorkiln.graph.ir import TensorType
+from tensorkiln.graph.ir import Graph, TensorType
 from tensorkiln.graph.pattern import anything, matches, number, op
 from tensorkiln.graph.printer import format_graph
 from tensorkiln.graph.verifier import verify
@@ -57,3 +58,12 @@ def test_a_workload_ignores_names_but_not_scalars():
 
     assert workload("a") == workload("b") != workload("a", 3.0)
     assert workload("a", 0.0) != workload("a", -0.0)
+
+
+def test_the_pass_that_breaks_a_graph_is_named(monkeypatch):
+    def drop_a_node(graph):
+        return Graph(graph.inputs, graph.nodes[1:], graph.outputs)
+
+    monkeypatch.setattr(pipeline, "PASSES", (drop_a_node,))
+    with pytest.raises(InternalError, match=r"after `drop_a_node`, .* nothing before it defines"):
+        pipeline.optimise(small_graph())

@@ -11,16 +11,16 @@ from tensorkiln.frontend.importer import body_of
 from tensorkiln.frontend.landmarks import Landmarks
 from tensorkiln.frontend.loading import LoadedModel
 from tensorkiln.graph.ir import Node
-from tensorkiln.strategy.place import Ranges
+from tensorkiln.strategy.place import DeviceRanges
 from tensorkiln.targets.kind import kind_of
 
 
 def resolve(
     options: CompileOptions, model: LoadedModel, target: Target
-) -> tuple[Ranges, Callable[[Node], bool] | None]:
+) -> tuple[DeviceRanges, Callable[[Node], bool] | None]:
     """The ranges, and which layers stay float if the user has said."""
     if not options:
-        return Ranges(), None
+        return DeviceRanges(), None
     if options.graph_pack is not None and kind_of(target).runs_any_kernel:
         raise TargetError(f"graph_pack is for the target vta, and not for {target.kind}.")
     if options.annotates and not target.has_device:
@@ -31,7 +31,7 @@ def resolve(
         return lambda node: landmarks.position_of(node) in positions
 
     ends, names = (options.annot_start_name, options.annot_end_name), options.float_layers
-    ranges = Ranges(
+    ranges = DeviceRanges(
         among(landmarks.between(*options.graph_pack)) if options.graph_pack else None,
         among(landmarks.through(*ends)) if options.annotates else None,
     )

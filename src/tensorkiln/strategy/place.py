@@ -27,7 +27,7 @@ from tensorkiln.targets.kind import IS_FLOAT, kind_of, patterns_of
 
 
 @dataclass(frozen=True)
-class Ranges:
+class DeviceRanges:
     """The parts of a graph that the user has named for the device."""
 
     is_packed: Callable[[Node], bool] | None = None
@@ -36,11 +36,11 @@ class Ranges:
     """None gives the device all that it can run."""
 
 
-NO_RANGES = Ranges()
+NO_RANGES = DeviceRanges()
 
 
 def place(
-    graph: Graph, target: Target, ranges: Ranges = NO_RANGES, libraries: Sequence[str] = ()
+    graph: Graph, target: Target, ranges: DeviceRanges = NO_RANGES, libraries: Sequence[str] = ()
 ) -> Graph:
     """Returns the graph with a place on each node. Libraries are in priority order.
 
@@ -70,7 +70,7 @@ def fusion_patterns(target: Target) -> Patterns:
     return {Site.HOST: patterns_of(target.host), Site.DEVICE: patterns_of(target)}
 
 
-def require_device_work(fused: Graph, target: Target, ranges: Ranges) -> None:
+def require_device_work(fused: Graph, target: Target, ranges: DeviceRanges) -> None:
     """Raises `TargetError` if a device that takes whole layers has taken none."""
     kernels = [node for node in fused.nodes if node.op is KERNEL]
     if not _takes_layers(target, ranges) or any(x.place.site is Site.DEVICE for x in kernels):
@@ -84,7 +84,7 @@ def require_device_work(fused: Graph, target: Target, ranges: Ranges) -> None:
     warnings.warn(message, stacklevel=2)
 
 
-def _takes_layers(target: Target, ranges: Ranges) -> bool:
+def _takes_layers(target: Target, ranges: DeviceRanges) -> bool:
     return ranges.is_annotated is not None or not kind_of(target).runs_any_kernel
 
 
@@ -105,7 +105,7 @@ def _by_node(target: Target, node: Node) -> Place:
     return Place(reason=reason) if reason else ON_DEVICE
 
 
-def _by_layer(graph: Graph, target: Target, ranges: Ranges, is_outermost: bool) -> Assignment:
+def _by_layer(graph: Graph, target: Target, ranges: DeviceRanges, is_outermost: bool) -> Assignment:
     offered = graph.nodes if is_outermost else ()
     reasons = {node: _node_refusal(node, target, ranges) for node in offered}
     layers: dict[Node, tuple[Node, ...]] = {}
@@ -124,7 +124,7 @@ def _by_layer(graph: Graph, target: Target, ranges: Ranges, is_outermost: bool) 
     return Assignment(place_of, layers)
 
 
-def _node_refusal(node: Node, target: Target, ranges: Ranges) -> str | None:
+def _node_refusal(node: Node, target: Target, ranges: DeviceRanges) -> str | None:
     if node.op.kind is Kind.HOST:
         return "it is the host program's own"
     if ranges.is_annotated and any(x.dtype.is_float for x in node.inputs + node.outputs):
@@ -148,7 +148,7 @@ def _layers(graph: Graph, eligible: Sequence[Node]) -> Iterator[tuple[Node, ...]
     yield from ((view,) for view in eligible if owners[view] > 1)
 
 
-def _layer_refusal(members: Sequence[Node], target: Target, ranges: Ranges) -> str | None:
+def _layer_refusal(members: Sequence[Node], target: Target, ranges: DeviceRanges) -> str | None:
     if ranges.is_annotated and not ranges.is_annotated(lead_of(members)):
         return "it is outside the annotated range"
     if ranges.is_packed and not ranges.is_packed(lead_of(members)):
