@@ -17,13 +17,13 @@ from onnx import GraphProto
 from tensorkiln.base.errors import ModelError, SignatureError
 from tensorkiln.frontend.dimension_names import is_a_name
 from tensorkiln.frontend.inputs import sizes_by_name
-from tensorkiln.frontend.interface import Allowances, declared_spec, optional_inputs
+from tensorkiln.frontend.interface import InputAllowances, declared_spec, optional_inputs
 from tensorkiln.runtime.manifest import TensorSpec
 from tensorkiln.runtime.model import Model
 from tensorkiln.runtime.signature import InputShapes
 
 _Result = TypeVar("_Result")
-_USUAL = Allowances()
+_USUAL = InputAllowances()
 
 
 class Assumptions:
@@ -46,7 +46,7 @@ class Assumptions:
     def __bool__(self) -> bool:
         return bool(self._optional or self._repeated)
 
-    def needed_for(self, inputs: Mapping[str, Any]) -> Allowances:
+    def needed_for(self, inputs: Mapping[str, Any]) -> InputAllowances:
         """Returns no allowances for usual inputs, or for what is not a dict at all."""
         if not isinstance(inputs, Mapping):
             return _USUAL
@@ -55,21 +55,21 @@ class Assumptions:
             with suppress(KeyError, ValueError):  # The model says what is wrong with the input.
                 pairs.append((declared, np.shape(inputs[name])))
         unequal = {name for name, sizes in sizes_by_name(pairs).items() if len(sizes) > 1}
-        return Allowances(self._repeated & unequal, self._optional.intersection(inputs))
+        return InputAllowances(self._repeated & unequal, self._optional.intersection(inputs))
 
 
 class AssumingModel(Model):
     """Runs the usual inputs at full speed, and all others through one more general build."""
 
     def __init__(
-        self, usual: Model, assumptions: Assumptions, compile: Callable[[Allowances], Model]
+        self, usual: Model, assumptions: Assumptions, compile: Callable[[InputAllowances], Model]
     ) -> None:
         self._usual, self._assumptions, self._compile = usual, assumptions, compile
         self._general = (_USUAL, usual)
         """Replaced whole, so that threads need no lock. Two may then compile the same build."""
         self._proven = usual
         """The most general build that a run has gone through. It is the one to save."""
-        self._unusual: set[Allowances] = set()
+        self._unusual: set[InputAllowances] = set()
         """Runs that need these have failed in the usual build, and no longer try it."""
 
     @property
@@ -109,7 +109,7 @@ class AssumingModel(Model):
                 if not (needed := self._assumptions.needed_for(inputs)):
                     raise
         allowances, general = self._general
-        wider = Allowances(allowances.unequal | needed.unequal, allowances.fed | needed.fed)
+        wider = InputAllowances(allowances.unequal | needed.unequal, allowances.fed | needed.fed)
         if wider != allowances:
             general = self._compile(wider)
             self._general = wider, general

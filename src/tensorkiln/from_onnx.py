@@ -13,9 +13,10 @@ from tensorkiln.base.errors import within_memory
 from tensorkiln.base.target import Target
 from tensorkiln.database.store import Database
 from tensorkiln.frontend.importer import Imported, read_model
-from tensorkiln.frontend.interface import Known, metadata_of
+from tensorkiln.frontend.interface import InputFacts, metadata_of
 from tensorkiln.frontend.loading import LoadedModel, Source, load_model
 from tensorkiln.graph.ir import Graph
+from tensorkiln.named_nodes import resolve
 from tensorkiln.offload.registry import backends_of
 from tensorkiln.passes.index_limits import index_limits
 from tensorkiln.pipeline import Compiled, Progress, compile_graph, no_progress, prepare_graph
@@ -23,7 +24,6 @@ from tensorkiln.quantise.calibration import calibration_feeds
 from tensorkiln.runtime.feeds import open_inputs
 from tensorkiln.runtime.manifest import QuantisedLayer, ResultSpec, StoredArray, TensorSpec
 from tensorkiln.runtime.signature import InputShapes
-from tensorkiln.strategy.named_nodes import resolve
 from tensorkiln.strategy.place import DeviceRanges
 from tensorkiln.targets.kind import kind_of
 
@@ -44,7 +44,7 @@ def compile_model(
     target: Target,
     input_shapes: InputShapes | None = None,
     *,
-    known: Known | None = None,
+    known: InputFacts | None = None,
     options: CompileOptions = NO_OPTIONS,
     database: Database | None = None,
     progress: Progress = no_progress,
@@ -86,7 +86,7 @@ def prepare_model(
     source: Source | LoadedModel,
     target: Target,
     input_shapes: InputShapes | None = None,
-    known: Known | None = None,
+    known: InputFacts | None = None,
     options: CompileOptions = NO_OPTIONS,
     progress: Progress = no_progress,
 ) -> Prepared:

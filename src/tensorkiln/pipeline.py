@@ -18,10 +18,10 @@ from tensorkiln.assemble.kernels import (
     KernelRequest,
     attempt_kernels,
     build_kernels,
-    deep_recursion,
 )
 from tensorkiln.assemble.package import assemble
 from tensorkiln.base.errors import InternalError, within_memory
+from tensorkiln.base.recursion import deep_recursion
 from tensorkiln.base.target import Target
 from tensorkiln.database.history import ChosenKernel, TuningHistory
 from tensorkiln.database.store import Database

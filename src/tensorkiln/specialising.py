@@ -24,9 +24,9 @@ from tensorkiln.frontend import NeedsSpecialisingError
 from tensorkiln.frontend.external_data import keep_external_data
 from tensorkiln.frontend.inputs import check_given
 from tensorkiln.frontend.interface import (
-    Allowances,
     Form,
-    Known,
+    InputAllowances,
+    InputFacts,
     declared_spec,
     fed_inputs,
     metadata_of,
@@ -62,15 +62,15 @@ class Recipe:
         keep_external_data(self.source)
         return replace(self, source=set_aside(self.source, is_borrowed), input_shapes=shapes)
 
-    def compile(self, allowances: Allowances) -> Model:
+    def compile(self, allowances: InputAllowances) -> Model:
         """Returns a model that specialises, if it cannot be compiled yet."""
         try:
-            return self.compile_for(self.input_shapes, Known(allowances=allowances))
+            return self.compile_for(self.input_shapes, InputFacts(allowances=allowances))
         except NeedsSpecialisingError as error:
             return SpecialisingModel(self, str(error))
 
     def compile_for(
-        self, shapes: InputShapes, known: Known, options: CompileOptions = NO_OPTIONS
+        self, shapes: InputShapes, known: InputFacts, options: CompileOptions = NO_OPTIONS
     ) -> Model:
         compiled = compile_model(
             self.source,
@@ -94,7 +94,7 @@ def compile_or_defer(
     loaded, shapes = load_model(source), {} if input_shapes is None else input_shapes
     recipe, is_borrowed = Recipe(loaded, target, shapes, database, threads), loaded.proto is source
     try:
-        usual = recipe.compile_for(shapes, Known(), options)
+        usual = recipe.compile_for(shapes, InputFacts(), options)
     except NeedsSpecialisingError as error:
         refuse_options(options, error)
         return SpecialisingModel(recipe.kept(is_borrowed), str(error))
@@ -127,7 +127,7 @@ class _Needs:
 class _Feeds:
     forms: dict[str, Form]
     tensors: dict[str, Array]
-    allowances: Allowances
+    allowances: InputAllowances
 
     def key(self, needs: _Needs) -> Hashable:
         """Equal for the feeds that one variant serves."""
@@ -275,7 +275,7 @@ class SpecialisingModel(Model):
                 )
         shapes = fixed | {name: feeds.tensors[name].shape for name in needs.shapes}
         values = {name: feeds.tensors[name].copy() for name in needs.values}
-        return self._recipe.compile_for(shapes, Known(feeds.forms, values, feeds.allowances))
+        return self._recipe.compile_for(shapes, InputFacts(feeds.forms, values, feeds.allowances))
 
 
 def _declared_output(info: onnx.ValueInfoProto) -> TensorSpec:

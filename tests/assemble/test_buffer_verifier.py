@@ -30,13 +30,13 @@ def compile_with(nodes, rows=6, outputs="y"):
 @pytest.mark.parametrize(("shift", "finding"), [(-4, "which is still needed"), (4, "outside")])
 def test_a_part_that_is_one_element_out_is_caught(shift, finding, rows, monkeypatch):
     def misplace(plan):
-        last, view = max(plan.parts.items(), key=lambda item: item[1].offset)
-        plan.parts[last] = view._replace(offset=view.offset + shift)
-        give_pitches(plan)
+        last, view = max(plan.written_in_place.items(), key=lambda item: item[1].offset)
+        plan.written_in_place[last] = view._replace(offset=view.offset + shift)
+        specialise_pitches(plan)
 
     compile_with(JOINED, rows)
-    give_pitches = assign.give_pitches
-    monkeypatch.setattr(assign, "give_pitches", misplace)
+    specialise_pitches = assign.specialise_pitches
+    monkeypatch.setattr(assign, "specialise_pitches", misplace)
     with pytest.raises(InternalError, match=finding):
         compile_with(JOINED, rows)
 

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from tensorkiln.assemble import kernels, workers
-from tensorkiln.base import forking
+from tensorkiln.assemble import workers
+from tensorkiln.base import forking, recursion
 from tensorkiln.base.llvm import llvm
 from tensorkiln.graph.workload import Workload
 from tensorkiln.ir import node as interning
@@ -32,7 +32,7 @@ LOCKS = {
     "tempfile": finding_the_temporary_folder,
     "llvmlite": lambda: llvm.ffi.lib._lock,
     "interning": lambda: interning._creating,
-    "scheduling": kernels.deep_recursion,
+    "scheduling": recursion.deep_recursion,
 }
 if sys.version_info < (3, 12):
     LOCKS["a cached property"] = lambda: vars(Workload)["reference"].lock
@@ -84,7 +84,7 @@ def test_a_fork_does_not_deadlock_with_a_thread_that_nests_locks(step):
 
 
 def test_the_forking_thread_keeps_its_turn():
-    turns = forking.Turns()
+    turns = forking.ForkSafeLock()
     with turns:
         assert in_child(lambda: turns.__exit__() is None) == 0
 

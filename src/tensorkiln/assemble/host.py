@@ -196,8 +196,8 @@ class HostProgram:
         for step, message in kernel.checks:
             code.failure(node.subgraphs[0].nodes[step].sources, message)
         for value in node.outputs:
-            memory.deliver(value)
-        self.calls.append(_described(node, request))
+            memory.copy_back(value)
+        self.calls.append(_call_of(node, request))
 
     def _operands(self, node: Node, request: KernelRequest, space: Space) -> Iterator[Expr]:
         inputs = {f"in{n}": x for n, x in enumerate(node.inputs)}
@@ -205,11 +205,11 @@ class HostProgram:
             if name in inputs:
                 yield self.memory.address(inputs[name], space, Layout.parse(text))
             else:
-                offset = self.weights.place_computed(request, node.inputs, name, Layout.parse(text))
+                offset = self.weights.add_computed(request, node.inputs, name, Layout.parse(text))
                 yield self.memory.weight(offset, space)
 
 
-def _described(node: Node, request: KernelRequest) -> KernelCall:
+def _call_of(node: Node, request: KernelRequest) -> KernelCall:
     workload = request.problem.workload
     return KernelCall(
         kernel=request.symbol,

@@ -59,12 +59,12 @@ class ControlFlow:
     def __init__(self, code: HostCode, memory: HostMemory, run: Callable[[Graph], None]) -> None:
         """`run` writes the code of a graph whose inputs have buffers."""
         self._code, self._memory, self._run = code, memory, run
-        self._home = memory.home
+        self._space = memory.control_flow_space
 
     def branch(self, node: Node) -> None:
-        code, memory, home = self._code, self._memory, self._home
+        code, memory, space = self._code, self._memory, self._space
         truth, operands = self._truth(node.inputs[0]), self._addresses(node.inputs[1:])
-        slots = {x: memory.take_slot(home) for x in node.outputs if _is_sized_by(node, x)}
+        slots = {x: memory.take_slot(space) for x in node.outputs if _is_sized_by(node, x)}
         addresses = {x: self._allocate(x, node) for x in node.outputs if x not in slots}
         with self._variables(len(node.defined_symbols)) as variables:
             sizes = dict(zip(node.defined_symbols, variables, strict=True))
@@ -74,7 +74,7 @@ class ControlFlow:
                     if value in slots:
                         memory.send_to_slot(result, slots[value])
                     else:
-                        memory.send_to_address(result, addresses[value], home)
+                        memory.send_to_address(result, addresses[value], space)
                 with code.nested() as statements:
                     self._call(graph, operands)
                     self._store_sizes(sizes, node.outputs, graph.outputs)
@@ -83,7 +83,7 @@ class ControlFlow:
             self._bind(sizes)
         for value, slot in slots.items():
             address = code.named("result", code.slot(slot)[0])
-            memory.buffers[value] = Buffer(address, home, slot=slot)
+            memory.buffers[value] = Buffer(address, space, slot=slot)
 
     def loop(self, node: Node) -> None:
         code, memory, (body,) = self._code, self._memory, node.subgraphs
@@ -92,13 +92,13 @@ class ControlFlow:
         stacked = [body.outputs[position] for position in node.attributes["stacked"]]
         parts = dict(zip(node.outputs[count:], stacked, strict=True))
         changing = [s for s in node.defined_symbols if any(s in x.shape for x in finals)]
-        home, invariants = self._home, self._addresses(node.inputs[count:])
+        space, invariants = self._space, self._addresses(node.inputs[count:])
 
         with self._variables(2 + len(changing) + count + len(parts)) as variables:
             sizes = {each: next(variables) for each in (counter, *changing)}
             limit, places = next(variables), [next(variables) for _ in finals]
             growing = {
-                stack: _Growing(memory.take_slot(home), next(variables))
+                stack: _Growing(memory.take_slot(space), next(variables))
                 for stack in parts
                 if _is_sized_by(node, stack)
             }
@@ -114,19 +114,21 @@ class ControlFlow:
             ):
                 if memory.is_updated_in_place(own):
                     kept[result] = self._allocate(final, node)
-                    memory.copy(kept[result], memory.address(first, home), final.type.bytes)
+                    memory.copy(kept[result], memory.address(first, space), final.type.bytes)
                     memory.copies.append(Copy(node.sources, str(final.type), _UPDATED))
             # Any other carried value is read from one slot while the next is written to another,
             # unless each has its row in a stack anyway.
             pairs = {
-                result: (memory.take_slot(home), memory.take_slot(home))
+                result: (memory.take_slot(space), memory.take_slot(space))
                 for result in body.outputs[:count]
                 if result not in rows and result not in kept
             }
             code.add(sizes[counter].set(0), limit.set(node.attributes["limit"]))
             code.add(*(each.used.set(0) for each in growing.values()))
             for place, result, first in zip(places, body.outputs, initial, strict=False):
-                code.add(place.set(kept[result] if result in kept else memory.address(first, home)))
+                code.add(
+                    place.set(kept[result] if result in kept else memory.address(first, space))
+                )
             self._store_sizes(sizes, finals, initial)
 
             with code.nested() as statements:
@@ -136,7 +138,7 @@ class ControlFlow:
                 phase = sizes[counter].value & (_ITERATIONS_PER_POLL - 1)
                 code.add(If(phase.equal(0), Block(tuple(poll))))
                 for part, address in (rows | kept).items():
-                    memory.send_to_address(part, address, home)
+                    memory.send_to_address(part, address, space)
                 for result, (written, _) in pairs.items():
                     memory.send_to_slot(result, written)
                 current = [code.named("carried", place.value) for place in places]
@@ -161,7 +163,7 @@ class ControlFlow:
                 # It fits already. This records how much of the slot the run has used.
                 used = to_index(code.named("used", each.used.value)) * stack.dtype.size
                 address = code.reserve(each.slot, used, node.sources)
-                memory.buffers[stack] = Buffer(address, home, slot=each.slot)
+                memory.buffers[stack] = Buffer(address, space, slot=each.slot)
             for final, place, result in zip(finals, places, body.outputs, strict=False):
                 if result in kept:
                     continue
@@ -180,14 +182,14 @@ class ControlFlow:
 
     def _call(self, graph: Graph, addresses: Iterable[Expr]) -> None:
         for value, address in zip(graph.inputs, addresses, strict=True):
-            self._memory.buffers[value] = Buffer(address, self._home)
+            self._memory.buffers[value] = Buffer(address, self._space)
         self._run(graph)
 
     def _addresses(self, values: Sequence[Value]) -> list[Expr]:
-        return [self._memory.address(value, self._home) for value in values]
+        return [self._memory.address(value, self._space) for value in values]
 
     def _allocate(self, value: Value, node: Node) -> Expr:
-        return self._memory.allocate(value, node.sources, self._home)
+        return self._memory.allocate(value, node.sources, self._space)
 
     def _truth(self, condition: Value) -> Expr:
         address = self._memory.address(condition, self._memory.host)
@@ -211,13 +213,13 @@ class ControlFlow:
         code, memory, width = self._code, self._memory, part.dtype.size
         used = to_index(code.named("used", stack.used.value))
         needed = (used + part.size) * width
-        slot, spare = code.slot(stack.slot), memory.take_slot(self._home)
+        slot, spare = code.slot(stack.slot), memory.take_slot(self._space)
         with code.nested() as grow:
             memory.copy(code.reserve(spare, 2 * needed, sources), slot[0], used * width)
             code.swap_slots(stack.slot, spare)
         memory.release_slot(spare)
         code.add(If(slot[1] <= needed, Block(tuple(grow))))
-        memory.copy(slot[0] + used * width, memory.address(part, self._home), part.type.bytes)
+        memory.copy(slot[0] + used * width, memory.address(part, self._space), part.type.bytes)
         code.add(stack.used.set(used + part.size))
         memory.copies.append(Copy(tuple(sources), str(part.type), _STACKED))
 

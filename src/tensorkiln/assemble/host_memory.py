@@ -71,7 +71,7 @@ class HostMemory:
         arenas = Arenas(alignment, buffer_bytes)
         device = Space("device", Context.DEVICE_WEIGHTS, arena=arenas)
         self.device = device if target.has_device else self.host
-        self.home = self.device if kind_of(target).runs_any_kernel else self.host
+        self.control_flow_space = self.device if kind_of(target).runs_any_kernel else self.host
         """Where branches and loops keep what they pass on."""
         self.spaces = list(dict.fromkeys((self.host, self.device)))
         for space in self.spaces:
@@ -122,21 +122,21 @@ class HostMemory:
 
     def is_updated_in_place(self, carried: Value) -> bool:
         """Says whether a loop's body writes the next value of an input over that input."""
-        return carried in self._plan.parts
+        return carried in self._plan.written_in_place
 
     def send_to_address(self, result: Value, address: Expr, space: Space) -> None:
         """Has a graph's result, which is yet to be computed, written there."""
-        self.buffers[self._plan.written(result)] = Buffer(address, space)
+        self.buffers[self._plan.source_of(result)] = Buffer(address, space)
 
     def send_to_slot(self, result: Value, slot: int) -> None:
         """The same for a slot, which is reserved once the result's size is known."""
-        self._result_slots[self._plan.written(result)] = slot
+        self._result_slots[self._plan.source_of(result)] = slot
 
     def allocate(self, value: Value, sources: Sequence[str], space: Space) -> Expr:
-        """The address to write a value to. If it is a graph's result, `deliver` it afterwards."""
-        if view := self._plan.parts.get(value):
+        """The address to write a value to. If it is a graph's result, `copy_back` it afterwards."""
+        if view := self._plan.written_in_place.get(value):
             address = self.allocate(view.base, sources, space) + view.offset
-            self.buffers[value] = _stretch(self.buffers[view.base], address, space)
+            self.buffers[value] = _sub_buffer(self.buffers[view.base], address, space)
             return address
         if value not in self.buffers:
             slot = self._result_slots.get(value)
@@ -149,15 +149,15 @@ class HostMemory:
 
     def locate(self, value: Value) -> None:
         """Finds a value that no kernel writes: its operands already hold all of it."""
-        if window := self._plan.windows.get(value):
-            base = self.buffers[window.base]
-            is_same = window.offset == 0 and value.type.bytes == window.base.type.bytes
-            address = base.address + window.offset
-            self.buffers[value] = base if is_same else _stretch(base, address, base.space)
+        if view := self._plan.read_in_place.get(value):
+            base = self.buffers[view.base]
+            is_same = view.offset == 0 and value.type.bytes == view.base.type.bytes
+            address = base.address + view.offset
+            self.buffers[value] = base if is_same else _sub_buffer(base, address, base.space)
         else:
             owner = self.buffers[self._plan.location(value).base]
             self.allocate(value, (), (owner.mirror or owner).space)
-            self.deliver(value)
+            self.copy_back(value)
 
     def allotments(self) -> dict[Value, Allotment]:
         """Says what memory each buffer was given, for the verifier."""
@@ -170,7 +170,7 @@ class HostMemory:
                 found[value] = Allotment(buffer if buffer.slot is None else buffer.slot)
         return found
 
-    def deliver(self, value: Value) -> None:
+    def copy_back(self, value: Value) -> None:
         """Takes what has just been written to where it was wanted, if that is another space."""
         if mirror := self.buffers[value].mirror:
             self._transfer(value, self.buffers[value], mirror)
@@ -202,7 +202,7 @@ class HostMemory:
         The first reader in another space has it copied, so ask where that copy should happen.
         """
         if value.data is not None:
-            return self.weight(self.weights.place(value, layout or value.type.layout), space)
+            return self.weight(self.weights.add(value, layout or value.type.layout), space)
         buffer = self.buffers[value]
         if buffer.space is space:
             return buffer.address
@@ -215,8 +215,8 @@ class HostMemory:
         return self._code.word(space.weights) + offset
 
     def copy(self, destination: Expr, source: Expr, size: Index) -> None:
-        """Within the `home` space."""
-        if self.home is self.host:
+        """Copies bytes within the space of branches and loops."""
+        if self.control_flow_space is self.host:
             self._code.add(Invoke("memcpy", (destination, source, from_index(size))))
         else:
             self._code.request(Request.COPY, destination, source, size)
@@ -231,6 +231,6 @@ def _title(value: Value) -> str:
     return "".join(value.node.sources[-1:]) if value.node else value.name or "an operand"
 
 
-def _stretch(whole: Buffer, address: Expr, space: Space) -> Buffer:
+def _sub_buffer(whole: Buffer, address: Expr, space: Space) -> Buffer:
     whole.holders += 1
     return Buffer(address, space, within=whole)

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 
@@ -14,7 +12,7 @@ from tensorkiln.assemble.cache import KernelCache, compiler_fingerprint
 from tensorkiln.assemble.workers import attempt_jobs, run_jobs
 from tensorkiln.base.cpu import Cpu
 from tensorkiln.base.errors import TargetError, TensorkilnError
-from tensorkiln.base.forking import Turns
+from tensorkiln.base.recursion import deep_recursion
 from tensorkiln.base.target import Target
 from tensorkiln.base.target_syntax import KINDS
 from tensorkiln.codegen.llvm.support import support_ir
@@ -30,10 +28,6 @@ from tensorkiln.targets.kind import algorithms_of, kind_of
 
 BUILD_SECONDS = 60
 """The longest that a stored trace may take to build."""
-
-_RECURSION_LIMIT = 8000
-"""Expressions are walked recursively. Fusion caps their depth, but above Python's default."""
-_recursing = Turns()
 
 
 @dataclass(frozen=True)
@@ -63,17 +57,6 @@ class KernelRequest:
     @property
     def symbol(self) -> str:
         return f"{self.algorithm}_{hashlib.sha256(self.text.encode()).hexdigest()[:12]}"
-
-
-@contextmanager
-def deep_recursion() -> Iterator[None]:
-    with _recursing:
-        limit = sys.getrecursionlimit()
-        sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
-        try:
-            yield
-        finally:
-            sys.setrecursionlimit(limit)
 
 
 def schedule_of(request: KernelRequest) -> Schedule:

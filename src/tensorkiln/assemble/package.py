@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from tensorkiln.assemble.buffers.verifier import verify_buffers
 from tensorkiln.assemble.buffers.views import BufferPlan
 from tensorkiln.assemble.host import HostProgram
-from tensorkiln.assemble.kernels import KernelRequest, deep_recursion, support_code
+from tensorkiln.assemble.kernels import KernelRequest, support_code
+from tensorkiln.base.recursion import deep_recursion
 from tensorkiln.base.target import Target
 from tensorkiln.codegen.llvm.statements import emit_host
 from tensorkiln.codegen.llvm.toolchain import compile_ir

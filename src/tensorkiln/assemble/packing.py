@@ -12,11 +12,10 @@ from tensorkiln.base.dtypes import Array
 from tensorkiln.base.snapshot import drop_pages
 from tensorkiln.ir.evaluate import evaluate, evaluate_index
 from tensorkiln.ir.expr import Choose, Expr, Load, loads_in
-from tensorkiln.ir.index import high, variable
+from tensorkiln.ir.index import high, replaced, variable
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.node import substitute, walk
 from tensorkiln.ir.tensor import Stage, Tensor, compute, inlined
-from tensorkiln.ops.movement import replaced
 
 SLAB_BYTES = 1 << 24
 

@@ -38,12 +38,12 @@ class Weights:
         self._entries: dict[Hashable, _Entry] = {}
         self.size = 0
 
-    def place(self, constant: Value, layout: Layout) -> int:
+    def add(self, constant: Value, layout: Layout) -> int:
         assert constant.data is not None
         tensor = Tensor("constant", constant.shape, constant.dtype)
         return self._place((constant, layout), tensor, layout, {tensor: constant.data})
 
-    def place_computed(
+    def add_computed(
         self, request: KernelRequest, operands: Sequence[Value], name: str, layout: Layout
     ) -> int:
         """Places a tensor that a kernel's schedule has computed from its constant operands."""

@@ -1,7 +1,7 @@
 """Keeps a forked child from waiting for a lock whose holder exists only in its parent.
 
 A lock that guards data is held across the fork, so that the child finds that data whole. One that
-only makes threads take turns, perhaps for long, is a `Turns`, which the child starts afresh.
+only makes threads take turns, perhaps for long, is a `ForkSafeLock`, which the child starts afresh.
 """
 
 import functools
@@ -21,7 +21,7 @@ _IMPORT_SECONDS = 10.0
 _forking = threading.RLock()
 _guards: list[Any] = [_forking]
 _held: list[Any] = []
-_turns: "weakref.WeakSet[Turns]" = weakref.WeakSet()
+_fork_safe_locks: "weakref.WeakSet[ForkSafeLock]" = weakref.WeakSet()
 
 
 def hold_across_fork(lock: "threading.RLock") -> "threading.RLock":
@@ -30,12 +30,12 @@ def hold_across_fork(lock: "threading.RLock") -> "threading.RLock":
     return lock
 
 
-class Turns:
+class ForkSafeLock:
     """A re-entrant lock that is free in a forked child, unless the forking thread holds it."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        _turns.add(self)
+        _fork_safe_locks.add(self)
 
     def __enter__(self) -> None:
         self._lock.acquire()
@@ -101,7 +101,7 @@ def _release_guards() -> None:
 
 def _in_child() -> None:
     _release_guards()
-    for turns in _turns:
+    for turns in _fork_safe_locks:
         turns._forget_other_threads()
     for each in _locking_properties(len(sys.modules)):
         each.lock = threading.RLock()

@@ -14,7 +14,7 @@ from tensorkiln.frontend.dependence import not_known
 from tensorkiln.frontend.dimension_names import DimensionNames
 from tensorkiln.frontend.limits import MAX_RANK, check_rank, check_size
 from tensorkiln.graph.builder import Builder
-from tensorkiln.graph.encoding import is_dequantised_constant, is_encoded
+from tensorkiln.graph.encoding import is_dequantised_constant, is_encoded_constant
 from tensorkiln.graph.folding import known_elements
 from tensorkiln.graph.inference import infer
 from tensorkiln.graph.ir import Graph, Node, TensorType, Value, indices_in
@@ -120,7 +120,7 @@ class OnnxBuilder(Builder):
             return self.apply(node.op, **node.attributes)
         if outer in self._unrounded:
             return self.rounded(self.capture(self._unrounded[outer]), outer.dtype)
-        if is_encoded(outer) or is_dequantised_constant(outer):
+        if is_encoded_constant(outer) or is_dequantised_constant(outer):
             return self._decoded_here(outer)
         if outer not in self.captured:
             self.captured[outer] = self.input(None, outer.type)

@@ -23,7 +23,7 @@ from tensorkiln.frontend.definitions import Definitions, LocalFunction
 from tensorkiln.frontend.external_data import ExternalData
 from tensorkiln.frontend.inputs import InputTypes
 from tensorkiln.frontend.interface import (
-    Known,
+    InputFacts,
     fed_inputs,
     input_item,
     output_tensors,
@@ -68,10 +68,10 @@ def import_model(source: Source, input_shapes: InputShapes | None = None) -> Gra
 def read_model(
     source: Source | LoadedModel,
     input_shapes: InputShapes | None = None,
-    known: Known | None = None,
+    known: InputFacts | None = None,
 ) -> Imported:
     """The same, with what describes its inputs and outputs."""
-    model, known = load_model(source), known or Known()
+    model, known = load_model(source), known or InputFacts()
     graph, shapes = model.proto.graph, {} if input_shapes is None else input_shapes
     if not graph.output or not all(info.name for info in graph.output):
         raise ModelError("the model has no outputs, or one without a name")

@@ -25,7 +25,7 @@ Form: TypeAlias = tuple[tuple[str, int], ...] | None
 
 
 @dataclass(frozen=True)
-class Allowances:
+class InputAllowances:
     """The ways in which inputs may depart from what is usual."""
 
     unequal: frozenset[str] = frozenset()
@@ -38,12 +38,12 @@ class Allowances:
 
 
 @dataclass(frozen=True)
-class Known:
+class InputFacts:
     """What a run has shown about the inputs, beyond what the model declares."""
 
     forms: Mapping[str, Form] = field(default_factory=dict)
     values: Mapping[str, Array] = field(default_factory=dict)
-    allowances: Allowances = field(default_factory=Allowances)
+    allowances: InputAllowances = field(default_factory=InputAllowances)
 
 
 def optional_inputs(graph: GraphProto) -> list[ValueInfoProto]:
@@ -105,7 +105,7 @@ def declared_spec(info: ValueInfoProto) -> TensorSpec:
     )
 
 
-def tensor_inputs(infos: Sequence[ValueInfoProto], known: Known) -> list[ValueInfoProto]:
+def tensor_inputs(infos: Sequence[ValueInfoProto], known: InputFacts) -> list[ValueInfoProto]:
     """The declaration of each tensor among the inputs. In a sequence, each has its own shape."""
     flat, unknown = [], []
     for info in infos:
@@ -125,7 +125,7 @@ def tensor_inputs(infos: Sequence[ValueInfoProto], known: Known) -> list[ValueIn
     return flat
 
 
-def input_item(info: ValueInfoProto, known: Known, tensors: Mapping[str, Value]) -> Item:
+def input_item(info: ValueInfoProto, known: InputFacts, tensors: Mapping[str, Value]) -> Item:
     if info.name not in known.forms:
         return tensors[info.name]
     form, dtype = known.forms[info.name], declared_element_type(info.type)

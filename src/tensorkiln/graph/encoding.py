@@ -44,7 +44,7 @@ def constants_behind(values: Iterable[Value]) -> set[Value] | None:
     return constants
 
 
-def is_encoded(value: Value) -> bool:
+def is_encoded_constant(value: Value) -> bool:
     """Says whether the value is a constant that its readers decode."""
     return constants_behind([value]) is not None and _has_decoder(value)
 

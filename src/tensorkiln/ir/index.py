@@ -372,6 +372,10 @@ def total(indices: Iterable[Index]) -> Index:
     return linear((index, 1) for index in indices)
 
 
+def replaced(indices: Sequence[Index], axis: int, index: Index) -> tuple[Index, ...]:
+    return (*indices[:axis], index, *indices[axis + 1 :])
+
+
 def ceil_div(dividend: Index, divisor: Index) -> Index:
     return (dividend + divisor - 1) // divisor
 

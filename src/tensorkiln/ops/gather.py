@@ -8,9 +8,8 @@ from tensorkiln.base.dtypes import INT64, DType
 from tensorkiln.base.errors import ModelError
 from tensorkiln.graph.operator import Kind, Requirement, at_least, equal, operator
 from tensorkiln.ir.expr import Expr, cast, fail, guard, in_range, select, to_index
-from tensorkiln.ir.index import Index
+from tensorkiln.ir.index import Index, replaced
 from tensorkiln.ir.tensor import Indices, Tensor, compute
-from tensorkiln.ops.movement import replaced
 
 
 def at_checked(position: Expr, extent: Index, dtype: DType, read: Callable[[Index], Expr]) -> Expr:

@@ -10,7 +10,17 @@ import numpy as np
 from tensorkiln.base.errors import ModelError
 from tensorkiln.graph.operator import Kind, Requirement, at_least, equal, operator
 from tensorkiln.ir.expr import Expr, Operand, all_of, guard, in_range, nonnegative
-from tensorkiln.ir.index import Index, Shape, maximum, minimum, product, ravel, total, unravel
+from tensorkiln.ir.index import (
+    Index,
+    Shape,
+    maximum,
+    minimum,
+    product,
+    ravel,
+    replaced,
+    total,
+    unravel,
+)
 from tensorkiln.ir.tensor import Indices, Tensor, compute
 
 
@@ -115,10 +125,6 @@ def concat(*parts: Tensor, axis: int, ends: Shape = ()) -> Tensor:
 
     shape = replaced(parts[0].shape, axis, edges[-1])
     return compute("concat", shape, lambda i: element(i, 0, len(parts)))
-
-
-def replaced(indices: Sequence[Index], axis: int, index: Index) -> Indices:
-    return (*indices[:axis], index, *indices[axis + 1 :])
 
 
 def padded(x: Tensor, before: Sequence[Index], after: Sequence[Index], fill: Operand) -> Tensor:

@@ -9,9 +9,8 @@ from operator import add
 from tensorkiln.base.dtypes import FLOAT32, FLOAT64
 from tensorkiln.graph.operator import Kind, Requirement, at_least, operator
 from tensorkiln.ir.expr import Expr, call, cast, const, from_index, select, to_index
-from tensorkiln.ir.index import Index, maximum, minimum
+from tensorkiln.ir.index import Index, maximum, minimum, replaced
 from tensorkiln.ir.tensor import Indices, Tensor, compute, reduce
-from tensorkiln.ops.movement import replaced
 
 _MOST_WRITTEN_OUT = 4
 

@@ -19,10 +19,9 @@ from tensorkiln.graph.operator import (
     operator,
 )
 from tensorkiln.ir.expr import Expr, call, cast, fail, guard, in_range, select, to_index
-from tensorkiln.ir.index import Index, maximum
+from tensorkiln.ir.index import Index, maximum, replaced
 from tensorkiln.ir.routines import RoutineBuilder
 from tensorkiln.ir.tensor import Indices, Tensor, compute
-from tensorkiln.ops.movement import replaced
 
 
 def same_shape(what: str, have: Sequence[Index], want: Sequence[Index]) -> Iterator[Requirement]:

@@ -8,10 +8,9 @@ from typing import TypeAlias
 from tensorkiln.base.dtypes import INT64
 from tensorkiln.graph.operator import Kind, Requirement, at_least, operator
 from tensorkiln.ir.expr import FALSE, TRUE, Expr, from_index, guard, nonnegative, select
-from tensorkiln.ir.index import Index, minimum
+from tensorkiln.ir.index import Index, minimum, replaced
 from tensorkiln.ir.routines import RoutineBuilder
 from tensorkiln.ir.tensor import Tensor
-from tensorkiln.ops.movement import replaced
 
 Order: TypeAlias = Callable[[Index, Index], Expr]
 """Whether one item comes strictly before another. It may add statements."""

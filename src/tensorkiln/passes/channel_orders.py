@@ -10,8 +10,8 @@ from __future__ import annotations
 from tensorkiln.graph.ir import Graph, Node, Value
 from tensorkiln.graph.operator import Kind, operators
 from tensorkiln.graph.pattern import anything, op, result_of
+from tensorkiln.ir.index import replaced
 from tensorkiln.ops.channels import BLOCKS_UNDONE, to_channels_first, to_channels_last
-from tensorkiln.ops.movement import replaced
 from tensorkiln.passes.rewrite import Rewriting, Rule, rewrite, rule
 from tensorkiln.passes.simplify import attributes_of, reshapes, transposes, unchanged
 

@@ -35,7 +35,7 @@ class _Unit:
     after: set[_Unit] = field(default_factory=set)
 
 
-def partition(
+def outline_regions(
     graph: Graph, assign: Callable[[Graph], Assignment], merging: Collection[str] = ()
 ) -> Graph:
     """Applies `assign` to a graph and its subgraphs. Regions of a library in `merging` may join.
@@ -58,7 +58,7 @@ def partition(
             (node,) = nodes
             op, attributes = node.op, dict(node.attributes)
             operands, outputs = list(node.inputs), list(node.outputs)
-            bodies = [partition(each, assign, merging) for each in node.subgraphs]
+            bodies = [outline_regions(each, assign, merging) for each in node.subgraphs]
         b.sources = tuple(dict.fromkeys(source for node in nodes for source in node.sources))
         inputs, types = [new.get(x, x) for x in operands], [x.type for x in outputs]
         made = b.add(op, inputs, attributes, types, bodies, assignment.place_of(lead_of(nodes)))

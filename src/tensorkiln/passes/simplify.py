@@ -9,7 +9,7 @@ from typing import Any
 from tensorkiln.graph.folding import known_elements
 from tensorkiln.graph.ir import Graph, Value
 from tensorkiln.graph.pattern import Pattern, anything, constant, number, op, scalar_of
-from tensorkiln.ops.movement import replaced
+from tensorkiln.ir.index import replaced
 from tensorkiln.passes.rewrite import Rewriting, Rule, rewrite, rule
 
 RULES: list[Rule] = []

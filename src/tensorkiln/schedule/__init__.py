@@ -1,5 +1,12 @@
 """How a tensor expression is computed: checked primitives, their trace, and lowering to loops."""
 
+from tensorkiln.schedule.location_steps import (
+    compute_at,
+    consume_at,
+    store_at,
+    transform_layout,
+    widen,
+)
 from tensorkiln.schedule.loop_steps import (
     annotate,
     fuse,
@@ -14,13 +21,6 @@ from tensorkiln.schedule.loop_steps import (
     vectorise,
 )
 from tensorkiln.schedule.lower import lower
-from tensorkiln.schedule.placement_steps import (
-    compute_at,
-    consume_at,
-    store_at,
-    transform_layout,
-    widen,
-)
 from tensorkiln.schedule.stage_steps import (
     cache_read,
     cache_write,
@@ -34,7 +34,7 @@ from tensorkiln.schedule.state import Nest, Schedule
 from tensorkiln.schedule.trace import replay
 from tensorkiln.schedule.vocabulary import Vocabulary
 
-MODULES = ("loop_steps", "placement_steps", "stage_steps")
+MODULES = ("loop_steps", "location_steps", "stage_steps")
 """Those whose primitives are in the table that `trace.primitives` builds."""
 
 __all__ = [

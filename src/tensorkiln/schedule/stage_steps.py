@@ -12,8 +12,8 @@ from tensorkiln.ir.expr import Expr, Load
 from tensorkiln.ir.index import ceil_div, minimum, product, unravel, variable
 from tensorkiln.ir.node import Rewriter, Substitution, substitute
 from tensorkiln.ir.tensor import Stage, Tensor, compute
+from tensorkiln.schedule.location_steps import parse_layout
 from tensorkiln.schedule.loop_steps import check_positive, check_unclaimed
-from tensorkiln.schedule.placement_steps import parse_layout
 from tensorkiln.schedule.state import Nest, Schedule
 from tensorkiln.schedule.stored_forms import part_layout, stored_form
 from tensorkiln.schedule.trace import Primitive

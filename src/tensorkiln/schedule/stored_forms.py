@@ -34,7 +34,7 @@ class StoredForm:
     """The constant's element at its own axes, from the parts."""
 
 
-def is_decoded(constant: Tensor) -> bool:
+def is_widened(constant: Tensor) -> bool:
     """Says whether a constant's floats come from narrower elements, so that storing it costs."""
     return constant.dtype.is_float and any(
         source.dtype.size < constant.dtype.size and source.dtype is not BOOL

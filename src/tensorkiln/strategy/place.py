@@ -22,7 +22,7 @@ from tensorkiln.offload.matching import claim_nodes
 from tensorkiln.offload.registry import backend_for
 from tensorkiln.ops.host import KERNEL
 from tensorkiln.passes.grouping import Patterns, group_nodes
-from tensorkiln.passes.partition import Assignment, partition
+from tensorkiln.passes.partition import Assignment, outline_regions
 from tensorkiln.targets.kind import IS_FLOAT, kind_of, patterns_of
 
 
@@ -48,12 +48,12 @@ def place(
     """
     graph = kind_of(target).legalise(graph, target)
     if _takes_layers(target, ranges):
-        return partition(graph, lambda each: _by_layer(each, target, ranges, each is graph))
+        return outline_regions(graph, lambda each: _by_layer(each, target, ranges, each is graph))
     if target.has_device:
-        return partition(graph, lambda each: Assignment(partial(_by_node, target)))
+        return outline_regions(graph, lambda each: Assignment(partial(_by_node, target)))
     backends = {name: backend_for(name, target) for name in libraries}
     merging = {name for name, backend in backends.items() if backend.merges}
-    return partition(graph, partial(_by_library, backends), merging)
+    return outline_regions(graph, partial(_by_library, backends), merging)
 
 
 def target_of(kernel: Node, target: Target) -> Target:
@@ -61,7 +61,7 @@ def target_of(kernel: Node, target: Target) -> Target:
     return target if kernel.place.site is Site.DEVICE else target.host
 
 
-def for_any_kernel(target: Target) -> Target:
+def general_target(target: Target) -> Target:
     """Returns the target itself, or its host if it runs only its own layers."""
     return target if kind_of(target).runs_any_kernel else target.host
 
@@ -79,7 +79,7 @@ def require_device_work(fused: Graph, target: Target, ranges: DeviceRanges) -> N
     reasons = dict.fromkeys(str(node.place.reason) for node in anchored or kernels)
     advice = " A float model needs calibration data." * (list(reasons) == [IS_FLOAT])
     message = f"No layer can run on {target.kind}: {'; '.join(reasons)}.{advice}"
-    if reasons.keys().isdisjoint(kind_of(target).optional_features):
+    if reasons.keys().isdisjoint(kind_of(target).tolerated_refusals):
         raise TargetError(message)
     warnings.warn(message, stacklevel=2)
 

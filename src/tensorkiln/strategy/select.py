@@ -19,7 +19,7 @@ from tensorkiln.graph.workload import Workload
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ops.host import ALIAS, KERNEL
 from tensorkiln.strategy.libraries import required_coverage
-from tensorkiln.strategy.place import for_any_kernel, target_of
+from tensorkiln.strategy.place import general_target, target_of
 from tensorkiln.targets.common.extents import typical
 from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.kind import kind_of
@@ -213,7 +213,7 @@ def conversion(source: TensorType, layout: Layout, target: Target) -> tuple[Node
     b, type = Builder(), TensorType(source.dtype, source.shape)
     body = b.finish([b.apply("copy", b.input(None, type))])
     node = b.add(KERNEL, [Value(source)], {}, [type], [body])
-    problem = Problem(Workload.of(node)[0], for_any_kernel(target), (source.layout,), (layout,))
+    problem = Problem(Workload.of(node)[0], general_target(target), (source.layout,), (layout,))
     return node, candidates(problem, False)[0].choice
 
 

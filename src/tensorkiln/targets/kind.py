@@ -54,7 +54,7 @@ class TargetKind(TargetSyntax, ABC):
 
     Otherwise its kernels get dense operands that are as aligned as buffers are.
     """
-    optional_features: Collection[str] = ()
+    tolerated_refusals: Collection[str] = ()
     """The refusals that only some designs give. A model that one keeps off the device compiles."""
 
     @abstractmethod

@@ -22,7 +22,7 @@ from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.tensor import Tensor
 from tensorkiln.ops.host import ALIAS, KERNEL
 from tensorkiln.runtime.manifest import Package
-from tensorkiln.strategy.place import for_any_kernel
+from tensorkiln.strategy.place import general_target
 from tensorkiln.strategy.select import candidates
 from tensorkiln.targets.common.kernel import Kernel
 from tensorkiln.targets.common.problem import Problem
@@ -190,7 +190,7 @@ class _Bench:
         inputs = tuple(value for value, _ in self._inputs.values())
         names = tuple(f"out{number}" for number in range(len(outputs)))
         graph = Graph(inputs, tuple(self._nodes), tuple(outputs), names)
-        plan = BufferPlan.launching_all(graph, self._requests)
+        plan = BufferPlan.without_views(graph, self._requests)
         return assemble(graph, self.target, plan, self._kernels)
 
 
@@ -225,6 +225,6 @@ def _fixture(b: Builder, result: Value, target: Target) -> BuiltKernel:
     body = b.finish([result])
     workload, _ = Workload.of(Node(KERNEL, body.inputs, subgraphs=(body,)))
     plain = (Layout.plain(result.rank),)
-    problem = Problem(workload, for_any_kernel(target), plain * len(body.inputs), plain)
+    problem = Problem(workload, general_target(target), plain * len(body.inputs), plain)
     request = KernelRequest(*candidates(problem, False)[0].choice)
     return BuiltKernel(request, (), build_kernels([request])[request])

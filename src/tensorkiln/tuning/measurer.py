@@ -18,10 +18,10 @@ from tensorkiln.assemble.kernels import (
     attempt_kernels,
     build_kernel,
     build_schedule,
-    deep_recursion,
 )
 from tensorkiln.assemble.workers import attempt_jobs
 from tensorkiln.base.dtypes import Array
+from tensorkiln.base.recursion import deep_recursion
 from tensorkiln.database.records import (
     FORMAT_VERSION,
     Machine,

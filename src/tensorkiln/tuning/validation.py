@@ -14,10 +14,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorkiln.assemble.kernels import KernelRequest, deep_recursion, run_job
+from tensorkiln.assemble.kernels import KernelRequest, run_job
 from tensorkiln.assemble.workers import attempt_jobs
 from tensorkiln.base.dtypes import Array
 from tensorkiln.base.errors import DatabaseError, InputError, TensorkilnError
+from tensorkiln.base.recursion import deep_recursion
 from tensorkiln.base.target import Target
 from tensorkiln.database.records import Plan, Record, Scheduled, device_of
 from tensorkiln.database.store import Database

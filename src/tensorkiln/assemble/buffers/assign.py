@@ -11,18 +11,18 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from tensorkiln.assemble.buffers.demands import check_alignment, check_pitches
+from tensorkiln.assemble.buffers.constraints import check_alignment, check_pitches
 from tensorkiln.assemble.buffers.movement import (
     Box,
     MustCopy,
     Piece,
-    joining_only,
+    box_in_operand,
+    concat_parts,
     moved_values,
-    parts_of,
+    partial_concat,
     pieces_of,
-    window_of,
 )
-from tensorkiln.assemble.buffers.pitches import give_pitches
+from tensorkiln.assemble.buffers.pitches import specialise_pitches
 from tensorkiln.assemble.buffers.views import BufferPlan, View
 from tensorkiln.assemble.kernels import KernelRequest
 from tensorkiln.base.target import Target
@@ -45,9 +45,9 @@ def assign_buffers(
     The requests were chosen for dense operands. They keep their algorithms and traces, so a tuning
     record serves a kernel wherever its operands lie.
     """
-    plan = BufferPlan.launching_all(graph, requests)
+    plan = BufferPlan.without_views(graph, requests)
     _Assignment(graph, plan, target, None).run()
-    give_pitches(plan)
+    specialise_pitches(plan)
     return plan
 
 
@@ -58,12 +58,12 @@ class _Assignment:
         self._requests = {node: plan.requests[node] for node in graph.nodes if node.op is KERNEL}
         self._position = {node: position for position, node in enumerate(graph.nodes)}
         self._bound_at = {x: n for n, node in enumerate(graph.nodes) for x in node.defined_symbols}
-        self._results = set(map(plan.written, graph.outputs))
+        self._results = set(map(plan.source_of, graph.outputs))
         self._readers: dict[Value, list[tuple[Node, Value]]] = defaultdict(list)
         """For each value, every read of it or of an alias of it, in order."""
         for node in graph.nodes:
             for value in node.inputs:
-                self._readers[plan.written(value)].append((node, value))
+                self._readers[plan.source_of(value)].append((node, value))
         self._overwritten_at: dict[Value, int] = {}
         """The position of the update that destroys a value."""
         self._reasons: dict[Node, str] = {}
@@ -85,7 +85,7 @@ class _Assignment:
                     self._attempt(self._place_operands, node)
             elif made in moved:
                 joins = any(step.op.name == "concat" for step in body.nodes)
-                if joins or result in self._results or result in self._plan.parts:
+                if joins or result in self._results or result in self._plan.written_in_place:
                     self._attempt(self._place_operands, node)
                 else:
                     slices.append(node)
@@ -118,12 +118,12 @@ class _Assignment:
         if sum(step.op is update.op for step in body.nodes) > 1:
             raise MustCopy("it is fused with another update")
         operand = node.inputs[body.inputs.index(old)]
-        box, written = self._box_of(node.outputs[0]), self._plan.written(operand)
+        box, written = self._box_of(node.outputs[0]), self._plan.source_of(operand)
         view = self._carried_view(node, operand, box) or self._view_in_result(node, operand, box)[1]
         reads = [reader for reader, _ in self._readers[written]]
         if reads[-1] is not node or reads.count(node) > 1 or body.use_counts()[old] > 1:
             raise MustCopy("the tensor that it updates is still needed")
-        self._plan.parts[written], self._plan.updated[node] = view, operand
+        self._plan.written_in_place[written], self._plan.updated[node] = view, operand
         self._overwritten_at[written] = self._position[node]
         # A stored trace is for the kernel that copies, and this is another.
         problem = replace(request.problem, in_place=True)
@@ -131,7 +131,7 @@ class _Assignment:
 
     def _carried_view(self, node: Node, operand: Value, box: Box) -> View | None:
         """Returns the view of an operand that a loop carries, if the update is what it hands on."""
-        loop, graph, written = self._parent, self._graph, self._plan.written(operand)
+        loop, graph, written = self._parent, self._graph, self._plan.source_of(operand)
         if not loop or loop.op is not LOOP:
             return None
         carried = graph.inputs[: loop.attributes["carried"]]
@@ -139,7 +139,7 @@ class _Assignment:
             return None
         position, view = carried.index(written), self._within(node.outputs[0], operand, box)
         following, own = graph.outputs[position], loop.defined_symbols
-        if view != View(self._plan.written(following)):
+        if view != View(self._plan.source_of(following)):
             raise MustCopy("the loop does not carry the result in place of the operand")
         is_resized = any(not variables_of(x).isdisjoint(own) for x in written.shape)
         if is_resized or following.shape != written.shape:
@@ -154,7 +154,7 @@ class _Assignment:
     def _place_operands(self, node: Node) -> None:
         """Has the producers of a kernel's operands write them where the kernel would."""
         (body,), (result,) = node.subgraphs, node.outputs
-        parts = parts_of(body.outputs[0], self._box_of(result))
+        parts = concat_parts(body.outputs[0], self._box_of(result))
         placed, copied, reason = self._placeable(node, parts)
         if not placed:
             raise MustCopy(reason)
@@ -164,7 +164,7 @@ class _Assignment:
                 self._reasons[node] = reason
         else:
             del self._plan.requests[node]
-        self._plan.parts.update(placed)
+        self._plan.written_in_place.update(placed)
         if result in self._overwritten_at:
             self._overwritten_at.update(dict.fromkeys(placed, self._overwritten_at[result]))
 
@@ -216,19 +216,19 @@ class _Assignment:
         return {x: view for x, (view, _) in views.items()}, copied, "".join(reasons[:1])
 
     def _keep_remainder(self, node: Node, copied: range, first: Box) -> None:
-        kernel, target = joining_only(node, copied), self._requests[node].problem.target
+        kernel, target = partial_concat(node, copied), self._requests[node].problem.target
         (rest,) = kernel.outputs
         layouts = (tuple(x.type.layout for x in side) for side in (kernel.inputs, kernel.outputs))
         problem = Problem(Workload.of(kernel)[0], target, *layouts)
         request = KernelRequest(*candidates(problem, False)[0].choice)
         view = self._within(node.outputs[0], rest, first._replace(shape=rest.shape))
         self._check_use(kernel, request, rest, view)
-        self._plan.parts[rest], self._plan.remainders[node] = view, kernel
+        self._plan.written_in_place[rest], self._plan.remainders[node] = view, kernel
         self._plan.requests[node] = request
 
     def _view_in_result(self, node: Node, operand: Value, box: Box) -> tuple[Value, View]:
         """Returns the value to write in `box` of the node's result, which `operand` may alias."""
-        (result,), written = node.outputs, self._plan.written(operand)
+        (result,), written = node.outputs, self._plan.source_of(operand)
         producer = written.node
         if producer is None:
             raise MustCopy(f"an operand is {'an input' if written.data is None else 'a constant'}")
@@ -236,7 +236,7 @@ class _Assignment:
             raise MustCopy("an operand comes from a branch or a loop")
         if written in self._results:
             raise MustCopy("an operand is a result too")
-        if written in self._plan.parts:
+        if written in self._plan.written_in_place:
             raise MustCopy("an operand is already written into another tensor")
         side = self._requests[node].is_on_device
         if self._requests[producer].is_on_device != side:
@@ -254,14 +254,16 @@ class _Assignment:
         (operand,), (result,) = node.inputs, node.outputs
         if operand.data is not None:
             raise MustCopy("an operand is a constant")
-        box = window_of(node.subgraphs[0].outputs[0], self._box_of(operand))
-        view, written = self._within(operand, result, box), self._plan.written(operand)
+        box = box_in_operand(node.subgraphs[0].outputs[0], self._box_of(operand))
+        view, written = self._within(operand, result, box), self._plan.source_of(operand)
         # With a device, inputs and results may lie on either side of it.
         side = None if self._target.has_device else False
         if written.node in self._requests and view.base not in self._results:
             side = self._requests[written.node].is_on_device
         self._check_readers(result, view, side, self._overwritten_at.get(written))
-        self._plan.windows[result] = View(operand, box.offset * result.dtype.size, view.pitches)
+        self._plan.read_in_place[result] = View(
+            operand, box.offset * result.dtype.size, view.pitches
+        )
         del self._plan.requests[node]
 
     def _box_of(self, value: Value) -> Box:

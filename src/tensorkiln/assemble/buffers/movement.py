@@ -9,10 +9,9 @@ from typing import NamedTuple
 from tensorkiln.graph.ir import Graph, Node, TensorType, Value, without_dead_nodes
 from tensorkiln.graph.workload import Workload
 from tensorkiln.ir.bounds import is_nonnegative
-from tensorkiln.ir.index import Index, Shape, product, total
+from tensorkiln.ir.index import Index, Shape, product, replaced, total
 from tensorkiln.ir.layout import Pitches
 from tensorkiln.ir.loops import Storage
-from tensorkiln.ops.movement import replaced
 
 _MOVEMENTS = frozenset({"concat", "slice", "reshape", "transpose", "copy"})
 
@@ -103,7 +102,7 @@ def moved_values(body: Graph) -> set[Value]:
     return moved
 
 
-def parts_of(value: Value, box: Box) -> list[tuple[Value, Box]]:
+def concat_parts(value: Value, box: Box) -> list[tuple[Value, Box]]:
     """Lists the parts of a concatenation that lies in `box`. Any other value is its one part."""
     if not (concat := value.producer("concat")):
         return [(value, box)]
@@ -129,7 +128,7 @@ def pieces_of(value: Value, box: Box) -> Iterator[Piece]:
     source = node.inputs[0]
     match node.op.name:
         case "concat":
-            for part, place in parts_of(value, box):
+            for part, place in concat_parts(value, box):
                 yield from pieces_of(part, place)
         case "slice":
             starts = _starts(node)
@@ -145,12 +144,12 @@ def pieces_of(value: Value, box: Box) -> Iterator[Piece]:
             yield from pieces_of(source, box)
 
 
-def window_of(value: Value, operand: Box) -> Box:
+def box_in_operand(value: Value, operand: Box) -> Box:
     """Works out where a moved value, which joins nothing, lies in its one operand."""
     node = value.node
     if node is None:
         return operand
-    box = window_of(node.inputs[0], operand)
+    box = box_in_operand(node.inputs[0], operand)
     match node.op.name:
         case "slice":
             return box.shifted(_starts(node), value.shape)
@@ -169,7 +168,7 @@ def _starts(node: Node) -> Shape:
     return starts
 
 
-def joining_only(kernel: Node, positions: range) -> Node:
+def partial_concat(kernel: Node, positions: range) -> Node:
     """Makes the kernel that writes only these adjacent parts of a concatenation's result."""
     (body,), (whole,) = kernel.subgraphs, kernel.outputs
     concat = body.outputs[0].node

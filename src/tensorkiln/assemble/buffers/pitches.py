@@ -13,7 +13,7 @@ from tensorkiln.ir.index import LIMIT, Index, high, symbol
 from tensorkiln.ir.layout import Pitches
 
 
-def give_pitches(plan: BufferPlan) -> None:
+def specialise_pitches(plan: BufferPlan) -> None:
     """Puts the pitches into the plan's requests.
 
     A fixed pitch is compiled in. One that depends on open sizes is an argument of the kernel. So is

@@ -95,7 +95,7 @@ class _Verifier:
             kernel = plan.remainders.get(node, node)
             is_idle = node.op is KERNEL and node not in plan.requests
             for value in kernel.outputs:
-                if not is_idle and value not in plan.windows:
+                if not is_idle and value not in plan.read_in_place:
                     self._check_write(node, value)
                 self._begin(value, node)
             for value in node.outputs:
@@ -111,7 +111,7 @@ class _Verifier:
         """A body fills most results of its branch or loop, so they have their memory already."""
         carried = node.subgraphs[0].inputs[: node.attributes.get("carried", 0)]
         pairs = zip(carried, node.outputs, strict=False)
-        filled = [final for x, final in pairs if x in self._plan.parts]
+        filled = [final for x, final in pairs if x in self._plan.written_in_place]
         for value in (*filled, *node.outputs[len(carried) :]):
             self._begin(value, node)
         for subgraph in node.subgraphs:
@@ -124,8 +124,8 @@ class _Verifier:
         if value in self._live:
             return
         self._live.add(value)
-        # A window keeps all that it was cut from.
-        owner, written = self._plan.location(value).base, self._plan.written(value)
+        # A slice keeps all that it was cut from.
+        owner, written = self._plan.location(value).base, self._plan.source_of(value)
         contents, (memory, start, stop) = self._contents[owner], self._allotments[owner]
         if not contents and start < stop:
             taken = self._taken[memory]
@@ -140,7 +140,7 @@ class _Verifier:
         if value not in self._live:
             return
         self._live.remove(value)
-        owner, written = self._plan.location(value).base, self._plan.written(value)
+        owner, written = self._plan.location(value).base, self._plan.source_of(value)
         contents, (memory, start, stop) = self._contents[owner], self._allotments[owner]
         contents[written] -= 1
         if not contents[written]:

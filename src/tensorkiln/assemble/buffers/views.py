@@ -28,12 +28,12 @@ class BufferPlan:
 
     requests: dict[Node, KernelRequest]
     """The kernels to launch. A kernel node that is not here has nothing left to do."""
-    parts: dict[Value, View] = field(default_factory=dict)
+    written_in_place: dict[Value, View] = field(default_factory=dict)
     """Values that are written into a later value's buffer. The base owns that buffer.
 
     A value that a loop carries and updates in place is one too. Its base is the body's result.
     """
-    windows: dict[Value, View] = field(default_factory=dict)
+    read_in_place: dict[Value, View] = field(default_factory=dict)
     """Values that are never written, but read from their operand, which is the base."""
     remainders: dict[Node, Node] = field(default_factory=dict)
     """For a concatenation with only some parts in place, the kernel that writes the others."""
@@ -45,7 +45,7 @@ class BufferPlan:
     """The kernels that still copy, each with its reason."""
 
     @classmethod
-    def launching_all(cls, graph: Graph, requests: Mapping[Node, KernelRequest]) -> BufferPlan:
+    def without_views(cls, graph: Graph, requests: Mapping[Node, KernelRequest]) -> BufferPlan:
         """Makes the plan in which every kernel runs, and only aliases share memory."""
         plan = cls(dict(requests))
         plan._add_aliases(graph)
@@ -54,20 +54,20 @@ class BufferPlan:
     def _add_aliases(self, graph: Graph) -> None:
         for node in graph.nodes:
             if node.op is ALIAS:
-                self.windows[node.outputs[0]] = View(node.inputs[0])
+                self.read_in_place[node.outputs[0]] = View(node.inputs[0])
             elif node not in self.requests:
                 for subgraph in node.subgraphs:
                     self._add_aliases(subgraph)
 
-    def written(self, value: Value) -> Value:
+    def source_of(self, value: Value) -> Value:
         """Returns the value that was written where this one is read, which may be itself."""
-        while value in self.windows:
-            value = self.windows[value].base
+        while value in self.read_in_place:
+            value = self.read_in_place[value].base
         return value
 
     def location(self, value: Value) -> View:
         """Returns a view whose base is the owner of the value's buffer."""
-        if window := self.windows.get(value):
-            owner, offset, _ = self.location(window.base)
-            return View(owner, offset + window.offset, window.pitches)
-        return self.parts.get(value) or View(value)
+        if view := self.read_in_place.get(value):
+            owner, offset, _ = self.location(view.base)
+            return View(owner, offset + view.offset, view.pitches)
+        return self.written_in_place.get(value) or View(value)

@@ -15,8 +15,7 @@ from tensorkiln.frontend.registry import converter
 from tensorkiln.frontend.tensors import element_type, float_type
 from tensorkiln.graph.ir import Value
 from tensorkiln.graph.operator import equal
-from tensorkiln.ir.index import ceil_div
-from tensorkiln.ops.movement import replaced
+from tensorkiln.ir.index import ceil_div, replaced
 
 
 def _or_zero(b: OnnxBuilder, zero: Value | None, dtype: DType) -> Value:

@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any, TypeAlias
 
 from tensorkiln.base.errors import DeviceError
-from tensorkiln.base.forking import Turns
+from tensorkiln.base.forking import ForkSafeLock
 from tensorkiln.base.plugins import Plugins
 from tensorkiln.base.target_syntax import has_device
 from tensorkiln.runtime.manifest import DeviceEntry, DeviceProgram
@@ -36,7 +36,7 @@ DEVICES = Plugins(
 )
 """The `DeviceKind` of each kind of target."""
 _drivers: dict[Hashable, tuple[int, Driver]] = {}
-_opening = Turns()
+_opening = ForkSafeLock()
 
 
 class Driver(ABC):

@@ -8,7 +8,7 @@ from tensorkiln.ir.index import high, product
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.tensor import Tensor
 from tensorkiln.schedule import Schedule
-from tensorkiln.schedule.stored_forms import is_decoded, sources_of, stored_form
+from tensorkiln.schedule.stored_forms import is_widened, sources_of, stored_form
 
 
 def pack_constant(s: Schedule, constant: Tensor, layout: Layout) -> list[str]:
@@ -17,7 +17,7 @@ def pack_constant(s: Schedule, constant: Tensor, layout: Layout) -> list[str]:
     One that is decoded from a narrower form keeps its stage, which decodes those buffers. There
     are none if packing would make it larger: the stage then reads it as the model stored it.
     """
-    if not is_decoded(constant):
+    if not is_widened(constant):
         step.precompute(s, constant.name, str(layout))
         return [constant.name]
     if stored_form(constant, layout.order):
@@ -28,7 +28,7 @@ def pack_constant(s: Schedule, constant: Tensor, layout: Layout) -> list[str]:
 def is_encoded(workload: Workload, operand: Tensor) -> bool:
     """Says whether an operand in a workload's reference is decoded from narrower constants."""
     is_fixed = all(isinstance(extent, int) for extent in operand.shape)
-    return is_fixed and is_decoded(operand) and workload.reference.constants >= sources_of(operand)
+    return is_fixed and is_widened(operand) and workload.reference.constants >= sources_of(operand)
 
 
 def stored_size(workload: Workload, operand: Tensor) -> float:

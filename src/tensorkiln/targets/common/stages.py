@@ -58,7 +58,7 @@ def reduces_along_memory(s: Schedule, nest: Nest) -> bool:
     return axis is not None and axis in nest.reduce_axes and typical(axis.extent) >= 4
 
 
-def settle_stages(s: Schedule) -> None:
+def inline_cheap_stages(s: Schedule) -> None:
     for nest in reversed(list(s.nests.values())):
         if nest.name in s.nests and _is_worth_inlining(s, s.nest(nest.name)):
             step.inline(s, nest.name)

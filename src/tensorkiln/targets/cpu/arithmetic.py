@@ -15,10 +15,10 @@ from tensorkiln.base.dtypes import INT8, INT16, INT32, UINT8, DType
 from tensorkiln.codegen.llvm.dot_products import DotProduct
 from tensorkiln.graph.operator import Compute
 from tensorkiln.ir.expr import Const, Expr, Operand, cast
-from tensorkiln.ir.index import Index, product, round_up
+from tensorkiln.ir.index import Index, product, replaced, round_up
 from tensorkiln.ir.tensor import Indices, Stage, Tensor, compute, reduce
 from tensorkiln.ops.elementwise import broadcast_indices
-from tensorkiln.ops.movement import padded, replaced
+from tensorkiln.ops.movement import padded
 from tensorkiln.ops.reduction import along
 from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.cpu.instructions import DOT_PRODUCTS

@@ -12,7 +12,7 @@ from typing import Any
 from tensorkiln import schedule as step
 from tensorkiln.base.target import Target
 from tensorkiln.graph.chain import Chain
-from tensorkiln.graph.encoding import is_encoded
+from tensorkiln.graph.encoding import is_encoded_constant
 from tensorkiln.graph.ir import Node
 from tensorkiln.graph.operator import Compute
 from tensorkiln.graph.workload import Expression, Step
@@ -88,7 +88,7 @@ class Bands(Algorithm):
             _, *between = (conv.inputs[0].type.bytes for conv in convs.values())
             is_large = all(isinstance(size, int) and size >= cache_bytes for size in between)
             weights = (conv.inputs[1] for conv in convs.values())
-            return is_large and all(w.data is not None or is_encoded(w) for w in weights)
+            return is_large and all(w.data is not None or is_encoded_constant(w) for w in weights)
 
         return [chain.where(pays) for chain in _CHAINS]
 

@@ -21,9 +21,9 @@ from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.common.stages import (
     arrange,
     family,
+    inline_cheap_stages,
     memory_order,
     reduces_along_memory,
-    settle_stages,
     work_stage,
 )
 from tensorkiln.targets.cpu.elements import (
@@ -60,7 +60,7 @@ class Generic(Algorithm):
         options = [layout for x, layout in inherited if x.shape == output.shape]
         options += [Layout.plain(output.rank), Layout.channels_last(output.rank)]
         s, _ = self.unscheduled(problem)
-        settle_stages(s)
+        inline_cheap_stages(s)
         result = s.nest(s.outputs[0].name)
         best = min(options, key=lambda layout: _gathered_elements(s, result, layout))
         return None if best.is_row_major(output.shape) else best
@@ -88,7 +88,7 @@ class Generic(Algorithm):
         self, s: Schedule, expression: Expression, problem: Problem, decisions: Decisions
     ) -> None:
         machine = replace(Machine.of(problem.target), task_cycles=max(decisions["task_cycles"], 4))
-        settle_stages(s)
+        inline_cheap_stages(s)
         waiting = [nest.name for nest in s.nests.values() if not nest.routine]
         while waiting:
             done = _schedule_family(s, machine, waiting.pop(), waiting)

@@ -13,9 +13,9 @@ from functools import partial
 from typing import Any
 
 from tensorkiln.ir.expr import Expr, call, choose, const
-from tensorkiln.ir.index import Index, ceil_div, product, ravel, unravel
+from tensorkiln.ir.index import Index, ceil_div, product, ravel, replaced, unravel
 from tensorkiln.ir.tensor import Indices, Tensor, compute, reduce
-from tensorkiln.ops.movement import padded, replaced
+from tensorkiln.ops.movement import padded
 from tensorkiln.ops.window import Window
 
 _PAIRS = {2: (1.0,), 4: (0.625, 1.5)}

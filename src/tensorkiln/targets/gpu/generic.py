@@ -20,10 +20,10 @@ from tensorkiln.targets.common.stages import (
     Family,
     arrange,
     family,
+    inline_cheap_stages,
     is_repeated,
     memory_order,
     reduces_along_memory,
-    settle_stages,
     work_stage,
 )
 from tensorkiln.targets.gpu.codegen.statements import VECTOR
@@ -68,7 +68,7 @@ class Generic(Algorithm):
     def schedule(
         self, s: Schedule, expression: Expression, problem: Problem, decisions: Decisions
     ) -> None:
-        settle_stages(s)
+        inline_cheap_stages(s)
         for nest in reversed(list(s.nests.values())):
             if nest.name in s.nests and _is_cheaper_again(s, s.nest(nest.name)):
                 step.inline(s, nest.name)

@@ -38,7 +38,7 @@ class VtaKind(TargetKind):
     vocabulary = VOCABULARY
     runs_any_kernel = False
     needs_fixed_shapes = True
-    optional_features = (NO_MULTIPLY,)
+    tolerated_refusals = (NO_MULTIPLY,)
 
     def canonical(self, options: dict[str, Any]) -> dict[str, Any]:
         """A file's content takes its place, so that a package or a record needs no file."""

@@ -22,7 +22,7 @@ from tensorkiln.runtime.devices.vta.isa import AluOp, Instruction, Opcode
 from tensorkiln.runtime.devices.vta.program import Program
 from tensorkiln.targets.vta import selection, vocabulary
 from tensorkiln.targets.vta.nests import Access, Nest, Sweep, number
-from tensorkiln.targets.vta.stream import Operation, assemble, interleaved
+from tensorkiln.targets.vta.stream import Operation, encode_stream, interleaved
 from tensorkiln.targets.vta.vocabulary import widened_load
 
 _MEMORIES = {scope: memory for memory, scope in vocabulary.BUFFERS.items()}
@@ -46,7 +46,7 @@ def emit_program(function: Function, hardware: Vta) -> Program:
     """Raises `ScheduleError` for a schedule that the hardware cannot run."""
     operations = list(_Lowering(function, hardware).run(function.body, {}, ()))
     try:
-        return assemble(operations, hardware)
+        return encode_stream(operations, hardware)
     except ValueError as error:
         raise ScheduleError(str(error)) from None
 

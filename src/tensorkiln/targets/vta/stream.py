@@ -51,7 +51,7 @@ def _turns(operations: Sequence[Operation]) -> Iterator[Sequence[Operation]]:
     yield turn
 
 
-def assemble(operations: Sequence[Operation], hardware: Vta) -> Program:
+def encode_stream(operations: Sequence[Operation], hardware: Vta) -> Program:
     """The stream does what the operations would, one after another."""
     stores = {
         x for each in operations if each.instruction.opcode == Opcode.STORE for x in each.reads

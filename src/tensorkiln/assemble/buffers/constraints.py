@@ -23,7 +23,7 @@ def check_alignment(
     """Refuses byte offsets that the node may not be given. A host's node has no request."""
     needed = _view_alignment(request) or kind_of(target).memory(target).alignment
     if any(start % needed != 0 for start in starts):
-        raise MustCopy(f"{_title(node)} needs an address that is a multiple of {needed}")
+        raise MustCopy(f"{_node_name(node)} needs an address that is a multiple of {needed}")
 
 
 def check_pitches(
@@ -31,7 +31,7 @@ def check_pitches(
 ) -> None:
     """Refuses gaps between a value's rows, if the node cannot take them or would be slowed."""
     if request is None or not _view_alignment(request):
-        raise MustCopy(f"{_title(node)} needs a dense tensor")
+        raise MustCopy(f"{_node_name(node)} needs a dense tensor")
     order = value.type.layout.order
     first = max(order.index(axis) for axis, _ in pitches)
     row = product(value.shape[axis] for axis in order[first:]) * value.dtype.size
@@ -39,9 +39,9 @@ def check_pitches(
         raise MustCopy(f"its rows would be shorter than {_LINE_BYTES} bytes")
     # An elementwise schedule for dense operands lays its vectors across the ends of rows.
     if request.trace is not None and not request.problem.anchors and row % _LINE_BYTES != 0:
-        raise MustCopy(f"{_title(node)} was tuned for a dense tensor")
+        raise MustCopy(f"{_node_name(node)} was tuned for a dense tensor")
     if _reshapes(node, value):
-        raise MustCopy(f"{_title(node)} reshapes it, which is slow across gaps")
+        raise MustCopy(f"{_node_name(node)} reshapes it, which is slow across gaps")
 
 
 def _view_alignment(request: KernelRequest | None) -> int | None:
@@ -62,5 +62,5 @@ def _reshapes(kernel: Node, operand: Value) -> bool:
     return False
 
 
-def _title(node: Node) -> str:
+def _node_name(node: Node) -> str:
     return "".join(node.sources[:1]) or f"a {node.op.name}"

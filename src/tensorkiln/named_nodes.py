@@ -8,8 +8,8 @@ from tensorkiln.base.compile_options import CompileOptions
 from tensorkiln.base.errors import TargetError
 from tensorkiln.base.target import Target
 from tensorkiln.frontend.importer import body_of
-from tensorkiln.frontend.landmarks import Landmarks
 from tensorkiln.frontend.loading import LoadedModel
+from tensorkiln.frontend.node_positions import NodePositions
 from tensorkiln.graph.ir import Node
 from tensorkiln.strategy.place import DeviceRanges
 from tensorkiln.targets.kind import kind_of
@@ -25,16 +25,16 @@ def resolve(
         raise TargetError(f"graph_pack is for the target vta, and not for {target.kind}.")
     if options.annotates and not target.has_device:
         raise TargetError("There is no device to annotate. Name the target vta, opencl or cuda.")
-    landmarks = Landmarks(body_of(model).nodes)
+    nodes = NodePositions(body_of(model).nodes)
 
     def among(positions: Container[int]) -> Callable[[Node], bool]:
-        return lambda node: landmarks.position_of(node) in positions
+        return lambda node: nodes.position_of(node) in positions
 
     ends, names = (options.annot_start_name, options.annot_end_name), options.float_layers
     ranges = DeviceRanges(
-        among(landmarks.between(*options.graph_pack)) if options.graph_pack else None,
-        among(landmarks.through(*ends)) if options.annotates else None,
+        among(nodes.between(*options.graph_pack)) if options.graph_pack else None,
+        among(nodes.through(*ends)) if options.annotates else None,
     )
     if names is None:
         return ranges, None
-    return ranges, among({at for name in names for at in landmarks.find("float_layers", name)})
+    return ranges, among({at for name in names for at in nodes.find("float_layers", name)})

@@ -11,7 +11,7 @@ from tensorkiln.frontend.nodes import OnnxNode
 from tensorkiln.graph.ir import Node
 
 
-class Landmarks:
+class NodePositions:
     """A position counts the model's own nodes, in the order that they run."""
 
     def __init__(self, nodes: Sequence[OnnxNode]) -> None:
