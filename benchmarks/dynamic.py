@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 import tensorkiln as tk
-from benchmarks.engine import take_turns
 from benchmarks.models import MODELS
+from benchmarks.turns import Contestant, take_turns
 
 TARGET, THREADS, ROUNDS = "llvm -num-cores=2", 2, 11
 
@@ -21,15 +21,12 @@ def main(folder):
     for batch in (1, 8):
         for length in (7, 50, 128, 300):
             feeds = replace(MODELS["minilm"], open_sizes=(batch, length)).feeds()
-            np.savez(feeds_path := folder / "feeds.npz", **feeds)
             tk.compile(model, TARGET, {name: x.shape for name, x in feeds.items()}).save(
                 files["exact"]
             )
-            contestants = {
-                label: ("tensorkiln", file, feeds_path, THREADS) for label, file in files.items()
-            }
-            turns = take_turns(contestants, ROUNDS)
-            times = np.array([[turn["ms"] for turn in turns[label]] for label in files])
+            contestants = {label: Contestant("tensorkiln", file) for label, file in files.items()}
+            standings = take_turns(contestants, feeds, THREADS, ROUNDS)
+            times = np.array([standings[label].times for label in files])
             (dynamic, exact), ratio = np.median(times, axis=1), np.median(times[0] / times[1])
             print(
                 f"| {batch} | {length} | {dynamic:.2f} | {exact:.2f} | {ratio:.2f} |",

@@ -13,8 +13,9 @@ from pathlib import Path
 import numpy as np
 
 import tensorkiln as tk
-from benchmarks import engine
+from benchmarks.accuracy import error, reference
 from benchmarks.models import MODELS
+from benchmarks.turns import Contestant, take_turns
 from tensorkiln.runtime.model import executable_of
 
 TARGETS = {"Without oneDNN": "llvm", "With oneDNN": "llvm -libs=dnnl"}
@@ -61,22 +62,19 @@ def account(package, feeds_path, threads, runs, folder):
 def compare(entry, threads, rounds, folder):
     model, feeds = entry.path(), entry.feeds()
     shapes = {name: array.shape for name, array in feeds.items()}
-    expected = engine.onnxruntime(model, 1, None, optimised=False)(feeds)[0]
+    expected = reference(model, feeds)
     contestants = {}
     for number, (label, target) in enumerate(TARGETS.items()):
         package = folder / f"{number}.tkm"
         tk.compile(model, f"{target} -num-cores={threads}", shapes).save(package)
-        # An engine stores its output beside its feeds, so each has its own.
-        np.savez(feeds_path := folder / f"{number}.npz", **feeds)
-        contestants[label] = "tensorkiln", package, feeds_path, threads
-    results = {}
-    for label, turns in engine.take_turns(contestants, rounds).items():
-        if not turns:
-            sys.exit(f"{label}: the model did not run.")
-        error = np.abs(np.load(turns[0]["output"]) - expected).max() / np.abs(expected).max()
-        milliseconds = np.median([turn["ms"] for turn in turns])
-        results[label] = milliseconds, turns[-1]["mib"], error
-    return results, *account(*contestants["With oneDNN"][1:], 5 * rounds, folder)
+        contestants[label] = Contestant("tensorkiln", package)
+    results = {
+        label: (np.median(each.times), each.mib, error(each.outputs, expected))
+        for label, each in take_turns(contestants, feeds, threads, rounds).items()
+    }
+    np.savez(feeds_path := folder / "feeds.npz", **feeds)
+    offloaded = contestants["With oneDNN"].model
+    return results, *account(offloaded, feeds_path, threads, 5 * rounds, folder)
 
 
 def main():
@@ -91,13 +89,13 @@ def main():
 
     print(f"| {entry.title}, {options.threads} thread(s) | ms | Peak MiB | Error |")
     print("|---|--:|--:|--:|")
-    for label, (milliseconds, mebibytes, error) in results.items():
-        print(f"| {label} | {milliseconds:.2f} | {mebibytes:.0f} | {error:.1e} |")
+    for label, (milliseconds, mebibytes, worst) in results.items():
+        print(f"| {label} | {milliseconds:.2f} | {mebibytes:.0f} | {worst:.1e} |")
     print("\n| One run with oneDNN's log on | ms | Share |\n|---|--:|--:|")
     for part, milliseconds in parts.items():
         print(f"| {part} | {milliseconds:.2f} | {milliseconds / parts[_TOTAL]:.1%} |")
     print(f"\nThe first run, which makes the primitives and reorders weights, took {first:.0f} ms.")
-    wrong = [label for label, (*_, error) in results.items() if not error <= entry.tolerance]
+    wrong = [label for label, (*_, worst) in results.items() if worst > entry.tolerance]
     sys.exit(f"Wrong answers: {', '.join(wrong)}" if wrong else 0)
 
 

@@ -49,6 +49,20 @@ def light(name):
     return graph(name, partial(light_graph, name))
 
 
+def write_float16(source, path):
+    """Converts all but the inputs and outputs, with ONNX Runtime's converter."""
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+    from onnxruntime.transformers.onnx_model import OnnxModel
+
+    model = OnnxModel(convert_float_to_float16(onnx.load(source), keep_io_types=True))
+    model.topological_sort()  # The converter puts its casts last.
+    onnx.save(model.model, path)
+
+
+def float16(name):
+    return partial(built, f"{name}-float16", lambda path: write_float16(MODELS[name].path(), path))
+
+
 def quantise_resnet18(path):
     from onnxruntime import quantization
 
@@ -79,6 +93,10 @@ class Entry:
     """For the first and second dimension of an input, where the model leaves them open."""
     threads: int = 2
     fixed_feeds: dict = field(default_factory=dict)
+    is_quantised: bool = False
+    float16_twin: object = None
+    note: str = ""
+    """What a reader of the results must know, as the rest of a sentence after the title."""
 
     def feeds(self, seed=0):
         rng, model = np.random.default_rng(seed), onnx.load(self.path()).graph
@@ -103,13 +121,22 @@ _voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 SUITES = {
     "headline": {
         "resnet18": Entry("ResNet-18", graph("resnet18", partial(resnet, "timm/resnet18.a1_in1k"))),
-        "resnet50": Entry("ResNet-50", graph("resnet50", _resnet50)),
-        "mobilenet": Entry("MobileNetV2", graph("mobilenet", mobilenet_v2)),
-        "minilm": Entry("MiniLM", _minilm),
-        "minilm-int8": Entry(
-            "MiniLM int8", partial(hf_hub_download, MINILM, "onnx/model_quantized.onnx"), 0.15
+        "resnet50": Entry(
+            "ResNet-50", graph("resnet50", _resnet50), float16_twin=float16("resnet50")
         ),
-        "distilgpt2": Entry("DistilGPT2", exported("distilgpt2")),
+        "mobilenet": Entry("MobileNetV2", graph("mobilenet", mobilenet_v2)),
+        "minilm": Entry("MiniLM", _minilm, float16_twin=float16("minilm")),
+        "minilm-int8": Entry(
+            "MiniLM int8",
+            partial(hf_hub_download, MINILM, "onnx/model_quantized.onnx"),
+            0.15,
+            is_quantised=True,
+        ),
+        "distilgpt2": Entry(
+            "DistilGPT2",
+            exported("distilgpt2"),
+            note="has no language-model head and no cache: it gives the hidden states",
+        ),
         "vit": Entry("ViT-B/16", exported("vit")),
     },
     "conditions": {
@@ -118,7 +145,10 @@ SUITES = {
         "resnet50-b8": Entry("ResNet-50, batch 8", graph("resnet50-b8", partial(_resnet50, 8))),
         "minilm-b8": Entry("MiniLM, batch 8", _minilm, open_sizes=(8, 128)),
         "resnet18-qdq": Entry(
-            "ResNet-18 QDQ", partial(built, "resnet18-qdq", quantise_resnet18), 5e-2
+            "ResNet-18 QDQ",
+            partial(built, "resnet18-qdq", quantise_resnet18),
+            5e-2,
+            is_quantised=True,
         ),
     },
     "others": {
@@ -143,3 +173,12 @@ SUITES = {
     },
 }
 MODELS = {name: entry for suite in SUITES.values() for name, entry in suite.items()}
+NAMES_HELP = f"of {', '.join([*SUITES, *MODELS])}"
+
+
+def entries_named(words, parser):
+    """Gives the models that a command line names, one by one or by suite."""
+    names = [name for word in words or ["headline"] for name in SUITES.get(word, [word])]
+    if unknown := set(names) - MODELS.keys():
+        parser.error(f"there is no model {min(unknown)!r}")
+    return [MODELS[name] for name in names]

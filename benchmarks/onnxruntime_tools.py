@@ -14,8 +14,9 @@ import numpy as np
 import onnx
 
 import tensorkiln as tk
-from benchmarks import engine
+from benchmarks.accuracy import error, reference
 from benchmarks.models import MODELS, Entry, graph
+from benchmarks.turns import Contestant, take_turns
 from tensorkiln.runtime.model import package_of
 from tests.onnxruntime_tools import networks, tools
 
@@ -59,18 +60,16 @@ def recipes(name):
 def compare(name, target, rounds, folder):
     entry, contestants, facts = ENTRIES[name], {}, {}
     feeds = entry.feeds()
-    np.savez(feeds_path := folder / "feeds.npz", **feeds)
     onnx.save(onnx.load(entry.path()), plain := folder / "plain.onnx")
     for number, (title, steps) in enumerate({"plain": [], **recipes(name)}.items()):
         path = tools.apply(steps, plain, folder)
         model = tk.compile(path, target, {key: array.shape for key, array in feeds.items()})
         model.save(package := folder / f"{number}.tkm")
-        expected = engine.onnxruntime(path, 1, None, optimised=False)(feeds)[0]
-        error = np.abs(model.run(feeds)[0] - expected).max() / np.abs(expected).max()
-        facts[title] = f"{len(package_of(model).manifest.calls)} | {error:.0e}"
-        contestants[title] = "tensorkiln", package, feeds_path, THREADS
-    turns = engine.take_turns(contestants, rounds)
-    times = {title: np.array([turn["ms"] for turn in each]) for title, each in turns.items()}
+        worst = error(model.run(feeds), reference(path, feeds))
+        facts[title] = f"{len(package_of(model).manifest.calls)} | {worst:.0e}"
+        contestants[title] = Contestant("tensorkiln", package)
+    standings = take_turns(contestants, feeds, THREADS, rounds)
+    times = {title: np.array(each.times) for title, each in standings.items()}
     for title, own in times.items():
         timing = f"{np.median(own):.2f} | {np.median(own / times['plain']):.2f}"
         print(f"| {entry.title} | {title} | {timing} | {facts[title]} |", flush=True)

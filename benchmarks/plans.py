@@ -33,7 +33,7 @@ def compare(name, seconds, folder):
         }
     for label, build in builds.items():
         write_package(build.package, folder / f"{label}.tkm")
-    times = race_packages(name, {label: folder / f"{label}.tkm" for label in builds}, folder)
+    times = race_packages(name, {label: folder / f"{label}.tkm" for label in builds})
     algorithms = [call.algorithm for call in builds["plan"].package.manifest.calls]
     row(
         MODELS[name].title,

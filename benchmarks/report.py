@@ -1,63 +1,184 @@
-"""The results of a race, as a table and as a bar chart."""
+"""The results of a race, as Markdown tables."""
 
-import statistics
+import math
+import re
+import textwrap
+from importlib import metadata
+from pathlib import Path
+from statistics import geometric_mean
 
-PEERS = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
+from benchmarks.peers import ONNXRUNTIME_FORMS
+
+OURS = {
+    "tensorkiln": "Tensorkiln",
+    "fast": "Tensorkiln, fast",
+    "float16": "Tensorkiln, float16 file",
+}
+PEERS = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO held to float32"}
+"""Those that compute as exactly as our default does."""
+LABELS = OURS | PEERS | {"openvino-installed": "OpenVINO as installed"}
 
 
-def speed_up(result):
-    """Over the faster peer."""
-    return min(result[peer]["ms"] for peer in PEERS if peer in result) / result["tensorkiln"]["ms"]
+def finishers(result):
+    """Gives the records of those that ran to the end, with ONNX Runtime in its fastest form."""
+    ran = {name: each for name, each in result["records"].items() if "failure" not in each}
+    forms = [ran.pop(name) | {"form": name} for name in ONNXRUNTIME_FORMS if name in ran]
+    return ran | ({"onnxruntime": min(forms, key=lambda each: each["ms"])} if forms else {})
 
 
-def write_table(results, path):
-    headings = ["Model", "Tensorkiln, ms", *(f"{peer}, ms" for peer in PEERS.values())]
+def faults(results, ours_only=False):
+    """Gives a line for each contestant that failed, or whose answer is out of tolerance."""
+    for result in results:
+        for name, record in result["records"].items():
+            if ours_only and name not in OURS:
+                continue
+            label = LABELS.get(name) or f"ONNX Runtime with {ONNXRUNTIME_FORMS[name]}"
+            start = f"{result['title']}: {label}"
+            if "failure" in record:
+                yield f"{start} failed: {_gist(record['failure'])}"
+            elif _is_wrong(record):
+                yield f"{start} gave a wrong answer, with an error of {record['error']:.1e}."
+
+
+def report(results, target):
+    parts = [_setting(target)]
+    if any(PEERS.keys() & result["records"].keys() for result in results):
+        parts += _against_peers(results)
+    parts += _speed_and_error(results)
+    parts += _against(results, "fast", "tensorkiln")
+    parts += _against(results, "fast", "openvino-installed")
+    parts += _against(results, "float16", "tensorkiln")
+    notes = [*_notes(results), *faults(results)]
+    if notes:
+        parts += ["## Notes", "\n".join(f"- {note}" for note in notes)]
+    return "\n\n".join(parts) + "\n"
+
+
+def _is_wrong(record):
+    return math.isinf(record["error"]) or record["error"] > (record["tolerance"] or math.inf)
+
+
+def _gist(failure):
+    if "Traceback (most recent call last)" in failure:
+        failure = failure.splitlines()[-1]
+    return textwrap.shorten(failure, 400)
+
+
+def _setting(target):
+    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    versions = (
+        f"{each.name} {each.version}"
+        for name in PEERS
+        for each in metadata.distributions(name=name)
+    )
+    return ", ".join([cpu[1] if cpu else "An unnamed CPU", f"target `{target}`", *versions]) + "."
+
+
+def _notes(results):
+    for result in results:
+        if result["note"]:
+            yield f"{result['title']} {result['note']}."
+        if "onnxruntime-fixed" in result["records"] and (
+            ran := finishers(result).get("onnxruntime")
+        ):
+            form = ONNXRUNTIME_FORMS[ran["form"]]
+            yield f"{result['title']}: ONNX Runtime was fastest with {form}."
+
+
+def _table(headings, rows):
+    lines = [headings, ["---"] + ["--:"] * (len(headings) - 1), *rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _cell(result, name, form):
+    """Formats a contestant's record, or says why there is none."""
+    if record := finishers(result).get(name):
+        return form.format(**record)
+    return "failed" if name in result["records"] else "-"
+
+
+def _time(result, name, form="{ms:.2f}"):
+    record = finishers(result).get(name)
+    return _cell(result, name, form) + (" (wrong)" if record and _is_wrong(record) else "")
+
+
+def _counts(record):
+    """Says whether a ratio may be claimed for a build of ours."""
+    return record is not None and not _is_wrong(record)
+
+
+def _against_peers(results):
+    headings = ["Model", *(f"{LABELS[name]}, ms" for name in ("tensorkiln", *PEERS))]
     headings += ["Speed-up", "Share of peak", "Error", "Compile cold / cached, s"]
     headings += ["Peak memory, ours / ONNX Runtime, MiB"]
-    rows = [headings, ["---"] + ["--:"] * (len(headings) - 1)]
+    rows, whole_field = [], []
     for result in results:
-        own = result["tensorkiln"]
-        times = (f"{result[e]['ms']:.2f}" if e in result else "-" for e in ("tensorkiln", *PEERS))
+        ran, speed_up, share = finishers(result), "-", "-"
+        own, present = ran.get("tensorkiln"), [name for name in PEERS if name in ran]
+        if _counts(own) and present:
+            ratio = min(ran[name]["ms"] for name in present) / own["ms"]
+            speed_up = f"{ratio:.2f}"
+            if len(present) == len(PEERS):
+                whole_field.append(ratio)
+            else:
+                speed_up += f" (over {PEERS[present[0]]} alone)"
+        if own and own["operations"]:
+            share = f"{own['operations'] / own['ms'] * 1e3 / result['peak_flops']:.0%}"
         rows.append(
             [
                 result["title"],
-                *times,
-                f"{speed_up(result):.2f}",
-                f"{result['peak_share']:.0%}" if result["peak_share"] else "-",
-                f"{own['error']:.0e}",
-                f"{result['cold_s']:.1f} / {result['cached_s']:.1f}",
-                f"{own['mib']:.0f} / {result['onnxruntime']['mib']:.0f}",
+                *(_time(result, name) for name in ("tensorkiln", *PEERS)),
+                speed_up,
+                share,
+                _cell(result, "tensorkiln", "{error:.0e}"),
+                _cell(result, "tensorkiln", "{cold_s:.1f} / {cached_s:.1f}"),
+                " / ".join(_cell(result, n, "{mib:.0f}") for n in ("tensorkiln", "onnxruntime")),
             ]
         )
-    mean = statistics.geometric_mean(map(speed_up, results))
-    text = "".join(f"| {' | '.join(row)} |\n" for row in rows)
-    text += f"\nGeometric mean of the speed-up over the faster peer: {mean:.2f}\n"
-    path.write_text(text)
-    return text
+    mean = f"{geometric_mean(whole_field):.2f}" if whole_field else "none"
+    summary = f"Geometric mean of the speed-up over the faster peer: {mean}"
+    if len(whole_field) < len(results):
+        summary += f". It counts {len(whole_field)} of {len(results)} models: see the notes"
+    return ["## Against the peers", _table(headings, rows), f"{summary}."]
 
 
-def write_chart(results, path):
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
+def _speed_and_error(results):
+    names = [name for name in LABELS if any(name in result["records"] for result in results)]
+    forms = dict.fromkeys(names, "{ms:.2f} / {error:.1e}")
+    if "openvino-installed" in forms:
+        forms["openvino-installed"] += " in {precision}"
+    rows = [[r["title"], *(_time(r, name, forms[name]) for name in names)] for r in results]
+    return [
+        "## Speed against error, as ms / error",
+        _table(["Model", *map(LABELS.get, names)], rows),
+    ]
 
-    figure = Figure(figsize=(7.5, 1 + 0.55 * len(results)), layout="constrained")
-    axes = figure.subplots()
-    engines = {"tensorkiln": "Tensorkiln", **PEERS}
-    colours = ("#d9581e", "#55606e", "#aab2bd")
-    for slot, ((name, label), colour) in enumerate(zip(engines.items(), colours, strict=True)):
-        ran = [(row, result) for row, result in enumerate(results) if name in result]
-        speeds = [result["onnxruntime"]["ms"] / result[name]["ms"] for _, result in ran]
-        bars = axes.barh(
-            [row + 0.27 * (slot - 1) for row, _ in ran], speeds, 0.25, label=label, color=colour
-        )
-        axes.bar_label(
-            bars, [f"{result[name]['ms']:.1f} ms" for _, result in ran], padding=2, fontsize=7
-        )
-    axes.set_yticks(range(len(results)), [result["title"] for result in results])
-    axes.set_xlabel("Speed relative to ONNX Runtime (longer is faster)")
-    axes.invert_yaxis()
-    axes.margins(x=0.1)
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=len(engines), frameon=False)
-    with rc_context({"svg.fonttype": "none"}):
-        figure.savefig(path)
+
+def _against(results, name, other):
+    """Compares a narrow build of ours with another contestant, model by model."""
+    columns = {"Speed-up": ("ms", "{:.2f}", "{:.2f}")}
+    if other in OURS:
+        columns["Share of the weights"] = "weight_bytes", "{:,}", "{:.0%}"
+        columns["Cold compile, times as long"] = "cold_s", "{:.1f}", "{:.2f}"
+    else:
+        columns["Share of its error"] = "error", "{:.1e}", "{:.3g}"
+    entered = [result for result in results if {name, other} <= result["records"].keys()]
+    rows, ratios = [], []
+    for result in entered:
+        own, theirs = map(finishers(result).get, (name, other))
+        if not _counts(own) or not (_counts(theirs) if other in OURS else theirs):
+            rows.append([result["title"], *["see the notes"] * len(columns)])
+            continue
+        ratios.append([])
+        rows.append([result["title"]])
+        for key, each, form in columns.values():
+            above, below = (theirs[key], own[key]) if key == "ms" else (own[key], theirs[key])
+            ratios[-1].append(ratio := above / below if below else math.nan)
+            rows[-1].append(f"{form.format(ratio)} ({each.format(above)} / {each.format(below)})")
+    if ratios:
+        means = (math.prod(each) ** (1 / len(each)) for each in zip(*ratios, strict=True))
+        cells = (form.format(x) for x, (*_, form) in zip(means, columns.values(), strict=True))
+        rows.append([f"Geometric mean, {len(ratios)} of {len(entered)} models", *cells])
+    against = "its float32 build" if other in OURS else LABELS[other]
+    title = f"## {LABELS[name]}, against {against}"
+    return [title, _table(["Model", *columns], rows)] if entered else []

@@ -12,8 +12,9 @@ from pathlib import Path
 import numpy as np
 
 import tensorkiln as tk
-from benchmarks.engine import take_turns
+from benchmarks.accuracy import error
 from benchmarks.models import MODELS
+from benchmarks.turns import Contestant, take_turns
 from tensorkiln.database.store import Database
 from tensorkiln.targets.kind import algorithms_of
 from tensorkiln.tuning.devices import LocalDevice
@@ -44,23 +45,20 @@ def tuned_model_of(name, device, target=TARGET):
     return TunedModel(Path(MODELS[name].path()), tk.Target(target), device, shapes_of(name))
 
 
-def race_packages(name, packages, folder):
+def race_packages(name, packages):
     """Each one's milliseconds, in processes of their own, after checking that they agree.
 
     Where a process's memory happens to lie moves its time by a few percent, so each has several.
     """
-    contestants, times = {}, {label: [] for label in packages}
-    for label, path in packages.items():
-        np.savez(feeds := folder / f"{label}.npz", **MODELS[name].feeds())
-        contestants[label] = ("tensorkiln", path, feeds, THREADS)
+    contestants = {label: Contestant("tensorkiln", path) for label, path in packages.items()}
+    feeds, times = MODELS[name].feeds(), {label: [] for label in packages}
     for _ in range(LAUNCHES):
         contestants = dict(reversed(contestants.items()))
-        turns = take_turns(contestants, ROUNDS)
-        for label, answers in turns.items():
-            times[label] += [turn["ms"] for turn in answers]
-    first, *others = (np.load(answers[0]["output"]) for answers in turns.values())
-    for other in others:
-        assert np.abs(other - first).max() <= MODELS[name].tolerance * np.abs(first).max()
+        standings = take_turns(contestants, feeds, THREADS, ROUNDS)
+        for label, standing in standings.items():
+            times[label] += standing.times
+    first, *others = (standing.outputs for standing in standings.values())
+    assert all(error(other, first) <= MODELS[name].tolerance for other in others)
     table = np.array(list(times.values()))
     pace = table.mean(axis=0)  # Comparing within a round leaves out the machine's drift.
     return dict(zip(packages, np.median(table / pace, axis=1) * np.median(pace), strict=True))
@@ -70,7 +68,7 @@ def untuned_and_tuned(name, database, folder):
     packages = {"untuned": folder / "untuned.tkm", "tuned": folder / "tuned.tkm"}
     for path, records in zip(packages.values(), (None, database), strict=True):
         tk.compile(MODELS[name].path(), TARGET, shapes_of(name), records).save(path)
-    return race_packages(name, packages, folder).values()
+    return race_packages(name, packages).values()
 
 
 def models(options, folder):
