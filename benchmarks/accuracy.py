@@ -7,7 +7,7 @@ import numpy as np
 from benchmarks.engine import onnxruntime_session
 
 NARROW_TOLERANCE = 2e-3
-"""For `-precision=fast` and for float16 models, against the float32 result."""
+"""For `-precision=fast` and for float16 models."""
 
 
 def reference(model, feeds):

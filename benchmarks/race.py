@@ -67,6 +67,11 @@ def race(entry, target, rounds, folder, with_peers=True):
         # A peer that chooses its own precision has promised no tolerance.
         tolerance = None if name == "openvino-installed" else entry.tolerance
         records.setdefault(name, {"tolerance": tolerance}).update(_outcome(standing, expected))
+    if "error" in records.get("float16", ()):
+        # Rounding the weights costs an error that no engine can undo.
+        exact = reference(entry.float16_twin(), feeds)
+        records["float16"]["file_error"] = error(exact, expected)
+        records["float16"]["engine_error"] = error(standings["float16"].outputs, exact)
     return result
 
 

@@ -55,7 +55,8 @@ def report(results, target):
 
 
 def _is_wrong(record):
-    return math.isinf(record["error"]) or record["error"] > (record["tolerance"] or math.inf)
+    error = record.get("engine_error", record["error"])
+    return math.isinf(error) or error > (record["tolerance"] or math.inf)
 
 
 def _gist(failure):
@@ -78,6 +79,11 @@ def _notes(results):
     for result in results:
         if result["note"]:
             yield f"{result['title']} {result['note']}."
+        if twin := finishers(result).get("float16"):
+            yield (
+                f"{result['title']}: the float16 file has an error of {twin['file_error']:.1e} "
+                f"under ONNX Runtime too, and we differ from that by {twin['engine_error']:.1e}."
+            )
         if "onnxruntime-fixed" in result["records"] and (
             ran := finishers(result).get("onnxruntime")
         ):

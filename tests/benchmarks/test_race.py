@@ -141,6 +141,16 @@ def test_a_float16_twin_has_narrow_weights_and_the_same_interface(entry, tmp_pat
     assert outputs[0].dtype == np.float32 and 0 < error(outputs, expected) < NARROW_TOLERANCE
 
 
+def test_a_float16_twin_is_judged_by_its_own_file(entry, tmp_path):
+    entry.is_quantised, entry.float16_twin = True, lambda: save_tiny(tmp_path / "twin.onnx", "Abs")
+    result = race.race(entry, "llvm", 1, tmp_path, with_peers=False)
+    assert list(result["records"]) == ["tensorkiln", "float16"]
+    twin = result["records"]["float16"]
+    assert twin["engine_error"] < 1e-5 and min(twin["error"], twin["file_error"]) > 1
+    assert not list(faults([result]))
+    assert "under ONNX Runtime too" in report([result], "llvm")
+
+
 def test_an_unknown_revision_is_a_usage_error(capsys):
     with pytest.raises(SystemExit, match="2"):
         revisions.main(["no-such-revision"])
