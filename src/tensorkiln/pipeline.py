@@ -23,7 +23,7 @@ from tensorkiln.assemble.package import assemble
 from tensorkiln.base.errors import InternalError, within_memory
 from tensorkiln.base.recursion import deep_recursion
 from tensorkiln.base.target import Target
-from tensorkiln.database.history import ChosenKernel, TuningHistory
+from tensorkiln.database.history import ChosenKernel, TuningHistory, has_plan_for
 from tensorkiln.database.store import Database
 from tensorkiln.graph.ir import Graph, Node
 from tensorkiln.graph.printer import format_graph
@@ -131,12 +131,13 @@ def compile_graph(
     dump: Collection[str] = (),
 ) -> Compiled:
     """Runs the stages from placement on."""
-    fused, history = None, TuningHistory(database or Database())
-    if database and database.plans:
-        # A plan is for the kernels that form without libraries, and gives some of those to them.
-        fused = form_kernels(optimised, target, ranges)
-        history = TuningHistory.from_database(database, fused, target)
-    if fused is None or (target.libs and history.plan is None):
+    database = database or Database()
+    # A plan is for the kernels that form without libraries, and gives some of those to them.
+    may_follow_plan = has_plan_for(database, target)
+    fused = form_kernels(optimised, target, ranges, () if may_follow_plan else target.libs)
+    history = TuningHistory.from_database(database, fused, target)
+    if may_follow_plan and target.libs and history.plan is None:
+        # Only those kernels could show that no plan fits, as they are what its key hashes.
         fused = form_kernels(optimised, target, ranges, target.libs)
     require_device_work(fused, target, ranges)
     return build_package(fused, target, history, progress, dump)

@@ -1,13 +1,16 @@
 import itertools
 import math
 import zlib
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import onnx
 import pytest
 
 import tensorkiln as tk
+from tensorkiln import pipeline
 from tensorkiln.base.target_syntax import format_target
 from tensorkiln.database.store import Database
 from tensorkiln.runtime.model import package_of
@@ -225,6 +228,27 @@ def test_a_plan_for_something_else_is_not_applied_and_the_user_is_told(
     outcome = cli("compile", "model.onnx", "--database", planned, "--target", text, "--json")
     assert not outcome.report()["tuning"]["plan_applied"]
     assert "No graph plan was applied" in outcome.stderr and words in outcome.stderr
+
+
+@pytest.mark.parametrize(
+    ("tuned_for", "model", "warning", "libraries"),
+    [
+        ("llvm -libs=libm", MODEL, None, [()]),
+        ("llvm", MODEL, "another target, llvm ", [("libm",)]),
+        ("llvm -libs=libm", dense()[0], "another model", [(), ("libm",)]),
+    ],
+    ids=["applies", "other target", "other model"],
+)
+def test_kernels_are_formed_again_only_if_a_plan_for_the_target_does_not_fit(
+    tmp_path, monkeypatch, tuned_for, model, warning, libraries
+):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "offload" / "example")
+    store_plan(tmp_path, blocks_pay, tuned_for)
+    monkeypatch.setattr(pipeline, "place", Mock(wraps=pipeline.place))
+    with pytest.warns(UserWarning) if warning else nullcontext(()) as caught:
+        tk.compile(model, "llvm -libs=libm", database=tmp_path)
+    assert not warning or any(warning in str(each.message) for each in caught)
+    assert [call.args[3] for call in pipeline.place.call_args_list] == libraries
 
 
 def test_inspect_shows_choices_runners_up_and_conversions(cli, planned):

@@ -64,6 +64,8 @@ class TuningHistory:
     @classmethod
     def from_database(cls, database: Database, fused: Graph, target: Target) -> TuningHistory:
         """With the latest plan for this graph and target. It warns of any that it cannot use."""
+        if not database.plans:
+            return cls(database)
         key = structural_keys(fused)[0]
         for_graph = [plan for plan in database.plans if plan.graph == key]
         usable = [plan for plan in for_graph if _is_for(plan, target)]
@@ -73,10 +75,13 @@ class TuningHistory:
                 return cls.following(plan, database, fused, target) if plan.steps else cls(database)
             except DatabaseError as error:
                 reason = f"the one at {database.source_of(plan)} is damaged: {error}"
-        elif for_graph:
-            other = for_graph[-1]
+        elif for_graph or not has_plan_for(database, target):
+            other, which = (
+                (for_graph or database.plans)[-1],
+                "this model's" if for_graph else "the last",
+            )
             reason = (
-                f"this model's is for another target, {format_target({'kind': '?'} | other.target)}"
+                f"{which} is for another target, {format_target({'kind': '?'} | other.target)}"
                 f" ({other.machine.cpu}, {other.machine.cores} cores)"
             )
         else:
@@ -116,6 +121,11 @@ class TuningHistory:
                     request = kernel.request(choice.problem.workload, choice.problem.target)
                     return ChosenKernel(request, "plan", step)
         return None
+
+
+def has_plan_for(database: Database, target: Target) -> bool:
+    """Tells whether a plan, for whichever graph, was made for this target and its libraries."""
+    return any(_is_for(plan, target) for plan in database.plans)
 
 
 def best_record(database: Database, problem: Problem) -> tuple[Record, KernelRequest] | None:
