@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container
+from typing import cast
 
 from tensorkiln.base.compile_options import CompileOptions
 from tensorkiln.base.errors import TargetError
 from tensorkiln.base.target import Target
+from tensorkiln.base.target_syntax import HOST_KIND, KINDS, kind_named
 from tensorkiln.frontend.importer import body_of
 from tensorkiln.frontend.loading import LoadedModel
 from tensorkiln.frontend.node_positions import NodePositions
 from tensorkiln.graph.ir import Node
 from tensorkiln.strategy.place import DeviceRanges
-from tensorkiln.targets.kind import kind_of
+from tensorkiln.targets.kind import TargetKind, kind_of
 
 
 def resolve(
@@ -22,9 +24,13 @@ def resolve(
     if not options:
         return DeviceRanges(), None
     if options.graph_pack is not None and kind_of(target).runs_any_kernel:
-        raise TargetError(f"graph_pack is for the target vta, and not for {target.kind}.")
+        accelerators = " or ".join(filter(_is_accelerator, KINDS.built_in))
+        raise TargetError(
+            f"graph_pack is for the target {accelerators}, and not for {target.kind}."
+        )
     if options.annotates and not target.has_device:
-        raise TargetError("There is no device to annotate. Name the target vta, opencl or cuda.")
+        devices = " or ".join(name for name in KINDS.built_in if name != HOST_KIND)
+        raise TargetError(f"There is no device to annotate. Name the target {devices}.")
     nodes = NodePositions(body_of(model).nodes)
 
     def among(positions: Container[int]) -> Callable[[Node], bool]:
@@ -38,3 +44,7 @@ def resolve(
     if names is None:
         return ranges, None
     return ranges, among({at for name in names for at in nodes.find("float_layers", name)})
+
+
+def _is_accelerator(name: str) -> bool:
+    return not cast(TargetKind, kind_named(name)).runs_any_kernel

@@ -108,7 +108,7 @@ def test_the_same_range_on_opencl():
             "No layer can run on vta: it is a float operator. A float model needs calibration",
         ),
         ("vta", {"calibration": CALIBRATION, "annot_end_name": "a"}, "outside the annotated range"),
-        ("llvm", {"device_annot": True}, "no device"),
+        ("llvm", {"device_annot": True}, "no device.* opencl or cuda or vta"),
         ("opencl", {"graph_pack": (None, None)}, "for the target vta"),
     ],
 )
