@@ -30,3 +30,24 @@ def test_no_code_outside_targets_and_drivers_names_a_kind_of_device():
     }
     # One lists where each kind is, and the other has the help for --graph-pack.
     assert naming <= {"base/target_syntax.py", "cli/compile_options.py"}
+
+
+SHARED_NAMES = {
+    "Backend": {"backend.py", "offload/interface.py"},  # Both are public.
+    "Tensor": {"ir/tensor.py", "offload/interface.py"},  # The second is public.
+    "Candidate": {"strategy/select.py", "tuning/measurer.py"},
+    "Prepared": {"from_onnx.py", "cli/sources.py"},
+    "Space": {"assemble/host_memory.py", "tuning/space.py"},
+    # The name of an index's class decides the order of terms in stored workloads.
+    "Product": {"ir/index.py", "targets/common/products.py"},
+    "Value": {"graph/ir.py", "codegen/llvm/writer.py"},
+}
+
+
+def test_no_other_class_name_is_defined_twice():
+    homes = {}
+    for path, node in nodes():
+        if isinstance(node, ast.ClassDef):
+            homes.setdefault(node.name, set()).add(path)
+    twice = {name: paths for name, paths in homes.items() if len(paths) > 1}
+    assert {name: x for name, x in twice.items() if x != SHARED_NAMES.get(name)} == {}

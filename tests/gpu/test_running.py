@@ -86,7 +86,7 @@ def test_the_suites_notice_a_model_that_ran_elsewhere(target, monkeypatch):
         patch.setattr(tk, "compile", lambda *_, **__: on_cpu)
         compile_for(model, target)(feeds)
     with monkeypatch.context() as patch, pytest.raises(AssertionError):
-        patch.setattr("tensorkiln.runtime.devices.session.Session._launch", lambda *_: None)
+        patch.setattr("tensorkiln.runtime.devices.session.DeviceSession._launch", lambda *_: None)
         compile_for(model, target)(feeds)
 
 

@@ -20,7 +20,7 @@ from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.tensor import MAX, SUM, Tensor, reduce
 from tensorkiln.runtime.devices.vta.core import Core
 from tensorkiln.runtime.devices.vta.hardware import Memory, Vta
-from tensorkiln.runtime.devices.vta.isa import Instruction, Opcode
+from tensorkiln.runtime.devices.vta.isa import Opcode, VtaInstruction
 from tensorkiln.schedule import Schedule, lower
 from tensorkiln.targets.cpu.instructions import DOT_PRODUCTS
 from tensorkiln.targets.cpu.kind import LLVM
@@ -115,7 +115,7 @@ def test_the_gemm_of_vta_computes_its_meaning(options):
         for entry, memory, x in zip(held, GEMM_MEMORIES[1:], operands.values(), strict=True):
             entry[...] = x.T if memory is Memory.WGT else x  # The simulator's loads turn it so.
         expected = sums + evaluate(stage.outputs, operands)[0]
-        core.compute(Instruction(Opcode.GEMM, uop_end=1, iter_out=1, iter_in=1))
+        core.compute(VtaInstruction(Opcode.GEMM, uop_end=1, iter_out=1, iter_in=1))
         np.testing.assert_array_equal(sums, expected)
 
 

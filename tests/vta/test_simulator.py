@@ -8,10 +8,10 @@ from tensorkiln.base.errors import DeviceError
 from tensorkiln.runtime.devices.vta.hardware import Memory, Vta
 from tensorkiln.runtime.devices.vta.isa import (
     AluOp,
-    Instruction,
     MicroOp,
-    Module,
     Opcode,
+    VtaInstruction,
+    VtaModule,
     encode,
     encode_micro_op,
 )
@@ -21,7 +21,7 @@ from tests.support.models import random
 from tests.vta.models import built_kernel_of, layer, problem_of
 
 HARDWARE = Vta.of({})
-FINISH = Instruction(Opcode.FINISH, pop_next=1)
+FINISH = VtaInstruction(Opcode.FINISH, pop_next=1)
 IMAGE, WEIGHTS = random(2, 3, 16, dtype=np.int8), random(16, 16, dtype=np.int8)
 
 
@@ -35,7 +35,7 @@ class Bench:
         self.board.write(address, array.tobytes())
         fields = {"y_size": 1, "x_size": array.nbytes // size} | fields
         opcode = Opcode.STORE if memory is Memory.OUT else Opcode.LOAD
-        return Instruction(opcode, memory_type=memory, dram_base=address // size, **fields)
+        return VtaInstruction(opcode, memory_type=memory, dram_base=address // size, **fields)
 
     def micro_ops(self, *ops):
         words = [encode_micro_op(MicroOp(*op), HARDWARE) for op in ops]
@@ -56,8 +56,8 @@ class Bench:
             self.move(Memory.INP, IMAGE, y_size=2, x_size=3, x_stride=3, y_pad_0=1, x_pad_1=2),
             self.move(Memory.WGT, WEIGHTS, push_next=1),
             self.micro_ops((0,)),
-            Instruction(Opcode.GEMM, reset=1, **loops),
-            Instruction(
+            VtaInstruction(Opcode.GEMM, reset=1, **loops),
+            VtaInstruction(
                 Opcode.GEMM, pop_prev=1, push_next=1, src_factor_out=5, src_factor_in=1, **loops
             ),
             self.move(Memory.OUT, np.zeros(15 * 16, np.int8), pop_prev=1, push_prev=1),
@@ -73,7 +73,7 @@ def test_a_product_its_counters_and_its_cycles():
     assert list(activity.counters.values()) == [96, 256, 0, 4, 240, 15, 0, 15]
     # The three loads share DRAM and hide the reset. Then come 15 micro-ops, and the store.
     assert activity.cycles == np.ceil((96 + 256 + 4) / 8 + 15 + 240 / 8)
-    assert [x[1:] for x in activity.timeline if x.module == Module.COMPUTE][:3] == [
+    assert [x[1:] for x in activity.timeline if x.module == VtaModule.COMPUTE][:3] == [
         (0, 1, "LOAD UOP"),
         (1, 16, "RESET"),
         (44.5, 59.5, "GEMM"),
@@ -85,7 +85,7 @@ def test_a_product_its_counters_and_its_cycles():
 def test_the_alu(op, immediate):
     bench, left = Bench(), random(16, dtype=np.int8)
     right = np.arange(-8, 8, dtype=np.int32) if immediate is None else np.full(16, immediate)
-    alu = Instruction(Opcode.ALU, push_next=1, uop_end=1, iter_out=1, iter_in=1, alu_opcode=op)
+    alu = VtaInstruction(Opcode.ALU, push_next=1, uop_end=1, iter_out=1, iter_in=1, alu_opcode=op)
     alu.use_imm, alu.imm = immediate is not None, immediate or 0
     loads = (
         bench.move(Memory.ACC8, left),
@@ -137,9 +137,9 @@ def test_a_fault_names_its_instruction(changes, words):
 def test_an_instruction_that_the_design_lacks_is_refused(option, fields, words):
     def run(bench):
         amounts = bench.move(Memory.ACC, np.arange(1, 17, dtype=np.int32), sram_base=1)
-        alu = Instruction(Opcode.ALU, uop_end=1, iter_out=1, iter_in=1, **fields)
+        alu = VtaInstruction(Opcode.ALU, uop_end=1, iter_out=1, iter_in=1, **fields)
         loads = amounts, bench.move(Memory.ACC8, WEIGHTS[0]), bench.micro_ops((0, 1))
-        bench.run([*loads, alu, Instruction(Opcode.FINISH)])
+        bench.run([*loads, alu, VtaInstruction(Opcode.FINISH)])
 
     run(Bench())
     with pytest.raises(DeviceError, match=words):
@@ -164,7 +164,7 @@ def test_removing_any_one_token_from_a_compiled_stream_is_caught():
     bench.run(stream)
 
     tokens = []
-    for module in Module:
+    for module in VtaModule:
         for step, push, pop in ((1, "push_next", "pop_prev"), (-1, "push_prev", "pop_next")):
             ends = ((module, push), (module + step, pop))
             found = (

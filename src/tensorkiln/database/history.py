@@ -12,7 +12,7 @@ from tensorkiln.assemble.kernels import KernelRequest
 from tensorkiln.base.errors import DatabaseError
 from tensorkiln.base.target import Target
 from tensorkiln.base.target_syntax import format_target
-from tensorkiln.database.records import Plan, Record, Step, device_of, place_of
+from tensorkiln.database.records import Plan, PlanStep, Record, device_of, place_of
 from tensorkiln.database.store import Database
 from tensorkiln.database.structure import structural_keys
 from tensorkiln.graph.ir import Graph, Node
@@ -30,7 +30,7 @@ class ChosenKernel:
 
     request: KernelRequest
     chosen_by: str = "estimate"
-    step: Step | None = None
+    step: PlanStep | None = None
 
     def adapted(self, request: KernelRequest) -> ChosenKernel:
         """Returns the kernel as it runs once its operands have their buffers."""

@@ -25,7 +25,7 @@ Status: TypeAlias = Literal["measured", "failed", "won", "lost"]
 
 
 _IGNORED_OPTIONS = ("libs", "mattr", "mcpu", "mtriple", "num-cores", "winograd")
-"""These change no kernel's time, or do so only through the `Machine` that they come to."""
+"""These change no kernel's time, or do so only through the `MeasuredMachine` that they come to."""
 
 
 class Line(Struct, gc=False):
@@ -37,7 +37,7 @@ class StoredWorkload(Line, gc=False):
     workload: Raw
 
 
-class Machine(Struct, frozen=True, gc=False):
+class MeasuredMachine(Struct, frozen=True, gc=False):
     """What a target came to where it was tuned: `llvm` is another CPU on every machine."""
 
     triple: str
@@ -46,13 +46,13 @@ class Machine(Struct, frozen=True, gc=False):
     cores: int
 
     @classmethod
-    def of(cls, target: Target) -> Machine:
+    def of(cls, target: Target) -> MeasuredMachine:
         return cls(target.cpu.triple, target.cpu.name, target.cpu.features, target.cores)
 
 
-class Measured(Line, gc=False):
+class MeasuredLine(Line, gc=False):
     target: dict[str, Any]
-    machine: Machine
+    machine: MeasuredMachine
     timestamp: float
 
     @property
@@ -63,7 +63,7 @@ class Measured(Line, gc=False):
     def resolved_target(self) -> Target:
         """Its target, with the CPU spelled out if the options alone mean another one here."""
         target, machine = Target(self.target), self.machine
-        if Machine.of(target) == machine:
+        if MeasuredMachine.of(target) == machine:
             return target
         if "mcpu" not in kind_of(target).options:
             return Target({**self.target, "mtriple": machine.triple})
@@ -75,10 +75,10 @@ class Measured(Line, gc=False):
 
 
 def device_of(target: Target) -> Hashable:
-    return _device(Machine.of(target), target.to_json())
+    return _device(MeasuredMachine.of(target), target.to_json())
 
 
-def _device(machine: Machine, target: dict[str, Any]) -> Hashable:
+def _device(machine: MeasuredMachine, target: dict[str, Any]) -> Hashable:
     return machine, *sorted((k, str(v)) for k, v in target.items() if k not in _IGNORED_OPTIONS)
 
 
@@ -138,7 +138,7 @@ def place_of(problem: Problem) -> Place:
     return problem.workload.key, tuple(map(str, inputs)), tuple(map(str, outputs))
 
 
-class Record(Measured, gc=False, omit_defaults=True):
+class Record(MeasuredLine, gc=False, omit_defaults=True):
     """One measurement of one kernel."""
 
     workload: str
@@ -177,7 +177,7 @@ class Record(Measured, gc=False, omit_defaults=True):
         return self.seconds / (self.anchor_secs or self.seconds) if self.run_secs else float("inf")
 
 
-class Step(Struct, gc=False, omit_defaults=True):
+class PlanStep(Struct, gc=False, omit_defaults=True):
     """What a plan has for one fused node."""
 
     kernel: int
@@ -186,14 +186,14 @@ class Step(Struct, gc=False, omit_defaults=True):
     runner_up: str | None = None
 
 
-class Plan(Measured, gc=False):
+class Plan(MeasuredLine, gc=False):
     """The choice for every kernel of one graph."""
 
     graph: str
     kernels: list[Scheduled]
-    steps: dict[str, Step]
+    steps: dict[str, PlanStep]
     """By structural key. Empty if the default choices measured faster."""
-    conversions: list[Step]
+    conversions: list[PlanStep]
     is_optimal: bool
     predicted_secs: float
     run_secs: list[Seconds]

@@ -101,7 +101,7 @@ def add_loop(
     }
     if any(not set(changing).isdisjoint(x.shape) for x in inputs if x not in updates):
         updates = dict(zip(inputs, iteration.carried, strict=True))
-    loop = _Loop(
+    loop = _LoopBuilder(
         b, inner, limit, (counter, *changing), replace(iteration, carried=[*updates.values()])
     )
     unchanged = {x: start for x, start in starts.items() if x not in updates}
@@ -110,7 +110,7 @@ def add_loop(
     return [results[x] for x in inputs], collected
 
 
-class _Loop:
+class _LoopBuilder:
     def __init__(
         self,
         b: OnnxBuilder,

@@ -29,7 +29,7 @@ from tensorkiln.ir.expr import (
     local,
 )
 from tensorkiln.ir.index import LIMIT, Extremum, FloorDiv, Index, Mod, Product, Sum, Var, terms_of
-from tensorkiln.ir.node import Node
+from tensorkiln.ir.node import Term
 from tensorkiln.ir.scalar_ops import SCALAR_OPS, convert
 from tensorkiln.ir.tensor import Routine, Stage, Tensor, stages_of
 
@@ -147,13 +147,13 @@ class _Evaluator:
         self._values: dict[Any, Any] = dict(known)
 
     def __call__(self, term: Any) -> Any:
-        if not isinstance(term, Node):
+        if not isinstance(term, Term):
             return term
         if term not in self._values:
             self._values[term] = self._compute(term)
         return self._values[term]
 
-    def _compute(self, term: Node) -> Any:
+    def _compute(self, term: Term) -> Any:
         match term:
             case Var():
                 span = self._ranges[term]
@@ -222,7 +222,7 @@ class _Evaluator:
         return np.zeros((), term.dtype.numpy)
 
 
-def _apply(term: Node, operands: list[Any]) -> Any:
+def _apply(term: Term, operands: list[Any]) -> Any:
     match term:
         case Sum():
             return sum(x * f for x, f in zip(operands, term.factors, strict=True)) + term.constant

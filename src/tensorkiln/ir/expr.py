@@ -11,14 +11,14 @@ from tensorkiln.base.dtypes import BOOL, INT32, INT64, DType, Scalar
 from tensorkiln.base.errors import ModelError
 from tensorkiln.ir.bounds import is_nonnegative
 from tensorkiln.ir.index import LIMIT, Index, SymInt, high, low, maximum, minimum
-from tensorkiln.ir.node import Node, walk
+from tensorkiln.ir.node import Term, walk
 from tensorkiln.ir.scalar_ops import SCALAR_OPS, convert, working_type
 
 if TYPE_CHECKING:
     from tensorkiln.ir.tensor import Tensor
 
 
-class Expr(Node):
+class Expr(Term):
     """A typed scalar. `==` compares structure; `equal` builds a comparison."""
 
     __slots__ = ("dtype",)

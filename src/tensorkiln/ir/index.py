@@ -15,13 +15,13 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
 
-from tensorkiln.ir.node import Node
+from tensorkiln.ir.node import Term
 
 LIMIT = 1 << 47
 """No symbol or index read from data is larger than this, in either direction."""
 
 
-class SymInt(Node):
+class SymInt(Term):
     __slots__ = ("high", "low")
 
     low: int

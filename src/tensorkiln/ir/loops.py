@@ -11,7 +11,7 @@ from tensorkiln.base.dtypes import INT64
 from tensorkiln.ir.expr import FALSE, TRUE, Expr, Local
 from tensorkiln.ir.index import Index, Shape, Symbol, Var, total
 from tensorkiln.ir.layout import Layout, Pitches
-from tensorkiln.ir.node import Node
+from tensorkiln.ir.node import Term
 from tensorkiln.ir.tensor import Indices, Tensor
 
 
@@ -297,7 +297,7 @@ def map_terms(statement: Statement, change: Callable[[Any], Any]) -> Statement:
     """Applies `change` to every expression and index that is evaluated, and drops dead branches."""
 
     def visit(part: Any) -> Any:
-        if isinstance(part, Node):
+        if isinstance(part, Term):
             return change(part)
         if isinstance(part, tuple):
             return tuple(map(visit, part))

@@ -1,7 +1,7 @@
-"""The interned, immutable nodes that indices and scalar expressions are both made of.
+"""The interned, immutable terms that indices and scalar expressions are both made of.
 
-Equal nodes are one object, so comparing and hashing cost nothing and results can be memoised.
-Nodes are only made by functions that simplify first, and `rebuild` goes through those again.
+Equal terms are one object, so comparing and hashing cost nothing and results can be memoised.
+Terms are only made by functions that simplify first, and `rebuild` goes through those again.
 """
 
 from __future__ import annotations
@@ -22,11 +22,11 @@ _creating = hold_across_fork(threading.RLock())
 NO_VARIABLES: frozenset[Any] = frozenset()
 
 
-class Node:
+class Term:
     __slots__ = ("__weakref__", "operands", "order", "reads", "variables")
 
     operands: tuple[Any, ...]
-    """The nodes and plain integers beneath this one."""
+    """The terms and plain integers beneath this one."""
     variables: frozenset[Any]
     """The free loop variables and symbols."""
     reads: bool
@@ -36,43 +36,43 @@ class Node:
 
     @classmethod
     def intern(cls, operands: tuple[Any, ...], *fields: Any) -> Self:
-        """The one node of this class with these operands and fields, unsimplified."""
+        """The one term of this class with these operands and fields, unsimplified."""
         key = (cls, operands, fields)
-        node: Self | None = _interned.get(key)
-        if node is not None:
-            return node
-        node = object.__new__(cls)
-        node.operands = operands
+        term: Self | None = _interned.get(key)
+        if term is not None:
+            return term
+        term = object.__new__(cls)
+        term.operands = operands
         variables, reads = NO_VARIABLES, False
         orders = [zlib.crc32(cls.__name__.encode()), *map(_order_of, fields)]
         for operand in operands:
-            if isinstance(operand, Node):
+            if isinstance(operand, Term):
                 if not operand.variables <= variables:
                     variables = variables | operand.variables if variables else operand.variables
                 reads = reads or operand.reads
                 orders.append(operand.order)
             else:
                 orders.append(_order_of(operand))
-        node.variables, node.reads, node.order = variables, reads, hash(tuple(orders))
-        node._setup(*fields)
+        term.variables, term.reads, term.order = variables, reads, hash(tuple(orders))
+        term._setup(*fields)
         with _creating:
-            winner: Self = _interned.setdefault(key, node)
+            winner: Self = _interned.setdefault(key, term)
         return winner
 
     def _setup(self, *fields: Any) -> None:
         """Stores the fields, and whatever follows from them and the operands."""
 
     def rebuild(self, operands: tuple[Any, ...]) -> Any:
-        """The simplified node of the same kind over other operands."""
+        """The simplified term of the same kind over other operands."""
         raise NotImplementedError
 
 
 def _order_of(field: Any) -> int:
-    return field.order if isinstance(field, Node) else zlib.crc32(repr(field).encode())
+    return field.order if isinstance(field, Term) else zlib.crc32(repr(field).encode())
 
 
 def variables_of(term: Any) -> frozenset[Any]:
-    return term.variables if isinstance(term, Node) else NO_VARIABLES
+    return term.variables if isinstance(term, Term) else NO_VARIABLES
 
 
 class Substitution:
@@ -83,7 +83,7 @@ class Substitution:
         self._results: dict[Any, Any] = dict(replacements)
 
     def __call__(self, term: T) -> T:
-        if not isinstance(term, Node) or term.variables.isdisjoint(self._replaced):
+        if not isinstance(term, Term) or term.variables.isdisjoint(self._replaced):
             return term
         result: T | None = self._results.get(term)
         if result is None:
@@ -96,14 +96,14 @@ def substitute(term: T, replacements: Mapping[Any, Any]) -> T:
 
 
 class Rewriter:
-    """Applies `rule` to every node, operands first. The rule returns its argument to keep it."""
+    """Applies `rule` to every term, operands first. The rule returns its argument to keep it."""
 
     def __init__(self, rule: Callable[[Any], Any]) -> None:
         self._rule = rule
-        self._results: dict[Node, Any] = {}
+        self._results: dict[Term, Any] = {}
 
     def __call__(self, term: T) -> T:
-        if not isinstance(term, Node):
+        if not isinstance(term, Term):
             return term
         result: T | None = self._results.get(term)
         if result is None:
@@ -113,13 +113,13 @@ class Rewriter:
         return result
 
 
-def walk(roots: Iterable[Any]) -> Iterator[Node]:
-    """Every distinct node at or beneath the roots, parents first and left to right."""
-    seen: set[Node] = set()
+def walk(roots: Iterable[Any]) -> Iterator[Term]:
+    """Every distinct term at or beneath the roots, parents first and left to right."""
+    seen: set[Term] = set()
     stack = list(roots)[::-1]
     while stack:
-        node = stack.pop()
-        if isinstance(node, Node) and node not in seen:
-            seen.add(node)
-            yield node
-            stack.extend(reversed(node.operands))
+        term = stack.pop()
+        if isinstance(term, Term) and term not in seen:
+            seen.add(term)
+            yield term
+            stack.extend(reversed(term.operands))

@@ -25,14 +25,14 @@ class Assignment:
 
 
 @dataclass(eq=False)
-class _Unit:
+class _NodeGroup:
     """Nodes that run together: a region, or one node that is left to fusion."""
 
     nodes: list[Node]
     is_region: bool
     library: str | None
-    before: set[_Unit] = field(default_factory=set)
-    after: set[_Unit] = field(default_factory=set)
+    before: set[_NodeGroup] = field(default_factory=set)
+    after: set[_NodeGroup] = field(default_factory=set)
 
 
 def outline_regions(
@@ -86,14 +86,16 @@ def _read_outside(
     return [x for x in values if x in results or not inside.issuperset(users.get(x, ()))]
 
 
-def _units(graph: Graph, assignment: Assignment, merging: Collection[str]) -> dict[_Unit, None]:
-    unit_of: dict[Node, _Unit] = {}
+def _units(
+    graph: Graph, assignment: Assignment, merging: Collection[str]
+) -> dict[_NodeGroup, None]:
+    unit_of: dict[Node, _NodeGroup] = {}
     effect: Node | None = None
     for node in graph.nodes:
         if node not in unit_of:
             region = assignment.regions.get(node)
             library = assignment.place_of(node).library if region else None
-            unit = _Unit(list(region or [node]), bool(region), library)
+            unit = _NodeGroup(list(region or [node]), bool(region), library)
             unit_of.update(dict.fromkeys(unit.nodes, unit))
         unit, needed = unit_of[node], [value.node for value in node.inputs]
         # A node may rely on symbols that were bound or checked before it. Libraries take none.
@@ -106,7 +108,7 @@ def _units(graph: Graph, assignment: Assignment, merging: Collection[str]) -> di
     return dict.fromkeys(unit_of.values())
 
 
-def _merge(units: dict[_Unit, None], libraries: Collection[str]) -> None:
+def _merge(units: dict[_NodeGroup, None], libraries: Collection[str]) -> None:
     """Joins neighbours of one library until each remaining pair has another path between them."""
     rank = {unit: number for number, unit in enumerate(units)}
     count = len(units) + 1
@@ -119,7 +121,7 @@ def _merge(units: dict[_Unit, None], libraries: Collection[str]) -> None:
                     del units[earlier]
 
 
-def _has_detour(first: _Unit, second: _Unit) -> bool:
+def _has_detour(first: _NodeGroup, second: _NodeGroup) -> bool:
     waiting = list(second.before - {first})
     seen = set(waiting)
     while waiting:
@@ -131,7 +133,7 @@ def _has_detour(first: _Unit, second: _Unit) -> bool:
     return False
 
 
-def _absorb(unit: _Unit, other: _Unit) -> None:
+def _absorb(unit: _NodeGroup, other: _NodeGroup) -> None:
     unit.nodes += other.nodes
     for neighbour in other.before:
         neighbour.after = neighbour.after - {other} | {unit}
@@ -141,7 +143,9 @@ def _absorb(unit: _Unit, other: _Unit) -> None:
     unit.after = (unit.after | other.after) - {unit, other}
 
 
-def _in_order(units: Mapping[_Unit, None], position: Mapping[Node, int]) -> Iterator[_Unit]:
+def _in_order(
+    units: Mapping[_NodeGroup, None], position: Mapping[Node, int]
+) -> Iterator[_NodeGroup]:
     """As close to the graph's own order as the regions allow."""
     places = {unit: max(position[node] for node in unit.nodes) for unit in units}
     missing = {unit: len(unit.before) for unit in units}

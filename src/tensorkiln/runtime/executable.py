@@ -16,7 +16,7 @@ from tensorkiln.base.dtypes import DTYPES, Array
 from tensorkiln.base.errors import InputError, InternalError, PackageError
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.devices.requests import SERVER_ADDRESS
-from tensorkiln.runtime.devices.session import LoadedDevice, Session
+from tensorkiln.runtime.devices.session import DeviceSession, LoadedDevice
 from tensorkiln.runtime.library import Library, host_mismatch
 from tensorkiln.runtime.manifest import Manifest, Package, TensorSpec
 from tensorkiln.runtime.memory import address_of, adopt, free, no_memory_for
@@ -49,7 +49,7 @@ class _Context:
         self.words[abi.Context.WEIGHTS] = weights
         self.words[abi.Context.WATCH] = watch.address
         self.frame = (ctypes.c_int64 * frame_words)()
-        self.session: Session | None = None
+        self.session: DeviceSession | None = None
 
     def take_slot(self, slot: int) -> int:
         """Empties a slot. The caller must free the memory that it held."""

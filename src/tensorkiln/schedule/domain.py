@@ -26,7 +26,7 @@ from tensorkiln.ir.index import (
     variable,
 )
 from tensorkiln.ir.node import Substitution, variables_of
-from tensorkiln.schedule.regions import Region
+from tensorkiln.schedule.regions import IndexBox
 from tensorkiln.schedule.state import Nest, Split
 
 _MOST_TAILS = 16
@@ -45,7 +45,7 @@ class Domain:
     facts: Facts
 
     @classmethod
-    def of(cls, nest: Nest, region: Region, facts: Facts) -> Domain:
+    def of(cls, nest: Nest, region: IndexBox, facts: Facts) -> Domain:
         roots = nest.spatial_roots + nest.reduce_roots
         sizes = region.extents + tuple(axis.extent for axis in nest.reduce_axes)
         extents = dict(zip(roots, sizes, strict=True))

@@ -34,7 +34,7 @@ from tensorkiln.schedule.legality import followed_axes, top_level_order
 from tensorkiln.schedule.long_sums import LongSum
 from tensorkiln.schedule.lookahead import with_lookahead
 from tensorkiln.schedule.partitioning import partition_loop
-from tensorkiln.schedule.regions import Region, region_of
+from tensorkiln.schedule.regions import IndexBox, region_of
 from tensorkiln.schedule.state import Nest, Schedule, Split
 
 _MOST_COPIES = 256
@@ -50,11 +50,12 @@ def lower(s: Schedule, name: str, symbols: Sequence[Symbol] = ()) -> Function:
     """
     lowering = _Lowering(s)
     body = block(
-        lowering.stage(nest, Region.whole(nest.outputs[0].shape), ()) for nest in top_level_order(s)
+        lowering.stage(nest, IndexBox.whole(nest.outputs[0].shape), ())
+        for nest in top_level_order(s)
     )
     for nest in reversed(s.nests.values()):
         if not nest.stored_at and (nest.follows or not nest.computed_at):
-            body = lowering.allocate(nest, Region.whole(nest.outputs[0].shape), body)
+            body = lowering.allocate(nest, IndexBox.whole(nest.outputs[0].shape), body)
     arguments = [tensor for tensor in s.inputs if s.readers(tensor)] + s.outputs
     buffers = tuple((tensor, s.storage(tensor)) for tensor in arguments)
     return Function(name, buffers, tuple(symbols), body)
@@ -67,12 +68,12 @@ class _Lowering:
         """The variables of the loops being lowered."""
         self._long_sums: dict[str, LongSum | None] = {}
 
-    def stage(self, nest: Nest, region: Region, facts: Facts) -> Statement:
+    def stage(self, nest: Nest, region: IndexBox, facts: Facts) -> Statement:
         if nest.routine:
             return nest.routine.body
         return self._loops(nest, Domain.of(nest, region, facts))
 
-    def allocate(self, nest: Nest, region: Region, body: Statement) -> Statement:
+    def allocate(self, nest: Nest, region: IndexBox, body: Statement) -> Statement:
         for tensor in nest.outputs:
             if tensor not in self._s.outputs:
                 held = region.capacity(tensor.shape)
@@ -177,7 +178,7 @@ class _Lowering:
                     body = with_lookahead(body, ahead, self._s.storage(ahead.tensor))
         return body
 
-    def _follower(self, nest: Nest, host: Nest, done: Region, facts: Facts) -> Statement:
+    def _follower(self, nest: Nest, host: Nest, done: IndexBox, facts: Facts) -> Statement:
         axes = followed_axes(nest, host)
         region = replace(
             done,

@@ -19,7 +19,7 @@ from tensorkiln.ir.index import (
     variable,
 )
 from tensorkiln.ir.loops import For, Statement, block, branch, map_terms, statements_in, terms_in
-from tensorkiln.ir.node import Node, Rewriter, Substitution, variables_of, walk
+from tensorkiln.ir.node import Rewriter, Substitution, Term, variables_of, walk
 
 MIDDLE_MARK = "="
 """Ends the name of a partitioned loop's middle part."""
@@ -48,7 +48,7 @@ def partition_loop(loop: For, outer: Collection[Var]) -> Statement:
 def _cut(loop: For, outer: Collection[Var]) -> Statement:
     starts: list[Index] = [0]
     stops: list[Index] = [loop.extent]
-    simpler: dict[Node, Any] = {}
+    simpler: dict[Term, Any] = {}
     for term, margins, replacement in _likely(loop.body):
         worst = [_least(margin, {*outer, loop.var}) for margin in margins]
         steps = [stride_of(margin, loop.var) for margin in worst]
@@ -83,7 +83,7 @@ def _part(loop: For, mark: str, first: Index, extent: Index, body: Statement) ->
     return For(var, extent, map_terms(body, Substitution({loop.var: first + var.value})), loop.kind)
 
 
-def _likely(body: Statement) -> Iterator[tuple[Node, list[Index], Any]]:
+def _likely(body: Statement) -> Iterator[tuple[Term, list[Index], Any]]:
     """Terms that are simpler away from the borders: where no margin is negative, and as what."""
     for term in walk(term for statement in statements_in(body) for term in terms_in(statement)):
         if term.reads:

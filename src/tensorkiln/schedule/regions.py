@@ -25,15 +25,15 @@ Corners: TypeAlias = tuple[Indices, Indices]
 
 
 @dataclass(frozen=True)
-class Region:
+class IndexBox:
     origin: Indices
     extents: Shape
 
     @classmethod
-    def whole(cls, shape: Shape) -> Region:
+    def whole(cls, shape: Shape) -> IndexBox:
         return cls((0,) * len(shape), shape)
 
-    def widened(self, least: Sequence[int], shape: Shape, facts: Facts) -> Region:
+    def widened(self, least: Sequence[int], shape: Shape, facts: Facts) -> IndexBox:
         extents = list(self.extents)
         for axis, wanted in enumerate(least):
             if wanted > 1:
@@ -41,9 +41,9 @@ class Region:
                 extent = wanted if ceiling(extent) <= wanted else maximum(extent, wanted)
                 fits = is_nonnegative(room - extent, facts)
                 extents[axis] = extent if fits else minimum(extent, room)
-        return Region(self.origin, tuple(extents))
+        return IndexBox(self.origin, tuple(extents))
 
-    def capacity(self, shape: Shape) -> Region:
+    def capacity(self, shape: Shape) -> IndexBox:
         """A box around this one whose extents depend on no loop: what a buffer must hold."""
         origin, extents = [], []
         for start, extent, whole in zip(self.origin, self.extents, shape, strict=True):
@@ -51,12 +51,12 @@ class Region:
             is_tile = most < (whole if isinstance(whole, int) else _LARGEST_TILE)
             origin.append(start if is_tile else 0)
             extents.append(most if is_tile else whole)
-        return Region(tuple(origin), tuple(extents))
+        return IndexBox(tuple(origin), tuple(extents))
 
 
 def region_of(
     statement: Statement, tensors: Collection[Tensor], facts: Facts, written: bool = False
-) -> Region | None:
+) -> IndexBox | None:
     """What the statement reads (or writes) of tensors of one shape, within that shape."""
     corners = corners_of(statement, tensors, written)
     if corners is None:
@@ -71,7 +71,7 @@ def region_of(
             last = minimum(last, whole - 1)
         origin.append(first)
         extents.append(distribute(last - first + 1))
-    return Region(tuple(origin), tuple(extents))
+    return IndexBox(tuple(origin), tuple(extents))
 
 
 def _is_unwieldy(first: Index, last: Index) -> bool:

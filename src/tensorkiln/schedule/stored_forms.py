@@ -17,7 +17,7 @@ from tensorkiln.base.dtypes import BOOL
 from tensorkiln.ir.expr import Call, Expr, Load
 from tensorkiln.ir.index import FloorDiv, Index, Var, high, maximum, minimum, product, variable
 from tensorkiln.ir.layout import Layout
-from tensorkiln.ir.node import Node, Rewriter, substitute, walk
+from tensorkiln.ir.node import Rewriter, Term, substitute, walk
 from tensorkiln.ir.sub_byte import byte_of_codes, code_in_byte
 from tensorkiln.ir.tensor import Indices, Stage, Tensor, compute, inlined, stages_of
 
@@ -47,7 +47,7 @@ def stored_form(constant: Tensor, order: tuple[int, ...]) -> StoredForm | None:
     """Splits a constant whose axes will lie in this order, unless the parts would be larger."""
     if not isinstance(stage := constant.stage, Stage) or stage.reducer:
         return None
-    value, parts, reads = inlined(stage.values[0]), list[Tensor](), dict[Node, Expr]()
+    value, parts, reads = inlined(stage.values[0]), list[Tensor](), dict[Term, Expr]()
     for term in _stored_terms(value):
         name = f"{constant.name}{_SUFFIX}{len(parts)}"
         part, reads[term] = _part(name, term, stage.axes, order)
@@ -85,7 +85,7 @@ def _bytes(tensors: Iterable[Tensor]) -> int:
 
 def _stored_terms(term: Any) -> list[Expr]:
     """Lists the loads, and the narrow numbers that are put together from loaded bits."""
-    if not isinstance(term, Node) or not term.reads:
+    if not isinstance(term, Term) or not term.reads:
         return []
     if isinstance(term, Load) or (isinstance(term, Call) and _is_code(term)):
         return [term]
@@ -98,8 +98,8 @@ def _is_code(term: Call) -> bool:
     )
 
 
-def _replaced(term: Any, reads: dict[Node, Expr]) -> Any:
-    if not isinstance(term, Node) or not term.reads:
+def _replaced(term: Any, reads: dict[Term, Expr]) -> Any:
+    if not isinstance(term, Term) or not term.reads:
         return term
     if term in reads:
         return reads[term]

@@ -17,7 +17,7 @@ from tensorkiln.base.errors import DeviceError
 from tensorkiln.base.text import quote_all
 from tensorkiln.tuning.cluster_address import Cluster, checked_address
 from tensorkiln.tuning.devices import Device, Hardware, LocalDevice
-from tensorkiln.tuning.trial import Failure, Outcome, Trial
+from tensorkiln.tuning.trial import Outcome, Trial, TrialFailure
 
 CONNECT_SECONDS = 5.0
 RETURN_SECONDS = 20.0
@@ -112,11 +112,11 @@ class ClusterDevice(Device):
         while True:
             try:
                 reply = future.result(timeout=1)
-                return reply if isinstance(reply, Failure) else list(pickle.loads(reply))
+                return reply if isinstance(reply, TrialFailure) else list(pickle.loads(reply))
             except TimeoutError:
                 pass
             except self._dask.KilledWorker:
-                return Failure("crashed: every worker that took it was lost.")
+                return TrialFailure("crashed: every worker that took it was lost.")
             except Exception as error:
                 raise self._lost(error) from None
             try:
@@ -143,7 +143,7 @@ def _workers_device() -> LocalDevice:
     return LocalDevice()
 
 
-def _attempt(job: bytes, seconds: float | None) -> bytes | Failure:
+def _attempt(job: bytes, seconds: float | None) -> bytes | TrialFailure:
     """On a worker. The kernel runs in a child of it, so that a crash or a hang loses only that."""
     with _one_at_a_time:
         return _workers_device().attempt(job, seconds)

@@ -15,7 +15,7 @@ from tensorkiln.base import host
 from tensorkiln.base.errors import DeviceError, TensorkilnError
 from tensorkiln.base.target import Target
 from tensorkiln.export import qemu
-from tensorkiln.tuning.trial import Failure, Outcome, Result, Trial, execute
+from tensorkiln.tuning.trial import Outcome, Result, Trial, TrialFailure, execute
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Device(ABC):
     def results(self, trial: Trial) -> list[Result]:
         """For a trial that has to succeed."""
         (outcome,) = self.run([trial])
-        if isinstance(outcome, Failure):
+        if isinstance(outcome, TrialFailure):
             raise DeviceError(outcome.message if outcome.is_users else f"The run {outcome.message}")
         return outcome
 
@@ -94,7 +94,9 @@ class LocalDevice(Device):
 
     def run(self, trials: Sequence[Trial]) -> list[Outcome]:
         replies = (self.attempt(pickle.dumps(trial), trial.limit) for trial in trials)
-        return [reply if isinstance(reply, Failure) else pickle.loads(reply) for reply in replies]
+        return [
+            reply if isinstance(reply, TrialFailure) else pickle.loads(reply) for reply in replies
+        ]
 
     def emulates(self, architecture: str) -> bool:
         if not architecture == qemu.ARCHITECTURE != host.architecture():
@@ -104,7 +106,7 @@ class LocalDevice(Device):
         except TensorkilnError:
             return False
 
-    def attempt(self, job: bytes, seconds: float | None) -> bytes | Failure:
+    def attempt(self, job: bytes, seconds: float | None) -> bytes | TrialFailure:
         self._worker = self._worker or Worker()
         try:
             self._worker.send(worker_main.name_of(execute), job, seconds)
@@ -115,9 +117,11 @@ class LocalDevice(Device):
         if isinstance(reply, bytes):
             return reply
         if isinstance(reply, TensorkilnError):
-            return Failure(str(reply), is_users=True)
+            return TrialFailure(str(reply), is_users=True)
         self.close()  # A kernel that went wrong may have written anywhere in that process.
-        return Failure(f"{'hung' if isinstance(reply, TimeLimitError) else 'crashed'}: {reply}")
+        return TrialFailure(
+            f"{'hung' if isinstance(reply, TimeLimitError) else 'crashed'}: {reply}"
+        )
 
     def close(self) -> None:
         if self._worker:

@@ -12,11 +12,11 @@ from tensorkiln.base.target import Target
 from tensorkiln.database.history import best_record
 from tensorkiln.database.records import (
     FORMAT_VERSION,
-    Machine,
+    MeasuredMachine,
     Plan,
+    PlanStep,
     Record,
     Scheduled,
-    Step,
     place_of,
 )
 from tensorkiln.database.structure import structural_keys
@@ -276,9 +276,9 @@ class GraphTuner:
         """With the workloads that it names. Its `run_secs` are yet to be measured."""
         kernels: dict[tuple[KernelRequest, tuple[int, ...]], int] = {}
 
-        def step(candidate: Candidate, seconds: float, runner_up: str | None = None) -> Step:
+        def step(candidate: Candidate, seconds: float, runner_up: str | None = None) -> PlanStep:
             position = kernels.setdefault((self._request(candidate), candidate.sizes), len(kernels))
-            return Step(position, seconds if seconds < float("inf") else 0, runner_up)
+            return PlanStep(position, seconds if seconds < float("inf") else 0, runner_up)
 
         graph, keys = structural_keys(self._fused)
         layers = [step(x, self._cost(n, x), self._runner_up(n, x)) for n, x in choices.items()]
@@ -290,7 +290,7 @@ class GraphTuner:
         plan = Plan(
             version=FORMAT_VERSION,
             target=self._target.to_json(),
-            machine=Machine.of(self._target),
+            machine=MeasuredMachine.of(self._target),
             timestamp=time.time(),
             graph=graph,
             kernels=[Scheduled.of(*kernel) for kernel in kernels],

@@ -26,7 +26,7 @@ class Option(NamedTuple):
     cost: float
 
 
-class Assignment(NamedTuple):
+class LayoutSolution(NamedTuple):
     options: dict[Node, int]
     is_optimal: bool
 
@@ -72,7 +72,7 @@ def conversions(graph: Graph, options: Mapping[Node, Sequence[Problem]]) -> Iter
 
 def choose(
     graph: Graph, options: Mapping[Node, Sequence[Option]], cost: ConversionCost, seconds: float
-) -> Assignment:
+) -> LayoutSolution:
     """The result costs no more than taking every kernel's first option."""
     problem = pbqp.Pbqp()
     variables: dict[Node | None, int] = {
@@ -105,4 +105,4 @@ def choose(
                 problem.add_edge(variables[reader], tensor, np.where(fits, 0, np.inf))
     solution = pbqp.solve(problem, seconds, start)
     chosen = {node: solution.options[variables[node]] for node in options}
-    return Assignment(chosen, solution.is_optimal)
+    return LayoutSolution(chosen, solution.is_optimal)

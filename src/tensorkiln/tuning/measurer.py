@@ -24,7 +24,7 @@ from tensorkiln.base.dtypes import Array
 from tensorkiln.base.recursion import deep_recursion
 from tensorkiln.database.records import (
     FORMAT_VERSION,
-    Machine,
+    MeasuredMachine,
     Record,
     Status,
     place_of,
@@ -41,7 +41,7 @@ from tensorkiln.tuning.checking import Tolerance, unfit_baseline, unscheduled
 from tensorkiln.tuning.devices import Device
 from tensorkiln.tuning.harness import BuiltKernel, checking_trial, timing_trial
 from tensorkiln.tuning.operands import seeded_operands
-from tensorkiln.tuning.trial import Failure, Timing
+from tensorkiln.tuning.trial import Timing, TrialFailure
 
 _SCREENING = Timing(runs=7, seconds=0.08)
 _CONTEST = Timing(runs=11, seconds=0.2)
@@ -176,7 +176,7 @@ class Measurer:
                 waiting, lineups, made, outcomes, strict=True
             ):
                 entries = [(group.anchor, each) for group in bundle for each in group.built_kernels]
-                if not isinstance(outcome, Failure):
+                if not isinstance(outcome, TrialFailure):
                     records |= _records_of(entries, lineup, outcome[0].laps[:, calls])
                 elif len(entries) == 1:
                     records[entries[0][1]] = failure_of(entries[0][1], outcome.message)
@@ -236,7 +236,7 @@ class Measurer:
         )
         return (
             outcome.message
-            if isinstance(outcome, Failure)
+            if isinstance(outcome, TrialFailure)
             else built_kernel.unpack(outcome[0].outputs)
         )
 
@@ -293,7 +293,7 @@ def _record(
     return Record(
         version=FORMAT_VERSION,
         target=target.to_json(),
-        machine=Machine.of(target),
+        machine=MeasuredMachine.of(target),
         timestamp=time.time(),
         workload=workload,
         input_layouts=inputs,

@@ -24,7 +24,7 @@ _BYTE_DEVIATION = 74
 
 
 @dataclass(frozen=True)
-class Domain:
+class Distribution:
     """Uniform between two bounds, or else normal with a deviation of `scale`."""
 
     bounds: tuple[float, float] | None = None
@@ -32,13 +32,13 @@ class Domain:
     is_zero_point: bool = False
 
 
-_POSITIVE = Domain((0.5, 1.5))
+_POSITIVE = Distribution((0.5, 1.5))
 _FUNCTION_DOMAINS = {
     **dict.fromkeys(("sqrt", "log", "log1p", "pow"), _POSITIVE),
-    **dict.fromkeys(("asin", "acos", "atanh", "tan"), Domain((-0.9, 0.9))),
-    "acosh": Domain((1.1, 3)),
-    "decay": Domain((-5, 0)),
-    "decode_blocks": Domain((0, 0x3B)),  # No scale that is made of such bytes is huge or NaN.
+    **dict.fromkeys(("asin", "acos", "atanh", "tan"), Distribution((-0.9, 0.9))),
+    "acosh": Distribution((1.1, 3)),
+    "decay": Distribution((-5, 0)),
+    "decode_blocks": Distribution((0, 0x3B)),  # No scale that is made of such bytes is huge or NaN.
 }
 
 
@@ -57,12 +57,12 @@ def seeded_operands(workload: Workload, sizes: Sequence[int], seed: int = 0) -> 
     size, expression = sizer(workload, sizes), workload.reference
     domains, generator = _domains(expression.steps, size), np.random.default_rng(seed)
     return [
-        _draw(generator, x.dtype, tuple(map(size, x.shape)), domains.get(x, Domain()))
+        _draw(generator, x.dtype, tuple(map(size, x.shape)), domains.get(x, Distribution()))
         for x in expression.inputs
     ]
 
 
-def _domains(steps: Sequence[Step], size: Sizer) -> dict[Tensor, Domain]:
+def _domains(steps: Sequence[Step], size: Sizer) -> dict[Tensor, Distribution]:
     """What each tensor should hold, worked back from the operators that read it."""
     sums: dict[Tensor, float] = {}
     for step in steps:
@@ -72,14 +72,14 @@ def _domains(steps: Sequence[Step], size: Sizer) -> dict[Tensor, Domain]:
             sums[step.results[0]] = max(sums.get(x, 0) for x in step.operands)
     averages = {step.results[0] for step in steps if step.op.name == "softmax"}
 
-    domains: dict[Tensor, Domain] = {}
+    domains: dict[Tensor, Distribution] = {}
     for step in reversed(steps):
         wanted = domains.get(step.results[0])
         for operand, domain in _demands(step, wanted, sums, averages.__contains__, size):
             known = domains.get(operand)
             if known and known.bounds and domain.bounds:
                 low, high = zip(known.bounds, domain.bounds, strict=True)
-                domain = Domain((max(low), min(high))) if max(low) <= min(high) else known
+                domain = Distribution((max(low), min(high))) if max(low) <= min(high) else known
             if not known or not known.bounds or domain.bounds:
                 domains[operand] = domain
     return domains
@@ -87,11 +87,11 @@ def _domains(steps: Sequence[Step], size: Sizer) -> dict[Tensor, Domain]:
 
 def _demands(
     step: Step,
-    wanted: Domain | None,
+    wanted: Distribution | None,
     sums: dict[Tensor, float],
     is_average: Callable[[Tensor], bool],
     size: Sizer,
-) -> Iterator[tuple[Tensor, Domain]]:
+) -> Iterator[tuple[Tensor, Distribution]]:
     name, operands = step.attributes.get("by", step.op.name), step.operands
     magnitude = max((sums.get(x, 0) for x in operands), default=0)
     if name in _FUNCTION_DOMAINS:
@@ -100,32 +100,32 @@ def _demands(
         first = step.attributes.get("axis", step.attributes.get("batch_axes", 0))
         count = size(operands[1].shape[-1]) if name.endswith("_nd") else 1
         rows = min(map(size, operands[0].shape[first : first + count]), default=1)
-        yield operands[1], Domain((0, max(rows - 1, 0)))
+        yield operands[1], Distribution((0, max(rows - 1, 0)))
         yield from [(operands[0], wanted)] if wanted else []
     elif name in _PRODUCTS:
         if operands[1].dtype.is_float and not is_average(operands[0]):
-            yield operands[1], Domain(scale=1 / math.sqrt(_fan_in(step, size)))
-        yield from ((zero, Domain(is_zero_point=True)) for zero in operands[2:])
+            yield operands[1], Distribution(scale=1 / math.sqrt(_fan_in(step, size)))
+        yield from ((zero, Distribution(is_zero_point=True)) for zero in operands[2:])
     elif name in ("quantise", "dequantise"):
         unit = 1 / (magnitude or _BYTE_DEVIATION / 2)
-        yield operands[1], Domain((unit / 2, unit * 1.5))
-        yield operands[2], Domain(is_zero_point=True)
+        yield operands[1], Distribution((unit / 2, unit * 1.5))
+        yield operands[2], Distribution(is_zero_point=True)
     elif name == "mul" and magnitude:  # A scale that leaves integer sums near 1, as a model's does.
         yield from (
-            (x, Domain((0.5 / magnitude, 1.5 / magnitude))) for x in operands if x not in sums
+            (x, Distribution((0.5 / magnitude, 1.5 / magnitude))) for x in operands if x not in sums
         )
     elif name == "shr" and magnitude:  # A shift that leaves most sums inside a byte.
         bits = max(math.log2(magnitude / _BYTE_DEVIATION), 0)
-        yield operands[1], Domain((bits, bits + 2))
+        yield operands[1], Distribution((bits, bits + 2))
     elif name == "add" and magnitude and operands[0].dtype.is_integer:
-        yield from ((x, Domain((-magnitude, magnitude))) for x in operands if x not in sums)
+        yield from ((x, Distribution((-magnitude, magnitude))) for x in operands if x not in sums)
     elif name == "shl" and wanted and wanted.bounds:
         bits = math.log2(max(wanted.bounds[1] / _BYTE_DEVIATION, 4))
-        yield operands[1], Domain((bits - 2, bits))
+        yield operands[1], Distribution((bits - 2, bits))
     elif name in ("shl", "shr"):
-        yield operands[1], Domain((0, 7))
+        yield operands[1], Distribution((0, 7))
     elif name in ("div", "rem"):
-        yield operands[1], _POSITIVE if operands[1].dtype.is_float else Domain((1, 9))
+        yield operands[1], _POSITIVE if operands[1].dtype.is_float else Distribution((1, 9))
         yield from [(operands[0], wanted)] if wanted else []
     elif wanted and (step.op.kind is Kind.VIEW or name in _KEEP_RANGE):
         yield from ((x, wanted) for x in operands)
@@ -146,7 +146,7 @@ def _fan_in(step: Step, size: Sizer) -> int:
 
 
 def _draw(
-    generator: np.random.Generator, dtype: DType, shape: tuple[int, ...], domain: Domain
+    generator: np.random.Generator, dtype: DType, shape: tuple[int, ...], domain: Distribution
 ) -> Array:
     values: object
     if dtype.is_float and domain.bounds:

@@ -75,13 +75,13 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Failure:
+class TrialFailure:
     message: str
     is_users: bool = False
     """Whether the code refused its inputs, and did not crash or hang."""
 
 
-Outcome: TypeAlias = list[Result] | Failure
+Outcome: TypeAlias = list[Result] | TrialFailure
 
 
 def execute(job: bytes) -> bytes:

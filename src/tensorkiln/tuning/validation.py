@@ -29,7 +29,7 @@ from tensorkiln.tuning.devices import Device
 from tensorkiln.tuning.evidence import Evidence, save_evidence
 from tensorkiln.tuning.harness import BuiltKernel, checking_trial, empty_trial
 from tensorkiln.tuning.operands import seeded_operands
-from tensorkiln.tuning.trial import Failure, Outcome, Timing
+from tensorkiln.tuning.trial import Outcome, Timing, TrialFailure
 
 PASS, WRONG, ERROR, SKIPPED = VERDICTS = ("pass", "wrong answer", "error", "skipped")
 PHASES = ("inputs", "build", "baseline", "run", "compare")
@@ -161,7 +161,7 @@ class Validator:
         """A record is no worse for a GPU that is not here, and must not be pruned for that."""
         if target.has_device and target not in self._missing:
             (outcome,) = self._device.run([empty_trial(target)])
-            self._missing[target] = outcome.message if isinstance(outcome, Failure) else None
+            self._missing[target] = outcome.message if isinstance(outcome, TrialFailure) else None
         return self._missing.get(target)
 
     def _validate(self, key: str, sizes: tuple[int, ...], cases: list[_Case]) -> Iterator[_Case]:
@@ -207,7 +207,7 @@ class Validator:
                 return f"its workload or sizes are malformed: {type(error).__name__}: {error}"
             evidence = Evidence(request, sizes, self._users_operands(workload, operands))
         ((_, outcome),) = self._attempt([request], evidence, is_baseline=True)
-        if isinstance(outcome, Failure):
+        if isinstance(outcome, TrialFailure):
             return f"the baseline {outcome.message}"
         evidence.expected, evidence.seconds = outcome
         return unfit_baseline(evidence.expected) or evidence
@@ -223,7 +223,7 @@ class Validator:
 
     def _attempt(
         self, requests: Sequence[KernelRequest], common: Evidence, is_baseline: bool = False
-    ) -> Iterator[tuple[KernelRequest, tuple[list[Array], float] | Failure]]:
+    ) -> Iterator[tuple[KernelRequest, tuple[list[Array], float] | TrialFailure]]:
         """Builds each afresh, without the kernel cache, and gives its results and its time."""
         checks, built_kernels, trials = self._checks, [], []
         timing = Timing(warmup=0) if is_baseline else checks.timing
@@ -235,7 +235,7 @@ class Validator:
             )
         for request, (_, reply) in zip(requests, replies, strict=True):
             if isinstance(reply, Exception):
-                yield request, Failure(f"does not build: {str(reply).splitlines()[-1]}")
+                yield request, TrialFailure(f"does not build: {str(reply).splitlines()[-1]}")
                 continue
             with self._phase("build"):
                 built_kernels.append(BuiltKernel(request, common.sizes, Kernel.from_bytes(reply)))
@@ -243,7 +243,7 @@ class Validator:
         with self._phase("baseline" if is_baseline else "run"):
             outcomes: list[Outcome] = (self._local if is_baseline else self._device).run(trials)
         for built_kernel, outcome in zip(built_kernels, outcomes, strict=True):
-            if isinstance(outcome, Failure):
+            if isinstance(outcome, TrialFailure):
                 yield built_kernel.request, outcome
             else:
                 seconds = statistics.median(outcome[0].laps.sum(axis=1).tolist())
@@ -253,14 +253,14 @@ class Validator:
         self,
         cases: Sequence[_Case],
         request: KernelRequest,
-        outcome: tuple[list[Array], float] | Failure,
+        outcome: tuple[list[Array], float] | TrialFailure,
         common: Evidence,
     ) -> None:
         checks, evidence = self._checks, None
-        actual, seconds = (None, None) if isinstance(outcome, Failure) else outcome
+        actual, seconds = (None, None) if isinstance(outcome, TrialFailure) else outcome
         with self._phase("compare"):
             if actual is None:
-                assert isinstance(outcome, Failure)
+                assert isinstance(outcome, TrialFailure)
                 fault: str | None = outcome.message
             elif checks.metric:
                 fault = None if checks.metric(actual, common.expected) else "the metric refuses it"

@@ -51,7 +51,7 @@ from tensorkiln.ir.index import (
     terms_of,
 )
 from tensorkiln.ir.loops import Address
-from tensorkiln.ir.node import Node, substitute, variables_of
+from tensorkiln.ir.node import Term, substitute, variables_of
 from tensorkiln.ir.tensor import Tensor
 from tensorkiln.runtime.abi import DETAIL_WORDS
 
@@ -95,7 +95,7 @@ class Terms:
         self._read: dict[Any, Value] = {}
         """Those that depend on memory, and so last only until the next statement."""
 
-    def bind(self, variable: Node, value: Value) -> None:
+    def bind(self, variable: Term, value: Value) -> None:
         self._variables[variable] = (len(self._variables), value)
         (self._varying.add if value.lanes else self._varying.discard)(variable)
 
@@ -149,7 +149,7 @@ class Terms:
         lanes = max(value.lanes for value in values)
         return [self.w.splat(value, lanes) for value in values]
 
-    def _emit(self, term: Node) -> Value:
+    def _emit(self, term: Term) -> Value:
         w = self.w
         match term:
             case Const():
@@ -287,12 +287,12 @@ class Terms:
         mask = self.w.value("i1", mask.lanes, f"freeze {mask}")
         return self.w.call("i1", f"llvm.vector.reduce.or.v{mask.lanes}i1", mask), mask
 
-    def _guard(self, condition: Node, if_true: Node, if_false: Node) -> Value:
+    def _guard(self, condition: Term, if_true: Term, if_false: Term) -> Value:
         w, test = self.w, self(condition)
         opposite = w.binary("xor", test, literal("i1", 1, test.lanes))
         return self._select(test, self._only_if(test, if_true), self._only_if(opposite, if_false))
 
-    def _only_if(self, condition: Value, term: Node) -> Value:
+    def _only_if(self, condition: Value, term: Term) -> Value:
         """The term's value where the condition holds, and zero where no lane needs it."""
         w = self.w
         if not term.reads:

@@ -9,7 +9,7 @@ from tensorkiln.base.target import Target
 from tensorkiln.offload import Backend, Code, Match, Pattern, Region, SharedLibrary, Tensor
 from tensorkiln.offload.acl import elementwise, pooling, products
 from tensorkiln.offload.acl.installation import MULTIARCH, find_installation
-from tensorkiln.offload.acl.layers import AclLayer, Kind, Unsuitable
+from tensorkiln.offload.acl.layers import AclLayer, LayerKind, Unsuitable
 from tensorkiln.offload.acl.operands import order_of
 from tensorkiln.offload.acl.plan import region_plan, statuses
 from tensorkiln.offload.acl.shim import shim_for
@@ -23,7 +23,7 @@ _FORMS: dict[str, tuple[Pattern, Callable[[Match], AclLayer]]] = {
     "reshape": (elementwise.RESHAPE, elementwise.reshape),
 }
 _FIRST_WITHOUT_PADDING = (20, 11)
-_EXEMPT_FROM_PADDING = (Kind.CONVOLUTION, Kind.DEPTHWISE, Kind.RESHAPE)
+_EXEMPT_FROM_PADDING = (LayerKind.CONVOLUTION, LayerKind.DEPTHWISE, LayerKind.RESHAPE)
 _VECTOR_BYTES = 16
 
 
@@ -74,7 +74,7 @@ class ArmComputeLibrary(Backend):
                     f"release {installation.release} would pad {role}, whose innermost dimension "
                     f"of {operand.row_bytes} bytes is not a multiple of {_VECTOR_BYTES}"
                 )
-        is_pooling = layer.kind in (Kind.MAX_POOL, Kind.AVERAGE_POOL)
+        is_pooling = layer.kind in (LayerKind.MAX_POOL, LayerKind.AVERAGE_POOL)
         if is_pooling and layer.output.shape[2] > layer.input.shape[2]:
             return f"release {installation.release} would pad an input narrower than the result"
         return None

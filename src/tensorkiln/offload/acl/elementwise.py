@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tensorkiln.offload import Match, Tensor, anything, op
-from tensorkiln.offload.acl.layers import AclLayer, Kind, Unsuitable
+from tensorkiln.offload.acl.layers import AclLayer, LayerKind, Unsuitable
 from tensorkiln.offload.acl.operands import (
     coded,
     dequantised,
@@ -24,16 +24,18 @@ def add(match: Match) -> AclLayer:
         raise Unsuitable("the operands differ in shape")
     a, b, y = rows(named["a"]), rows(named["b"]), rows(result)
     if "y_zero" in named:
-        return AclLayer(Kind.ADD, coded(a, match, "a"), coded(y, match, "y"), coded(b, match, "b"))
+        return AclLayer(
+            LayerKind.ADD, coded(a, match, "a"), coded(y, match, "y"), coded(b, match, "b")
+        )
     require_float(result)
-    return AclLayer(Kind.ADD, a, y, b)
+    return AclLayer(LayerKind.ADD, a, y, b)
 
 
 def reshape(match: Match) -> AclLayer:
     x = match.named["x"]
     if not (_lies_in_order(x) and _lies_in_order(match.result)):
         raise Unsuitable("in channels-last it would move elements, where our code only readdresses")
-    return AclLayer(Kind.RESHAPE, rows(x), rows(match.result))
+    return AclLayer(LayerKind.RESHAPE, rows(x), rows(match.result))
 
 
 def _lies_in_order(tensor: Tensor) -> bool:

@@ -20,7 +20,7 @@ class Unsuitable(Exception):
     """Says why the library is not given an expression."""
 
 
-class Kind(IntEnum):
+class LayerKind(IntEnum):
     CONVOLUTION = 0
     DEPTHWISE = 1
     DENSE = 2
@@ -31,7 +31,7 @@ class Kind(IntEnum):
 
 
 @dataclass(frozen=True)
-class Operand:
+class LayerOperand:
     """A dense tensor. A code `q` in it stands for `(q - zero) * scale`."""
 
     tensor: Tensor
@@ -50,7 +50,7 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class Window:
+class LayerWindow:
     size: Pair = (1, 1)
     strides: Pair = (1, 1)
     dilations: Pair = (1, 1)
@@ -64,12 +64,12 @@ class Window:
 
 @dataclass(frozen=True)
 class AclLayer:
-    kind: Kind
-    input: Operand
-    output: Operand
-    other: Operand | None = None
+    kind: LayerKind
+    input: LayerOperand
+    output: LayerOperand
+    other: LayerOperand | None = None
     """The weights, or the second addend."""
-    window: Window = Window()
+    window: LayerWindow = LayerWindow()
     bias: Numbers = 0
     """Added to integer sums."""
     shift: Numbers = 0
@@ -82,5 +82,5 @@ class AclLayer:
     """If there is a ReLU, the most that it lets through, which may be infinity."""
 
     @property
-    def operands(self) -> tuple[Operand, ...]:
+    def operands(self) -> tuple[LayerOperand, ...]:
         return tuple(x for x in (self.input, self.other, self.output) if x)

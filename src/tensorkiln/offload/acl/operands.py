@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from tensorkiln.offload import Match, Pattern, Tensor, anything, op
-from tensorkiln.offload.acl.layers import Operand, Unsuitable, Window
+from tensorkiln.offload.acl.layers import LayerOperand, LayerWindow, Unsuitable
 
 MOST_BYTES = 2**31 - 1
 """The library's offsets are 32-bit."""
@@ -20,22 +20,22 @@ def order_of(tensor: Tensor) -> tuple[int, ...]:
     return (0, 2, 3, 1) if rank == 4 else tuple(range(rank))
 
 
-def stored(tensor: Tensor) -> Operand:
+def stored(tensor: Tensor) -> LayerOperand:
     if tensor.scalar is not None:
         raise Unsuitable("an operand is a single number")
-    whole = Operand(tensor, tuple(tensor.shape[axis] for axis in order_of(tensor)))
+    whole = LayerOperand(tensor, tuple(tensor.shape[axis] for axis in order_of(tensor)))
     if whole.bytes > MOST_BYTES:
         raise Unsuitable("a tensor has 2 GiB or more")
     return whole
 
 
-def operand(tensor: Tensor) -> Operand:
+def operand(tensor: Tensor) -> LayerOperand:
     if tensor.dtype not in ("float32", "uint8"):
         raise Unsuitable(f"{tensor.dtype} is neither float32 nor uint8")
     return stored(tensor)
 
 
-def rows(tensor: Tensor) -> Operand:
+def rows(tensor: Tensor) -> LayerOperand:
     """As a matrix, with the same innermost dimension."""
     whole = operand(tensor)
     return replace(whole, shape=(math.prod(whole.shape[:-1]), *(whole.shape[-1:] or (1,))))
@@ -68,7 +68,7 @@ def scale_of(scale: Tensor) -> float:
     return step
 
 
-def coded(codes: Operand, match: Match, name: str) -> Operand:
+def coded(codes: LayerOperand, match: Match, name: str) -> LayerOperand:
     """`codes` with the meaning that the match gives them under this name."""
     if codes.tensor.dtype != "uint8":
         raise Unsuitable(f"its codes are {codes.tensor.dtype}, not uint8")
@@ -77,11 +77,11 @@ def coded(codes: Operand, match: Match, name: str) -> Operand:
     return replace(codes, scale=step, zero=int(one_number(zero, "the zero point")))
 
 
-def window_of(size: Sequence[int], attributes: Mapping[str, Any]) -> Window:
+def window_of(size: Sequence[int], attributes: Mapping[str, Any]) -> LayerWindow:
     if len(size) != 2:
         raise Unsuitable(f"the window is {len(size)}-D, not 2-D")
     names = ("strides", "dilations", "before", "after")
-    return Window((size[0], size[1]), **{name: tuple(attributes[name]) for name in names})
+    return LayerWindow((size[0], size[1]), **{name: tuple(attributes[name]) for name in names})
 
 
 def require_float(tensor: Tensor) -> None:

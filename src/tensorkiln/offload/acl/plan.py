@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from tensorkiln.codegen.memory_plan import Arena
 from tensorkiln.offload import Tensor
-from tensorkiln.offload.acl.layers import AclLayer, Numbers, Operand
+from tensorkiln.offload.acl.layers import AclLayer, LayerOperand, Numbers
 
 _REGION = struct.Struct("<2q")
 _TENSOR = struct.Struct("<8qd")
@@ -30,7 +30,7 @@ def region_plan(layers: Sequence[AclLayer], arguments: Sequence[Tensor], winogra
     positions = {tensor: number for number, tensor in enumerate(arguments)}
     offsets, scratch_bytes = _scratch_offsets(layers, positions)
 
-    def described(operand: Operand | None) -> bytes:
+    def described(operand: LayerOperand | None) -> bytes:
         if operand is None:
             return bytes(_TENSOR.size)
         x = operand.tensor

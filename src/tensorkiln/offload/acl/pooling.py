@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tensorkiln.graph.ir import Value
 from tensorkiln.offload import Match, Pattern, constant, op
-from tensorkiln.offload.acl.layers import AclLayer, Kind, Unsuitable, Window
+from tensorkiln.offload.acl.layers import AclLayer, LayerKind, LayerWindow, Unsuitable
 from tensorkiln.offload.acl.operands import (
     coded,
     dequantised,
@@ -45,14 +45,14 @@ AVERAGE = _average(floats("x")) | quantised(_average(dequantised("x")))
 
 
 def maximum(match: Match) -> AclLayer:
-    return _pooling(Kind.MAX_POOL, match)
+    return _pooling(LayerKind.MAX_POOL, match)
 
 
 def average(match: Match) -> AclLayer:
     """The graph has a sum and a divisor, from which this finds out whether padding counts."""
     named = match.named
     require_float(named["pooled"])
-    layer = _pooling(Kind.AVERAGE_POOL, match)
+    layer = _pooling(LayerKind.AVERAGE_POOL, match)
     if (divisors := named.get("divisors")) and divisors.scalar is None:
         if not layer.window.is_padded or divisors.shape != (1, 1, *match.result.shape[2:]):
             raise Unsuitable("its divisor is not the size of the window")
@@ -72,7 +72,7 @@ def average(match: Match) -> AclLayer:
     return replace(layer, counts_padding=True)
 
 
-def _pooling(kind: Kind, match: Match) -> AclLayer:
+def _pooling(kind: LayerKind, match: Match) -> AclLayer:
     x, pooled = match.named["x"], match.named["pooled"]
     attributes = pooled.attributes
     require_shape(match.result, pooled)
@@ -84,7 +84,7 @@ def _pooling(kind: Kind, match: Match) -> AclLayer:
             raise Unsuitable("the result's scale is too much finer than the input's")
     if pooled.operator == "reduce":
         height, width = (x.shape[axis] if axis in attributes["axes"] else 1 for axis in (2, 3))
-        return AclLayer(kind, image, output, window=Window((height, width)))
+        return AclLayer(kind, image, output, window=LayerWindow((height, width)))
     window = window_of(attributes["size"], attributes)
     if window.dilations != (1, 1):
         raise Unsuitable("the library has no dilated pooling")

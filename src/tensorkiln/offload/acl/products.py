@@ -6,7 +6,14 @@ import math
 from dataclasses import replace
 
 from tensorkiln.offload import Match, Pattern, Tensor, anything, constant, op
-from tensorkiln.offload.acl.layers import AclLayer, Kind, Numbers, Operand, Unsuitable, Window
+from tensorkiln.offload.acl.layers import (
+    AclLayer,
+    LayerKind,
+    LayerOperand,
+    LayerWindow,
+    Numbers,
+    Unsuitable,
+)
 from tensorkiln.offload.acl.operands import (
     MOST_BYTES,
     coded,
@@ -61,14 +68,14 @@ def convolution(match: Match) -> AclLayer:
     window = _with_pad(window_of(w.shape[2:], attributes), match)
     image, output, weights = operand(x), operand(match.result), _weights(w)
     if attributes["groups"] == 1:
-        layer = AclLayer(Kind.CONVOLUTION, image, output, weights, window)
+        layer = AclLayer(LayerKind.CONVOLUTION, image, output, weights, window)
         if window.size == window.strides == (1, 1) and window.is_padded:
             raise Unsuitable("the library ignores the padding of a 1x1 convolution")
         if math.prod(output.shape[:-1]) * (weights.bytes // w.shape[0]) > MOST_BYTES:
             raise Unsuitable("the library would unfold the input into 2 GiB or more")
     elif attributes["groups"] == x.shape[1]:
         weights = replace(weights, shape=(*window.size, w.shape[0]))
-        layer = AclLayer(Kind.DEPTHWISE, image, output, weights, window)
+        layer = AclLayer(LayerKind.DEPTHWISE, image, output, weights, window)
         if window.before[1] and not any((window.before[0], *window.after)):
             raise Unsuitable("the library reads past an image that is padded only on the left")
         if image.shape[1] == 1:
@@ -85,17 +92,19 @@ def dense(match: Match) -> AclLayer:
         raise Unsuitable("the weights are a batch of matrices")
     if order_of(x)[-1] != last:
         raise Unsuitable("a 4-D tensor is channels-last in the library, which splits up its rows")
-    layer = AclLayer(Kind.DENSE, rows(x), rows(match.result), replace(weights, shape=w.shape[::-1]))
+    layer = AclLayer(
+        LayerKind.DENSE, rows(x), rows(match.result), replace(weights, shape=w.shape[::-1])
+    )
     return _finished(layer, match, axis=last)
 
 
-def _weights(w: Tensor) -> Operand:
+def _weights(w: Tensor) -> LayerOperand:
     if not w.is_constant:
         raise Unsuitable("the weights are not constant")
     return stored(w)
 
 
-def _with_pad(window: Window, match: Match) -> Window:
+def _with_pad(window: LayerWindow, match: Match) -> LayerWindow:
     named = match.named
     if "padded" not in named:
         return window
@@ -170,7 +179,7 @@ def _requantised(layer: AclLayer, match: Match) -> AclLayer:
     )
 
 
-def _ceiling_in_codes(ceiling: float | None, output: Operand) -> float | None:
+def _ceiling_in_codes(ceiling: float | None, output: LayerOperand) -> float | None:
     if ceiling is None:
         return None
     if ceiling / output.scale >= 255 - output.zero:  # Saturation does that already.

@@ -16,7 +16,7 @@ from tensorkiln.ir.layout import Layout
 from tensorkiln.offload.dnnl import api
 from tensorkiln.offload.dnnl.layers import DnnlLayer, aligned, keeping_nan, layer_of
 from tensorkiln.offload.dnnl.post_ops import Binary
-from tensorkiln.offload.dnnl.program import NULL, Argument, Buffer, Program
+from tensorkiln.offload.dnnl.program import NULL, Argument, DnnlProgram, ReusedBuffer
 from tensorkiln.offload.interface import Region, Tensor
 
 Dims: TypeAlias = tuple[int, ...]
@@ -35,7 +35,7 @@ def region_ir(region: Region, cpu: Cpu) -> str:
         if isinstance(layer := layer_of(match), str):
             raise InternalError(f"oneDNN was given a match that it declines: {layer}")
         layers += keeping_nan(layer)
-    network = _Network(region, Program(cpu))
+    network = _Network(region, DnnlProgram(cpu))
     reads = Counter(x for layer in layers for x in layer.operands)
     for layer in layers:
         network.add(layer)
@@ -45,12 +45,12 @@ def region_ir(region: Region, cpu: Cpu) -> str:
 
 
 class _Network:
-    def __init__(self, region: Region, program: Program) -> None:
+    def __init__(self, region: Region, program: DnnlProgram) -> None:
         self.program, self._region = program, region
         self._positions = {x: n for n, x in enumerate(region.inputs + region.outputs)}
-        self._computed: dict[Tensor, tuple[_Held, list[Buffer]]] = {}
-        self._free: list[Buffer] = []
-        self._temporary: list[Buffer] = []
+        self._computed: dict[Tensor, tuple[_Held, list[ReusedBuffer]]] = {}
+        self._free: list[ReusedBuffer] = []
+        self._temporary: list[ReusedBuffer] = []
         self._reorder_attributes = self._attributes()
 
     def add(self, layer: DnnlLayer) -> None:
@@ -185,10 +185,10 @@ class _Network:
         p = self.program
         return _Held(p.load(p.memory_at(self._positions[tensor], descriptor)), descriptor)
 
-    def _buffer(self) -> Buffer:
+    def _buffer(self) -> ReusedBuffer:
         return self._free.pop() if self._free else self.program.new_buffer()
 
-    def _temporary_buffer(self) -> Buffer:
+    def _temporary_buffer(self) -> ReusedBuffer:
         self._temporary.append(self._buffer())
         return self._temporary[-1]
 

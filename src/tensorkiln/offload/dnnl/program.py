@@ -27,7 +27,7 @@ Argument: TypeAlias = Value | int | tuple[int, ...]
 
 
 @dataclass(eq=False)
-class Buffer:
+class ReusedBuffer:
     """Memory that tensors take turns in. It is as large as the largest."""
 
     size: int
@@ -36,13 +36,13 @@ class Buffer:
 
 
 @dataclass(frozen=True)
-class _Step:
+class _Execution:
     primitive: int
     arguments: int
     count: int
 
 
-class Program:
+class DnnlProgram:
     """Methods add to `build`. An object that outlives it is known by its word in the state."""
 
     def __init__(self, cpu: Cpu) -> None:
@@ -51,10 +51,10 @@ class Program:
         self._words = 0
         self._owned: list[tuple[int, str]] = []
         self._arrays: dict[tuple[int, ...], Value] = {}
-        self._buffers: list[Buffer] = []
+        self._buffers: list[ReusedBuffer] = []
         self._boundary: list[tuple[int, int]] = []
-        self._once: list[_Step] = []
-        self._each_run: list[_Step] = []
+        self._once: list[_Execution] = []
+        self._each_run: list[_Execution] = []
         self.engine = self.load(self.create("engine", "engine", api.CPU, literal("i64", 0)))
         self._stream = self.create("stream", "stream", self.engine, api.STREAM_IN_ORDER)
         self._scratchpad = self.new_buffer()
@@ -107,11 +107,11 @@ class Program:
         self.call(maker if "create" in maker else f"{maker}_create", self._at(word), *arguments)
         return word
 
-    def new_buffer(self) -> Buffer:
-        self._buffers.append(Buffer(self._reserve()))
+    def new_buffer(self) -> ReusedBuffer:
+        self._buffers.append(ReusedBuffer(self._reserve()))
         return self._buffers[-1]
 
-    def memory_in(self, buffer: Buffer, descriptor: Value) -> int:
+    def memory_in(self, buffer: ReusedBuffer, descriptor: Value) -> int:
         size = self.ask("i64", "memory_desc_get_size", descriptor)
         larger = self.w.intrinsic("umax", size, self.load(buffer.size, "i64"))
         self.w.do(f"store {larger}, {self._at(buffer.size)}")
@@ -147,7 +147,7 @@ class Program:
         for number, (argument, memory) in enumerate(arguments):
             self.w.do(f"store {self._operand(argument)}, {self._at(first + 2 * number)}")
             self.w.do(f"store {memory}, {self._at(first + 2 * number + 1)}")
-        step = _Step(self.create("primitive", "primitive", description), first, len(arguments))
+        step = _Execution(self.create("primitive", "primitive", description), first, len(arguments))
         (self._once if once else self._each_run).append(step)
 
     def finish(self) -> str:
@@ -170,7 +170,7 @@ class Program:
         module = self._module
         return "\n".join([fixed, *tables, *module.definitions, *module.declarations.values()])
 
-    def _allocate(self, buffer: Buffer) -> None:
+    def _allocate(self, buffer: ReusedBuffer) -> None:
         w, word = self.w, self._reserve()
         last = w.binary("or", self.load(buffer.size, "i64"), literal("i64", ALIGNMENT - 1))
         size = w.binary("add", last, literal("i64", 1))
@@ -183,7 +183,7 @@ class Program:
         for memory in buffer.memories:
             self._helper("bind", self.load(memory), address)
 
-    def _end_function(self, name: str, steps: Sequence[_Step]) -> None:
+    def _end_function(self, name: str, steps: Sequence[_Execution]) -> None:
         stream = self.load(self._stream)
         for step in steps:
             count, arguments = literal("i32", step.count), self._at(step.arguments)

@@ -54,14 +54,14 @@ class LoadedDevice:
                 driver.upload(self.weights, address_of(package.weights), package.weights.nbytes)
             self._held = held.pop_all()
         self._process = os.getpid()
-        self._sessions: list[Session] = []
+        self._sessions: list[DeviceSession] = []
 
     @property
     def launches(self) -> int:
         return sum(session.launches for session in self._sessions)
 
-    def open_session(self, context: ctypes.Array[ctypes.c_int64]) -> Session:
-        session = Session(self, context)
+    def open_session(self, context: ctypes.Array[ctypes.c_int64]) -> DeviceSession:
+        session = DeviceSession(self, context)
         self._sessions.append(session)
         return session
 
@@ -75,7 +75,7 @@ class LoadedDevice:
                     self._sessions.pop().close()
 
 
-class Session:
+class DeviceSession:
     """The device's side of one context."""
 
     def __init__(self, device: LoadedDevice, context: ctypes.Array[ctypes.c_int64]) -> None:

@@ -24,15 +24,17 @@ from tensorkiln.targets.common.stages import arrange, inline_all_but
 from tensorkiln.targets.gpu import forms, tiles
 from tensorkiln.targets.gpu.limits import Gpu
 from tensorkiln.targets.gpu.steps import bind_blocks, reduce_across_threads
-from tensorkiln.targets.gpu.tiles import DEPTH, Side, Tile, widest_tile
+from tensorkiln.targets.gpu.tiles import DEPTH, BlockTile, Side, widest_tile
 
 _PRODUCTS = "score", "mix"
 _MOST_THREADS = 256
 
 
-def _tiles(decisions: Decisions) -> list[Tile]:
+def _tiles(decisions: Decisions) -> list[BlockTile]:
     rows, threads = Side(decisions["row_threads"], decisions["row_each"]), decisions["threads"]
-    return [Tile(rows, Side(threads, decisions[f"{which}_each"]), DEPTH) for which in _PRODUCTS]
+    return [
+        BlockTile(rows, Side(threads, decisions[f"{which}_each"]), DEPTH) for which in _PRODUCTS
+    ]
 
 
 def _widest(problem: Problem) -> list[int]:
@@ -51,7 +53,7 @@ def _staging_bytes(problem: Problem, decisions: Decisions) -> int:
     return first.shared_bytes(element) + second.shared_bytes(element) + statistics + 256
 
 
-class Attention(FusedAttention):
+class GpuAttention(FusedAttention):
     name = "gpu_attention"
 
     def estimate(self, problem: Problem) -> float:
@@ -102,7 +104,7 @@ class Attention(FusedAttention):
         statistics = [each.name for each in stages if isinstance(each, Stage) and each.reducer]
         inline_all_but(s, [logits.name, *(x.name for each in (scoring, mixing) for x in each)])
 
-        def multiply(rows: str, columns: str, factors: Product, tile: Tile) -> None:
+        def multiply(rows: str, columns: str, factors: Product, tile: BlockTile) -> None:
             panels, columns = step.split(s, columns, tile.columns.width)
             arrange(s, s.owner(rows).name, [panels, rows, columns])
             tiles.store_tile(s, rows, columns, tile, x_is_rows=False)

@@ -25,7 +25,7 @@ from tensorkiln.targets.gpu import forms, tiles
 from tensorkiln.targets.gpu.generic import one_per_thread
 from tensorkiln.targets.gpu.limits import Gpu
 from tensorkiln.targets.gpu.steps import bind_blocks
-from tensorkiln.targets.gpu.tiles import DEPTH, Side, Sizes, Tile, widest_tile
+from tensorkiln.targets.gpu.tiles import DEPTH, BlockTile, GpuProductSizes, Side, widest_tile
 
 _SIDES = "row", "column"
 _MOST_DEPTH_PARTS = 32
@@ -41,12 +41,12 @@ class Axes(NamedTuple):
     column: int
 
 
-def _tile_of(decisions: Decisions) -> Tile:
+def _tile_of(decisions: Decisions) -> BlockTile:
     rows, columns = (Side(decisions[f"{x}_threads"], decisions[f"{x}_each"]) for x in _SIDES)
-    return Tile(rows, columns, decisions["depth"])
+    return BlockTile(rows, columns, decisions["depth"])
 
 
-def _depth_parts(sizes: Sizes) -> list[int]:
+def _depth_parts(sizes: GpuProductSizes) -> list[int]:
     """A deep product with few results fills the device only if blocks share each sum too."""
     if not all(isinstance(x, int) for x in (sizes.batch, sizes.rows, sizes.columns, sizes.depth)):
         return [1]
@@ -55,11 +55,11 @@ def _depth_parts(sizes: Sizes) -> list[int]:
 
 
 @lru_cache(maxsize=1024)
-def _best(gpu: Gpu, sizes: Sizes) -> tuple[Tile, int]:
+def _best(gpu: Gpu, sizes: GpuProductSizes) -> tuple[BlockTile, int]:
     known = {x: typical(x) for x in (sizes.batch, sizes.rows, sizes.columns, sizes.depth)}
     results = known[sizes.batch] * known[sizes.rows] * known[sizes.columns]
 
-    def cost(option: tuple[Tile, int]) -> tuple[float, int]:
+    def cost(option: tuple[BlockTile, int]) -> tuple[float, int]:
         tile, count = option
         joining = _LAUNCH_COST + 30 * count * results / gpu.processors if count > 1 else 0
         found = tiles.footprints(gpu, sizes, tile, count, known.__getitem__)["cost"] + joining
@@ -68,12 +68,12 @@ def _best(gpu: Gpu, sizes: Sizes) -> tuple[Tile, int]:
     return min(((tile, n) for tile in sizes.tiles(gpu) for n in _depth_parts(sizes)), key=cost)
 
 
-class Contraction(Algorithm):
+class GpuContraction(Algorithm):
     @abstractmethod
     def axes(self, problem: Problem) -> Axes: ...
 
     @abstractmethod
-    def sizes(self, problem: Problem) -> Sizes: ...
+    def sizes(self, problem: Problem) -> GpuProductSizes: ...
 
     def groups(self, problem: Problem) -> int:
         return 1
@@ -162,7 +162,7 @@ def _join_parts(s: Schedule, result: str, sums: str, threads: int) -> None:
     step.store_at(s, sums, scope=LOCAL.name)
 
 
-class Gemm(Contraction):
+class GpuGemm(GpuContraction):
     name = "gpu_gemm"
 
     def applies(self, problem: Problem) -> bool:
@@ -177,15 +177,15 @@ class Gemm(Contraction):
         first = forms.first_row_axis(a.shape, b.shape, flatten=True)
         return Axes(list(range(first)), list(range(first, rank - 1)), rank - 1)
 
-    def sizes(self, problem: Problem) -> Sizes:
+    def sizes(self, problem: Problem) -> GpuProductSizes:
         result, axes = problem.anchors[0].results[0], self.axes(problem)
         batch, rows = (product(result.shape[axis] for axis in each) for each in axes[:2])
         columns, depth = result.shape[-1], problem.anchors[0].operands[0].shape[-1]
         widest = widest_tile(rows), widest_tile(columns)
-        return Sizes(batch, rows, columns, depth, result.dtype.size, widest)
+        return GpuProductSizes(batch, rows, columns, depth, result.dtype.size, widest)
 
 
-class Conv(Contraction):
+class Conv(GpuContraction):
     name = "gpu_conv"
 
     def applies(self, problem: Problem) -> bool:
@@ -210,7 +210,7 @@ class Conv(Contraction):
         first = forms.first_flattened([shape[axis] for axis in pixels])
         return Axes(pixels[:first], pixels[first:], 1)
 
-    def sizes(self, problem: Problem) -> Sizes:
+    def sizes(self, problem: Problem) -> GpuProductSizes:
         result, axes, groups = (
             problem.anchors[0].results[0],
             self.axes(problem),
@@ -222,4 +222,4 @@ class Conv(Contraction):
             product(problem.anchors[0].operands[1].shape[1:]),
         )
         widest = widest_tile(rows), forms.widest_filters(filters, groups)
-        return Sizes(batch * groups, rows, filters, depth, result.dtype.size, widest)
+        return GpuProductSizes(batch * groups, rows, filters, depth, result.dtype.size, widest)

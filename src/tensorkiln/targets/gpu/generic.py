@@ -47,7 +47,7 @@ def block_sizes(gpu: Gpu) -> list[int]:
     return [size for size in (32, 64, 128, 256, 512, 1024) if size <= gpu.max_threads]
 
 
-class Generic(Algorithm):
+class GpuGeneric(Algorithm):
     name = "gpu_generic"
 
     def applies(self, problem: Problem) -> bool:

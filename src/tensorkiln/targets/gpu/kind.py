@@ -18,13 +18,13 @@ from tensorkiln.ir.index_json import index_to_json
 from tensorkiln.ir.loops import BLOCK, SHARED, SPREAD, THREADS, Function
 from tensorkiln.schedule import Vocabulary
 from tensorkiln.targets.common.kernel import Kernel, checks_of
-from tensorkiln.targets.gpu.attention import Attention
+from tensorkiln.targets.gpu.attention import GpuAttention
 from tensorkiln.targets.gpu.codegen import nvrtc
 from tensorkiln.targets.gpu.codegen.statements import VECTOR, emit_source
-from tensorkiln.targets.gpu.contraction import Conv, Gemm
-from tensorkiln.targets.gpu.generic import Generic
+from tensorkiln.targets.gpu.contraction import Conv, GpuGemm
+from tensorkiln.targets.gpu.generic import GpuGeneric
 from tensorkiln.targets.gpu.limits import Gpu
-from tensorkiln.targets.gpu.stencil import Stencil
+from tensorkiln.targets.gpu.stencil import GpuStencil
 from tensorkiln.targets.kind import DeviceMemory, TargetKind
 
 _SEQUENTIAL = {
@@ -44,7 +44,7 @@ class GpuKind(TargetKind):
         "max-threads-per-block": partial(read_count, 32, 1024),
         "mtriple": read_name,
     }
-    algorithms = Generic(), Gemm(), Conv(), Stencil(), Attention()
+    algorithms = GpuGeneric(), GpuGemm(), Conv(), GpuStencil(), GpuAttention()
     view_alignment = 16  # Four floats are loaded at once.
     vocabulary = Vocabulary([BLOCK, *THREADS], [SHARED, SPREAD])
 

@@ -33,7 +33,7 @@ def _window(problem: Problem) -> Shape:
     return tuple(anchor.attributes.get("size") or anchor.operands[1].shape[2:])
 
 
-class Stencil(Algorithm):
+class GpuStencil(Algorithm):
     name = "gpu_stencil"
 
     def applies(self, problem: Problem) -> bool:

@@ -90,7 +90,7 @@ class Side(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tile:
+class BlockTile:
     rows: Side
     columns: Side
     depth: int
@@ -104,7 +104,7 @@ class Tile:
 
 
 @dataclass(frozen=True)
-class Sizes:
+class GpuProductSizes:
     batch: Index
     rows: Index
     columns: Index
@@ -113,7 +113,7 @@ class Sizes:
     widest: tuple[int, int]
     """The largest tiles of the rows and of the columns."""
 
-    def fits(self, gpu: Gpu, tile: Tile) -> bool:
+    def fits(self, gpu: Gpu, tile: BlockTile) -> bool:
         return (
             tile.rows.width <= self.widest[0]
             and tile.columns.width <= self.widest[1]
@@ -122,9 +122,9 @@ class Sizes:
             and tile.shared_bytes(self.element_bytes) <= gpu.shared_bytes
         )
 
-    def tiles(self, gpu: Gpu) -> Iterator[Tile]:
+    def tiles(self, gpu: Gpu) -> Iterator[BlockTile]:
         sides = [Side(*x) for x in itertools.product(THREAD_COUNTS, TILE_SIZES)]
-        tiles = (Tile(rows, columns, DEPTH) for rows in sides for columns in sides)
+        tiles = (BlockTile(rows, columns, DEPTH) for rows in sides for columns in sides)
         return (tile for tile in tiles if self.fits(gpu, tile))
 
 
@@ -132,7 +132,11 @@ THREAD_COUNTS, TILE_SIZES = (1, 2, 4, 8, 16, 32, 64), (1, 2, 4, 8)
 
 
 def footprints(
-    gpu: Gpu, sizes: Sizes, tile: Tile, depth_parts: int, size: Callable[[Index], int] = typical
+    gpu: Gpu,
+    sizes: GpuProductSizes,
+    tile: BlockTile,
+    depth_parts: int,
+    size: Callable[[Index], int] = typical,
 ) -> Mapping[str, float]:
     """Among them `cost`: the time of the busiest processor, in multiply-adds of one lane."""
     rows, columns = tile.rows, tile.columns
@@ -155,7 +159,7 @@ def footprints(
     }
 
 
-def store_tile(s: Schedule, rows: str, columns: str, tile: Tile, x_is_rows: bool) -> None:
+def store_tile(s: Schedule, rows: str, columns: str, tile: BlockTile, x_is_rows: bool) -> None:
     """Makes a stage's loops over one tile the innermost, and gives each thread its part.
 
     A thread has runs of up to one vector, and neighbouring threads have neighbouring runs.
@@ -175,7 +179,7 @@ def store_tile(s: Schedule, rows: str, columns: str, tile: Tile, x_is_rows: bool
 
 
 def accumulate_tile(
-    s: Schedule, product: Product, loop: str, tile: Tile, x_is_rows: bool, unroll: bool
+    s: Schedule, product: Product, loop: str, tile: BlockTile, x_is_rows: bool, unroll: bool
 ) -> None:
     """Computes the sums for the tile that `store_tile` stores, in an iteration of `loop`."""
     name, (rows, columns) = product.sums.name, _tile_axes(s, product.sums.name)

@@ -18,10 +18,10 @@ from tensorkiln.ir.loops import Allocate, For, Function, Statement, Storage
 from tensorkiln.ir.node import Substitution
 from tensorkiln.ir.tensor import Indices, Tensor
 from tensorkiln.runtime.devices.vta.hardware import Memory, Vta
-from tensorkiln.runtime.devices.vta.isa import AluOp, Instruction, Opcode
+from tensorkiln.runtime.devices.vta.isa import AluOp, Opcode, VtaInstruction
 from tensorkiln.runtime.devices.vta.program import Program
 from tensorkiln.targets.vta import selection, vocabulary
-from tensorkiln.targets.vta.nests import Access, Nest, Sweep, number
+from tensorkiln.targets.vta.nests import StridedAccess, StridedNest, Sweep, number
 from tensorkiln.targets.vta.stream import Operation, encode_stream, interleaved
 from tensorkiln.targets.vta.vocabulary import widened_load
 
@@ -37,21 +37,21 @@ class _Element(NamedTuple):
 class _Step:
     """One kind of instruction over one nest. Its first tensor is the one on the chip."""
 
-    kind: Instruction
+    kind: VtaInstruction
     tensors: tuple[Tensor, ...]
     sweep: Sweep
 
 
 def emit_program(function: Function, hardware: Vta) -> Program:
     """Raises `ScheduleError` for a schedule that the hardware cannot run."""
-    operations = list(_Lowering(function, hardware).run(function.body, {}, ()))
+    operations = list(_VtaLowering(function, hardware).run(function.body, {}, ()))
     try:
         return encode_stream(operations, hardware)
     except ValueError as error:
         raise ScheduleError(str(error)) from None
 
 
-class _Lowering:
+class _VtaLowering:
     def __init__(self, function: Function, hardware: Vta) -> None:
         self._hardware = hardware
         self._arguments = {tensor: n for n, (tensor, _) in enumerate(function.buffers, 1)}
@@ -110,8 +110,8 @@ class _Lowering:
 
     def _nest(self, outermost: For, bind: Substitution) -> Iterator[Operation]:
         if id(outermost) not in self._steps:
-            nest = Nest(outermost)
-            choose: Callable[[Nest], Iterator[_Step]] = {
+            nest = StridedNest(outermost)
+            choose: Callable[[StridedNest], Iterator[_Step]] = {
                 vocabulary.DMA.name: self._load,
                 vocabulary.GEMM.name: self._multiply,
                 vocabulary.ALU.name: self._finish,
@@ -147,8 +147,8 @@ class _Lowering:
 
     def _step(
         self,
-        nest: Nest,
-        kind: Instruction,
+        nest: StridedNest,
+        kind: VtaInstruction,
         elements: Sequence[_Element],
         memories: Sequence[Memory | None],
         inside: Expr = TRUE,
@@ -161,7 +161,7 @@ class _Lowering:
         hardware, block = self._hardware, self._hardware.block
         sizes = [hardware.lanes(x or memories[0] or Memory.ACC) for x in memories]
         accesses = [
-            Access(self._storage[tensor].offset(indices), size)
+            StridedAccess(self._storage[tensor].offset(indices), size)
             for (tensor, indices), size in zip(elements, sizes, strict=True)
         ]
         lanes: dict[Strides, int]
@@ -172,7 +172,7 @@ class _Lowering:
         tensors = tuple(tensor for tensor, _ in elements)
         return _Step(kind, tensors, nest.sweep(accesses, lanes, inside))
 
-    def _load(self, nest: Nest) -> Iterator[_Step]:
+    def _load(self, nest: StridedNest) -> Iterator[_Step]:
         store = nest.store
         inside, load = (
             store.value.operands[:2] if isinstance(store.value, Guard) else (TRUE, store.value)
@@ -185,31 +185,31 @@ class _Lowering:
         if memory is Memory.ACC8 and not self._hardware.has_acc8_load:
             raise ScheduleError("this VTA cannot load int8 into its accumulators")
         elements = _Element(store.tensor, store.indices), _element(load)
-        kind = Instruction(Opcode.LOAD, memory_type=memory)
+        kind = VtaInstruction(Opcode.LOAD, memory_type=memory)
         yield self._step(nest, kind, elements, (buffer, None), inside)
 
-    def _multiply(self, nest: Nest) -> Iterator[_Step]:
+    def _multiply(self, nest: StridedNest) -> Iterator[_Step]:
         store, sums = nest.store, _Element(nest.store.tensor, nest.store.indices)
         if not store.combine:
-            yield self._step(nest, Instruction(Opcode.GEMM, reset=1), [sums], [Memory.ACC])
+            yield self._step(nest, VtaInstruction(Opcode.GEMM, reset=1), [sums], [Memory.ACC])
             return
         loads = min(vocabulary.GEMM.matches(store.value), key=self._starts_with_weights)
         elements = [sums, *map(_element, loads)]
-        yield self._step(nest, Instruction(Opcode.GEMM), elements, vocabulary.GEMM_MEMORIES)
+        yield self._step(nest, VtaInstruction(Opcode.GEMM), elements, vocabulary.GEMM_MEMORIES)
 
     def _starts_with_weights(self, loads: Sequence[Load]) -> bool:
         return self._memory.get(loads[0].tensor) is Memory.WGT
 
-    def _finish(self, nest: Nest) -> Iterator[_Step]:
+    def _finish(self, nest: StridedNest) -> Iterator[_Step]:
         steps: list[_Step] = []
         held = self._compute(nest, nest.store.value.operands[0], steps, set())
         yield from steps
         elements = held, _Element(nest.store.tensor, nest.store.indices)
-        kind = Instruction(Opcode.STORE, memory_type=Memory.OUT)
+        kind = VtaInstruction(Opcode.STORE, memory_type=Memory.OUT)
         yield self._step(nest, kind, elements, (Memory.ACC, None))
 
     def _compute(
-        self, nest: Nest, value: Expr, steps: list[_Step], changed: set[Tensor]
+        self, nest: StridedNest, value: Expr, steps: list[_Step], changed: set[Tensor]
     ) -> _Element:
         """Adds the steps for a value, and says which accumulators then hold it."""
         if widened_load(value) is not None:
@@ -230,7 +230,7 @@ class _Lowering:
             left, right = right, left
         if not _is_whole(left, nest):
             raise ScheduleError(f"{value} has no accumulators of its own")
-        kind = Instruction(Opcode.ALU, alu_opcode=AluOp[op.upper()])
+        kind = VtaInstruction(Opcode.ALU, alu_opcode=AluOp[op.upper()])
         elements = [self._compute(nest, left, steps, changed)]
         changed.add(elements[0].tensor)
         if isinstance(right, Const):
@@ -249,7 +249,7 @@ def _element(value: Expr) -> _Element:
     return _Element(load.tensor, load.operands)
 
 
-def _is_whole(value: Expr, nest: Nest) -> bool:
+def _is_whole(value: Expr, nest: StridedNest) -> bool:
     return value.reads and all(loop.var in value.variables for loop in nest.loops)
 
 

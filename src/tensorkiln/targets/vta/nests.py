@@ -27,7 +27,7 @@ class Axis(NamedTuple):
 UNIT = Axis(1, (0, 0, 0))
 
 
-class Access(NamedTuple):
+class StridedAccess(NamedTuple):
     offset: Index
     """In elements."""
     lanes: int
@@ -39,7 +39,7 @@ class Sweep:
     """The part of a nest that does not change with the loops around it."""
 
     steps: tuple[tuple[For, tuple[int, ...]], ...]
-    starts: tuple[Access, ...]
+    starts: tuple[StridedAccess, ...]
     borders: tuple[tuple[Var | None, int, Index], ...]
     """An element is padding where `sign * var + rest` is negative."""
 
@@ -72,7 +72,7 @@ def number(index: Index) -> int:
     return index
 
 
-class Nest:
+class StridedNest:
     def __init__(self, outermost: For) -> None:
         self.loops: list[For] = []
         self.condition: Expr = TRUE
@@ -91,7 +91,7 @@ class Nest:
         self.at_start = Substitution({loop.var: 0 for loop in self.loops})
 
     def sweep(
-        self, accesses: Sequence[Access], lanes: Mapping[Strides, int], inside: Expr = TRUE
+        self, accesses: Sequence[StridedAccess], lanes: Mapping[Strides, int], inside: Expr = TRUE
     ) -> Sweep:
         """`lanes` has the strides and extent of each loop that lies within one entry.
 
@@ -107,7 +107,7 @@ class Nest:
             if len(parts) < len(found) or any(rest for _, rest in parts):
                 raise ScheduleError(f"{loop.var} neither steps over entries nor lies within one")
             steps.append((loop, tuple(stride for stride, _ in parts)))
-        starts = (Access(self.at_start(offset), lanes) for offset, lanes in accesses)
+        starts = (StridedAccess(self.at_start(offset), lanes) for offset, lanes in accesses)
         borders = self._borders(inside, {loop.var for loop, _ in steps})
         return Sweep(tuple(steps), tuple(starts), tuple(borders))
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
-from tensorkiln.runtime.devices.vta.isa import PIPELINE, Instruction, MicroOp
+from tensorkiln.runtime.devices.vta.isa import PIPELINE, MicroOp, VtaInstruction
 from tensorkiln.targets.vta.nests import UNIT, Axis, merged
 
 _INSTRUCTION_COST = 4
@@ -17,8 +17,8 @@ _MOST_STRIDE = (1 << 16) - 1
 
 
 def transfers(
-    kind: Instruction, axes: Sequence[Axis], sram: int, dram: int, has_data: bool
-) -> Iterator[Instruction]:
+    kind: VtaInstruction, axes: Sequence[Axis], sram: int, dram: int, has_data: bool
+) -> Iterator[VtaInstruction]:
     """An instruction moves rows that are adjacent on the chip. Strides are SRAM's, then DRAM's."""
     rest = merged(axes)
     x = rest.pop(0) if rest and rest[0].strides == (1, 1) else UNIT
@@ -45,8 +45,8 @@ def transfers(
 
 
 def computations(
-    kind: Instruction, axes: Sequence[Axis], starts: Sequence[int], capacity: int
-) -> Iterator[tuple[Instruction, tuple[MicroOp, ...]]]:
+    kind: VtaInstruction, axes: Sequence[Axis], starts: Sequence[int], capacity: int
+) -> Iterator[tuple[VtaInstruction, tuple[MicroOp, ...]]]:
     """Each with its micro-ops. Strides are the destination's, the source's and the weights'."""
     padded = tuple(Axis(axis.extent, (*axis.strides, 0, 0)[:3]) for axis in axes)
     outer, inner, runs = _micro_kernels(padded, MicroOp(*starts), capacity)

@@ -10,10 +10,10 @@ import numpy as np
 
 from tensorkiln.runtime.devices.vta.hardware import Memory, Vta
 from tensorkiln.runtime.devices.vta.isa import (
-    Instruction,
     MicroOp,
-    Module,
     Opcode,
+    VtaInstruction,
+    VtaModule,
     encode,
     encode_micro_op,
 )
@@ -22,7 +22,7 @@ from tensorkiln.runtime.devices.vta.program import Program
 
 @dataclass(frozen=True)
 class Operation:
-    instruction: Instruction
+    instruction: VtaInstruction
     reads: tuple[Hashable, ...] = ()
     writes: tuple[Hashable, ...] = ()
     """Allocations on the chip, none of which overlap."""
@@ -43,7 +43,7 @@ def _turns(operations: Sequence[Operation]) -> Iterator[Sequence[Operation]]:
     for operation in operations:
         instruction = operation.instruction
         # A reset waits for the store before it, and would hold up the other thread meanwhile.
-        if has_multiplied and (instruction.module is Module.LOAD or instruction.reset):
+        if has_multiplied and (instruction.module is VtaModule.LOAD or instruction.reset):
             yield turn
             turn, has_multiplied = [], False
         turn.append(operation)
@@ -56,7 +56,7 @@ def encode_stream(operations: Sequence[Operation], hardware: Vta) -> Program:
     stores = {
         x for each in operations if each.instruction.opcode == Opcode.STORE for x in each.reads
     }
-    ordered = [*operations, Operation(Instruction(Opcode.FINISH), writes=tuple(stores))]
+    ordered = [*operations, Operation(VtaInstruction(Opcode.FINISH), writes=tuple(stores))]
     _place_tokens(ordered)
     stream, table = _with_micro_op_loads(ordered, hardware.entries(Memory.UOP))
     return Program(
@@ -107,7 +107,7 @@ def _with_micro_op_loads(
             if kernel not in on_chip:
                 if used + len(kernel) > capacity:
                     on_chip, used = {}, 0
-                load = Instruction(
+                load = VtaInstruction(
                     Opcode.LOAD, memory_type=Memory.UOP, y_size=1, x_size=len(kernel)
                 )
                 load.sram_base, load.dram_base = used, in_dram[kernel]

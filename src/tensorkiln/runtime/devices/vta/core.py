@@ -13,7 +13,7 @@ import numpy as np
 from tensorkiln.base.dtypes import Array
 from tensorkiln.base.llvm import llvm
 from tensorkiln.runtime.devices.vta.hardware import Memory, Vta
-from tensorkiln.runtime.devices.vta.isa import AluOp, Instruction, MicroOp, Opcode
+from tensorkiln.runtime.devices.vta.isa import AluOp, MicroOp, Opcode, VtaInstruction
 
 _FIELDS = (
     *("opcode", "reset", "uop_bgn", "uop_end", "iter_out", "iter_in"),
@@ -36,7 +36,7 @@ class Core:
         self._addresses = [buffer.ctypes.data for buffer in self.buffers]
         self._compute = _Compute(_compiled(hardware)[1]["compute"])
 
-    def compute(self, instruction: Instruction) -> None:
+    def compute(self, instruction: VtaInstruction) -> None:
         """The caller has checked that it has work, and that every index is inside its buffer."""
         self._compute(*self._addresses, *(getattr(instruction, name) for name in _FIELDS))
 

@@ -11,8 +11,8 @@ from tensorkiln.runtime.devices.vta.hardware import Memory, Vta
 from tensorkiln.runtime.devices.vta.isa import (
     TOKEN_FLAGS,
     AluOp,
-    Instruction,
     Opcode,
+    VtaInstruction,
     decode_micro_op,
 )
 from tensorkiln.runtime.devices.vta.program import Program
@@ -32,7 +32,7 @@ def disassemble(program: Program, hardware: Vta, tensors: Sequence[str]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def describe(instruction: Instruction, origin: str = "") -> str:
+def describe(instruction: VtaInstruction, origin: str = "") -> str:
     i, words = instruction, [Opcode(instruction.opcode).name]
     if i.is_transfer:
         words += _name(Memory, i.memory_type), f"sram={i.sram_base}", f"dram={origin}{i.dram_base}"

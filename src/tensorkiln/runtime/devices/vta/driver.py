@@ -12,7 +12,7 @@ from typing import Any
 from tensorkiln.runtime.devices.driver import DeviceKind, SimulatedDriver, Stopwatch
 from tensorkiln.runtime.devices.vta.board import Activity, Board
 from tensorkiln.runtime.devices.vta.hardware import CYCLE_NANOSECONDS, DRAM_BYTES_PER_CYCLE, Vta
-from tensorkiln.runtime.devices.vta.isa import Module
+from tensorkiln.runtime.devices.vta.isa import VtaModule
 from tensorkiln.runtime.devices.vta.program import Program
 from tensorkiln.runtime.devices.vta.simulator import Simulator
 from tensorkiln.runtime.manifest import DeviceEntry, DeviceProgram
@@ -111,7 +111,7 @@ class BoardDriver(SimulatedDriver):
             "counters": counters,
             "timeline": {
                 module.name.lower(): [list(x[1:]) for x in activity.timeline if x.module == module]
-                for module in Module
+                for module in VtaModule
             },
         }
 

@@ -17,7 +17,13 @@ from tensorkiln.runtime.devices.vta.hardware import (
     Vta,
 )
 from tensorkiln.runtime.devices.vta.hazards import Hazards
-from tensorkiln.runtime.devices.vta.isa import PIPELINE, AluOp, Instruction, Opcode, decode_micro_op
+from tensorkiln.runtime.devices.vta.isa import (
+    PIPELINE,
+    AluOp,
+    Opcode,
+    VtaInstruction,
+    decode_micro_op,
+)
 
 _LOADED = {*Memory} - {Memory.OUT}
 
@@ -31,7 +37,7 @@ class Execution:
         self._hardware, self._core, self._dram = hardware, core, dram
         self._hazards, self._counters = hazards, counters
 
-    def execute(self, instruction: Instruction) -> float:
+    def execute(self, instruction: VtaInstruction) -> float:
         """Returns the cycles that it takes if nothing else uses DRAM."""
         if not instruction.is_transfer:
             return 0 if instruction.opcode == Opcode.FINISH else self._compute(instruction)
@@ -40,7 +46,7 @@ class Execution:
         move = self._load if instruction.opcode == Opcode.LOAD else self._store
         return move(instruction) / DRAM_BYTES_PER_CYCLE
 
-    def _load(self, i: Instruction) -> int:
+    def _load(self, i: VtaInstruction) -> int:
         if i.memory_type not in _LOADED:
             raise DeviceError("nothing can be loaded into that memory")
         memory = Memory(i.memory_type)
@@ -57,7 +63,7 @@ class Execution:
         self._counters[f"{memory.buffer.name.lower()}_load_nbytes"] += data.nbytes
         return int(data.nbytes)
 
-    def _store(self, i: Instruction) -> int:
+    def _store(self, i: VtaInstruction) -> int:
         if i.memory_type != Memory.OUT or i.y_pad_0 or i.y_pad_1 or i.x_pad_0 or i.x_pad_1:
             raise DeviceError("only OUT can be stored, and without padding")
         if not i.y_size:
@@ -67,7 +73,7 @@ class Execution:
         self._counters["out_store_nbytes"] += data.nbytes
         return data.nbytes
 
-    def _tile(self, i: Instruction, buffer: Memory) -> Array:
+    def _tile(self, i: VtaInstruction, buffer: Memory) -> Array:
         height, width = i.y_pad_0 + i.y_size + i.y_pad_1, i.x_pad_0 + i.x_size + i.x_pad_1
         entries = slice(i.sram_base, i.sram_base + height * width)
         self._check_inside(buffer, entries.stop)
@@ -75,14 +81,14 @@ class Execution:
         whole = self._core.buffers[buffer]
         return whole[entries].reshape(height, width, *whole.shape[1:])
 
-    def _rows(self, i: Instruction, memory: Memory) -> Array:
+    def _rows(self, i: VtaInstruction, memory: Memory) -> Array:
         size = self._hardware.entry_bytes(memory)
         start, stride, length = i.dram_base * size, i.x_stride * size, i.x_size * size
         span = self._dram.view(start, (i.y_size - 1) * stride + length)
         self._hazards.move(i.module, memory, start + stride * np.arange(i.y_size), length)
         return np.ndarray((i.y_size, length), np.uint8, span, strides=(stride, 1))
 
-    def _compute(self, i: Instruction) -> int:
+    def _compute(self, i: VtaInstruction) -> int:
         self._check_inside(Memory.UOP, i.uop_end)
         if (cycles := i.iter_out * i.iter_in * (i.uop_end - i.uop_bgn)) <= 0:
             return 0

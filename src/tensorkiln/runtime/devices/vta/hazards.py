@@ -14,11 +14,11 @@ import numpy as np
 from tensorkiln.base.dtypes import Array
 from tensorkiln.base.errors import DeviceError
 from tensorkiln.runtime.devices.vta.hardware import Memory, Vta
-from tensorkiln.runtime.devices.vta.isa import Module
+from tensorkiln.runtime.devices.vta.isa import VtaModule
 
 Clock: TypeAlias = tuple[int, ...]
 _NEVER = -1
-_PARTNERS = {Memory.INP: Module.LOAD, Memory.WGT: Module.LOAD, Memory.ACC: Module.STORE}
+_PARTNERS = {Memory.INP: VtaModule.LOAD, Memory.WGT: VtaModule.LOAD, Memory.ACC: VtaModule.STORE}
 """The module that shares each buffer with compute. One of the two writes it, and one reads it."""
 
 
@@ -26,32 +26,34 @@ _PARTNERS = {Memory.INP: Module.LOAD, Memory.WGT: Module.LOAD, Memory.ACC: Modul
 class _Moves:
     """Those of one kind. They are mostly of one tensor, so their bounds rule out most overlaps."""
 
-    each: list[tuple[Module, int, Array, int]] = field(default_factory=list)
+    each: list[tuple[VtaModule, int, Array, int]] = field(default_factory=list)
     low: int = 1 << 64
     high: int = 0
 
 
 class Hazards:
     def __init__(self, hardware: Vta, name_of: Callable[[int], str]) -> None:
-        self.clocks: list[Clock] = [(_NEVER,) * len(Module)] * len(Module)
+        self.clocks: list[Clock] = [(_NEVER,) * len(VtaModule)] * len(VtaModule)
         self._name_of = name_of
-        self._touched = {x: np.full((len(Module), hardware.entries(x)), _NEVER) for x in _PARTNERS}
+        self._touched = {
+            x: np.full((len(VtaModule), hardware.entries(x)), _NEVER) for x in _PARTNERS
+        }
         self._moves = {memory: _Moves() for memory in Memory}
 
-    def begin(self, module: Module, position: int, tokens: list[Clock]) -> None:
+    def begin(self, module: VtaModule, position: int, tokens: list[Clock]) -> None:
         own = list(self.clocks[module])
         own[module] = position
         self.clocks[module] = tuple(map(max, zip(own, *tokens, strict=True)))
 
-    def touch(self, module: Module, memory: Memory, entries: Array | slice) -> None:
+    def touch(self, module: VtaModule, memory: Memory, entries: Array | slice) -> None:
         """It leaves out what compute reads of ACC, which conflicts with nothing."""
         if memory in _PARTNERS:
-            other = _PARTNERS[memory] if module is Module.COMPUTE else Module.COMPUTE
+            other = _PARTNERS[memory] if module is VtaModule.COMPUTE else VtaModule.COMPUTE
             touched = self._touched[memory]
             self.require(module, other, touched[other, entries].max(initial=_NEVER), memory.name)
             touched[module, entries] = self.clocks[module][module]
 
-    def move(self, module: Module, memory: Memory, rows: Array, length: int) -> None:
+    def move(self, module: VtaModule, memory: Memory, rows: Array, length: int) -> None:
         """`rows` are the addresses in DRAM of runs of `length` bytes."""
         low, high = int(rows[0]), int(rows[-1]) + length
         for kind, moves in self._moves.items():
@@ -67,7 +69,7 @@ class Hazards:
         own.each.append((module, self.clocks[module][module], rows, length))
         own.low, own.high = min(own.low, low), max(own.high, high)
 
-    def require(self, module: Module, other: Module, position: int, place: str) -> None:
+    def require(self, module: VtaModule, other: VtaModule, position: int, place: str) -> None:
         if position > self.clocks[module][other]:
             raise DeviceError(
                 f"a hazard on {place}: no token orders it with {self._name_of(position)}"

@@ -33,7 +33,7 @@ class AluOp(IntEnum):
     MUL = 4
 
 
-class Module(IntEnum):
+class VtaModule(IntEnum):
     """`prev` and `next` follow this order."""
 
     LOAD = 0
@@ -42,7 +42,7 @@ class Module(IntEnum):
 
 
 @dataclass(slots=True)
-class Instruction:
+class VtaInstruction:
     """The fields have VTA's names. Those that its opcode lacks stay zero."""
 
     opcode: int
@@ -80,10 +80,10 @@ class Instruction:
         return self.opcode in (Opcode.LOAD, Opcode.STORE)
 
     @property
-    def module(self) -> Module:
+    def module(self) -> VtaModule:
         if self.opcode == Opcode.LOAD and self.memory_type in (Memory.INP, Memory.WGT):
-            return Module.LOAD
-        return Module.STORE if self.opcode == Opcode.STORE else Module.COMPUTE
+            return VtaModule.LOAD
+        return VtaModule.STORE if self.opcode == Opcode.STORE else VtaModule.COMPUTE
 
 
 class MicroOp(NamedTuple):
@@ -128,7 +128,7 @@ def fields_of(hardware: Vta, opcode: int) -> tuple[Field, ...]:
     return tuple(fields)
 
 
-def encode(instruction: Instruction, hardware: Vta) -> bytes:
+def encode(instruction: VtaInstruction, hardware: Vta) -> bytes:
     """Raises `ValueError` if a field cannot hold its value."""
     word = 0
     for name, position, bits in fields_of(hardware, instruction.opcode):
@@ -139,10 +139,12 @@ def encode(instruction: Instruction, hardware: Vta) -> bytes:
     return word.to_bytes(INSTRUCTION_BYTES, "little")
 
 
-def decode(data: bytes, hardware: Vta) -> Instruction:
+def decode(data: bytes, hardware: Vta) -> VtaInstruction:
     word = int.from_bytes(data, "little")
     fields = fields_of(hardware, word & 7)
-    instruction = Instruction(**{name: word >> at & (1 << bits) - 1 for name, at, bits in fields})
+    instruction = VtaInstruction(
+        **{name: word >> at & (1 << bits) - 1 for name, at, bits in fields}
+    )
     instruction.imm -= instruction.imm >> 15 << 16
     return instruction
 

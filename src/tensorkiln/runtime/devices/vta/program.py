@@ -12,8 +12,8 @@ from tensorkiln.base.errors import DeviceError, PackageError
 from tensorkiln.runtime.devices.vta.hardware import Memory, Vta
 from tensorkiln.runtime.devices.vta.isa import (
     INSTRUCTION_BYTES,
-    Instruction,
     Opcode,
+    VtaInstruction,
     decode,
     fields_of,
 )
@@ -41,7 +41,7 @@ class Program:
             raise PackageError("A program for the accelerator is damaged.")
         return cls(data[_COUNTS.size : middle], data[middle:end], data[end:])
 
-    def decoded(self, hardware: Vta) -> list[Instruction]:
+    def decoded(self, hardware: Vta) -> list[VtaInstruction]:
         starts = range(0, len(self.instructions), INSTRUCTION_BYTES)
         return [decode(self.instructions[at : at + INSTRUCTION_BYTES], hardware) for at in starts]
 

@@ -21,9 +21,9 @@ from tensorkiln.runtime.devices.vta.hardware import Memory, Vta
 from tensorkiln.runtime.devices.vta.hazards import Clock, Hazards
 from tensorkiln.runtime.devices.vta.isa import (
     INSTRUCTION_BYTES,
-    Instruction,
-    Module,
     Opcode,
+    VtaInstruction,
+    VtaModule,
     decode,
 )
 
@@ -49,7 +49,7 @@ class Simulator(Board):
         return self.dram.view(address, size).tobytes()
 
     def run(self, address: int, count: int) -> Activity:
-        data, stream = self.read(address, count * INSTRUCTION_BYTES), list[Instruction]()
+        data, stream = self.read(address, count * INSTRUCTION_BYTES), list[VtaInstruction]()
         for start in range(0, len(data), INSTRUCTION_BYTES):
             try:
                 stream.append(decode(data[start : start + INSTRUCTION_BYTES], self.hardware))
@@ -70,22 +70,22 @@ class _Work:
 
 
 class _Run:
-    def __init__(self, simulator: Simulator, stream: list[Instruction]) -> None:
+    def __init__(self, simulator: Simulator, stream: list[VtaInstruction]) -> None:
         self._stream, self._activity, self._now = stream, Activity(), 0.0
         self._hazards = Hazards(simulator.hardware, self._name)
         parts = simulator.hardware, simulator.core, simulator.dram
         self._execution = Execution(*parts, self._hazards, self._activity.counters)
-        self._waiting = [deque(n for n, x in enumerate(stream) if x.module is m) for m in Module]
+        self._waiting = [deque(n for n, x in enumerate(stream) if x.module is m) for m in VtaModule]
         self._last = [max(positions, default=-1) for positions in self._waiting]
-        self._busy: dict[Module, _Work] = {}
+        self._busy: dict[VtaModule, _Work] = {}
         self._tokens: dict[tuple[int, int], deque[Clock]] = {
-            (a, b): deque() for a in Module for b in Module if abs(a - b) == 1
+            (a, b): deque() for a in VtaModule for b in VtaModule if abs(a - b) == 1
         }
         """By the module that pushes, and the one that pops."""
 
     def finish(self) -> Activity:
         while True:
-            for module in Module:
+            for module in VtaModule:
                 if module not in self._busy and self._waiting[module]:
                     self._try_to_start(module)
             if not self._busy:
@@ -112,7 +112,7 @@ class _Run:
                 queues.append(self._tokens[(other, i.module) if pops else (i.module, other)])
         return queues
 
-    def _try_to_start(self, module: Module) -> None:
+    def _try_to_start(self, module: VtaModule) -> None:
         position = self._waiting[module][0]
         instruction, queues = self._stream[position], self._queues(position, pops=True)
         if not all(queues):
@@ -121,7 +121,7 @@ class _Run:
         self._hazards.begin(module, position, [queue.popleft() for queue in queues])
         try:
             cycles = self._execution.execute(instruction)
-            for other in Module if instruction.opcode == Opcode.FINISH else ():
+            for other in VtaModule if instruction.opcode == Opcode.FINISH else ():
                 self._hazards.require(module, other, self._last[other], "the end of the run")
         except DeviceError as error:
             raise DeviceError(f"VTA {self._name(position)}: {error}.") from None
@@ -143,7 +143,7 @@ class _Run:
                 self._activity.timeline.append(Span(module, work.start, self._now, title))
 
 
-def _title(instruction: Instruction) -> str:
+def _title(instruction: VtaInstruction) -> str:
     if instruction.opcode == Opcode.LOAD and instruction.x_size:
         return f"LOAD {Memory(instruction.memory_type).name}"
     return "RESET" if instruction.reset else Opcode(instruction.opcode).name

@@ -20,7 +20,7 @@ from tensorkiln.ir.bounds import ceiling
 from tensorkiln.ir.expr import Call, Expr, Fail, Guard, Load, NonNegative, nonnegative
 from tensorkiln.ir.index import Index, Var, maximum, round_up, stride_of, unravel, variable
 from tensorkiln.ir.loops import Allocate, For, Function, Statement, Store
-from tensorkiln.ir.node import Node, Rewriter, substitute, variables_of
+from tensorkiln.ir.node import Rewriter, Term, substitute, variables_of
 from tensorkiln.ir.tensor import Tensor
 from tensorkiln.runtime.manifest import DeviceEntry
 from tensorkiln.targets.gpu.codegen import arithmetic
@@ -30,7 +30,7 @@ from tensorkiln.targets.gpu.codegen.dialects import DIALECTS
 from tensorkiln.targets.gpu.codegen.float64 import float64_prelude
 from tensorkiln.targets.gpu.codegen.launches import Launch, launches_of
 from tensorkiln.targets.gpu.codegen.registers import unspread
-from tensorkiln.targets.gpu.codegen.terms import Terms, index_type
+from tensorkiln.targets.gpu.codegen.terms import GpuTerms, index_type
 from tensorkiln.targets.gpu.limits import Gpu
 
 VECTOR = 4
@@ -82,7 +82,7 @@ def emit_source(function: Function, gpu: Gpu) -> EmittedSource:
 class _Printer:
     def __init__(self, function: Function, launch: Launch, checks: list[Fail]) -> None:
         self._function, self._launch, self._checks = function, launch, checks
-        self._terms = t = Terms(self._check_number)
+        self._terms = t = GpuTerms(self._check_number)
         self.shared_bytes, self.scratch_end = 0, launch.scratch_end
         self._declarations: list[str] = []
         """Of shared memory, which OpenCL allows only at the top of a kernel."""
@@ -275,10 +275,10 @@ def _alike_in_lanes(term: Any, lane: Var) -> Any:
 
 
 def _always_read(value: Expr) -> Iterator[Load]:
-    seen, waiting = set[Node](), [value]
+    seen, waiting = set[Term](), [value]
     while waiting:
         term = waiting.pop()
-        if isinstance(term, Node) and term.reads and term not in seen:
+        if isinstance(term, Term) and term.reads and term not in seen:
             seen.add(term)
             waiting += term.operands[:1] if isinstance(term, Guard) else term.operands
             if isinstance(term, Load):

@@ -49,7 +49,7 @@ def index_type(*indices: Index) -> str:
     return "i32" if max(map(_magnitude, indices)) < (1 << 31) - 1 else "i64"
 
 
-class Terms:
+class GpuTerms:
     """The lines of one function, and the values that they have named."""
 
     def __init__(self, check_number: Callable[[Fail], int]) -> None:
