@@ -10,7 +10,7 @@ from typing import Any
 
 from tensorkiln.base import host
 from tensorkiln.base.errors import InternalError, TargetError
-from tensorkiln.base.interpreter import python_command, python_environment
+from tensorkiln.base.interpreter import run_module
 from tensorkiln.base.text import did_you_mean
 
 _KIB = 1024
@@ -168,14 +168,7 @@ def _ask_llvm(
 ) -> subprocess.CompletedProcess[str]:
     features = (architecture.required_feature, *architecture.features)
     arguments = (architecture.triple, name, ",".join(mattr), *features)
-    return subprocess.run(
-        [*python_command("tensorkiln.base.cpu_probe"), *arguments],
-        env=python_environment(),
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        check=False,
-    )
+    return run_module("tensorkiln.base.cpu_probe", *arguments)
 
 
 @cache

@@ -1,6 +1,7 @@
 """Starts helper processes that import the same code as this one."""
 
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -20,6 +21,18 @@ def python_environment() -> dict[str, str]:
         folders.append(_PACKAGE_ROOT)
     folders.sort(key=lambda folder: folder != _PACKAGE_ROOT and _is_current_folder(folder))
     return {**os.environ, "PYTHONPATH": os.pathsep.join(folders)}
+
+
+def run_module(module: str, *arguments: str) -> subprocess.CompletedProcess[str]:
+    """Runs a module to its end in a process of its own, and returns its status and output."""
+    return subprocess.run(
+        [*python_command(module), *arguments],
+        env=python_environment(),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
 
 
 def _is_current_folder(folder: str) -> bool:

@@ -31,12 +31,17 @@ class Converter(Generic[P, R]):
 
     @cached_property
     def attributes(self) -> frozenset[str]:
-        signatures = map(inspect.signature, [self.__wrapped__, *self.passes_on])
-        parameters = (p for each in signatures for p in each.parameters.values())
-        return frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+        return frozenset(_keywords(self))
 
 
 AnyConverter: TypeAlias = Converter[..., Any]
+
+
+def _keywords(function: Callable[..., object]) -> Iterator[str]:
+    parameters = inspect.signature(function).parameters.values()
+    yield from (each.name for each in parameters if each.kind is each.KEYWORD_ONLY)
+    for other in function.passes_on if isinstance(function, Converter) else ():
+        yield from _keywords(other)
 
 
 def converter(

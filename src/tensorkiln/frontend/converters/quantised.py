@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from tensorkiln.base.dtypes import BOOL, FLOAT8_E8M0, FLOAT32, FLOAT64, INT32, UINT8, DType
 from tensorkiln.base.errors import ModelError
@@ -242,7 +243,7 @@ def conv_integer(
     return b.apply("integer_conv", x, w, x_zero, w_zero, groups=group, **placement)
 
 
-@converter("QLinearConv")
+@converter("QLinearConv", passes_on=[conv_integer])
 def qlinear_conv(
     b: OnnxBuilder,
     x: Value,
@@ -254,21 +255,9 @@ def qlinear_conv(
     scale: Value,
     zero: Value,
     bias: Value | None = None,
-    *,
-    auto_pad: str,
-    group: int,
-    kernel_shape: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
-    dilations: Sequence[int] = (),
+    **attributes: Any,
 ) -> Value:
-    window = {
-        "kernel_shape": kernel_shape,
-        "pads": pads,
-        "strides": strides,
-        "dilations": dilations,
-    }
-    sums = conv_integer(b, x, w, x_zero, w_zero, auto_pad=auto_pad, group=group, **window)
+    sums = conv_integer(b, x, w, x_zero, w_zero, **attributes)
     scales = b.scalar(x_scale, "x_scale"), _per_axis(b, w_scale, "w_scale", sums, 1)
     scale, zero = b.scalar(scale, "y_scale"), b.scalar(zero, "y_zero_point")
     return requantised(b, with_channel_bias(b, sums, bias), *scales, scale, zero)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from tensorkiln.base.errors import ModelError
 from tensorkiln.frontend.builder import OnnxBuilder
@@ -183,15 +184,15 @@ def _recur(
     lengths: Value | None,
     initial: Sequence[Value | None],
     peepholes: Value | None,
-    *,
-    activations: Sequence[str] | None,
-    alphas: Sequence[float],
-    betas: Sequence[float],
-    clip: float | None,
-    direction: str,
-    hidden_size: int | None,
-    layout: int,
     quantisation: Sequence[Sequence[Value]] = ((), ()),
+    *,
+    direction: str,
+    activations: Sequence[str] | None = None,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    clip: float | None = None,
+    hidden_size: int | None = None,
+    layout: int = 0,
 ) -> list[Value]:
     """`quantisation` has the scales and zero points of W and of R, by direction."""
     expect_one_of(direction, "direction", "forward", "reverse", "bidirectional")
@@ -202,7 +203,7 @@ def _recur(
     ways, each = len(backwards), len(kind.default_activations)
     names = activations or kind.default_activations * ways
     expect_length(names, "activations", each * ways)
-    functions = _activations(names, alphas, betas)
+    functions = _activations(names, activation_alpha, activation_beta)
 
     def time_first(value: Value, what: str) -> Value:
         expect_rank(value, what, 3)
@@ -285,7 +286,7 @@ def _biases(
     return b.apply("add", of_input, of_state), extra
 
 
-@converter("RNN")
+@converter("RNN", passes_on=[_recur])
 def rnn(
     b: OnnxBuilder,
     x: Value,
@@ -296,24 +297,16 @@ def rnn(
     h: Value | None = None,
     *,
     activations: Sequence[str],
-    direction: str,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    clip: float | None = None,
-    hidden_size: int | None = None,
-    layout: int = 0,
+    **attributes: Any,
 ) -> list[Value]:
     # The schema's default names two activations, whatever the direction.
-    if len(activations) == 2 and direction != "bidirectional":
+    if len(activations) == 2 and attributes["direction"] != "bidirectional":
         activations = activations[:1]
-    return _recur(
-        b, _Kind(1, ("Tanh",), _rnn_step), x, w, r, bias, lengths, [h], None,
-        activations=activations, alphas=activation_alpha, betas=activation_beta,
-        clip=clip, direction=direction, hidden_size=hidden_size, layout=layout,
-    )  # fmt: skip
+    kind = _Kind(1, ("Tanh",), _rnn_step)
+    return _recur(b, kind, x, w, r, bias, lengths, [h], None, activations=activations, **attributes)
 
 
-@converter("GRU")
+@converter("GRU", passes_on=[_recur])
 def gru(
     b: OnnxBuilder,
     x: Value,
@@ -323,25 +316,15 @@ def gru(
     lengths: Value | None = None,
     h: Value | None = None,
     *,
-    direction: str,
     linear_before_reset: int,
-    activations: Sequence[str] | None = None,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    clip: float | None = None,
-    hidden_size: int | None = None,
-    layout: int = 0,
+    **attributes: Any,
 ) -> list[Value]:
     linear = bool(linear_before_reset)
     kind = _Kind(3, ("Sigmoid", "Tanh"), partial(_gru_step, linear_before_reset=linear), linear)
-    return _recur(
-        b, kind, x, w, r, bias, lengths, [h], None,
-        activations=activations, alphas=activation_alpha, betas=activation_beta,
-        clip=clip, direction=direction, hidden_size=hidden_size, layout=layout,
-    )  # fmt: skip
+    return _recur(b, kind, x, w, r, bias, lengths, [h], None, **attributes)
 
 
-@converter("LSTM")
+@converter("LSTM", passes_on=[_recur])
 def lstm(
     b: OnnxBuilder,
     x: Value,
@@ -353,21 +336,11 @@ def lstm(
     c: Value | None = None,
     peepholes: Value | None = None,
     *,
-    direction: str,
     input_forget: int,
-    activations: Sequence[str] | None = None,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    clip: float | None = None,
-    hidden_size: int | None = None,
-    layout: int = 0,
     quantisation: Sequence[Sequence[Value]] = ((), ()),
+    **attributes: Any,
 ) -> list[Value]:
     kind = _Kind(
         4, ("Sigmoid", "Tanh", "Tanh"), partial(_lstm_step, input_forget=bool(input_forget))
     )
-    return _recur(
-        b, kind, x, w, r, bias, lengths, [h, c], peepholes, quantisation=quantisation,
-        activations=activations, alphas=activation_alpha, betas=activation_beta,
-        clip=clip, direction=direction, hidden_size=hidden_size, layout=layout,
-    )  # fmt: skip
+    return _recur(b, kind, x, w, r, bias, lengths, [h, c], peepholes, quantisation, **attributes)

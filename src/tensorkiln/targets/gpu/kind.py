@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import re
-import subprocess
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, ClassVar
 
 from tensorkiln.base.dtypes import DType
 from tensorkiln.base.errors import TargetError
-from tensorkiln.base.interpreter import python_command, python_environment
+from tensorkiln.base.interpreter import run_module
 from tensorkiln.base.target import Target
 from tensorkiln.base.target_syntax import OptionReaders, read_count, read_name, read_names
 from tensorkiln.graph.ir import Node
@@ -103,14 +102,7 @@ class CudaKind(GpuKind):
 @cache
 def _local_cuda_arch() -> str:
     """Asks the driver in another process, as one that has started it cannot fork and use it."""
-    probe = subprocess.run(
-        python_command("tensorkiln.targets.gpu.cuda_probe"),
-        env=python_environment(),
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        check=False,
-    )
+    probe = run_module("tensorkiln.targets.gpu.cuda_probe")
     if probe.returncode:
         reason = probe.stderr.strip() or "The NVIDIA driver crashed."
         raise TargetError(f"{reason} To compile for a GPU elsewhere, name it: 'cuda -arch=sm_90'.")
