@@ -11,7 +11,9 @@ from tensorkiln.assemble.buffers.verifier import Footprint
 from tensorkiln.assemble.host_memory import HostMemory
 from tensorkiln.base.errors import InternalError
 from tensorkiln.codegen.memory_plan import Arena
+from tensorkiln.from_onnx import compile_model
 from tests.support.models import ints, make_model, node, random
+from tests.support.subgraphs import branch, loop, subgraph
 
 PRODUCTS = [node("MatMul", "x m", "a"), node("MatMul", "a m", "b")]
 CHAIN = [*PRODUCTS, node("MatMul", "b m", "y")]
@@ -19,11 +21,11 @@ JOINED = [*PRODUCTS, node("Concat", "a b", "y", axis=1)]
 ROWS = pytest.mark.parametrize("rows", [6, "n"])
 
 
-def compile_with(nodes, rows=6, outputs="y"):
-    constants = {"m": random(32, 32), "at": ints([0]), "new": random(1, 32)}
-    return tk.compile(
-        make_model(nodes, {"x": random(6, 32)}, outputs, constants, {"x": (rows, 32)})
-    )
+def compile_with(nodes, rows=6, outputs="y", target="llvm"):
+    constants = {"m": random(32, 32), "at": ints([0]), "new": random(1, 32), "trips": np.array(9)}
+    feeds = {"x": random(6, 32), "go_on": np.array(True)}
+    model = make_model(nodes, feeds, outputs, constants, {"x": (rows, 32)})
+    return compile_model(model, tk.Target(target))
 
 
 @ROWS
@@ -61,6 +63,44 @@ def test_a_slot_that_is_taken_twice_is_caught(monkeypatch):
     monkeypatch.setattr(HostMemory, "take_slot", lambda self, space: 0)
     with pytest.raises(InternalError, match="which is still needed"):
         compile_with(CHAIN, "n")
+
+
+@ROWS
+def test_a_mirror_that_is_given_up_while_a_kernel_needs_it_is_caught(rows, monkeypatch):
+    def forgetful(memory, value, destination, source):
+        transfer(memory, value, destination, source)
+        if destination.space is memory.device:
+            memory.discard(destination)
+
+    nodes = [*CHAIN[:2], node("MatMul", "b m", "c"), node("Add", "c x", "y")]
+    compile_with(nodes, rows, target="opencl")
+    transfer = HostMemory._transfer
+    monkeypatch.setattr(HostMemory, "_transfer", forgetful)
+    with pytest.raises(InternalError, match=r"over .*x.*, which is still needed"):
+        compile_with(nodes, rows, target="opencl")
+
+
+def test_a_loop_that_writes_the_slot_that_it_reads_is_caught(monkeypatch):
+    nodes = [loop(["trips", "go_on", "x"], "y", [node("MatMul", "v m", "w")], "v", "w")]
+    compile_with(nodes)
+    monkeypatch.setattr(HostMemory, "take_slot", lambda self, space: 0)
+    with pytest.raises(InternalError, match="which is still needed"):
+        compile_with(nodes)
+
+
+def test_a_branch_that_writes_its_result_over_its_operand_is_caught(monkeypatch):
+    def to_latest_slot(memory, result, slot):
+        used = [x.slot for x in memory.buffers.values() if x.slot is not None]
+        send_to_slot(memory, result, used[-1] if used else slot)
+
+    then = subgraph([node("MatMul", "a m", "p")], "", "p")
+    otherwise = subgraph([node("Concat", "a a", "q", axis=0)], "", "q")
+    nodes = [PRODUCTS[0], branch("go_on", "y", then, otherwise)]
+    compile_with(nodes, "n")
+    send_to_slot = HostMemory.send_to_slot
+    monkeypatch.setattr(HostMemory, "send_to_slot", to_latest_slot)
+    with pytest.raises(InternalError, match="which is still needed"):
+        compile_with(nodes, "n")
 
 
 def test_footprints_overlap_just_when_they_share_a_byte():

@@ -112,6 +112,7 @@ class HostProgram:
         """Afterwards the graph's results have buffers, and its other values have let theirs go."""
         uses, buffers = graph.use_counts(), self.memory.buffers
         for node in graph.nodes:
+            self.memory.user = node
             self._node(node)
             for value in node.outputs:
                 buffers[value].holders += 1
@@ -120,6 +121,7 @@ class HostProgram:
             for value in dict.fromkeys(node.inputs + node.outputs):
                 if value.node and not uses[value]:
                     self.memory.release(buffers[value])
+        self.memory.user = graph
 
     def _node(self, node: Node) -> None:
         attributes = node.attributes

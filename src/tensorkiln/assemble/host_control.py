@@ -139,8 +139,9 @@ class ControlFlow:
                 code.add(If(phase.equal(0), Block(tuple(poll))))
                 for part, address in (rows | kept).items():
                     memory.send_to_address(part, address, space)
-                for result, (written, _) in pairs.items():
+                for result, (written, read) in pairs.items():
                     memory.send_to_slot(result, written)
+                    memory.expect_in_slot(body.inputs[body.outputs.index(result)], read)
                 current = [code.named("carried", place.value) for place in places]
                 self._call(body, [*current, *invariants])
                 for stack, each in growing.items():

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tensorkiln.assemble.buffers.verifier import Allotment
+from tensorkiln.assemble.buffers.verifier import Allotment, Mirror
 from tensorkiln.assemble.buffers.views import BufferPlan
 from tensorkiln.assemble.host_code import HostCode
 from tensorkiln.assemble.weights import Weights
@@ -19,13 +19,14 @@ from tensorkiln.base.errors import UnsupportedError
 from tensorkiln.base.target import Target
 from tensorkiln.codegen.llvm import support
 from tensorkiln.codegen.memory_plan import Arenas
-from tensorkiln.graph.ir import Value
+from tensorkiln.graph.ir import Graph, Node, Value
 from tensorkiln.ir.expr import Expr, Local, const, from_index, local
 from tensorkiln.ir.index import LIMIT, Index, high
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.loops import Invoke, address_of
 from tensorkiln.runtime.abi import Context, Request
 from tensorkiln.runtime.manifest import Copy, Transfer
+from tensorkiln.strategy.place import general_target
 from tensorkiln.targets.kind import kind_of
 
 
@@ -66,12 +67,15 @@ class HostMemory:
         self.transfers: list[Transfer] = []
         self.copies: list[Copy] = []
         self._code, self._plan = code, plan
-        self._result_slots: dict[Value, int] = {}
+        self._given_slots: dict[Value, int] = {}
+        self.user: Node | Graph
+        """The node whose code is being written, or the graph whose results are being handed on."""
+        self.mirrors: dict[Buffer, Mirror] = {}
         self.host = Space("host", Context.WEIGHTS)
         arenas = Arenas(alignment, buffer_bytes)
         device = Space("device", Context.DEVICE_WEIGHTS, arena=arenas)
         self.device = device if target.has_device else self.host
-        self.control_flow_space = self.device if kind_of(target).runs_any_kernel else self.host
+        self.control_flow_space = self.device if general_target(target).has_device else self.host
         """Where branches and loops keep what they pass on."""
         self.spaces = list(dict.fromkeys((self.host, self.device)))
         for space in self.spaces:
@@ -129,8 +133,12 @@ class HostMemory:
         self.buffers[self._plan.source_of(result)] = Buffer(address, space)
 
     def send_to_slot(self, result: Value, slot: int) -> None:
-        """The same for a slot, which is reserved once the result's size is known."""
-        self._result_slots[self._plan.source_of(result)] = slot
+        """Has a graph's result written to a slot, which is reserved once its size is known."""
+        self._given_slots[self._plan.source_of(result)] = slot
+
+    def expect_in_slot(self, carried: Value, slot: int) -> None:
+        """Tells the verifier where a loop's body finds an input after the first iteration."""
+        self._given_slots[carried] = slot
 
     def allocate(self, value: Value, sources: Sequence[str], space: Space) -> Expr:
         """The address to write a value to. If it is a graph's result, `copy_back` it afterwards."""
@@ -139,13 +147,13 @@ class HostMemory:
             self.buffers[value] = _sub_buffer(self.buffers[view.base], address, space)
             return address
         if value not in self.buffers:
-            slot = self._result_slots.get(value)
+            slot = self._given_slots.get(value)
             self.buffers[value] = self._new_buffer(value, sources, space, slot)
         buffer = self.buffers[value]
         if buffer.space is space:
             return buffer.address
         buffer.mirror = buffer.mirror or self._new_buffer(value, sources, space)
-        return buffer.mirror.address
+        return self._use_mirror(value, buffer.mirror)
 
     def locate(self, value: Value) -> None:
         """Finds a value that no kernel writes: its operands already hold all of it."""
@@ -161,14 +169,15 @@ class HostMemory:
 
     def allotments(self) -> dict[Value, Allotment]:
         """Says what memory each buffer was given, for the verifier."""
-        found = {}
-        for value, buffer in self.buffers.items():
-            if buffer.offset and isinstance(size := value.type.bytes, int):
-                number, start = buffer.offset
-                found[value] = Allotment((buffer.space, number), start, start + size)
-            else:
-                found[value] = Allotment(buffer if buffer.slot is None else buffer.slot)
-        return found
+        return {
+            value: _allotment(value, buffer, self._given_slots.get(value, buffer.slot))
+            for value, buffer in self.buffers.items()
+        }
+
+    def _use_mirror(self, value: Value, mirror: Buffer) -> Expr:
+        new = Mirror(value, _allotment(value, mirror, mirror.slot), self.user, self.user)
+        self.mirrors[mirror] = self.mirrors.get(mirror, new)._replace(last=self.user)
+        return mirror.address
 
     def copy_back(self, value: Value) -> None:
         """Takes what has just been written to where it was wanted, if that is another space."""
@@ -203,13 +212,17 @@ class HostMemory:
         """
         if value.data is not None:
             return self.weight(self.weights.add(value, layout or value.type.layout), space)
-        buffer = self.buffers[value]
+        whole = buffer = self.buffers[value]
         if buffer.space is space:
+            while whole.within and whole.space is space:
+                whole = whole.within
+            if whole.mirror and whole.space is not space:  # It is a part of that mirror.
+                self._use_mirror(value, whole.mirror)
             return buffer.address
         if not buffer.mirror:
             buffer.mirror = self._new_buffer(value, [_title(value)], space)
             self._transfer(value, buffer.mirror, buffer)
-        return buffer.mirror.address
+        return self._use_mirror(value, buffer.mirror)
 
     def weight(self, offset: int, space: Space) -> Expr:
         return self._code.word(space.weights) + offset
@@ -225,6 +238,13 @@ class HostMemory:
         kind = Request.DOWNLOAD if destination.space is self.host else Request.UPLOAD
         self._code.request(kind, destination.address, source.address, value.type.bytes)
         self.transfers.append(Transfer(destination.space.name, str(value.type), _title(value)))
+
+
+def _allotment(value: Value, buffer: Buffer, slot: int | None) -> Allotment:
+    if buffer.offset and isinstance(size := value.type.bytes, int):
+        number, start = buffer.offset
+        return Allotment((buffer.space, number), start, start + size)
+    return Allotment(buffer if slot is None else slot)
 
 
 def _title(value: Value) -> str:

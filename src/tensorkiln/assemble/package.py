@@ -49,7 +49,7 @@ def assemble(
     requests = plan.requests
     with deep_recursion():
         program = HostProgram(graph, plan, kernels, target)
-        verify_buffers(graph, plan, program.memory.allotments())
+        verify_buffers(graph, plan, program.memory.allotments(), program.memory.mirrors.values())
         # The host program is straight-line glue: optimising it would cost more than it could save.
         host = compile_ir(emit_host(program.function, target.cpu), target.cpu, False, listings)
         loops = {"loops": format_function(program.function)} if listings else {}

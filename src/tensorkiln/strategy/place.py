@@ -62,7 +62,10 @@ def target_of(kernel: Node, target: Target) -> Target:
 
 
 def general_target(target: Target) -> Target:
-    """Returns the target itself, or its host if it runs only its own layers."""
+    """Returns the target itself, or its host if it runs only its own layers.
+
+    That one converts layouts, and its memory holds what branches and loops pass on.
+    """
     return target if kind_of(target).runs_any_kernel else target.host
 
 

@@ -32,9 +32,9 @@ from tensorkiln.ir.index import total
 from tensorkiln.ir.node import variables_of
 from tensorkiln.ops.host import ALIAS, KERNEL, LOOP
 from tensorkiln.runtime.manifest import Copy
+from tensorkiln.strategy.place import general_target
 from tensorkiln.strategy.select import candidates
 from tensorkiln.targets.common.problem import Problem
-from tensorkiln.targets.kind import kind_of
 
 
 def assign_buffers(
@@ -146,8 +146,7 @@ class _Assignment:
             raise MustCopy("the tensor changes its shape from one iteration to the next")
         if position in loop.attributes["stacked"]:
             raise MustCopy("the loop keeps the result of every iteration")
-        is_home = self._target.has_device and kind_of(self._target).runs_any_kernel
-        if self._requests[node].is_on_device != is_home:
+        if self._requests[node].is_on_device != general_target(self._target).has_device:
             raise MustCopy("it crosses between the host and the device")
         return view
 

@@ -1,7 +1,8 @@
 """The verifier checks that no node writes where a value that is still needed lies.
 
 It shares no reasoning with the stages that it checks. It counts uses for itself, and compares the
-bytes that the host program really hands out. Open sizes are given sample values.
+bytes that the host program really hands out to values, and to their mirrors across a device's link.
+Open sizes are given sample values. Workspaces and a loop's own counters are not checked.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 import bisect
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
@@ -21,7 +22,7 @@ from tensorkiln.graph.ir import Graph, Node, Value
 from tensorkiln.ir.index import Index, high, low
 from tensorkiln.ir.loops import Storage
 from tensorkiln.ir.node import substitute, variables_of
-from tensorkiln.ops.host import KERNEL
+from tensorkiln.ops.host import IF, KERNEL
 
 _SAMPLE_SIZE = 101
 
@@ -32,6 +33,18 @@ class Allotment(NamedTuple):
     memory: Hashable
     start: float = 0
     stop: float = math.inf
+
+
+class Mirror(NamedTuple):
+    """A value's copy in another memory is needed from its first user until its last has ended.
+
+    A graph is a user when its results are read, after all its nodes.
+    """
+
+    value: Value
+    allotment: Allotment
+    first: Node | Graph
+    last: Node | Graph
 
 
 @dataclass(frozen=True)
@@ -65,27 +78,36 @@ class Footprint:
         return 1, self
 
 
-def verify_buffers(graph: Graph, plan: BufferPlan, allotments: Mapping[Value, Allotment]) -> None:
+def verify_buffers(
+    graph: Graph, plan: BufferPlan, allotments: Mapping[Value, Allotment], mirrors: Iterable[Mirror]
+) -> None:
     """Raises `InternalError` if live values overlap. `allotments` has each buffer, by its owner."""
-    _Verifier(plan, allotments).check(graph)
+    _Verifier(plan, allotments, mirrors).check(graph)
 
 
 class _Verifier:
-    def __init__(self, plan: BufferPlan, allotments: Mapping[Value, Allotment]) -> None:
+    def __init__(
+        self, plan: BufferPlan, allotments: Mapping[Value, Allotment], mirrors: Iterable[Mirror]
+    ) -> None:
         self._plan, self._allotments = plan, allotments
+        self._mirrors: dict[Node | Graph, list[Mirror]] = defaultdict(list)
+        for mirror in mirrors:
+            for user in {mirror.first, mirror.last}:
+                self._mirrors[user].append(mirror)
         self._samples: dict[Index, int] = {}
         self._footprints: dict[Value, Footprint | None] = {}
         self._live: set[Value] = set()
         self._contents: dict[Value, dict[Value, int]] = defaultdict(dict)
         """For each owner, what was written in its buffer, and how many live values read that."""
         self._taken: dict[Hashable, list[tuple[float, float, Value]]] = defaultdict(list)
-        """For each memory, the start, stop and owner of the buffers with live values, in order."""
+        """For each memory, the start, stop and first value of each buffer in use, in order."""
 
     def check(self, graph: Graph) -> None:
         plan, uses = self._plan, graph.use_counts()
         for value in graph.inputs:
             self._begin(value, "an input")
         for node in graph.nodes:
+            self._begin_mirrors(node)
             if node.op is not KERNEL and node.subgraphs:
                 self._check_bodies(node)
             if (old := plan.updated.get(node)) and uses[old] == 1:
@@ -100,10 +122,13 @@ class _Verifier:
                 self._begin(value, node)
             for value in node.outputs:
                 self._begin(value, node)
+            self._end_mirrors(node)
             uses.subtract(node.inputs)
             for value in (*node.inputs, *node.outputs, *kernel.outputs):
                 if value.node and not uses[value]:
                     self._end(value)
+        self._begin_mirrors(graph)
+        self._end_mirrors(graph)
         for value in graph.inputs + graph.outputs:
             self._end(value)
 
@@ -112,7 +137,12 @@ class _Verifier:
         carried = node.subgraphs[0].inputs[: node.attributes.get("carried", 0)]
         pairs = zip(carried, node.outputs, strict=False)
         filled = [final for x, final in pairs if x in self._plan.written_in_place]
-        for value in (*filled, *node.outputs[len(carried) :]):
+        filled += node.outputs[len(carried) :]
+        if node.op is IF:  # Where a branch's own result has the slot, that result stands for it.
+            owners = (self._plan.location(x).base for x in node.subgraphs[0].outputs)
+            slots = zip(filled, map(self._allotments.get, owners), strict=True)
+            filled = [x for x, slot in slots if slot != self._allotments[x]]
+        for value in filled:
             self._begin(value, node)
         for subgraph in node.subgraphs:
             self.check(subgraph)
@@ -126,14 +156,8 @@ class _Verifier:
         self._live.add(value)
         # A slice keeps all that it was cut from.
         owner, written = self._plan.location(value).base, self._plan.source_of(value)
-        contents, (memory, start, stop) = self._contents[owner], self._allotments[owner]
-        if not contents and start < stop:
-            taken = self._taken[memory]
-            position = bisect.bisect(taken, start, key=itemgetter(0))
-            for first, last, other in taken[max(position - 1, 0) : position + 1]:
-                if first < stop and start < last:
-                    raise InternalError(f"{cause} puts {value} over {other}, which is still needed")
-            taken.insert(position, (start, stop, owner))
+        if not (contents := self._contents[owner]):
+            self._take(self._allotments[owner], value, cause)
         contents[written] = contents.get(written, 0) + 1
 
     def _end(self, value: Value) -> None:
@@ -141,13 +165,37 @@ class _Verifier:
             return
         self._live.remove(value)
         owner, written = self._plan.location(value).base, self._plan.source_of(value)
-        contents, (memory, start, stop) = self._contents[owner], self._allotments[owner]
+        contents = self._contents[owner]
         contents[written] -= 1
         if not contents[written]:
             del contents[written]
-        if not contents and start < stop:
+        if not contents:
+            self._free(self._allotments[owner])
+
+    def _begin_mirrors(self, user: Node | Graph) -> None:
+        for mirror in self._mirrors.get(user, ()):
+            if mirror.first is user:
+                self._take(mirror.allotment, mirror.value, "a transfer")
+
+    def _end_mirrors(self, user: Node | Graph) -> None:
+        for mirror in self._mirrors.get(user, ()):
+            if mirror.last is user:
+                self._free(mirror.allotment)
+
+    def _take(self, allotment: Allotment, value: Value, cause: Node | str) -> None:
+        memory, start, stop = allotment
+        if start < stop:
             taken = self._taken[memory]
-            del taken[bisect.bisect_left(taken, start, key=itemgetter(0))]
+            position = bisect.bisect(taken, start, key=itemgetter(0))
+            for first, last, other in taken[max(position - 1, 0) : position + 1]:
+                if first < stop and start < last:
+                    raise InternalError(f"{cause} puts {value} over {other}, which is still needed")
+            taken.insert(position, (start, stop, value))
+
+    def _free(self, allotment: Allotment) -> None:
+        if allotment.start < allotment.stop:
+            taken = self._taken[allotment.memory]
+            del taken[bisect.bisect_left(taken, allotment.start, key=itemgetter(0))]
 
     def _check_write(self, node: Node, value: Value) -> None:
         """Checks a write against the other values in the same buffer."""
