@@ -36,7 +36,7 @@ class ScriptedMeasurer(Measurer):
 
     def _time(self, groups, copies, timing):
         lineup = _lineup(groups)
-        entries = [(group.anchor, each) for group in groups for each in group.built_kernels]
+        entries = [(group.yardstick, each) for group in groups for each in group.built_kernels]
         self.timed += [each.request for _, each in entries]
         return _records_of(entries, lineup, np.array([list(map(self.seconds, lineup))], float))
 

@@ -79,9 +79,9 @@ def test_candidates_that_crash_hang_or_are_wrong_fail_and_never_win(monkeypatch)
 
     with LocalDevice() as device:
         tuner = KernelTuner(Measurer(device, database, 0, timeout=3), [task], RandomSearch(0))
-        # Builds finish in any order, so the anchor, which has to be sound, is built beforehand.
+        # Builds finish in any order, so the yardstick, which has to be sound, is built beforehand.
         assert tuner.prepare(tuner.states[0])
-        seen[tuner.states[0].anchor.request] = None
+        seen[tuner.states[0].yardstick.request] = None
         plant(monkeypatch, fault_of)
         tuner.run_round(5)
     # A kernel that does nothing is the fastest, so only the check of its result stops it.
@@ -121,7 +121,7 @@ def test_a_lucky_first_timing_does_not_replace_the_incumbent():
     (task,), seen = tasks_of(dense()[0]), Counter()
 
     def seconds(built_kernel):
-        if tuner.states[0].anchor in (None, built_kernel):
+        if tuner.states[0].yardstick in (None, built_kernel):
             return 1
         seen[built_kernel] += 1
         return 0.5 if seen[built_kernel] == 1 else 1.1
@@ -130,7 +130,9 @@ def test_a_lucky_first_timing_does_not_replace_the_incumbent():
     tuner = KernelTuner(measurer, [task], RandomSearch(0))
     tuner.run_round(3)
     assert [record.status for record in measurer.database.records].count("lost") == 2
-    assert best_record(measurer.database, task.choice.problem)[1] == tuner.states[0].anchor.request
+    assert (
+        best_record(measurer.database, task.choice.problem)[1] == tuner.states[0].yardstick.request
+    )
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from tensorkiln.base.target_syntax import (
     CPU_OPTIONS,
     HOST_KIND,
     format_target,
+    has_device,
     kind_named,
     parse_target,
 )
@@ -56,8 +57,8 @@ class Target:
 
     @property
     def has_device(self) -> bool:
-        """Internal."""
-        return self.kind != HOST_KIND
+        """Says whether there is a device beside the host. This is not public."""
+        return has_device({"kind": self.kind})
 
     @property
     def host(self) -> Target:

@@ -12,7 +12,7 @@ from tensorkiln.assemble.kernels import KernelRequest
 from tensorkiln.base.errors import DatabaseError
 from tensorkiln.base.target import Target
 from tensorkiln.base.target_syntax import format_target
-from tensorkiln.database.records import Plan, PlanStep, Record, device_of, place_of
+from tensorkiln.database.records import Plan, PlanStep, Record, device_of, kernel_key
 from tensorkiln.database.store import Database
 from tensorkiln.database.structure import structural_keys
 from tensorkiln.graph.ir import Graph, Node
@@ -115,8 +115,8 @@ class TuningHistory:
         for step in self.plan.conversions if self.plan else ():
             assert self.plan
             kernel = self.plan.kernels[step.kernel]
-            place = kernel.workload, kernel.input_layouts, kernel.output_layouts
-            if place == place_of(choice.problem):
+            key = kernel.workload, kernel.input_layouts, kernel.output_layouts
+            if key == kernel_key(choice.problem):
                 with suppress(DatabaseError):
                     request = kernel.request(choice.problem.workload, choice.problem.target)
                     return ChosenKernel(request, "plan", step)

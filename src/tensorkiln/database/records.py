@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Hashable, Sequence
 from typing import Annotated, Any, Literal, TypeAlias
 
-from msgspec import Meta, Raw, Struct
+from msgspec import Meta, Raw, Struct, field
 
 from tensorkiln.assemble.kernels import KernelRequest
 from tensorkiln.base.errors import DatabaseError
@@ -96,7 +96,7 @@ class Scheduled(Struct, gc=False):
 
     @classmethod
     def of(cls, request: KernelRequest, sizes: Sequence[int]) -> Scheduled:
-        key, inputs, outputs = place_of(request.problem)
+        key, inputs, outputs = kernel_key(request.problem)
         trace = Raw((request.trace or "null").encode())
         return cls(key, inputs, outputs, request.algorithm, trace, tuple(sizes))
 
@@ -129,11 +129,11 @@ def trace_text(trace: Any) -> str:
     return json.dumps(trace, sort_keys=True, separators=(",", ":"))
 
 
-Place: TypeAlias = tuple[str, tuple[str, ...], tuple[str, ...]]
+KernelKey: TypeAlias = tuple[str, tuple[str, ...], tuple[str, ...]]
 
 
-def place_of(problem: Problem) -> Place:
-    """Kernels of one place can replace each other: they have one workload and equal layouts."""
+def kernel_key(problem: Problem) -> KernelKey:
+    """Returns the workload and the layouts. Kernels with one key can replace each other."""
     inputs, outputs = problem.input_layouts, problem.output_layouts
     return problem.workload.key, tuple(map(str, inputs)), tuple(map(str, outputs))
 
@@ -150,8 +150,8 @@ class Record(MeasuredLine, gc=False, omit_defaults=True):
     run_secs: list[Seconds]
     trace: Raw
     sizes: tuple[Annotated[int, Meta(ge=0)], ...] = ()
-    anchor: str | None = None
-    anchor_secs: Seconds | None = None
+    yardstick: str | None = field(default=None, name="anchor")
+    yardstick_secs: Seconds | None = field(default=None, name="anchor_secs")
     """The default kernel that was timed in turns with this one, and its median."""
     error: str | None = None
 
@@ -160,12 +160,12 @@ class Record(MeasuredLine, gc=False, omit_defaults=True):
             raise ValueError("`run_secs` is empty, and the status is not `failed`")
 
     @property
-    def place(self) -> Place:
+    def kernel_key(self) -> KernelKey:
         return self.workload, self.input_layouts, self.output_layouts
 
     @property
     def kernel(self) -> Scheduled:
-        return Scheduled(*self.place, self.algorithm, self.trace, self.sizes)
+        return Scheduled(*self.kernel_key, self.algorithm, self.trace, self.sizes)
 
     @property
     def seconds(self) -> float:
@@ -173,8 +173,10 @@ class Record(MeasuredLine, gc=False, omit_defaults=True):
 
     @property
     def ratio(self) -> float:
-        """Its time over its anchor's, which a busier moment or another day does not change."""
-        return self.seconds / (self.anchor_secs or self.seconds) if self.run_secs else float("inf")
+        """Its time over its yardstick's, which a busier moment or another day does not change."""
+        return (
+            self.seconds / (self.yardstick_secs or self.seconds) if self.run_secs else float("inf")
+        )
 
 
 class PlanStep(Struct, gc=False, omit_defaults=True):

@@ -21,7 +21,7 @@ from tensorkiln.database.records import (
     Record,
     StoredWorkload,
     device_of,
-    place_of,
+    kernel_key,
     trace_text,
 )
 from tensorkiln.graph.workload import Workload
@@ -140,8 +140,8 @@ class Database:
 
         The fastest is first.
         """
-        place, records = place_of(problem), self.records_of(problem.workload, problem.target)
-        verdicts = (r for r in records if r.status != "measured" and r.place == place)
+        wanted, records = kernel_key(problem), self.records_of(problem.workload, problem.target)
+        verdicts = (r for r in records if r.status != "measured" and r.kernel_key == wanted)
         latest = {
             (record.algorithm, trace_text(json.loads(bytes(record.trace)))): record
             for record in sorted(verdicts, key=lambda record: record.timestamp)

@@ -17,7 +17,7 @@ from tensorkiln.database.records import (
     PlanStep,
     Record,
     Scheduled,
-    place_of,
+    kernel_key,
 )
 from tensorkiln.database.structure import structural_keys
 from tensorkiln.graph.ir import Graph, Node, Value
@@ -46,11 +46,11 @@ Choices: TypeAlias = Mapping[Node, Candidate]
 class _Group:
     """The layers that have one default kernel, and so share their measurements."""
 
-    anchor: Candidate
+    yardstick: Candidate
     candidates: list[Candidate]
-    """The first is the incumbent: the best record in the default layouts, or else the anchor."""
+    """The first is the incumbent: the best record in the default layouts, or else the yardstick."""
     seconds: dict[Node, float] = field(default_factory=dict)
-    """What the anchor takes in the model, at each of the layers."""
+    """What the yardstick takes in the model, at each of the layers."""
     confirmed: set[Candidate] = field(default_factory=set)
 
 
@@ -81,9 +81,9 @@ class GraphTuner:
             is_fixed = sizes is None or is_alias(node, default.problem.input_layouts, results, uses)
             key = default, sizes, is_fixed, tuple(x in images for x in node.inputs + node.outputs)
             if key not in groups:
-                anchor = _with_defaults(default, sizes or ())
+                yardstick = _with_defaults(default, sizes or ())
                 groups[key] = _Group(
-                    anchor, [anchor] if is_fixed else self._offer(node, anchor, images)
+                    yardstick, [yardstick] if is_fixed else self._offer(node, yardstick, images)
                 )
             groups[key].seconds[node], self._groups[node] = profile.layers.get(node, 0), groups[key]
         self._by_weight = sorted(groups.values(), key=lambda group: -sum(group.seconds.values()))
@@ -92,15 +92,15 @@ class GraphTuner:
         # Kernels in branches and loops stay as they are.
         self._fixed_seconds = sum(x for node, x in profile.layers.items() if node not in defaults)
 
-    def _offer(self, node: Node, anchor: Candidate, images: set[Value]) -> list[Candidate]:
+    def _offer(self, node: Node, yardstick: Candidate, images: set[Value]) -> list[Candidate]:
         """A layout without a record of its own borrows the incumbent's decisions."""
-        incumbent = self._best(anchor)
+        incumbent = self._best(yardstick)
         offered = [incumbent]
-        for choice in choices_for(node, anchor.problem, incumbent.algorithm, images):
+        for choice in choices_for(node, yardstick.problem, incumbent.algorithm, images):
             if choice.algorithm != incumbent.algorithm:
-                offered.append(_with_defaults(choice, anchor.sizes))
-            elif choice.problem != anchor.problem:
-                borrowed = Candidate(*choice, anchor.sizes, incumbent.decisions)
+                offered.append(_with_defaults(choice, yardstick.sizes))
+            elif choice.problem != yardstick.problem:
+                borrowed = Candidate(*choice, yardstick.sizes, incumbent.decisions)
                 offered.append(self._best(borrowed))
         return list(dict.fromkeys(offered))
 
@@ -108,23 +108,28 @@ class GraphTuner:
         won = best_record(self._measurer.database, fallback.problem)
         return Candidate.stored(*won, fallback.sizes) if won else fallback
 
-    def _record(self, candidate: Candidate, anchor: Candidate) -> Record | None:
-        """Its latest, and if possible one that was timed against this anchor."""
-        problem, key = candidate.problem, anchor.key
-        wanted = place_of(problem), candidate.algorithm, dict(candidate.decisions), candidate.sizes
+    def _record(self, candidate: Candidate, yardstick: Candidate) -> Record | None:
+        """Its latest, and if possible one that was timed against this yardstick."""
+        problem, key = candidate.problem, yardstick.key
+        wanted = (
+            kernel_key(problem),
+            candidate.algorithm,
+            dict(candidate.decisions),
+            candidate.sizes,
+        )
         records = self._measurer.database.records_of(problem.workload, problem.target)
-        found = [r for r in records if (r.place, r.algorithm, r.decisions, r.sizes) == wanted]
-        return max(found, key=lambda r: (r.anchor in (key, None), r.timestamp), default=None)
+        found = [r for r in records if (r.kernel_key, r.algorithm, r.decisions, r.sizes) == wanted]
+        return max(found, key=lambda r: (r.yardstick in (key, None), r.timestamp), default=None)
 
     def _cost(self, node: Node, candidate: Candidate) -> float:
         group = self._groups[node]
         if (node, candidate) in self._observed:
             return self._observed[node, candidate]
-        if candidate == group.anchor:
+        if candidate == group.yardstick:
             return group.seconds[node]
-        record = self._record(candidate, group.anchor)
+        record = self._record(candidate, group.yardstick)
         # A copy that the default build does without took no time, which is no scale for others.
-        if record and record.anchor == group.anchor.key and group.seconds[node]:
+        if record and record.yardstick == group.yardstick.key and group.seconds[node]:
             return group.seconds[node] * record.ratio
         if candidate == group.candidates[0]:  # It won at other sizes.
             return group.seconds[node]
@@ -149,9 +154,11 @@ class GraphTuner:
         return sum(len(group.candidates) - 1 for group in self._by_weight)
 
     def unmeasured(self) -> list[tuple[Candidate, Candidate]]:
-        """Each candidate with its anchor. First come those that pay without their neighbours."""
-        pairs = [(g.anchor, each) for g in self._by_weight for each in g.candidates[1:]]
-        pairs = [(anchor, each) for anchor, each in pairs if not self._record(each, anchor)]
+        """Each candidate with its yardstick. First come those that pay without their neighbours."""
+        pairs = [(g.yardstick, each) for g in self._by_weight for each in g.candidates[1:]]
+        pairs = [
+            (yardstick, each) for yardstick, each in pairs if not self._record(each, yardstick)
+        ]
         return sorted(pairs, key=lambda pair: pair[0].problem != pair[1].problem)
 
     def measure(self, deadline: float, progress: Callable[[str, int, int], None]) -> None:
@@ -183,8 +190,8 @@ class GraphTuner:
         flat = [each for pair in pairs for each in pair]
         built = dict(zip(flat, self._measurer.build(flat), strict=True))
         timing_groups: dict[BuiltKernel, list[BuiltKernel]] = {}
-        for anchor, candidate in pairs:
-            if (first := built[anchor]) and (second := built[candidate]):
+        for yardstick, candidate in pairs:
+            if (first := built[yardstick]) and (second := built[candidate]):
                 timing_groups.setdefault(first, []).append(second)
         return [TimingGroup(*timing_group) for timing_group in timing_groups.items()]
 
@@ -230,7 +237,7 @@ class GraphTuner:
 
     def _confirm(self, doubtful: Sequence[tuple[_Group, Candidate]]) -> None:
         records = self._measurer.contest(
-            self._timing_groups([(g.anchor, each) for g, each in doubtful])
+            self._timing_groups([(g.yardstick, each) for g, each in doubtful])
         )
         for built_kernel, record in records.items():
             if record.run_secs and (fault := self._measurer.check(built_kernel)):
@@ -270,7 +277,7 @@ class GraphTuner:
         }
 
     def untuned(self) -> Choices:
-        return {node: group.anchor for node, group in self._groups.items()}
+        return {node: group.yardstick for node, group in self._groups.items()}
 
     def plan(self, choices: Choices) -> tuple[Plan, list[Workload]]:
         """With the workloads that it names. Its `run_secs` are yet to be measured."""

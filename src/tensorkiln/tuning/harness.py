@@ -21,6 +21,7 @@ from tensorkiln.ir.index import symbol
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.tensor import Tensor
 from tensorkiln.ops.host import ALIAS, KERNEL
+from tensorkiln.runtime.devices.driver import is_simulated
 from tensorkiln.runtime.manifest import Package
 from tensorkiln.strategy.place import general_target
 from tensorkiln.strategy.select import candidates
@@ -66,6 +67,11 @@ class BuiltKernel:
         """Its results in their logical shapes, from those of its `checking_trial`."""
         pairs = zip(self.output_types, outputs, strict=True)
         return [type.layout.unpack(flat, _fixed(type)) for type, flat in pairs]
+
+
+def has_exact_times(target: Target) -> bool:
+    """Says whether the target's device is simulated, so that its times are counted."""
+    return is_simulated(target.to_json())
 
 
 def checking_trial(

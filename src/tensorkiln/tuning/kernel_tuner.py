@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tensorkiln.database.history import best_record
-from tensorkiln.database.records import Record, place_of
-from tensorkiln.runtime.devices.driver import is_simulated
-from tensorkiln.tuning.harness import BuiltKernel
+from tensorkiln.database.records import Record, kernel_key
+from tensorkiln.tuning.harness import BuiltKernel, has_exact_times
 from tensorkiln.tuning.measurer import Candidate, Measurer, TimingGroup, failure_of
 from tensorkiln.tuning.search import Search
 from tensorkiln.tuning.space import Point, Space, Start, defaults
@@ -28,10 +27,10 @@ class TaskState:
     task: Task
     space: Space
     history: dict[Point, float] = field(default_factory=dict)
-    anchor: BuiltKernel | None = None
+    yardstick: BuiltKernel | None = None
     incumbent: BuiltKernel | None = None
     ratio: float = 1
-    """The incumbent's time over the anchor's."""
+    """The incumbent's time over the yardstick's."""
     idle_trials: int = 0
     """How many there have been since the incumbent won."""
     last_gain: float = 0
@@ -46,11 +45,11 @@ class TaskState:
 
     @property
     def margin(self) -> float:
-        return _EXACT_MARGIN if is_simulated(self.task.choice.problem.target.to_json()) else MARGIN
+        return _EXACT_MARGIN if has_exact_times(self.task.choice.problem.target) else MARGIN
 
     @property
     def first(self) -> Point:
-        """The anchor's."""
+        """The yardstick's."""
         return self.space.starts[self.task.choice.algorithm]
 
     def candidate(self, point: Point) -> Candidate:
@@ -72,7 +71,10 @@ class KernelTuner:
         problem, sizes = state.task.choice.problem, state.task.sizes
         for record in self._measurer.database.records_of(problem.workload, problem.target):
             point = Point.of(record.algorithm, record.decisions)
-            if (record.place, record.sizes) == (place_of(problem), sizes) and point in state.space:
+            if (record.kernel_key, record.sizes) == (
+                kernel_key(problem),
+                sizes,
+            ) and point in state.space:
                 state.history[point] = record.ratio
                 state.idle_trials = 0 if record.status == "won" else state.idle_trials + 1
         if won := best_record(self._measurer.database, problem):
@@ -94,7 +96,7 @@ class KernelTuner:
                 continue
             state.history.setdefault(state.first, 1)
             points = self._search.propose(state.space, state.history, min(left, ROUND_TRIALS))
-            # Built in one batch with the anchor, which would leave the other cores idle.
+            # Built in one batch with the yardstick, which would leave the other cores idle.
             self._measurer.build(map(state.candidate, [state.first, *points]))
             if points and self.prepare(state):
                 proposals[state], left = points, left - len(points)
@@ -103,12 +105,12 @@ class KernelTuner:
 
         built, groups = {}, []
         for state, points in proposals.items():
-            assert state.anchor and state.incumbent
+            assert state.yardstick and state.incumbent
             built_kernels = self._measurer.build(map(state.candidate, points))
             state.history |= dict.fromkeys(points, float("inf"))
             state.idle_trials += len(points)
             built[state] = {p: each for p, each in zip(points, built_kernels, strict=True) if each}
-            groups.append(TimingGroup(state.anchor, list(built[state].values())))
+            groups.append(TimingGroup(state.yardstick, list(built[state].values())))
         records = self._measurer.screen(groups)
         for state, tried in built.items():
             self._measurer.trials += len(set(tried.values()))
@@ -120,31 +122,35 @@ class KernelTuner:
         return list(proposals)
 
     def prepare(self, state: TaskState) -> bool:
-        """Builds the task's anchor and incumbent, and says whether it can be tuned."""
-        if state.anchor:
+        """Builds the task's yardstick and incumbent, and says whether it can be tuned."""
+        if state.yardstick:
             return True
         problem, first = state.task.choice.problem, state.first
         won = best_record(self._measurer.database, problem)
         stored = [Candidate.stored(*won, state.task.sizes)] if won else []
-        anchor, *others = self._measurer.build([state.candidate(first), *stored])
+        yardstick, *others = self._measurer.build([state.candidate(first), *stored])
         incumbent = others[0] if others else None
-        if anchor and not incumbent:
-            (record,) = self._measurer.contest([TimingGroup(anchor, [anchor])]).values()
-            self._measurer.save({anchor: _with_verdict(record, True)})
-            anchor, state.ratio = (anchor if record.run_secs else None), 1
-        state.anchor, state.incumbent, state.is_exhausted = anchor, incumbent or anchor, not anchor
+        if yardstick and not incumbent:
+            (record,) = self._measurer.contest([TimingGroup(yardstick, [yardstick])]).values()
+            self._measurer.save({yardstick: _with_verdict(record, True)})
+            yardstick, state.ratio = (yardstick if record.run_secs else None), 1
+        state.yardstick, state.incumbent, state.is_exhausted = (
+            yardstick,
+            incumbent or yardstick,
+            not yardstick,
+        )
         state.history[first] = 1
-        return anchor is not None
+        return yardstick is not None
 
     def _challenge(self, state: TaskState, challengers: Sequence[BuiltKernel]) -> None:
-        anchor, incumbent = state.anchor, state.incumbent
-        assert anchor and incumbent
-        challengers = [each for each in challengers if each not in (anchor, incumbent)]
+        yardstick, incumbent = state.yardstick, state.incumbent
+        assert yardstick and incumbent
+        challengers = [each for each in challengers if each not in (yardstick, incumbent)]
         if not challengers:
             return
-        entrants = list(dict.fromkeys([anchor, incumbent, *challengers]))
-        records = self._measurer.contest([TimingGroup(anchor, entrants)])
-        winner = incumbent if records[incumbent].ratio <= 1 else anchor
+        entrants = list(dict.fromkeys([yardstick, incumbent, *challengers]))
+        records = self._measurer.contest([TimingGroup(yardstick, entrants)])
+        winner = incumbent if records[incumbent].ratio <= 1 else yardstick
         bar = records[winner].ratio * state.margin
         for each in sorted(challengers, key=lambda each: records[each].ratio):
             if records[each].ratio >= bar:
@@ -165,12 +171,14 @@ class KernelTuner:
         state.incumbent, state.ratio = winner, min(records[winner].ratio, 1)
 
     def revert(self, state: TaskState) -> None:
-        """Goes back to the anchor, because the incumbent was slower inside the model."""
-        if self.prepare(state) and state.anchor and state.incumbent:
-            entrants = list(dict.fromkeys([state.anchor, state.incumbent]))
-            records = self._measurer.contest([TimingGroup(state.anchor, entrants)])
-            self._measurer.save({x: _with_verdict(records[x], x == state.anchor) for x in entrants})
-            state.incumbent, state.ratio = state.anchor, 1
+        """Goes back to the yardstick, because the incumbent was slower inside the model."""
+        if self.prepare(state) and state.yardstick and state.incumbent:
+            entrants = list(dict.fromkeys([state.yardstick, state.incumbent]))
+            records = self._measurer.contest([TimingGroup(state.yardstick, entrants)])
+            self._measurer.save(
+                {x: _with_verdict(records[x], x == state.yardstick) for x in entrants}
+            )
+            state.incumbent, state.ratio = state.yardstick, 1
 
 
 def _with_verdict(record: Record, has_won: bool) -> Record:

@@ -27,19 +27,18 @@ from tensorkiln.database.records import (
     MeasuredMachine,
     Record,
     Status,
-    place_of,
+    kernel_key,
     trace_text,
 )
 from tensorkiln.database.store import Database
 from tensorkiln.graph import work
 from tensorkiln.graph.workload import Workload
-from tensorkiln.runtime.devices.driver import is_simulated
 from tensorkiln.targets.common.kernel import Kernel
 from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.kind import algorithms_of
 from tensorkiln.tuning.checking import Tolerance, unfit_baseline, unscheduled
 from tensorkiln.tuning.devices import Device
-from tensorkiln.tuning.harness import BuiltKernel, checking_trial, timing_trial
+from tensorkiln.tuning.harness import BuiltKernel, checking_trial, has_exact_times, timing_trial
 from tensorkiln.tuning.operands import seeded_operands
 from tensorkiln.tuning.trial import Timing, TrialFailure
 
@@ -71,8 +70,8 @@ class Candidate:
 
     @property
     def key(self) -> str:
-        """Names it in the records that have it as their anchor."""
-        parts = [place_of(self.problem), self.algorithm, self.decisions]
+        """Names it in the records that have it as their yardstick."""
+        parts = [kernel_key(self.problem), self.algorithm, self.decisions]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:12]
 
     @classmethod
@@ -82,9 +81,9 @@ class Candidate:
 
 
 class TimingGroup(NamedTuple):
-    """Kernels to time in turns with their anchor, which is what they are all compared with."""
+    """Kernels to time in turns with their yardstick, which is what they are all compared with."""
 
-    anchor: BuiltKernel
+    yardstick: BuiltKernel
     built_kernels: Sequence[BuiltKernel]
 
 
@@ -162,7 +161,7 @@ class Measurer:
         self, groups: Sequence[TimingGroup], copies: int, timing: Timing
     ) -> dict[BuiltKernel, Record]:
         records: dict[BuiltKernel, Record] = {}
-        if all(is_simulated(group.anchor.request.problem.target.to_json()) for group in groups):
+        if all(has_exact_times(group.yardstick.request.problem.target) for group in groups):
             copies, timing = 1, Timing(warmup=0)  # Simulated cycles are exact.
         waiting = list(self._bundles(groups, copies))
         while waiting:
@@ -175,21 +174,23 @@ class Measurer:
             for bundle, lineup, (_, calls), outcome in zip(
                 waiting, lineups, made, outcomes, strict=True
             ):
-                entries = [(group.anchor, each) for group in bundle for each in group.built_kernels]
+                entries = [
+                    (group.yardstick, each) for group in bundle for each in group.built_kernels
+                ]
                 if not isinstance(outcome, TrialFailure):
                     records |= _records_of(entries, lineup, outcome[0].laps[:, calls])
                 elif len(entries) == 1:
                     records[entries[0][1]] = failure_of(entries[0][1], outcome.message)
                 else:  # One at a time, to find which it was.
-                    again += [[TimingGroup(anchor, [each])] for anchor, each in entries]
+                    again += [[TimingGroup(yardstick, [each])] for yardstick, each in entries]
             waiting = again
         return records
 
     def _bundles(self, groups: Sequence[TimingGroup], copies: int) -> Iterator[list[TimingGroup]]:
         """Shares the groups out among trials whose weights are about as large as the model's."""
         bundle, count, size = list[TimingGroup](), 0, 0
-        for anchor, built_kernels in groups:
-            weight = anchor.weight_bytes * copies
+        for yardstick, built_kernels in groups:
+            weight = yardstick.weight_bytes * copies
             most = min(max(self._model_bytes // max(weight, 1), 3), _MOST_PER_TRIAL // copies)
             for start in range(0, len(built_kernels), most):
                 part = built_kernels[start : start + most]
@@ -197,7 +198,7 @@ class Measurer:
                 if bundle and (count > _MOST_PER_TRIAL or size > self._model_bytes):
                     yield bundle
                     bundle, count, size = [], (len(part) + 1) * copies, (len(part) + 1) * weight
-                bundle.append(TimingGroup(anchor, part))
+                bundle.append(TimingGroup(yardstick, part))
         if bundle:
             yield bundle
 
@@ -248,7 +249,7 @@ def _operations(built_kernel: BuiltKernel) -> int:
 
 def _lineup(bundle: Sequence[TimingGroup]) -> list[BuiltKernel]:
     return list(
-        dict.fromkeys(each for group in bundle for each in (group.anchor, *group.built_kernels))
+        dict.fromkeys(each for group in bundle for each in (group.yardstick, *group.built_kernels))
     )
 
 
@@ -263,16 +264,16 @@ def _records_of(
         return found
 
     records = {}
-    for anchor, built_kernel in entries:
+    for yardstick, built_kernel in entries:
         own = times(built_kernel)
         spread = np.quantile(own, (np.arange(_KEPT_TIMES) + 0.5) / _KEPT_TIMES)
         record = _record(
             built_kernel.request, built_kernel.sizes, built_kernel.decisions, spread.tolist()
         )
         # The ratio within each pass leaves out whatever slowed that whole pass down.
-        first = anchor.request
-        record.anchor = Candidate.of(first.problem, first.algorithm, (), anchor.decisions).key
-        record.anchor_secs = _rounded(record.seconds / np.median(own / times(anchor)))
+        first = yardstick.request
+        record.yardstick = Candidate.of(first.problem, first.algorithm, (), yardstick.decisions).key
+        record.yardstick_secs = _rounded(record.seconds / np.median(own / times(yardstick)))
         records[built_kernel] = record
     return records
 
@@ -288,7 +289,7 @@ def _record(
     seconds: Sequence[float] = (),
     error: str | None = None,
 ) -> Record:
-    target, (workload, inputs, outputs) = request.problem.target, place_of(request.problem)
+    target, (workload, inputs, outputs) = request.problem.target, kernel_key(request.problem)
     status: Status = "failed" if error else "measured"
     return Record(
         version=FORMAT_VERSION,

@@ -23,7 +23,7 @@ _APART = 2
 _MOST_DRAWS = 400
 
 History = Mapping[Point, float]
-"""Each measured point's time over its task's anchor's. Infinity for one that failed."""
+"""Each measured point's time over its task's yardstick's. Infinity for one that failed."""
 
 
 class Search(Protocol):

@@ -31,10 +31,10 @@ from tensorkiln.pipeline import (
     compile_graph,
     form_kernels,
 )
-from tensorkiln.runtime.devices.driver import is_simulated
 from tensorkiln.runtime.feeds import checked_feeds, open_inputs, seeded_feeds
 from tensorkiln.strategy.place import require_device_work
 from tensorkiln.tuning.devices import Device
+from tensorkiln.tuning.harness import has_exact_times
 from tensorkiln.tuning.tasks import extract_tasks, size_probe, symbols_from_shapes, with_defined
 from tensorkiln.tuning.trial import Result, Timing, Trial
 
@@ -140,7 +140,7 @@ class TunedModel:
         """The least that a race of so many builds takes."""
         racing = (
             2 * self._run_seconds
-            if is_simulated(self.target.to_json())
+            if has_exact_times(self.target)
             else _LEAST_TURNS * self._turn_seconds
         )
         return builds * (racing + self.model_bytes / 2e8)
@@ -157,14 +157,13 @@ class TunedModel:
         timing = Timing(
             _LEAST_TURNS + int(spare / self._turn_seconds), 1, _RUNS_PER_TURN, _TURN_SECONDS
         )
-        timing = Timing() if is_simulated(self.target.to_json()) else timing
+        timing = Timing() if has_exact_times(self.target) else timing
         packages = tuple(build.package for build in distinct.values())
         results = self._device.results(Trial(packages, self.feeds, self.target.cores, None, timing))
         times = np.array([[np.median(turn) for turn in result.turns] for result in results])
         self._run_seconds = float(np.median(times, axis=1).max())
-        if is_simulated(
-            self.target.to_json()
-        ):  # What counts is the simulated time, and not the simulator's.
+        # What counts is the simulated time, and not the simulator's.
+        if has_exact_times(self.target):
             times = np.array([_laps(result).sum(axis=1) for result in results])
         # Comparing within each turn leaves out whatever slowed the whole machine down.
         pace = times.mean(axis=0)
