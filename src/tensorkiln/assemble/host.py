@@ -188,7 +188,7 @@ class HostProgram:
 
         if request.is_on_device:
             program = self.on_device.setdefault(request, len(self.on_device))
-            blocks = (own(index_from_json(count)) for *_, count in kernel.launches)
+            blocks = (own(index_from_json(x.blocks)) for x in kernel.launches)
             words = (len(self.failures), *symbols)
             code.request(Request.LAUNCH, len(self.calls), program, *blocks, *pointers, *words)
         else:

@@ -22,7 +22,7 @@ from tensorkiln.offload.glue import failures_of, kernel_ir
 from tensorkiln.offload.registry import backend_for
 from tensorkiln.schedule import Schedule, lower, replay
 from tensorkiln.strategy.libraries import required_coverage
-from tensorkiln.targets.common.kernel import Kernel
+from tensorkiln.targets.common.kernel import Kernel, KernelCheck, KernelOperand
 from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.kind import algorithms_of, kind_of
 
@@ -89,8 +89,8 @@ def _build_region(request: KernelRequest, listings: bool) -> Kernel:
     loops = {"loops": f"# {request.symbol} calls {library}: {patterns}\n"} if listings else {}
     last_step = len(problem.workload.reference.steps) - 1
     return Kernel(
-        operands=[[f"in{n}", region.layouts[tensor]] for n, tensor in enumerate(region.inputs)],
-        checks=[[last_step, message] for message in failures_of(library, generated)],
+        operands=[KernelOperand(f"in{n}", region.layouts[x]) for n, x in enumerate(region.inputs)],
+        checks=[KernelCheck(last_step, message) for message in failures_of(library, generated)],
         listings={**loops, **code.listings},
         code=code.data,
     )
@@ -104,7 +104,7 @@ def build_schedule(request: KernelRequest, schedule: Schedule, listings: bool = 
         loops = {"loops": format_function(function)} if listings else {}
         kernel = kind_of(target).emit(function, target, listings)
     read = function.buffers[: -len(schedule.outputs)]
-    operands = [[tensor.name, str(storage.layout)] for tensor, storage in read]
+    operands = [KernelOperand(tensor.name, str(storage.layout)) for tensor, storage in read]
     return replace(kernel, operands=operands, listings=loops | kernel.listings if listings else {})
 
 

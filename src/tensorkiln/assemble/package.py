@@ -85,7 +85,7 @@ def assemble(
 def _program(request: KernelRequest, kernel: Kernel) -> DeviceProgram:
     workload = request.problem.workload
     return DeviceProgram(
-        tuple(DeviceEntry(name, tuple(size), shared) for name, size, shared, _ in kernel.launches),
+        tuple(DeviceEntry(x.name, x.threads, x.shared_bytes) for x in kernel.launches),
         pointers=1 + len(kernel.operands) + len(workload.reference.outputs),
         words=1 + len(request.problem.symbols),
         has_checks=bool(kernel.checks),

@@ -14,7 +14,7 @@ from tensorkiln.base.target_syntax import CPU_OPTIONS, read_count
 from tensorkiln.ir.loops import For, LoopKind, statements_in
 from tensorkiln.runtime.devices.driver import POISON, DeviceKind, Driver
 from tensorkiln.targets.common.algorithm import Algorithm
-from tensorkiln.targets.common.kernel import Kernel
+from tensorkiln.targets.common.kernel import Kernel, KernelLaunch
 from tensorkiln.targets.kind import TargetKind
 
 ROD = LoopKind("abacus.rod", concurrent=True)
@@ -56,7 +56,7 @@ class Abacus(TargetKind):
         """A program is the shape of the right matrix, and is launched once for each rod."""
         (rods,) = (x for x in statements_in(function.body) if isinstance(x, For) and x.kind is ROD)
         _, (right, _), _ = function.buffers
-        launch = [function.name, (1, 1), 0, rods.extent]
+        launch = KernelLaunch(function.name, blocks=rods.extent)
         return Kernel(json.dumps(right.shape).encode(), launches=[launch])
 
 

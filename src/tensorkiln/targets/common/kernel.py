@@ -5,9 +5,37 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
+
+import msgspec
 
 from tensorkiln.ir.expr import Fail
+
+IndexJson: TypeAlias = int | list[Any]
+"""A size that is fixed, or that `index_to_json` has written in terms of the kernel's symbols."""
+
+
+class KernelLaunch(NamedTuple):
+    """A device runs the function `name` once for each block."""
+
+    name: str
+    blocks: IndexJson = 1
+    threads: tuple[int, ...] = (1, 1)
+    shared_bytes: int = 0
+
+
+class KernelCheck(NamedTuple):
+    """A check that fails blames this step of the workload, with a message as `Fail` has one."""
+
+    step: int
+    message: Sequence[str | int]
+
+
+class KernelOperand(NamedTuple):
+    """A kernel reads the tensor that has this name in its algorithm's expression."""
+
+    name: str
+    layout: str
 
 
 @dataclass(frozen=True)
@@ -16,15 +44,12 @@ class Kernel:
 
     code: bytes
     listings: dict[str, str] = field(default_factory=dict)
-    shared_bytes: Any = 0
-    thread_bytes: Any = 0
-    """Its workspace, as indices in JSON."""
-    checks: list[list[Any]] = field(default_factory=list)
-    """The step to blame, and the message, for each check that can fail."""
-    launches: list[list[Any]] = field(default_factory=list)
-    """On a device, each function's name, threads and shared bytes, and its blocks in JSON."""
-    operands: list[list[str]] = field(default_factory=list)
-    """The name, in the algorithm's expression, and the layout of each buffer that it reads."""
+    shared_bytes: IndexJson = 0
+    thread_bytes: IndexJson = 0
+    """Its workspace has the shared bytes once, and these for each thread."""
+    checks: Sequence[KernelCheck] = ()
+    launches: Sequence[KernelLaunch] = ()
+    operands: Sequence[KernelOperand] = ()
 
     def to_bytes(self) -> bytes:
         return json.dumps({**asdict(self), "code": None}).encode() + b"\n" + self.code
@@ -32,8 +57,8 @@ class Kernel:
     @classmethod
     def from_bytes(cls, data: bytes) -> Kernel:
         header, _, code = data.partition(b"\n")
-        return cls(**{**json.loads(header), "code": code})
+        return msgspec.convert({**json.loads(header), "code": code}, cls)
 
 
-def checks_of(failures: Sequence[Fail]) -> list[list[Any]]:
-    return [[failure.origin, list(failure.message)] for failure in failures]
+def checks_of(failures: Sequence[Fail]) -> list[KernelCheck]:
+    return [KernelCheck(failure.origin, failure.message) for failure in failures]

@@ -16,7 +16,7 @@ from tensorkiln.graph.ir import Node
 from tensorkiln.ir.index_json import index_to_json
 from tensorkiln.ir.loops import BLOCK, SHARED, SPREAD, THREADS, Function
 from tensorkiln.schedule import Vocabulary
-from tensorkiln.targets.common.kernel import Kernel, checks_of
+from tensorkiln.targets.common.kernel import Kernel, KernelLaunch, checks_of
 from tensorkiln.targets.gpu.attention import GpuAttention
 from tensorkiln.targets.gpu.codegen import nvrtc
 from tensorkiln.targets.gpu.codegen.statements import VECTOR, emit_source
@@ -56,7 +56,7 @@ class GpuKind(TargetKind):
             shared_bytes=index_to_json(emitted.workspace),
             checks=checks_of(emitted.checks),
             launches=[
-                [entry.name, entry.threads, entry.shared_bytes, index_to_json(blocks)]
+                KernelLaunch(entry.name, index_to_json(blocks), entry.threads, entry.shared_bytes)
                 for entry, blocks in zip(emitted.entries, emitted.blocks, strict=True)
             ],
         )

@@ -17,7 +17,7 @@ from tensorkiln.passes.fuse import workload_of
 from tensorkiln.runtime.abi import ALIGNMENT
 from tensorkiln.runtime.devices.vta.disassembler import disassemble
 from tensorkiln.runtime.devices.vta.hardware import DEFAULTS, HARDWARE_OPTIONS, Vta
-from tensorkiln.targets.common.kernel import Kernel
+from tensorkiln.targets.common.kernel import Kernel, KernelLaunch
 from tensorkiln.targets.kind import IS_FLOAT, DeviceMemory, OperandLayouts, TargetKind
 from tensorkiln.targets.vta.config import read_config
 from tensorkiln.targets.vta.gemm import VtaGemm, packed_layouts
@@ -53,7 +53,7 @@ class VtaKind(TargetKind):
         if listings:
             names = [tensor.name for tensor, _ in function.buffers]
             texts["asm"] = f"{function.name}:\n{disassemble(program, hardware, names)}"
-        return Kernel(program.to_bytes(), texts, launches=[[function.name, (1, 1), 0, 1]])
+        return Kernel(program.to_bytes(), texts, launches=[KernelLaunch(function.name)])
 
     def memory(self, target: Target) -> DeviceMemory:
         return DeviceMemory(max(hardware_of(target).alignment, ALIGNMENT))
