@@ -28,6 +28,10 @@ class LoopKind:
     """Nothing may be nested inside it, but for a loop that is `within_lanes`."""
     within_lanes: bool = False
     """It is the innermost loop, and one instruction with the vectorised loop around it."""
+    isolated: bool = False
+    """Iterations share nothing, so it is at the top level, and holds all that its stage does."""
+    cooperative: bool = False
+    """Iterations are threads that share data between such loops, so a stage has only one."""
 
     @property
     def holds_nothing(self) -> bool:
@@ -38,12 +42,6 @@ SERIAL = LoopKind("serial")
 PARALLEL = LoopKind("parallel", concurrent=True)
 UNROLLED = LoopKind("unrolled", bounded=True)
 VECTORISED = LoopKind("vectorised", bounded=True, innermost=True)
-BLOCK = LoopKind("block", concurrent=True)
-"""On a GPU. Any number of them may nest, and together they are the grid."""
-THREAD_X = LoopKind("thread.x", concurrent=True)
-THREAD_Y = LoopKind("thread.y", concurrent=True)
-THREADS = THREAD_X, THREAD_Y
-"""A block is as large as its longest loop of each kind. Neighbours along x share a warp."""
 
 
 @dataclass(frozen=True)
@@ -59,10 +57,6 @@ SCRATCH = Scope("scratch")
 """The kernel's workspace. Inside a parallel loop, each thread has its own."""
 LOCAL = Scope("local", max_bytes=16384)
 """Registers, where every access is unrolled or vectorised, and otherwise the stack."""
-SHARED = Scope("shared", max_bytes=1 << 20)
-"""The memory of one block of a GPU's threads."""
-SPREAD = Scope("spread", max_bytes=1 << 20)
-"""The registers of a block's threads. Each element must be touched by one thread alone."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tensorkiln.base.errors import ScheduleError
-from tensorkiln.ir.loops import BLOCK, PARALLEL, THREADS
+from tensorkiln.ir.loops import PARALLEL
 from tensorkiln.schedule.state import Fuse, Nest, Schedule
 
 
@@ -51,18 +51,20 @@ def _check_loops(s: Schedule, nest: Nest) -> None:
 
 def _check_bindings(s: Schedule, nest: Nest, around: tuple[str, ...]) -> None:
     """Threads then exchange data only between thread loops, where a barrier is safe."""
-    own = [nest.kind(loop) for loop in nest.loops if nest.kind(loop) in (BLOCK, *THREADS)]
-    if twice := [kind.name for kind in THREADS if own.count(kind) > 1]:
+    own = [kind for kind in map(nest.kind, nest.loops) if kind.isolated or kind.cooperative]
+    if twice := [kind.name for kind in own if kind.cooperative and own.count(kind) > 1]:
         raise ScheduleError(f"{nest.name} has two {twice[0]} loops: fuse them instead")
-    if BLOCK in own[own.count(BLOCK) :] or (around and BLOCK in own):
+    blocks = sum(kind.isolated for kind in own)
+    if any(kind.isolated for kind in own[blocks:]) or (around and blocks):
         raise ScheduleError("blocks must be bound at the top level, and outside the threads")
     if not around:
         return
     host = s.owner(around[-1])
-    later = {host.kind(loop) for loop in host.loops[host.loops.index(around[-1]) + 1 :]}
-    if BLOCK in later:
+    later = [host.kind(loop) for loop in host.loops[host.loops.index(around[-1]) + 1 :]]
+    if any(kind.isolated for kind in later):
         raise ScheduleError(f"{nest.name} must be inside every block loop of {host.name}")
-    if (own or later.intersection(THREADS)) and any(s.owner(x).kind(x) in THREADS for x in around):
+    is_in_thread = any(s.owner(loop).kind(loop).cooperative for loop in around)
+    if is_in_thread and (own or any(kind.cooperative for kind in later)):
         raise ScheduleError(
             f"{nest.name} must be outside every thread loop, or inside all and with none of its own"
         )

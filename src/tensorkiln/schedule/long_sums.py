@@ -17,7 +17,6 @@ from tensorkiln.ir.loops import (
     LOCAL,
     SCRATCH,
     SERIAL,
-    THREADS,
     Allocate,
     Block,
     For,
@@ -93,7 +92,7 @@ class LongSum:
 
     def allocate(self, nest: Nest, held: Storage, body: Statement) -> Allocate:
         size = held.size * FLOAT32.size
-        if any(isinstance(each, For) and each.kind in THREADS for each in statements_in(body)):
+        if any(isinstance(each, For) and each.kind.cooperative for each in statements_in(body)):
             scope = nest.scope  # Threads then divide the totals as they do the accumulators.
         else:
             scope = LOCAL if isinstance(size, int) and size <= (LOCAL.max_bytes or 0) else SCRATCH

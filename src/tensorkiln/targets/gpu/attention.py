@@ -12,7 +12,6 @@ from tensorkiln import schedule as step
 from tensorkiln.graph.operator import Compute
 from tensorkiln.graph.workload import Expression
 from tensorkiln.ir.index import product
-from tensorkiln.ir.loops import SHARED
 from tensorkiln.ir.tensor import Stage, stages_of
 from tensorkiln.schedule import Schedule
 from tensorkiln.targets.common.algorithm import Decisions, Footprints, Sizer
@@ -25,6 +24,7 @@ from tensorkiln.targets.gpu import forms, tiles
 from tensorkiln.targets.gpu.limits import Gpu
 from tensorkiln.targets.gpu.steps import bind_blocks, reduce_across_threads
 from tensorkiln.targets.gpu.tiles import DEPTH, BlockTile, Side, widest_tile
+from tensorkiln.targets.gpu.vocabulary import SHARED
 
 _PRODUCTS = "score", "mix"
 _MOST_THREADS = 256

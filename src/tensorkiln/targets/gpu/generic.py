@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from tensorkiln import schedule as step
 from tensorkiln.graph.workload import Expression
 from tensorkiln.ir.index import Index, product
-from tensorkiln.ir.loops import LOCAL, SHARED, THREAD_X
+from tensorkiln.ir.loops import LOCAL
 from tensorkiln.schedule import Nest, Schedule
 from tensorkiln.targets.common.algorithm import Algorithm, Decisions, Sizer
 from tensorkiln.targets.common.extents import typical
@@ -29,6 +29,7 @@ from tensorkiln.targets.common.stages import (
 from tensorkiln.targets.gpu.codegen.statements import VECTOR
 from tensorkiln.targets.gpu.limits import Gpu
 from tensorkiln.targets.gpu.steps import bind_blocks, cooperate, reduce_across_threads
+from tensorkiln.targets.gpu.vocabulary import SHARED, THREAD_X
 
 WARP = 32
 _UNTILED_SLOWDOWN = 100

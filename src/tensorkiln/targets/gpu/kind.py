@@ -14,8 +14,7 @@ from tensorkiln.base.target import Target
 from tensorkiln.base.target_syntax import OptionReaders, read_count, read_name, read_names
 from tensorkiln.graph.ir import Node
 from tensorkiln.ir.index_json import index_to_json
-from tensorkiln.ir.loops import BLOCK, SHARED, SPREAD, THREADS, Function
-from tensorkiln.schedule import Vocabulary
+from tensorkiln.ir.loops import Function
 from tensorkiln.targets.common.kernel import Kernel, KernelLaunch, checks_of
 from tensorkiln.targets.gpu.attention import GpuAttention
 from tensorkiln.targets.gpu.codegen import nvrtc
@@ -24,6 +23,7 @@ from tensorkiln.targets.gpu.contraction import Conv, GpuGemm
 from tensorkiln.targets.gpu.generic import GpuGeneric
 from tensorkiln.targets.gpu.limits import Gpu
 from tensorkiln.targets.gpu.stencil import GpuStencil
+from tensorkiln.targets.gpu.vocabulary import VOCABULARY
 from tensorkiln.targets.kind import DeviceMemory, TargetKind
 
 _SEQUENTIAL = {
@@ -45,7 +45,7 @@ class GpuKind(TargetKind):
     }
     algorithms = GpuGeneric(), GpuGemm(), Conv(), GpuStencil(), GpuAttention()
     view_alignment = 16  # Four floats are loaded at once.
-    vocabulary = Vocabulary([BLOCK, *THREADS], [SHARED, SPREAD])
+    vocabulary = VOCABULARY
 
     def emit(self, function: Function, target: Target, listings: bool) -> Kernel:
         """OpenCL has no portable binary, so its source is compiled when the package is loaded."""

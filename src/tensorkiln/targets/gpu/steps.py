@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensorkiln.ir.loops import BLOCK, SHARED, THREAD_X, THREAD_Y
 from tensorkiln.schedule.location_steps import compute_at, store_at
 from tensorkiln.schedule.loop_steps import annotate, fuse, split
 from tensorkiln.schedule.stage_steps import fuse_reduction, split_reduction
 from tensorkiln.schedule.state import Schedule
+from tensorkiln.targets.gpu.vocabulary import BLOCK, SHARED, THREAD_X, THREAD_Y
 
 _LAST_TERMS = 8
 """What the one thread that finishes a reduction adds up."""

@@ -16,7 +16,6 @@ from tensorkiln import schedule as step
 from tensorkiln.ir.expr import Expr, guard, in_range
 from tensorkiln.ir.index import Index, Shape, product, round_up
 from tensorkiln.ir.layout import Layout
-from tensorkiln.ir.loops import SHARED, SPREAD, THREAD_X, THREAD_Y
 from tensorkiln.ir.node import variables_of
 from tensorkiln.ir.tensor import Indices, Tensor, compute, reduce
 from tensorkiln.schedule import Schedule
@@ -27,6 +26,7 @@ from tensorkiln.targets.common.stages import arrange
 from tensorkiln.targets.gpu.codegen.statements import VECTOR
 from tensorkiln.targets.gpu.limits import Gpu
 from tensorkiln.targets.gpu.steps import cooperate
+from tensorkiln.targets.gpu.vocabulary import SHARED, SPREAD, THREAD_X, THREAD_Y
 
 DEPTH = 16
 """The depth is padded to a multiple of it."""

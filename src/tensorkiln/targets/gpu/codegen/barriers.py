@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from tensorkiln.ir import loops
 from tensorkiln.ir.expr import loads_in
-from tensorkiln.ir.loops import BLOCK, THREADS, Allocate, For, Statement, statements_in, terms_in
+from tensorkiln.ir.loops import Allocate, For, Statement, statements_in, terms_in
 from tensorkiln.ir.tensor import Tensor
 from tensorkiln.targets.gpu.codegen.launches import has_loop
+from tensorkiln.targets.gpu.vocabulary import BLOCK, SPREAD, THREADS
 
 BARRIER = loops.Invoke("TK_BARRIER", ())
 
@@ -32,7 +33,7 @@ def with_barriers(body: Statement) -> Statement:
     if not has_loop(body, *THREADS):
         return body
     allocations = (each for each in statements_in(body) if isinstance(each, Allocate))
-    private = {each.tensor for each in allocations if each.scope in (loops.LOCAL, loops.SPREAD)}
+    private = {each.tensor for each in allocations if each.scope in (loops.LOCAL, SPREAD)}
 
     def touched(statement: Statement) -> _Touched:
         parts = list(statements_in(statement))

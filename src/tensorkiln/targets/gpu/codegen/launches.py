@@ -11,8 +11,6 @@ from tensorkiln.ir import loops
 from tensorkiln.ir.bounds import ceiling, extreme
 from tensorkiln.ir.index import Index, ceil_div, maximum, minimum, product, variable
 from tensorkiln.ir.loops import (
-    BLOCK,
-    THREADS,
     Allocate,
     For,
     LoopKind,
@@ -23,6 +21,7 @@ from tensorkiln.ir.loops import (
 )
 from tensorkiln.ir.node import Substitution
 from tensorkiln.ir.tensor import Tensor
+from tensorkiln.targets.gpu.vocabulary import BLOCK, SHARED, SPREAD, THREAD_X, THREADS
 
 _ROUTINE_THREADS = 32
 _UNBOUNDED = 1 << 20
@@ -74,7 +73,7 @@ def _as_grid(loop: For) -> For:
     first = block.value * _ROUTINE_THREADS
     thread = variable(f"{loop.var.name}.i", minimum(loop.extent - first, _ROUTINE_THREADS))
     body = map_terms(loop.body, Substitution({loop.var: first + thread.value}))
-    return For(block, block.extent, For(thread, thread.extent, body, loops.THREAD_X), BLOCK)
+    return For(block, block.extent, For(thread, thread.extent, body, THREAD_X), BLOCK)
 
 
 def _thread_count(statement: Statement, kind: LoopKind) -> int:
@@ -113,9 +112,7 @@ def _with_every_axis(statement: Statement, idle: tuple[LoopKind, ...]) -> Statem
     """What has no loop along an axis of the block is left to the first thread there."""
     if not idle or statement == loops.Block(()):
         return statement
-    is_shared = (
-        isinstance(x, Allocate) and x.scope is loops.SHARED for x in statements_in(statement)
-    )
+    is_shared = (isinstance(x, Allocate) and x.scope is SHARED for x in statements_in(statement))
     if not has_loop(statement, BLOCK, *THREADS) and not any(is_shared):
         for kind in idle:
             statement = For(variable(kind.name, 1), 1, statement, kind)
@@ -123,7 +120,7 @@ def _with_every_axis(statement: Statement, idle: tuple[LoopKind, ...]) -> Statem
     if isinstance(statement, Allocate) and statement.scope is loops.LOCAL:
         raise ScheduleError(
             f"threads would share the local buffer of {statement.tensor.name}: "
-            f"make it {loops.SHARED.name} or {loops.SPREAD.name}"
+            f"make it {SHARED.name} or {SPREAD.name}"
         )
     if isinstance(statement, For) and statement.kind in THREADS:
         rest = tuple(kind for kind in idle if kind is not statement.kind)

@@ -10,9 +10,10 @@ from tensorkiln.base.errors import ScheduleError
 from tensorkiln.ir import loops
 from tensorkiln.ir.expr import Load
 from tensorkiln.ir.index import Index, Var, stride_of
-from tensorkiln.ir.loops import THREADS, Allocate, For, LoopKind, Statement, map_children
+from tensorkiln.ir.loops import Allocate, For, LoopKind, Statement, map_children
 from tensorkiln.ir.node import Rewriter
 from tensorkiln.ir.tensor import Tensor
+from tensorkiln.targets.gpu.vocabulary import SPREAD, THREADS
 
 _Threads: TypeAlias = Mapping[LoopKind, Var]
 
@@ -20,7 +21,7 @@ _Threads: TypeAlias = Mapping[LoopKind, Var]
 def unspread(statement: Statement, threads: Sequence[int]) -> Statement:
     """Afterwards those buffers are local. Their indices must be flat already."""
     statement = map_children(statement, lambda child: unspread(child, threads))
-    if not isinstance(statement, Allocate) or statement.scope is not loops.SPREAD:
+    if not isinstance(statement, Allocate) or statement.scope is not SPREAD:
         return statement
     whole = statement.tensor
     counts = {kind: count for kind, count in zip(THREADS, threads, strict=True) if count > 1}

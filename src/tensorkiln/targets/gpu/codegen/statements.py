@@ -32,11 +32,12 @@ from tensorkiln.targets.gpu.codegen.launches import Launch, launches_of
 from tensorkiln.targets.gpu.codegen.registers import unspread
 from tensorkiln.targets.gpu.codegen.terms import GpuTerms, index_type
 from tensorkiln.targets.gpu.limits import Gpu
+from tensorkiln.targets.gpu.vocabulary import BLOCK, THREAD_X, THREAD_Y, THREADS
 
 VECTOR = 4
 """The float32 elements of the widest load."""
 _VECTOR_BYTES = VECTOR * FLOAT32.size
-_THREAD_NAMES = {loops.THREAD_X: "tx", loops.THREAD_Y: "ty"}
+_THREAD_NAMES = {THREAD_X: "tx", THREAD_Y: "ty"}
 
 
 @dataclass(frozen=True)
@@ -204,12 +205,12 @@ class _Printer:
 
     def _for(self, loop: For) -> None:
         t, extent, most = self._terms, loop.extent, min(ceiling(loop.extent), loop.var.high + 1)
-        if loop.kind is loops.BLOCK:
+        if loop.kind is BLOCK:
             position, bound = next(self._positions)
             self._once(loop, t(position), extent == bound)
         elif loop.kind in _THREAD_NAMES:
             outside, self._in_thread = self._in_thread, True
-            count = self._launch.threads[loops.THREADS.index(loop.kind)]
+            count = self._launch.threads[THREADS.index(loop.kind)]
             self._once(loop, _THREAD_NAMES[loop.kind], extent == count)
             self._in_thread = outside
         elif loop.kind not in (loops.SERIAL, loops.PARALLEL, loops.UNROLLED, loops.VECTORISED):
