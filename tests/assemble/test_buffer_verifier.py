@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
+from tensorkiln.assemble import package
 from tensorkiln.assemble.buffers import assign
-from tensorkiln.assemble.buffers.verifier import Footprint
+from tensorkiln.assemble.buffers.verifier import Allotment, Footprint, verify_buffers
 from tensorkiln.assemble.host_memory import HostMemory
 from tensorkiln.base.errors import InternalError
 from tensorkiln.codegen.memory_plan import Arena
@@ -57,6 +58,37 @@ def test_an_arena_that_hands_out_bytes_twice_is_caught(monkeypatch):
     monkeypatch.setattr(Arena, "release", lambda self, start: None)
     with pytest.raises(InternalError, match="which is still needed"):
         compile_with(CHAIN)
+
+
+def verifier_arguments(nodes, monkeypatch):
+    """Returns what the verifier is given for a sound build, for a test to spoil."""
+    calls = []
+    monkeypatch.setattr(package, "verify_buffers", lambda *arguments: calls.append(arguments))
+    compile_with(nodes)
+    verify_buffers(*calls[-1])
+    return calls[-1]
+
+
+@pytest.mark.parametrize("shift", [-4, 0, 4])
+@pytest.mark.parametrize("is_in_loop", [False, True])
+def test_buffers_that_share_some_bytes_are_caught(is_in_loop, shift, monkeypatch):
+    body = [node("MatMul", "carried m", "a"), CHAIN[1], node("MatMul", "b m", "next")]
+    nodes = [loop(["trips", "", "x"], "y", body, "carried", "next")] if is_in_loop else CHAIN
+    graph, plan, allotments, mirrors = verifier_arguments(nodes, monkeypatch)
+    (products,) = [x.subgraphs[0] for x in graph.nodes if x.op.name == "loop"] or [graph]
+    assert (products is not graph) == is_in_loop
+    a, b = (each.outputs[0] for each in products.nodes[:2])
+    memory, start, stop = allotments[a]
+    spoiled = {**allotments, b: Allotment(memory, start + shift, stop + shift)}
+    with pytest.raises(InternalError, match="which is still needed"):
+        verify_buffers(graph, plan, spoiled, mirrors)
+
+
+def test_an_update_whose_result_lies_elsewhere_is_caught(monkeypatch):
+    graph, plan, allotments, mirrors = verifier_arguments(CHAIN, monkeypatch)
+    plan.updated[graph.nodes[1]] = graph.nodes[0].outputs[0]
+    with pytest.raises(InternalError, match="its result lies elsewhere"):
+        verify_buffers(graph, plan, allotments, mirrors)
 
 
 def test_a_slot_that_is_taken_twice_is_caught(monkeypatch):

@@ -2,8 +2,11 @@ import os
 
 import pytest
 
+import tensorkiln as tk
 from tensorkiln.assemble import cache as cache_module
-from tensorkiln.assemble.cache import KernelCache, source_fingerprint
+from tensorkiln.assemble import kernels
+from tensorkiln.assemble.cache import KernelCache, compiler_fingerprint, source_fingerprint
+from tests.support.models import Fed, random, single_node
 
 
 def entries(cache):
@@ -28,6 +31,16 @@ def test_a_damaged_entry_is_a_miss_until_it_is_put_again(tmp_path, damage):
     assert cache.get("key") is None
     cache.put("key", b"code")
     assert cache.get("key") == b"code"
+
+
+def test_a_sound_entry_under_another_key_is_a_miss(tmp_path):
+    cache = KernelCache(tmp_path)
+    cache.put("one", b"code")
+    (first,) = entries(cache)
+    cache.put("other", b"more code")
+    (second,) = entries(cache) - {first}
+    second.write_bytes(first.read_bytes())
+    assert cache.get("other") is None
 
 
 def test_the_least_recently_used_go_first(tmp_path):
@@ -69,3 +82,38 @@ def test_the_fingerprint_follows_the_source_and_not_its_bytecode(tmp_path, monke
     assert source_fingerprint.__wrapped__() == first
     (tmp_path / "stage.py").write_text("TILE = 8")
     assert source_fingerprint.__wrapped__() != first
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("tensorkiln.assemble.cache.source_fingerprint", lambda: "edited"),
+        ("llvmlite.__version__", "0.1"),
+    ],
+)
+def test_the_compilers_fingerprint_follows_its_source_and_llvm(name, value, monkeypatch):
+    before = compiler_fingerprint()
+    monkeypatch.setattr(name, value)
+    assert compiler_fingerprint.__wrapped__() != before
+
+
+def test_a_kernel_is_reused_only_for_the_same_target_and_compiler(tmp_path, monkeypatch):
+    def entries_added(target):
+        before = entries(KernelCache())
+        tk.compile(single_node("Neg", Fed(random(4)))[0], target)
+        return len(entries(KernelCache()) - before)
+
+    one, other = (f"llvm -mtriple=x86_64-linux-gnu -mcpu={x}" for x in ("x86-64", "haswell"))
+    monkeypatch.setenv("TENSORKILN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(kernels, "toolchain_of", kernels.toolchain_of.__wrapped__)
+    assert entries_added(one) > 0
+    assert entries_added(one) == 0
+    assert entries_added(other) > 0
+    monkeypatch.setattr(kernels, "compiler_fingerprint", lambda: "another compiler")
+    assert entries_added(one) > 0
+
+
+def test_support_code_is_cached_for_each_cpu(tmp_path, monkeypatch):
+    monkeypatch.setenv("TENSORKILN_CACHE_DIR", str(tmp_path))
+    cpus = [tk.Target(f"llvm -mtriple={x}-linux-gnu").cpu for x in ("x86_64", "aarch64")]
+    assert len(set(map(kernels.support_code.__wrapped__, cpus))) == 2

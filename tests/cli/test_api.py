@@ -6,9 +6,11 @@ import onnx
 import pytest
 
 import tensorkiln as tk
+from tensorkiln.runtime.model import package_of
 from tensorkiln.runtime.package_file import write_package
 from tests.cli.models import INPUT, WEIGHT, dense_model
 from tests.runtime.handwritten import handwritten_package
+from tests.support.models import Fed, random, single_node
 
 
 def test_every_public_name_exists_and_no_other():
@@ -49,3 +51,10 @@ def test_loading_imports_neither_onnx_nor_the_compiler(tmp_path):
     assert not {"onnx", "huggingface_hub", "rich"}.intersection(modules)
     layers = {name.split(".")[1] for name in modules if name.startswith("tensorkiln.")}
     assert layers == {"api", "hub", "runtime", "base"}
+
+
+def test_a_package_names_the_cpu_features_that_its_code_needs():
+    target = "llvm -mtriple=x86_64-linux-gnu -mcpu=haswell"
+    manifest = package_of(tk.compile(single_node("Neg", Fed(random(4)))[0], target)).manifest
+    assert {"avx2", "fma"} <= set(manifest.cpu_features)
+    assert "avx512f" not in manifest.cpu_features

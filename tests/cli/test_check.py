@@ -16,6 +16,7 @@ NAN, INF = float("nan"), float("inf")
     [
         ([0.5, 100.0], [0.0, 100.0], 0.005, None),
         ([2.0, 100.0], [0.0, 100.0], 0.02, "the tolerance is 0.01"),
+        ([-2.0, -100.0], [0.0, -100.0], 0.02, "the tolerance is 0.01"),
         ([NAN, INF, 3.0], [NAN, INF, 2.0], 0.5, "the tolerance is 0.01"),
         ([0.001], [0.0], 0.001, None),
         (1.0, 1.0, 0, None),

@@ -133,7 +133,7 @@ def test_instances_run_at_once_and_each_thread_has_its_own_error(lookup):
         lookup.call("destroy", instance)
         return lookup.call("last_error", result=ctypes.c_char_p)
 
-    with pytest.raises(CError):
+    with pytest.raises(CError, match="thread"):
         lookup.create(-1)
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(work, (900, 3000, 7000))) == [b""] * 3

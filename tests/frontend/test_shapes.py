@@ -75,7 +75,7 @@ def test_a_sliced_table_broadcasts_without_a_new_symbol():
     for length in (0, 1, 4):
         x = random(2, length, 6)
         np.testing.assert_array_equal(interpret(graph, [x])[0], x + table[:length])
-    with pytest.raises(InputError):
+    with pytest.raises(InputError, match="cannot be broadcast"):
         interpret(graph, [random(2, 5, 6)])
 
 

@@ -82,11 +82,12 @@ def test_a_package_is_saved_loaded_and_profiled(target, cli):
 def test_the_suites_notice_a_model_that_ran_elsewhere(target, monkeypatch):
     model, feeds = dense()
     on_cpu = tk.compile(model, "llvm")
-    with monkeypatch.context() as patch, pytest.raises(AssertionError):
+    with monkeypatch.context() as patch:
         patch.setattr(tk, "compile", lambda *_, **__: on_cpu)
-        compile_for(model, target)(feeds)
-    with monkeypatch.context() as patch, pytest.raises(AssertionError):
-        patch.setattr("tensorkiln.runtime.devices.session.DeviceSession._launch", lambda *_: None)
+        with pytest.raises(AssertionError, match="compiled for another target"):
+            compile_for(model, target)(feeds)
+    monkeypatch.setattr("tensorkiln.runtime.devices.session.DeviceSession._launch", lambda *_: None)
+    with pytest.raises(AssertionError, match="no kernel was launched"):
         compile_for(model, target)(feeds)
 
 

@@ -44,6 +44,36 @@ def test_the_verifier_finds_a_wrong_order_a_wrong_type_and_an_unbound_symbol():
             verify(graph)
 
 
+def test_the_verifier_finds_a_result_that_no_node_computes():
+    graph = small_graph()
+    graph.nodes = graph.nodes[:-1]
+    with pytest.raises(InternalError, match=r"the graph's result reads .* nothing before it"):
+        verify(graph)
+
+
+def test_the_verifier_finds_a_value_that_is_defined_twice():
+    graph = small_graph()
+    graph.nodes = [graph.nodes[0], *graph.nodes]
+    with pytest.raises(InternalError, match="does not own its results"):
+        verify(graph)
+
+
+@pytest.mark.parametrize("data", [np.ones((6, 3), np.float32), np.ones((6, 2), np.float64)])
+def test_the_verifier_finds_a_constant_whose_data_has_another_type(data):
+    graph = small_graph()
+    graph.nodes[-1].inputs[1].data = data
+    with pytest.raises(InternalError, match="whose data has another type"):
+        verify(graph)
+
+
+def test_the_verifier_looks_inside_kernels():
+    verify(fused := fuse(small_graph(), {}))
+    (body,) = fused.nodes[-1].subgraphs
+    body.nodes = body.nodes[:-1]
+    with pytest.raises(InternalError, match="nothing before it defines"):
+        verify(fused)
+
+
 def test_patterns_know_which_operators_commute():
     graph = small_graph()
     scaled, x = graph.nodes[0].outputs[0], anything("x")

@@ -109,5 +109,5 @@ def test_an_index_out_of_range_fails_only_that_run(target):
 def test_a_shape_from_data_is_checked(target):
     run = compile_for(single_node("Reshape", X, Fed(ints(1, 1)))[0], target)
     for shape in (ints(7, 7), ints(-1, -1), ints(-2, 5), ints(1 << 40, 1 << 40)):
-        with pytest.raises(InputError):
+        with pytest.raises(InputError, match="Reshape 'it'"):
             run({"x0": X.array, "x1": shape})

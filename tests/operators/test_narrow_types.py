@@ -174,8 +174,9 @@ def test_npz_files_carry_every_type(target, tmp_path):
     model = make_model(nodes, arrays, [each.output[0] for each in nodes], opset=28)
     inputs = package_of(tk.compile(model, target)).manifest.inputs
     write_npz(tmp_path / "narrow.npz", arrays)
-    for name, array in checked_feeds(inputs, read_npz(tmp_path / "narrow.npz"), {}).items():
-        assert_same_bits(array, arrays[name])
+    feeds = checked_feeds(inputs, read_npz(tmp_path / "narrow.npz"), {})
+    for name, array in arrays.items():
+        assert_same_bits(feeds[name], array)
 
 
 @pytest.mark.full

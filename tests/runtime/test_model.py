@@ -121,7 +121,7 @@ def test_collecting_a_model_releases_its_slots_and_code(monkeypatch):
     monkeypatch.setattr(Library, "close", lambda self: (events.append("close"), close(self)))
 
     model = Model(handwritten_package())
-    with pytest.raises(InputError):  # A failed call leaves the sum in its slot.
+    with pytest.raises(InputError, match="9"):  # A failed call leaves the sum in its slot.
         model.run(feeds(index=np.array(9)))
     del model
     gc.collect()

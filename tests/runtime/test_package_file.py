@@ -1,10 +1,12 @@
 import json
+import zlib
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from tensorkiln.base.errors import PackageError
+from tensorkiln.runtime import package_file
 from tensorkiln.runtime.abi import ALIGNMENT
 from tensorkiln.runtime.manifest_json import decode_manifest, encode_manifest
 from tensorkiln.runtime.model import Model
@@ -68,6 +70,26 @@ def test_a_change_or_a_cut_anywhere_is_noticed(path):
 def test_damage_is_named(path, damage, message):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(PackageError, match=message):
+        read_package(path)
+
+
+def test_weights_that_are_read_in_several_stretches_have_one_checksum(path, monkeypatch):
+    monkeypatch.setattr(package_file, "_STRETCH_BYTES", 4)
+    assert read_package(path).weights.tobytes() == TABLE.tobytes()
+    content = bytearray(path.read_bytes())
+    content[-TABLE.nbytes] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(PackageError, match="weights do not match"):
+        read_package(path)
+
+
+def test_code_that_runs_into_the_weights_is_refused_despite_a_good_checksum(path):
+    content = bytearray(path.read_bytes())
+    first_size = package_file._HEADER_BYTES
+    content[first_size : first_size + 8] = len(content).to_bytes(8, "little")
+    content[12:16] = zlib.crc32(content[16 : -TABLE.nbytes]).to_bytes(4, "little")
+    path.write_bytes(content)
+    with pytest.raises(PackageError, match="weights are misplaced"):
         read_package(path)
 
 

@@ -151,7 +151,8 @@ def test_winograd_by_blocks_of_tiles(tile, share_input, target):
 
     shapes = scratch_shapes(s)
     assert shapes["products"][:3] == (tile + 2, tile + 2, 6)
-    assert share_input or shapes["spread"] == (tile + 2, tile + 2, 6, 19)
+    is_per_block = shapes.get("spread") == (tile + 2, tile + 2, 6, 19)
+    assert is_per_block == (not share_input)
     assert_same_as_unscheduled(
         s, algorithms_of(problem.target)["generic"].unscheduled(problem)[0], target
     )

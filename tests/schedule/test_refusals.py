@@ -8,6 +8,7 @@ from tensorkiln.codegen.llvm.statements import emit_kernel
 from tensorkiln.ir import loops
 from tensorkiln.ir.index import symbol
 from tensorkiln.ir.printer import format_function
+from tensorkiln.ir.tensor import compute
 from tensorkiln.schedule import Schedule, lower, replay
 from tests.schedule import programs
 
@@ -63,16 +64,59 @@ def kind(loop, name):
             "does not complete a box",
         ),
         ([["split", {"loop": "out/m"}]], "malformed"),
+        (
+            [kind("out/n", "vectorised"), ["compute_at", {"stage": "sums", "loop": "out/n"}]],
+            "cannot hold sums",
+        ),
         ([["explode", {}]], "not a known primitive"),
     ],
 )
 def test_an_illegal_step_is_refused(trace, reason):
-    s = Schedule(*programs.dense())
+    assert_last_step_is_refused(Schedule(*programs.dense()), trace, reason)
+
+
+def assert_last_step_is_refused(s, trace, reason):
     replay(s, trace[:-1])
     before = format_function(lower(s, "f"))
     with pytest.raises(ScheduleError, match=reason):
         replay(s, trace[-1:])
     assert (s.trace, format_function(lower(s, "f"))) == (trace[:-1], before)
+
+
+@pytest.mark.parametrize(
+    ("trace", "reason"),
+    [
+        ([kind("out/m", "thread.x"), kind("out/n", "thread.x")], "two thread.x loops"),
+        ([kind("out/m", "thread.x"), kind("out/n", "block")], "outside the threads"),
+        ([kind("out/n", "block"), AT_ROW], "inside every block loop"),
+        ([kind("out/m", "thread.x"), AT_ROW, kind("sums/n", "thread.y")], "outside every thread"),
+    ],
+)
+def test_an_illegal_binding_to_threads_is_refused(trace, reason):
+    vocabulary = step.Vocabulary([loops.BLOCK, *loops.THREADS])
+    assert_last_step_is_refused(Schedule(*programs.dense(), vocabulary=vocabulary), trace, reason)
+
+
+def following(stage, loop="sums/m"):
+    return ["consume_at", {"stage": stage, "loop": loop}]
+
+
+@pytest.mark.parametrize(
+    ("trace", "reason"),
+    [
+        ([following("reversed")], "must read each element of sums at its own axes"),
+        ([following("doubled"), following("both")], "both would read doubled before it is"),
+    ],
+)
+def test_a_stage_follows_another_only_where_what_it_reads_is_ready(trace, reason):
+    a, b = programs.tensor("a", 6, 4), programs.tensor("b", 4, 6)
+    sums = programs.product("sums", a, b)
+    outputs = [
+        compute("reversed", (6, 6), lambda i: sums[5 - i[0], i[1]]),
+        doubled := compute("doubled", (6, 6), lambda i: sums[i] * 2),
+        compute("both", (6, 6), lambda i: sums[i] + doubled[i[::-1]]),
+    ]
+    assert_last_step_is_refused(Schedule([a, b], outputs), trace, reason)
 
 
 def test_a_stage_cannot_move_away_from_one_of_its_readers():

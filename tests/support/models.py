@@ -140,7 +140,7 @@ def compile_for(model, target, input_shapes=None):
     def run(feeds):
         variant = _runnable_variant(compiled, feeds)
         manifest, executable = package_of(variant).manifest, executable_of(variant)
-        assert manifest.target == target.to_json()
+        assert manifest.target == target.to_json(), "it was compiled for another target"
         elsewhere = [call for call in manifest.calls if call.device != target.kind]
         assert all(target.has_device and set(call.operators) <= ON_THE_HOST for call in elsewhere)
         targets.host_kernels += (call.kernel for call in elsewhere)
@@ -150,7 +150,7 @@ def compile_for(model, target, input_shapes=None):
         results = compiled.run(feeds)
         given, returned = _tensors(feeds.values()), _tensors(results)
         if given and returned and all(x.size for x in given + returned):
-            assert counter.launches > before
+            assert counter.launches > before, "no kernel was launched"
         for other in others:
             variant_for(other, feeds)
         return results

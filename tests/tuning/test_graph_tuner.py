@@ -257,6 +257,7 @@ def test_inspect_shows_choices_runners_up_and_conversions(cli, planned):
     calls = cli("inspect", "model.tkm", "--json").report()["calls"]
     text = cli("inspect", "model.tkm").stdout
     layers = [call for call in calls if not call["is_conversion"]]
+    assert layers
     assert all(call["choice"] in text and call["runner_up"] in text for call in layers)
     assert f"Layout conversions: {len(read(planned, PLANS)[0]['conversions'])}" in text
 

@@ -69,9 +69,11 @@ def test_blocks_are_read_and_written_as_whole_vectors(name, target):
 def test_a_residual_follows_the_layout_of_the_result(target):
     fused, defaults = choices_of(branching()[0], target)
     (layer,) = (x for x in fused.nodes if len(x.subgraphs[0].nodes) == 2)
-    for choice in choices_for(layer, *defaults[layer], find_images(defaults)):
-        if choice.problem.output_layouts[0].is_blocked:
-            assert choice.problem.input_layouts[2] == choice.problem.output_layouts[0]
+    problems = [x.problem for x in choices_for(layer, *defaults[layer], find_images(defaults))]
+    blocked = [problem for problem in problems if problem.output_layouts[0].is_blocked]
+    assert blocked
+    for problem in blocked:
+        assert problem.input_layouts[2] == problem.output_layouts[0]
 
 
 @pytest.mark.parametrize("text", ["", "0,1,2", "2,0,1", "0,1,2,1:4", "1,0,2,0:2,1:3,0:2"])

@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 
 import tensorkiln as tk
 from tensorkiln.database.store import Database
@@ -175,3 +176,16 @@ def test_integers_compare_exactly_and_floats_within_the_tolerance():
     assert "the first at [7]" in Tolerance().mismatch(workload, [off_by_one], [many])
     assert Tolerance().mismatch(workload, [np.float32([10.011])], [np.float32([10])]) is None
     assert Tolerance().mismatch(workload, [np.float32([10.013])], [np.float32([10])])
+
+
+@pytest.mark.parametrize(
+    ("count", "step", "is_allowed"), [(10, 1, True), (11, 1, False), (1, 2, False)]
+)
+def test_a_rounded_sum_may_fall_either_way_but_only_rarely(count, step, is_allowed):
+    nodes = [node("MatMul", "x w", "sums"), node("Cast", "sums", "y", to=TensorProto.INT32)]
+    model = make_model(nodes, {"x": random(8, 16)}, "y", {"w": random(16, 16)})
+    expected = np.zeros(10_000, np.int32)
+    actual = expected.copy()
+    actual[:count] = step
+    mismatch = Tolerance().mismatch(only_choice(model).problem.workload, [actual], [expected])
+    assert (mismatch is None) == is_allowed
