@@ -9,7 +9,9 @@ pytest_plugins = ["tests.support.commands", "tests.support.targets"]
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the tests marked `full`")
     parser.addoption(
-        "--conformance", action="store_true", help="run all of ONNX's node cases, not a sample"
+        "--conformance",
+        action="store_true",
+        help="run all of ONNX's node cases, not a sample, and the tests marked `gate`",
     )
     parser.addoption("--no-skips", action="store_true", help="fail each test that would skip")
     parser.addoption(
@@ -23,13 +25,16 @@ def seed_range(text):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "full: slow, and run only with --full")
+    config.addinivalue_line("markers", "gate: run only with --conformance, --target or --full")
     config.addinivalue_line("markers", "conformance: ONNX's node cases; all with --conformance")
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("full"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("full")])
-        items[:] = [item for item in items if not item.get_closest_marker("full")]
+    tiers = {"full": ["full"], "gate": ["conformance", "target", "full"]}
+    for mark, options in tiers.items():
+        if not any(map(config.getoption, options)):
+            config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker(mark)])
+            items[:] = [item for item in items if not item.get_closest_marker(mark)]
 
 
 def _fail_if_skipped(report, config):

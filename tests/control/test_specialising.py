@@ -1,5 +1,3 @@
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -102,14 +100,8 @@ def test_a_model_is_not_specialised_on_its_data():
         tk.compile(make_model(nodes, feeds)).run(feeds)
 
 
-def test_the_commands(tmp_path):
-    def command(*arguments):
-        line = [sys.executable, "-m", "tensorkiln", *arguments]
-        return subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
-
+def test_the_commands(cli, tmp_path):
     onnx.save(summing(), tmp_path / "m.onnx")
     np.savez(tmp_path / "in.npz", x=X, axes=ints(1))
-    assert command("run", "m.onnx", "--inputs", "in.npz", "--check").returncode == 0
-    refused = command("compile", "m.onnx")
-    assert refused.returncode == 2
-    assert "make it an initialiser" in refused.stderr
+    assert cli("run", "m.onnx", "--inputs", "in.npz", "--check").status == 0
+    assert "make it an initialiser" in cli("compile", "m.onnx").refusal()

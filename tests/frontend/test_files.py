@@ -136,6 +136,7 @@ def test_weights_in_a_large_model_file_are_mapped(tmp_path):
     np.testing.assert_array_equal(stored_in(path), array)
 
 
+@pytest.mark.gate
 def test_external_data_over_two_gigabytes_is_mapped(tmp_path):
     count = (1 << 29) + 8
     with (tmp_path / "weights").open("wb") as file:  # A hole, which takes no space.

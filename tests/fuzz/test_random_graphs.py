@@ -1,6 +1,7 @@
 """Optimisations never change a result. `--seeds 0:1000` runs more graphs than the everyday few."""
 
 import onnx
+import pytest
 
 import tensorkiln as tk
 from tests.fuzz.draft import assert_close
@@ -8,12 +9,15 @@ from tests.fuzz.graphs import random_graph
 from tests.fuzz.sharing_moves import SHARING_MOVES
 from tests.support.models import run_anywhere
 
-EVERYDAY_SEEDS, FULL_SEEDS = range(16), range(200)
+SLOW_SEEDS = {3, 4, 7, 10, 13}
+"""These graphs take three quarters of the time of the first sixteen."""
+USUAL_SEEDS = [pytest.param(n, marks=[pytest.mark.gate] * (n in SLOW_SEEDS)) for n in range(16)]
+FULL_SEEDS = range(200)
 
 
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
-        usual = FULL_SEEDS if metafunc.config.getoption("full") else EVERYDAY_SEEDS
+        usual = FULL_SEEDS if metafunc.config.getoption("full") else USUAL_SEEDS
         metafunc.parametrize("seed", metafunc.config.getoption("seeds") or usual)
     if "sharing_seed" in metafunc.fixturenames:
         usual = range(60 if metafunc.config.getoption("full") else 3)

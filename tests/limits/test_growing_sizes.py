@@ -60,12 +60,13 @@ def test_named_sizes_give_the_same_results(step, times, target):
     check(*repeated(step, times), target)
 
 
+@pytest.mark.gate
 @pytest.mark.parametrize("step", [pad_to_even_and_pool, pool_with_same_padding])
 def test_code_stops_growing_with_the_repeats(step):
     assert longest_line(repeated(step, 100)[0]) <= 1.2 * longest_line(repeated(step, 12)[0])
 
 
-@pytest.mark.parametrize("count", [9, 200])
+@pytest.mark.parametrize("count", [9, pytest.param(200, marks=pytest.mark.gate)])
 def test_a_concat_of_many_open_lengths(count, target):
     check(*joined(count), target)
 

@@ -19,6 +19,7 @@ from tests.support.tools import CORTEX_A72, NEOVERSE_N1, needs_arm
 pytestmark = needs_arm
 
 
+@pytest.mark.gate
 def test_squeezenet():
     check_classifier(light_graph("squeezenet"), tk.Target(CORTEX_A72))
 

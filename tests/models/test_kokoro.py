@@ -51,6 +51,7 @@ def noisy_values(model):
 
 
 @pytest.mark.full
+@pytest.mark.cpu
 @pytest.mark.parametrize(
     ("file", "tolerance"),
     # A quantised LSTM rounds its state in each step, where no value can be handed over.

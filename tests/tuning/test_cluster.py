@@ -23,6 +23,7 @@ def busy_workers(rig):
     return [address for address, tasks in rig.client.processing().items() if tasks]
 
 
+@pytest.mark.gate
 def test_commands_measure_on_two_workers_and_outlive_one(cli, tmp_path, monkeypatch):
     """One farm serves all of this, because starting one takes seconds."""
     onnx.save(MODEL, "model.onnx")

@@ -45,6 +45,7 @@ def test_the_command_reports_plots_and_serves_compile(cli, model_file, tmp_path)
     assert cli("run", model_file, "--database", "db", "--check").status == 0
 
 
+@pytest.mark.gate
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_a_stopped_run_loses_nothing_and_the_next_goes_on(model_file, tmp_path, stop, status):
     folder = tmp_path / "db"
@@ -90,6 +91,7 @@ def test_candidates_that_crash_hang_or_are_wrong_fail_and_never_win(monkeypatch)
     assert seen[best_record(database, task.choice.problem)[1]] is None
 
 
+@pytest.mark.gate
 def test_records_tuned_at_one_size_serve_the_build_for_every_size(tmp_path):
     model, _ = dense(declared="rows")
     with pytest.raises(tk.TensorkilnError, match="--sample-shapes"):
