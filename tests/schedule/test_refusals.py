@@ -10,6 +10,7 @@ from tensorkiln.ir.index import symbol
 from tensorkiln.ir.printer import format_function
 from tensorkiln.ir.tensor import compute
 from tensorkiln.schedule import Schedule, lower, replay
+from tensorkiln.targets.gpu import vocabulary as gpu
 from tests.schedule import programs
 
 AT_ROW = ["compute_at", {"stage": "sums", "loop": "out/m"}]
@@ -93,8 +94,9 @@ def assert_last_step_is_refused(s, trace, reason):
     ],
 )
 def test_an_illegal_binding_to_threads_is_refused(trace, reason):
-    vocabulary = step.Vocabulary([loops.BLOCK, *loops.THREADS])
-    assert_last_step_is_refused(Schedule(*programs.dense(), vocabulary=vocabulary), trace, reason)
+    assert_last_step_is_refused(
+        Schedule(*programs.dense(), vocabulary=gpu.VOCABULARY), trace, reason
+    )
 
 
 def following(stage, loop="sums/m"):
