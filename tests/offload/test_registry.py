@@ -61,6 +61,12 @@ def test_a_broken_entry_point(install, value, message):
     assert message in refusal("llvm -libs=broken")
 
 
+def test_a_library_cannot_have_the_name_of_an_algorithm(install, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLE)
+    install("namesake", gemm="tensorkiln_libm:Libm")
+    assert "has an algorithm of that name" in refusal("llvm -libs=gemm")
+
+
 def test_two_packages_with_one_name(install):
     install("first", twin="first:Twin")
     install("second", twin="second:Twin")

@@ -11,6 +11,7 @@ from tensorkiln.base.target import Target
 from tensorkiln.base.text import did_you_mean
 from tensorkiln.offload.interface import Backend
 from tensorkiln.runtime.shared_libraries import locate
+from tensorkiln.targets.kind import algorithms_of
 
 LIBRARIES = Plugins(
     "tensorkiln.libraries",
@@ -35,6 +36,10 @@ def backend_for(name: str, target: Target) -> Backend:
             "every kernel is generated."
         )
     backend_class = _load(name)
+    if name in algorithms_of(target):  # A kernel and its records name either in the same field.
+        raise TargetError(
+            f"-libs={name}: Tensorkiln has an algorithm of that name. Rename the entry point."
+        )
     try:
         backend = backend_class(target)
     except TensorkilnError as error:
