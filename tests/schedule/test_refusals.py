@@ -154,3 +154,11 @@ def test_a_kind_of_target_can_add_loop_kinds_and_scopes(target):
         step.annotate(s, "sums/k", "block")
     with pytest.raises(ScheduleError, match="a CPU has no block loops"):
         emit_kernel(function, target.cpu)
+
+
+def test_a_part_of_a_stored_constant_keeps_the_order_that_it_was_split_in():
+    inputs, outputs = programs.narrow_dense(n=64, k=64)
+    s = Schedule(inputs, outputs, inputs[1:])
+    codes, *_ = step.precompute_stored(s, "weights", "1,0")
+    with pytest.raises(ScheduleError, match="already packed"):
+        step.precompute(s, codes, "0,1")

@@ -152,6 +152,8 @@ def precompute(s: Schedule, tensor: str, layout: str) -> None:
     known = s.tensor(tensor)
     if not s.is_constant(known) or known in s.outputs:
         raise ScheduleError(f"{tensor} is a result, or depends on something that is not constant")
+    if known not in s.defined:
+        raise ScheduleError(f"{tensor} is already packed, in the layout of what it is a part of")
     if known.stage and len(known.stage.outputs) > 1:
         raise ScheduleError(f"{tensor} is one of several results of its stage")
     s.layouts[known] = parse_layout(layout, known)

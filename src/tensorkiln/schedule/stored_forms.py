@@ -58,7 +58,10 @@ def stored_form(constant: Tensor, order: tuple[int, ...]) -> StoredForm | None:
 
 
 def part_layout(part: Tensor, constant: Tensor, layout: Layout) -> Layout:
-    """Gives a part the constant's layout, but for the blocks of axes along which it is shorter."""
+    """Gives a part the constant's layout, but for the blocks of axes along which it is shorter.
+
+    The order of the axes must stay, because `precomputed` splits the constant again from that.
+    """
     kept = ((a, n) for a, n in layout.parts if not n or part.shape[a] == constant.shape[a])
     return Layout(tuple(kept))
 
