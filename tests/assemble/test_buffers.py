@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
+from tensorkiln.from_onnx import compile_model
 from tensorkiln.runtime.model import package_of
 from tests.models.light_graphs import light_graph
 from tests.support.models import (
@@ -236,7 +237,13 @@ def test_a_cache_is_updated_in_place(mode, axis, target):
     wrapping = [{**feeds, "starts": ints(4, 31)}] * (mode == "circular")
     manifest = build(nodes, [feeds, *wrapping], target, opset=24)
     assert not manifest.copies
-    assert manifest.has_device or not manifest.unplanned_bytes
+    constants = {"m0": CONSTANTS["m0"]}
+    *_, (_, update) = compile_model(
+        make_model(nodes, feeds, "y", constants, opset=24), target
+    ).launches
+    assert update.problem.in_place
+    if not target.has_device:  # A device's arena also holds the mirrors of inputs and results.
+        assert not manifest.unplanned_bytes
 
 
 @pytest.mark.parametrize("start", [-1, 4, 1 << 62])

@@ -33,15 +33,19 @@ def stored(model, target):
     return package_of(tk.compile(model, target=target))
 
 
-def check_stored(model, feeds, target, most_bytes, kernels=None, tolerance=2e-5):
-    """Checks the results, the size of the weights, and that no kernel is there only to decode."""
+def check_stored(model, feeds, target, most_bytes, readers=1, others=(), tolerance=2e-5):
+    """Checks the results, the size of the weights, and that no kernel is there only to decode.
+
+    Any kernel but the `readers` of the weights must have one of the operators in `others`.
+    """
     check(model, feeds, target, oracle=reference, tolerance=tolerance)
     package = stored(model, target)
     assert package.weights.nbytes <= most_bytes
     decoding = [call for call in package.manifest.calls if "decode" in call.operators]
-    assert decoding
+    assert len(decoding) == readers
     assert all({"matmul", "conv", "gather"} & set(call.operators) for call in decoding)
-    assert kernels is None or len(package.manifest.calls) == kernels
+    rest = [call.operators for call in package.manifest.calls if call not in decoding]
+    assert not [operators for operators in rest if set(operators).isdisjoint(others)]
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -52,7 +56,7 @@ def test_a_product_reads_16_bit_weights(rows, depth, dtype, target):
     feeds, w = {"x": random(rows, depth)}, random(250, depth).astype(dtype)
     nodes = [widened("w"), node("Gemm", "x w", "y", transB=1)]
     model = make_model(nodes, feeds, constants={"w_stored": w})
-    check_stored(model, feeds, target, 1.2 * w.nbytes, kernels=1)
+    check_stored(model, feeds, target, 1.2 * w.nbytes)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +74,7 @@ def test_a_convolution_and_its_normalisation_leave_them_so(image, filters, attri
     nodes = [widened("w"), node("Conv", "x w", "c", **attributes), node("Mul", "c scale", "y")]
     scale = random(filters[0], 1, 1)
     model = make_model(nodes, feeds, constants={"w_stored": w, "scale": scale})
-    check_stored(model, feeds, target, 1.25 * w.nbytes + scale.nbytes)
+    check_stored(model, feeds, target, 1.25 * w.nbytes + scale.nbytes, others={"copy"})
 
 
 def test_a_float16_model_is_half_of_its_float32_twin(target):
@@ -116,7 +120,7 @@ def test_dequantised_weights_take_their_bits(rows, dtype, shape, axis, block, ta
     decoding, constants, size = quantised_weights(shape, dtype, axis, block)
     feeds = {"x": random(rows, shape[0])}
     model = make_model([decoding, node("MatMul", "x w", "y")], feeds, "y", constants, opset=25)
-    check_stored(model, feeds, target, 1.15 * size, kernels=1)
+    check_stored(model, feeds, target, 1.15 * size)
 
 
 def test_float16_scales_round_each_weight(target):
@@ -124,7 +128,7 @@ def test_float16_scales_round_each_weight(target):
     constants["scale"] = constants["scale"].astype(np.float16)
     feeds = {"x": np.eye(256, dtype=np.float16)[::37]}
     model = make_model([decoding, node("MatMul", "x w", "y")], feeds, "y", constants)
-    check_stored(model, feeds, target, size, kernels=1, tolerance=0)
+    check_stored(model, feeds, target, size, tolerance=0)
 
 
 @full
@@ -133,7 +137,8 @@ def test_a_recurrent_layer_reads_16_bit_weights(target):
     constants = {f"{n}_stored": (random(*s) / 10).astype(np.float16) for n, s in shapes.items()}
     nodes = [*map(widened, shapes), node("LSTM", "x w r", "y", hidden_size=96)]
     model = make_model(nodes, feeds, constants=constants)
-    check_stored(model, feeds, target, 1.1 * sum(x.nbytes for x in constants.values()))
+    most = 1.1 * sum(x.nbytes for x in constants.values())
+    check_stored(model, feeds, target, most, readers=2, others={"copy", "reshape", "tanh"})
 
 
 @full
@@ -143,7 +148,7 @@ def test_an_image_of_any_size(side, stride, target):
     feeds = [{"x": random(*shape)} for shape in [(1, 33, 3, 3), (2, 33, 37, 22)]]
     nodes = [widened("w"), node("Conv", "x w", "y", strides=[stride] * 2)]
     model = make_model(nodes, feeds[0], "y", {"w_stored": w}, {"x": ("n", 33, "h", "w")})
-    check_stored(model, feeds, target, 1.5 * w.nbytes)
+    check_stored(model, feeds, target, 1.5 * w.nbytes, others={"copy"})
 
 
 @full
@@ -152,14 +157,14 @@ def test_a_convolution_of_4_bit_weights(shape, group, target):
     decoding, constants, size = quantised_weights(shape, ml_dtypes.int4, 0, 0)
     feeds = {"x": random(1, shape[1] * group, 10, 10)}
     model = make_model([decoding, node("Conv", "x w", "y", group=group)], feeds, "y", constants)
-    check_stored(model, feeds, target, 1.15 * size)
+    check_stored(model, feeds, target, 1.15 * size, others={"copy"})
 
 
 def test_a_4_bit_table_is_decoded_a_row_at_a_time(target):
     decoding, constants, size = quantised_weights((301, 63), ml_dtypes.uint4, 1, 32)
     feeds = {"ids": ints(300, 0, 7)}
     model = make_model([decoding, node("Gather", "w ids", "y")], feeds, "y", constants)
-    check_stored(model, feeds, target, 1.1 * size, kernels=1, tolerance=0)
+    check_stored(model, feeds, target, 1.1 * size, tolerance=0)
 
 
 @pytest.mark.parametrize("is_folded", [False, True])
@@ -188,7 +193,7 @@ def test_gguf_blocks_stay_packed(name, target):
         node("Gemm", "x w", "y", transB=1),
     ]
     model = make_model(nodes, feeds, constants={"blocks": blocks}, opset=29)
-    check_stored(model, feeds, target, 1.15 * blocks.nbytes, kernels=1)
+    check_stored(model, feeds, target, 1.15 * blocks.nbytes)
 
 
 def test_moves_of_widened_weights_are_folded_in_16_bits(target):
@@ -201,14 +206,14 @@ def test_moves_of_widened_weights_are_folded_in_16_bits(target):
         node("Gemm", "x padded", "y", transB=1),
     ]
     model = make_model(nodes, feeds, constants=constants | {"pads": ints(8, 0, 0, 0)})
-    check_stored(model, feeds, target, 2 * 128 * 96, kernels=1)
+    check_stored(model, feeds, target, 2 * 128 * 96)
 
 
 def test_a_border_that_16_bits_cannot_hold_is_not_rounded(target):
     feeds, w = {"x": np.eye(96, dtype=np.float32)}, random(96, 60).astype(np.float16)
     nodes = [widened("w"), node("Pad", "w pads fill", "padded"), node("MatMul", "x padded", "y")]
     constants = {"w_stored": w, "pads": ints(0, 4, 0, 0), "fill": np.float32(0.1)}
-    check_stored(make_model(nodes, feeds, "y", constants), feeds, target, 2.2 * w.size, 1, 0)
+    check_stored(make_model(nodes, feeds, "y", constants), feeds, target, 2.2 * w.size, tolerance=0)
 
 
 @pytest.mark.parametrize("is_captured", [True, pytest.param(False, marks=full)])
@@ -230,7 +235,8 @@ def test_each_reader_and_each_subgraph_decodes_for_itself(is_captured, target):
     ]
     model = make_model(nodes, feeds, constants=constants)
     both = [feeds, feeds | {"which": np.array(False)}]
-    check_stored(model, both, target, 1.1 * (size + 2 * constants["v_stored"].nbytes))
+    most = 1.1 * (size + 2 * constants["v_stored"].nbytes)
+    check_stored(model, both, target, most, readers=3, others={"copy"})
 
 
 def test_calibration_sees_the_values_of_stored_weights():
