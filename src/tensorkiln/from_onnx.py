@@ -12,7 +12,8 @@ from tensorkiln.base.compile_options import NO_OPTIONS, CompileOptions
 from tensorkiln.base.errors import within_memory
 from tensorkiln.base.target import Target
 from tensorkiln.database.store import Database
-from tensorkiln.frontend.importer import Imported, read_model
+from tensorkiln.frontend import read_model
+from tensorkiln.frontend.importer import Imported
 from tensorkiln.frontend.interface import InputFacts, metadata_of
 from tensorkiln.frontend.loading import LoadedModel, Source, load_model
 from tensorkiln.graph.ir import Graph

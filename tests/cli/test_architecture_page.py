@@ -10,7 +10,7 @@ from onnx import numpy_helper
 import tensorkiln as tk
 from tensorkiln.assemble.kernels import schedule_of
 from tensorkiln.from_onnx import compile_model
-from tensorkiln.frontend.importer import import_model
+from tensorkiln.frontend import read_model
 from tensorkiln.graph.printer import format_graph
 from tensorkiln.pipeline import optimise
 from tests.support.models import random
@@ -27,7 +27,7 @@ def test_each_listing_is_part_of_a_real_dump():
     for name, shape in {"w": (32, 16), "gain": (16,)}.items():
         model.graph.initializer.append(numpy_helper.from_array(random(*shape), name))
     target = tk.Target(re.search("We compile it for `(.*?)`", PAGE)[1])
-    graph = import_model(model)
+    graph = read_model(model).graph
     compiled = compile_model(model, target, dump=["graph", "loops", "asm"])
     ((_, request),) = compiled.launches
     dumps = [

@@ -13,9 +13,9 @@ from huggingface_hub import constants
 
 import tensorkiln as tk
 from tensorkiln.base.errors import ModelError
-from tensorkiln.frontend import import_model
 from tensorkiln.hub import local_path
 from tests.cli.models import INPUT, WEIGHT, dense_model
+from tests.support.models import import_model
 
 OLD, NEW = "a" * 40, "b" * 40
 ADDRESS = "hf://owner/repo/onnx/model.onnx"

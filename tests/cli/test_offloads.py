@@ -8,11 +8,10 @@ import pytest
 import tensorkiln as tk
 from tensorkiln.assemble.kernels import KernelRequest
 from tensorkiln.database.history import ChosenKernel, TuningHistory
-from tensorkiln.frontend.importer import import_model
 from tensorkiln.pipeline import build_package, form_kernels, optimise
 from tensorkiln.strategy.placement_report import placements_in
 from tests.offload.libraries import DNNL, needs_dnnl
-from tests.support.models import make_model, node, random
+from tests.support.models import import_model, make_model, node, random
 
 MODEL = make_model(
     [

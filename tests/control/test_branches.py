@@ -4,10 +4,9 @@ from onnx import helper
 
 import tensorkiln as tk
 from tensorkiln.base.errors import InputError, ModelError, UnsupportedError
-from tensorkiln.frontend import import_model
 from tensorkiln.frontend.limits import MAX_SUBGRAPH_NESTING
 from tensorkiln.runtime.model import executable_of, package_of
-from tests.support.models import check, compile_for, ints, make_model, node, random
+from tests.support.models import check, compile_for, import_model, ints, make_model, node, random
 from tests.support.subgraphs import branch, subgraph
 
 YES, NO = np.array(True), np.array(False)

@@ -4,13 +4,20 @@ import numpy as np
 import pytest
 
 from tensorkiln.base.errors import ModelError, UnsupportedError
-from tensorkiln.frontend import import_model
 from tensorkiln.frontend.limits import OLDEST_OPSET
 from tensorkiln.frontend.registry import converters, find_converter
 from tensorkiln.frontend.schemas import NEWEST_OPSET, find_schema
 from tensorkiln.graph.verifier import verify
 from tests.support.interpreter import interpret
-from tests.support.models import Fed, assert_matches, ints, onnx_runtime, random, single_node
+from tests.support.models import (
+    Fed,
+    assert_matches,
+    import_model,
+    ints,
+    onnx_runtime,
+    random,
+    single_node,
+)
 
 IMAGE, MATRIX, CHANNELS = Fed(random(1, 3, 5, 5)), Fed(random(4, 3)), np.exp(random(3))
 

@@ -5,11 +5,19 @@ import pytest
 
 import tensorkiln as tk
 from tensorkiln.base.errors import InputError
-from tensorkiln.frontend import import_model
 from tensorkiln.frontend.importer import _Importer
 from tensorkiln.runtime.feeds import seeded_feeds
 from tensorkiln.runtime.model import package_of
-from tests.support.models import assert_matches, check, ints, make_model, node, onnx_runtime, random
+from tests.support.models import (
+    assert_matches,
+    check,
+    import_model,
+    ints,
+    make_model,
+    node,
+    onnx_runtime,
+    random,
+)
 
 
 def model_of(nodes, constants=None, **shapes):

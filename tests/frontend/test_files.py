@@ -8,8 +8,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from tensorkiln.base.dtypes import DTYPES
 from tensorkiln.base.errors import ModelError, UnsupportedError
-from tensorkiln.frontend import import_model
-from tests.support.models import Fed, ints, make_model, node, random, single_node
+from tests.support.models import Fed, import_model, ints, make_model, node, random, single_node
 
 
 def returning(tensor):

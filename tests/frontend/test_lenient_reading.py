@@ -5,13 +5,13 @@ import pytest
 from onnx import AttributeProto, helper, numpy_helper
 
 from tensorkiln.base.errors import InputError, ModelError
-from tensorkiln.frontend import import_model
 from tensorkiln.frontend.legacy_schemas import LEGACY_OPERATORS
 from tensorkiln.graph.verifier import verify
 from tests.support.interpreter import interpret
 from tests.support.models import (
     Fed,
     assert_matches,
+    import_model,
     ints,
     make_model,
     node,

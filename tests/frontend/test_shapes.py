@@ -8,11 +8,11 @@ import pytest
 from onnx import TensorProto
 
 from tensorkiln.base.errors import InputError
-from tensorkiln.frontend import NeedsSpecialisingError, import_model
+from tensorkiln.frontend import NeedsSpecialisingError
 from tensorkiln.graph import folding
 from tensorkiln.graph.verifier import verify
 from tests.support.interpreter import interpret
-from tests.support.models import Fed, ints, make_model, node, random, single_node
+from tests.support.models import Fed, import_model, ints, make_model, node, random, single_node
 
 END = np.iinfo(np.int64).max
 CONSTANTS = {"zero": ints(0), "one": ints(1), "two": ints(2), "open": ints(-1), "end": ints(END)}

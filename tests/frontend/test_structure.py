@@ -5,11 +5,11 @@ import pytest
 from onnx import AttributeProto, TensorProto, helper
 
 from tensorkiln.base.errors import InputError, ModelError, UnsupportedError
-from tensorkiln.frontend import NeedsSpecialisingError, import_model
+from tensorkiln.frontend import NeedsSpecialisingError
 from tensorkiln.frontend.limits import MAX_NESTING
 from tensorkiln.graph.verifier import verify
 from tests.support.interpreter import interpret
-from tests.support.models import make_model, node, random
+from tests.support.models import import_model, make_model, node, random
 
 X = {"x": np.float32([1, -2])}
 

@@ -6,7 +6,6 @@ import pytest
 import tensorkiln as tk
 from tensorkiln.assemble.kernels import KernelRequest
 from tensorkiln.database.history import ChosenKernel, TuningHistory
-from tensorkiln.frontend.importer import import_model
 from tensorkiln.graph.workload import Workload
 from tensorkiln.ir.layout import Layout
 from tensorkiln.pipeline import build_package, form_kernels, optimise
@@ -18,6 +17,7 @@ from tests.offload.libraries import DNNL, algorithms, checked, declines, needs_d
 from tests.support.models import (
     Fed,
     assert_matches,
+    import_model,
     ints,
     make_model,
     node,

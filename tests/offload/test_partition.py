@@ -9,13 +9,12 @@ import pytest
 
 import tensorkiln as tk
 from tensorkiln.from_onnx import compile_model
-from tensorkiln.frontend.importer import import_model
 from tensorkiln.graph.verifier import verify
 from tensorkiln.pipeline import optimise
 from tensorkiln.runtime.model import Model
 from tensorkiln.strategy.place import place
 from tests.offload import toys
-from tests.support.models import assert_matches, make_model, node, random, reference
+from tests.support.models import assert_matches, import_model, make_model, node, random, reference
 
 SHAPE = (3, 5)
 OPERATORS = {"Add": 2, "Sub": 2, "Mul": 2, "Max": 2, "Tanh": 1}

@@ -9,14 +9,21 @@ import pytest
 from onnx import helper
 
 from tensorkiln.base.errors import ModelError
-from tensorkiln.frontend import import_model
 from tensorkiln.frontend.converters.microsoft import blocked
 from tensorkiln.passes.channel_orders import channel_orders
 from tensorkiln.pipeline import PASSES
 from tests.onnxruntime_tools import tools
 from tests.onnxruntime_tools.networks import FLOAT, Draft
 from tests.support.interpreter import interpret
-from tests.support.models import assert_matches, ints, make_model, node, onnx_runtime, random
+from tests.support.models import (
+    assert_matches,
+    import_model,
+    ints,
+    make_model,
+    node,
+    onnx_runtime,
+    random,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:ONNX Runtime laid out")
 NCHWC = "com.microsoft.nchwc"

@@ -9,11 +9,18 @@ import onnx
 import pytest
 
 from tensorkiln.from_onnx import compile_model
-from tensorkiln.frontend import import_model
 from tensorkiln.passes.integer_layers import integer_layers
 from tests.onnxruntime_tools import networks, tools
 from tests.support.interpreter import interpret
-from tests.support.models import assert_matches, compile_for, make_model, node, onnx_runtime, random
+from tests.support.models import (
+    assert_matches,
+    compile_for,
+    import_model,
+    make_model,
+    node,
+    onnx_runtime,
+    random,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:ONNX Runtime laid out")
 

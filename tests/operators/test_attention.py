@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from tensorkiln.frontend import import_model
 from tensorkiln.runtime.model import package_of
 from tests.support.models import (
     Fed,
     check,
+    import_model,
     ints,
     random,
     reference,

@@ -7,7 +7,6 @@ import pytest
 from onnx import TensorProto, helper
 
 from tensorkiln.base.errors import InputError, ModelError, UnsupportedError
-from tensorkiln.frontend import import_model
 from tensorkiln.frontend.microsoft_schemas import SIGNATURES
 from tensorkiln.frontend.schemas import find_schema
 from tests.support.interpreter import interpret
@@ -16,6 +15,7 @@ from tests.support.models import (
     assert_matches,
     check,
     compile_for,
+    import_model,
     make_model,
     node,
     onnx_runtime,

@@ -9,7 +9,6 @@ import tensorkiln as tk
 from tensorkiln.base.dtypes import DTYPES, dtype_of
 from tensorkiln.base.npz import read_npz, write_npz
 from tensorkiln.from_onnx import compile_model
-from tensorkiln.frontend import import_model
 from tensorkiln.graph.encoding import decoded
 from tensorkiln.ir.scalar_ops import convert
 from tensorkiln.runtime.feeds import checked_feeds
@@ -17,6 +16,7 @@ from tensorkiln.runtime.model import package_of
 from tests.support.models import (
     Fed,
     compile_for,
+    import_model,
     make_model,
     node,
     random,

@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from tensorkiln.frontend import import_model
 from tensorkiln.ops.packed import PACKED_FORMATS
-from tests.support.models import Fed, check, random, reference, single_node
+from tests.support.models import Fed, check, import_model, random, reference, single_node
 
 f32, u8, i8 = np.float32, np.uint8, np.int8
 

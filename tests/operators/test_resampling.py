@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from tensorkiln.frontend import import_model
 from tests.support.models import (
     Fed,
     check,
     compile_for,
+    import_model,
     ints,
     onnx_runtime,
     random,

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from tensorkiln.frontend import import_model
 from tests.support.models import (
     Fed,
     assert_matches,
     check,
     compile_for,
+    import_model,
     ints,
     make_model,
     node,

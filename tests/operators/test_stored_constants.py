@@ -6,14 +6,13 @@ import pytest
 from onnx import TensorProto, helper
 
 import tensorkiln as tk
-from tensorkiln.frontend import import_model
 from tensorkiln.graph.workload import Workload
 from tensorkiln.ir.evaluate import evaluate
 from tensorkiln.ops.packed import PACKED_FORMATS
 from tensorkiln.pipeline import form_kernels
 from tensorkiln.runtime.model import package_of
 from tensorkiln.tuning.operands import seeded_operands
-from tests.support.models import check, ints, make_model, node, random, reference
+from tests.support.models import check, import_model, ints, make_model, node, random, reference
 
 HALVES = [np.float16, pytest.param(ml_dtypes.bfloat16, marks=pytest.mark.full)]
 full = pytest.mark.full

@@ -2,12 +2,11 @@
 
 import pytest
 
-from tensorkiln.frontend.importer import import_model
 from tensorkiln.graph.chain import Chain
 from tensorkiln.graph.place import ON_DEVICE, Site
 from tensorkiln.graph.workload import Workload
 from tensorkiln.passes.fuse import fuse
-from tests.support.models import make_model, node, random
+from tests.support.models import import_model, make_model, node, random
 
 TWO_LAYERS = Chain({"up": "matmul", "down": "matmul"}, lambda parts: True)
 

@@ -5,10 +5,18 @@ import pytest
 
 from tensorkiln import Target
 from tensorkiln.from_onnx import compile_model
-from tensorkiln.frontend import import_model
 from tensorkiln.passes.fold_scales import fold_scales
 from tensorkiln.passes.simplify import simplify
-from tests.support.models import Fed, check, ints, make_model, node, random, single_node
+from tests.support.models import (
+    Fed,
+    check,
+    import_model,
+    ints,
+    make_model,
+    node,
+    random,
+    single_node,
+)
 
 X = {"x": random(2, 4, 6, 6)}
 W = {"w": random(4, 4, 3, 3), "one": np.float32(1), "four": np.float32(4), "three": np.float32(3)}

@@ -8,7 +8,6 @@ from onnx import TensorProto
 
 from tensorkiln import Target
 from tensorkiln import schedule as step
-from tensorkiln.frontend import import_model
 from tensorkiln.graph.workload import Workload
 from tensorkiln.ir.index import symbol
 from tensorkiln.ir.loops import SCRATCH, Allocate, statements_in
@@ -18,7 +17,7 @@ from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.kind import algorithms_of
 from tests.schedule import programs
 from tests.support.kernels import Native, assembly, innermost_loops, random_inputs, spills
-from tests.support.models import make_model, node, random
+from tests.support.models import import_model, make_model, node, random
 
 ROWS = symbol("rows")
 CPUS = {

@@ -10,6 +10,7 @@ from onnx.reference import ReferenceEvaluator
 
 import tensorkiln as tk
 from tensorkiln.export.emulated import emulate_if_foreign
+from tensorkiln.frontend import read_model
 from tensorkiln.runtime.model import executable_of, package_of, variant_for
 from tests.support import targets
 
@@ -76,6 +77,10 @@ def single_node(op_type, *operands, opset=OPSET, results=1, **attributes):
     outputs = [f"y{j}" for j in range(results)]
     nodes = [node(op_type, names, outputs, name="it", **attributes)]
     return make_model(nodes, feeds, outputs, constants, shapes, opset), feeds
+
+
+def import_model(source, input_shapes=None):
+    return read_model(source, input_shapes).graph
 
 
 def reference(model, feeds):

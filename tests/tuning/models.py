@@ -4,11 +4,10 @@ import json
 
 import tensorkiln as tk
 from tensorkiln.database.history import TuningHistory
-from tensorkiln.frontend.importer import import_model
 from tensorkiln.pipeline import build_package, form_kernels, optimise
 from tensorkiln.strategy.select import select
 from tensorkiln.tuning.layout_options import default_choices
-from tests.support.models import make_model, node, random
+from tests.support.models import import_model, make_model, node, random
 
 RECORDS, WORKLOADS, PLANS = (
     f"database_{name}.json" for name in ("tuning_record", "workload", "graph_plan")

@@ -1,6 +1,6 @@
 """ONNX to graph. Protobuf stops here."""
 
 from tensorkiln.frontend.dependence import NeedsSpecialisingError
-from tensorkiln.frontend.importer import import_model
+from tensorkiln.frontend.importer import read_model
 
-__all__ = ["NeedsSpecialisingError", "import_model"]
+__all__ = ["NeedsSpecialisingError", "read_model"]

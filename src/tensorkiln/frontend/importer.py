@@ -56,21 +56,16 @@ class Imported:
     """The initialisers of those of the graph's inputs that have one."""
 
 
-def import_model(source: Source, input_shapes: InputShapes | None = None) -> Graph:
-    """The graph of an ONNX model, with `input_shapes` fixing dimensions that it leaves open.
-
-    Types are inferred from the inputs alone: what the model declares about other values is ignored.
-    Raises `ModelError` for a bad model, and `InputError` for shapes that do not fit it.
-    """
-    return read_model(source, input_shapes).graph
-
-
 def read_model(
     source: Source | LoadedModel,
     input_shapes: InputShapes | None = None,
     known: InputFacts | None = None,
 ) -> Imported:
-    """The same, with what describes its inputs and outputs."""
+    """Makes the graph of an ONNX model. `input_shapes` fixes dimensions that it leaves open.
+
+    Types are inferred from the inputs alone: what the model declares about other values is ignored.
+    Raises `ModelError` for a bad model, and `InputError` for shapes that do not fit it.
+    """
     model, known = load_model(source), known or InputFacts()
     graph, shapes = model.proto.graph, {} if input_shapes is None else input_shapes
     if not graph.output or not all(info.name for info in graph.output):

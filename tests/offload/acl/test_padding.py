@@ -5,14 +5,13 @@ from dataclasses import replace
 import pytest
 
 import tensorkiln as tk
-from tensorkiln.frontend.importer import import_model
 from tensorkiln.offload.acl import backend
 from tensorkiln.offload.acl.installation import find_installation
 from tensorkiln.offload.acl.shim import shim_for
 from tensorkiln.offload.matching import claim_nodes
 from tensorkiln.pipeline import optimise
 from tests.offload.acl.nets import ACL, joined, outcomes
-from tests.support.models import random
+from tests.support.models import import_model, random
 from tests.support.tools import needs_acl
 
 pytestmark = needs_acl
