@@ -22,7 +22,7 @@ def blocks(language):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGE, re.M | re.S)
 
 
-def test_each_listing_is_part_of_a_real_dump():
+def test_each_listing_is_part_of_a_real_dump(tmp_path, monkeypatch, capsys):
     model = onnx.parser.parse_model('<ir_version: 10, opset_import: ["" : 21]>' + blocks("onnx")[0])
     for name, shape in {"w": (32, 16), "gain": (16,)}.items():
         model.graph.initializer.append(numpy_helper.from_array(random(*shape), name))
@@ -43,3 +43,9 @@ def test_each_listing_is_part_of_a_real_dump():
         assert re.search(".*?".join(pieces), " ".join(dump.split())), (
             f"{listing}\nis not in\n{dump}"
         )
+
+    monkeypatch.chdir(tmp_path)
+    onnx.save(model, "model.onnx")
+    exec(blocks("python")[0], {})
+    printed = capsys.readouterr().out
+    assert dumps[0] in printed and dumps[1] in printed and "precompute" in printed

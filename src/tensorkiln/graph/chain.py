@@ -31,7 +31,10 @@ class Chain:
         return Chain(self.operators, lambda parts: self.holds(parts) and condition(parts))
 
     def parts_of(self, workload: Workload, expression: Expression | None = None) -> dict[str, Step]:
-        """Names the steps of a workload that was fused by this chain. Any other gives no parts.
+        """Names the steps of a workload that was fused by this chain.
+
+        It gives no parts if the operators or `holds` differ. It does not check that each part feeds
+        the next, but relies on fusion to have joined them so.
 
         The steps are those of `expression`, or else of the workload's reference.
         """

@@ -70,7 +70,7 @@ class KernelCall:
     """One kernel launch of the host program, for reports."""
 
     kernel: str
-    """Its symbol. Calls with the same workload share one."""
+    """Its symbol. Calls share one if their workloads, layouts, pitches and schedules are equal."""
     device: str
     """The kind of target that it runs on."""
     algorithm: str

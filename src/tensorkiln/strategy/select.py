@@ -223,6 +223,7 @@ def is_alias(
     """Whether a fused node needs no code if its operands have these layouts.
 
     A result can be an alias only of a value that may be written straight to its memory.
+    Buffer assignment drops other such kernels, but graph plans must know of these before it runs.
     """
     if len(layouts) != 1 or any(node.op.name != "reshape" for node in kernel.subgraphs[0].nodes):
         return False

@@ -1,4 +1,4 @@
-"""What a strategy is asked to solve."""
+"""Describes what an algorithm is asked to compute."""
 
 from __future__ import annotations
 
