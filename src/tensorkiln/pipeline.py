@@ -9,7 +9,7 @@ A front end such as `from_onnx.py` reads the graph, and calls `prepare_graph` an
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -22,6 +22,7 @@ from tensorkiln.assemble.kernels import (
 from tensorkiln.assemble.package import assemble
 from tensorkiln.base.errors import InternalError, within_memory
 from tensorkiln.base.recursion import deep_recursion
+from tensorkiln.assemble.versions import offered_versions
 from tensorkiln.base.target import Target
 from tensorkiln.database.history import ChosenKernel, TuningHistory, has_plan_for
 from tensorkiln.database.store import Database
@@ -166,7 +167,7 @@ def build_package(
         chosen = history.choose(selection)
         buffers = assign_buffers(selection.graph, {n: x.request for n, x in chosen.items()}, target)
     chosen = {node: chosen[node].adapted(request) for node, request in buffers.requests.items()}
-    kernels = _build_kernels(chosen, listings, partial(progress, "Compiling kernels"))
+    chosen, kernels = _build_kernels(chosen, listings, partial(progress, "Compiling kernels"))
     requests = {node: wanted.request for node, wanted in chosen.items()}
     assembly = assemble(
         selection.graph, target, replace(buffers, requests=requests), kernels, listings
@@ -189,9 +190,10 @@ def build_package(
 
 
 def _build_kernels(
-    chosen: dict[Node, ChosenKernel], listings: bool, progress: Callable[[int, int], None]
-) -> dict[KernelRequest, Kernel]:
-    """A kernel whose stored trace does not build is replaced by the default."""
+    chosen: Mapping[Node, ChosenKernel], listings: bool, progress: Callable[[int, int], None]
+) -> tuple[dict[Node, ChosenKernel], dict[KernelRequest, Kernel]]:
+    """Builds each kernel and its versions. The default replaces a stored trace that fails."""
+    chosen = dict(chosen)
     stored = [wanted.request for wanted in chosen.values() if wanted.request.trace is not None]
     kernels, errors = attempt_kernels(stored, listings, progress) if stored else ({}, {})
     for node, wanted in chosen.items():
@@ -207,7 +209,8 @@ def _build_kernels(
                     KernelRequest(*candidates(wanted.request.problem, False)[0].choice)
                 )
     rest = [wanted.request for wanted in chosen.values() if wanted.request not in kernels]
-    return kernels | build_kernels(rest, listings, progress)
+    rest += [x.request for wanted in chosen.values() for x in offered_versions(wanted.request)]
+    return chosen, kernels | build_kernels(rest, listings, progress)
 
 
 def _described(call: KernelCall, wanted: ChosenKernel, is_conversion: bool) -> KernelCall:

@@ -10,6 +10,7 @@ from tensorkiln.assemble.host_code import REQUEST, HostCode
 from tensorkiln.assemble.host_control import ControlFlow
 from tensorkiln.assemble.host_memory import Buffer, HostMemory, Space
 from tensorkiln.assemble.kernels import KernelRequest
+from tensorkiln.assemble.versions import usable_versions
 from tensorkiln.base.dtypes import INT64
 from tensorkiln.base.errors import InternalError
 from tensorkiln.base.target import Target
@@ -17,7 +18,7 @@ from tensorkiln.codegen.llvm import support
 from tensorkiln.graph import work
 from tensorkiln.graph.ir import Graph, Node
 from tensorkiln.ir.expr import Expr, all_of, const, from_index, nonnegative, to_index
-from tensorkiln.ir.index import LIMIT, Index, Shape, Symbol, symbol
+from tensorkiln.ir.index import LIMIT, Index, Shape, Symbol, maximum, symbol
 from tensorkiln.ir.index_json import index_from_json
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.loops import (
@@ -25,9 +26,11 @@ from tensorkiln.ir.loops import (
     Function,
     Invoke,
     Let,
+    Statement,
     Storage,
     Store,
     address_of,
+    branch,
 )
 from tensorkiln.ir.node import Substitution
 from tensorkiln.ir.tensor import Tensor
@@ -59,6 +62,8 @@ class HostProgram:
         self.output_slots: list[int | None] = []
         self.on_device: dict[KernelRequest, int] = {}
         """The position of each of those kernels among the manifest's programs."""
+        self.on_host: dict[KernelRequest, None] = {}
+        """The kernels that it calls itself, with their versions, in order."""
         self._plan, self._kernels = plan, kernels
         offloaded = (node for node, request in plan.requests.items() if request.is_library)
         self._sites = {node: number for number, node in enumerate(offloaded)}
@@ -176,7 +181,10 @@ class HostProgram:
         own = Substitution(dict(zip(request.problem.symbols, symbols, strict=True)))
         space = memory.device if request.is_on_device else memory.host
         results = [memory.allocate(value, node.sources, space) for value in node.outputs]
-        shared, each = (own(index_from_json(x)) for x in (kernel.shared_bytes, kernel.thread_bytes))
+        versions = usable_versions(request, self._kernels)
+        built = [kernel, *(self._kernels[version.request] for version in versions)]
+        shared = own(maximum(*(index_from_json(x.shared_bytes) for x in built)))
+        each = own(maximum(*(index_from_json(x.thread_bytes) for x in built)))
         if request.is_library:
             workspace = code.invoke(support.SITE, self._sites[node], len(self._sites))
             code.fail_unless(~workspace.equal(0), node.sources, "there is no memory")
@@ -193,7 +201,11 @@ class HostProgram:
             code.request(Request.LAUNCH, len(self.calls), program, *blocks, *pointers, *words)
         else:
             arguments = (address_of(code.context), *pointers, *map(from_index, symbols))
-            code.add(Invoke(request.symbol, arguments))
+            call: Statement = Invoke(request.symbol, arguments)
+            for margin, version in reversed(versions):
+                call = branch(nonnegative(own(margin)), Invoke(version.symbol, arguments), call)
+            self.on_host |= dict.fromkeys([request, *(version.request for version in versions)])
+            code.add(call)
             code.return_unless_zero(code.invoke(support.LAP, len(self.calls), len(self.failures)))
         for step, message in kernel.checks:
             code.failure(node.subgraphs[0].nodes[step].sources, message)

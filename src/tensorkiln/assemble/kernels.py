@@ -36,15 +36,18 @@ class KernelRequest:
     algorithm: str
     trace: str | None = None
     """The steps to replay, as JSON. None stands for the algorithm's default schedule."""
+    decisions: tuple[tuple[str, int], ...] = ()
+    """Without a trace, these replace the default decisions."""
 
     @cached_property
     def text(self) -> str:
-        return json.dumps([self.problem.to_json(), self.algorithm, self.trace], sort_keys=True)
+        fields = [self.problem.to_json(), self.algorithm, self.trace, self.decisions]
+        return json.dumps(fields, sort_keys=True)
 
     @classmethod
     def from_text(cls, text: str) -> KernelRequest:
-        problem, algorithm, trace = json.loads(text)
-        return cls(Problem.from_json(problem), algorithm, trace)
+        problem, algorithm, trace, decisions = json.loads(text)
+        return cls(Problem.from_json(problem), algorithm, trace, tuple(map(tuple, decisions)))
 
     @property
     def is_library(self) -> bool:
@@ -63,7 +66,7 @@ def schedule_of(request: KernelRequest) -> Schedule:
     algorithm = algorithms_of(request.problem.target)[request.algorithm]
     with deep_recursion():
         if request.trace is None:
-            return algorithm.scheduled(request.problem, {})
+            return algorithm.scheduled(request.problem, dict(request.decisions))
         schedule, _ = algorithm.unscheduled(request.problem)
         replay(schedule, json.loads(request.trace))
         return schedule

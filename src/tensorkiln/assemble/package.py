@@ -75,8 +75,7 @@ def assemble(
         transfers=tuple(program.memory.transfers),
         copies=(*plan.copies, *program.memory.copies),
     )
-    on_host = (each for each in dict.fromkeys(requests.values()) if not each.is_on_device)
-    code = (kernels[request].code for request in (*on_host, *program.on_device))
+    code = (kernels[request].code for request in (*program.on_host, *program.on_device))
     openmp = any(library.soname == OPENMP for library in manifest.libraries)
     objects = (support_code(target.cpu, openmp), host.data, *code)
     return Assembly(manifest, objects, program, loops | host.listings)

@@ -70,11 +70,12 @@ class KernelTuner:
     def _resume(self, state: TaskState) -> None:
         problem, sizes = state.task.choice.problem, state.task.sizes
         for record in self._measurer.database.records_of(problem.workload, problem.target):
-            point = Point.of(record.algorithm, record.decisions)
-            if (record.kernel_key, record.sizes) == (
-                kernel_key(problem),
-                sizes,
-            ) and point in state.space:
+            # A record may be older than some decisions, which it then left at their defaults.
+            start = state.space.starts.get(record.algorithm)
+            defaults = dict(start.decisions) if start else {}
+            point = Point.of(record.algorithm, defaults | record.decisions)
+            is_same = (record.kernel_key, record.sizes) == (kernel_key(problem), sizes)
+            if is_same and point in state.space:
                 state.history[point] = record.ratio
                 state.idle_trials = 0 if record.status == "won" else state.idle_trials + 1
         if won := best_record(self._measurer.database, problem):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from tensorkiln.base.errors import ScheduleError
 from tensorkiln.base.target import Target
@@ -23,7 +23,20 @@ Sizer: TypeAlias = Callable[[Index], int]
 """Gives an extent at the sizes that a kernel is tuned for."""
 
 
+class Version(NamedTuple):
+    """Holds the decisions that serve a kernel best while an open extent is at most `most`.
+
+    They are right at any size. The constants must be packed as the default decisions pack them.
+    """
+
+    extent: Index
+    most: int
+    decisions: Decisions
+
+
 class Algorithm(ABC):
+    """Computes one kind of workload, with a schedule for each set of decisions."""
+
     name: str
     """An identifier. It starts the symbol of each of its kernels."""
 
@@ -55,6 +68,10 @@ class Algorithm(ABC):
 
     def default_decisions(self, problem: Problem) -> Decisions:
         return {}
+
+    def versions(self, problem: Problem) -> Sequence[Version]:
+        """Offers other decisions for small sizes. A run takes the first version that fits."""
+        return ()
 
     def space(self, problem: Problem, size: Sizer) -> Mapping[str, Sequence[int]]:
         """For each decision that a tuner may change, the values to try, in ascending order."""

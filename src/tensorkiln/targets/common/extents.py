@@ -5,12 +5,15 @@ from __future__ import annotations
 from tensorkiln.ir.index import Index
 from tensorkiln.ir.node import substitute, variables_of
 
-_TYPICAL_SIZE = 64
+_MANY = 64
 
 
 def typical(extent: Index) -> int:
-    """The extent, with a guess for each symbol. Decisions may rest on it, but never correctness."""
-    guessed = substitute(extent, dict.fromkeys(variables_of(extent), _TYPICAL_SIZE))
+    """Returns the extent that a kernel's general version is planned for, with each symbol at many.
+
+    Small sizes have versions of their own. Decisions may rest on it, but never correctness.
+    """
+    guessed = substitute(extent, dict.fromkeys(variables_of(extent), _MANY))
     assert isinstance(guessed, int)
     return max(guessed, 1)
 

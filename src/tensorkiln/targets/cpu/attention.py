@@ -12,13 +12,13 @@ from functools import partial
 from tensorkiln import schedule as step
 from tensorkiln.graph.operator import Compute
 from tensorkiln.graph.workload import Expression
-from tensorkiln.ir.index import product
+from tensorkiln.ir.index import Index, product
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.tensor import Tensor, stages_of
 from tensorkiln.ops.reduction import normalised, softmax_of
 from tensorkiln.schedule import Schedule
 from tensorkiln.targets.common.access import contiguous_axis, is_plain_read
-from tensorkiln.targets.common.algorithm import Decisions, Footprints, Sizer
+from tensorkiln.targets.common.algorithm import Decisions, Footprints, Sizer, Version
 from tensorkiln.targets.common.attention import AttentionParts, FusedAttention
 from tensorkiln.targets.common.extents import parts, typical
 from tensorkiln.targets.common.problem import Problem
@@ -65,8 +65,16 @@ class Attention(FusedAttention):
         )
 
     def default_decisions(self, problem: Problem) -> Decisions:
+        return self._decisions(problem, _queries(problem))
+
+    def versions(self, problem: Problem) -> Sequence[Version]:
+        """Offers one for a single query, unless there would then be a single key as well."""
+        *_, queries, keys = AttentionParts.of(problem).scoring.results[0].shape
+        return () if queries == keys else [Version(queries, 1, self._decisions(problem, 1))]
+
+    def _decisions(self, problem: Problem, queries: Index) -> Decisions:
         machine, (scoring, mixing) = Machine.of(problem.target), AttentionParts.of(problem).products
-        *batch, queries, keys = scoring.results[0].shape
+        *batch, _, keys = scoring.results[0].shape
         lanes, is_fixed = machine.lanes(scoring.results[0].dtype), isinstance(queries, int)
 
         group = min(_GROUP_ROWS, typical(queries)) if is_fixed else _GROUP_ROWS
@@ -92,10 +100,7 @@ class Attention(FusedAttention):
         }
 
     def space(self, problem: Problem, size: Sizer) -> Mapping[str, Sequence[int]]:
-        machine, queries = (
-            Machine.of(problem.target),
-            AttentionParts.of(problem).scoring.results[0].shape[-2],
-        )
+        machine, queries = Machine.of(problem.target), _queries(problem)
         groups = (1, 2, 4, 6, 7, 8, 10, 12, 14, 16, 18, 24, 32, 48, 64)
         space: dict[str, Sequence[int]] = {
             "group_rows": [rows for rows in groups if rows <= max(size(queries), 1)],
@@ -181,3 +186,7 @@ class Attention(FusedAttention):
                 layout = matrix_panels(tensor, decisions[f"{which}_vectors"] * lanes)
                 step.transform_layout(s, tensor.name, str(layout))
             map_elements(s, machine, tensor.name, threaded=False)
+
+
+def _queries(problem: Problem) -> Index:
+    return AttentionParts.of(problem).scoring.results[0].shape[-2]

@@ -18,7 +18,7 @@ from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.tensor import Tensor
 from tensorkiln.schedule import Schedule
 from tensorkiln.targets.common.access import channel_block, contiguous_axis, is_plain_read
-from tensorkiln.targets.common.algorithm import Algorithm, Decisions, Footprints, Sizer
+from tensorkiln.targets.common.algorithm import Algorithm, Decisions, Footprints, Sizer, Version
 from tensorkiln.targets.common.constants import is_encoded, pack_constant, stored_size
 from tensorkiln.targets.common.extents import parts, typical
 from tensorkiln.targets.common.problem import Problem
@@ -56,6 +56,8 @@ class Sizes:
     column_axis: int
     has_even_rows: bool
     """Whether rows lie a fixed stride apart, so that a tile needs no address register for each."""
+    may_have_one_row: bool = False
+    """Whether its rows are open and are often one, as a token's are."""
 
 
 class Contraction(Algorithm):
@@ -83,7 +85,24 @@ class Contraction(Algorithm):
         return cycles + scatter_cycles(problem, sizes.column_axis)
 
     def default_decisions(self, problem: Problem) -> Decisions:
-        machine, sizes, arithmetic = _facts(self, problem)
+        return self._decisions(problem, self.sizes(problem))
+
+    def versions(self, problem: Problem) -> Sequence[Version]:
+        sizes, general = self.sizes(problem), self.default_decisions(problem)
+        if not sizes.may_have_one_row:
+            return ()
+        # One row needs a wider tile to hide the latency of its sums, so it reads several panels.
+        one = dict(self._decisions(problem, replace(sizes, rows=1)))
+        one["tile_panels"] = parts(one["tile_vectors"], general["tile_vectors"])
+        one["tile_vectors"] = general["tile_vectors"]
+        versions = [Version(sizes.rows, 1, one)]
+        # Up to a tile of rows use each decoded weight once, so nothing is gained by storing it.
+        if general.get("decode_ahead"):
+            versions.append(Version(sizes.rows, general["tile_rows"], {"decode_ahead": 0}))
+        return versions
+
+    def _decisions(self, problem: Problem, sizes: Sizes) -> Decisions:
+        machine, _, arithmetic = _facts(self, problem)
         lanes, element = machine.lanes(arithmetic.sum_type), arithmetic.operand_type.size
         vectors, depth = parts(typical(sizes.columns), lanes), typical(sizes.depth)
         tile = machine.best_tile(sizes.rows, vectors, 14 if sizes.has_even_rows else 8)
@@ -102,6 +121,7 @@ class Contraction(Algorithm):
         decisions = {
             "tile_rows": tile.rows,
             "tile_vectors": tile.vectors,
+            "tile_panels": 1,
             **_default_tasks(machine, sizes, tile, parts(vectors, tile.vectors), element),
             "depth_block": even_size(depth, _DEPTH_BLOCK, 16) if is_deep else 0,
             "unroll": 1 if arithmetic.adds_apart else unroll,
@@ -194,7 +214,7 @@ class Contraction(Algorithm):
         arrange(s, result, [*batch, *rows, columns])
         tiles, row = step.split(s, step.fuse(s, rows), decisions["tile_rows"], "peel")
         block, tiles = step.split(s, tiles, decisions["block_tiles"])
-        panel, column = step.split(s, columns, width, "peel")
+        panel, column = step.split(s, columns, width * decisions["tile_panels"], "peel")
         strip, panel = step.split(s, panel, decisions["task_panels"])
         arrange(s, result, [*batch, block, strip, panel, tiles, row, column])
         task = step.fuse(s, [*batch, block, strip]) if decisions["share_blocks"] else strip
@@ -213,7 +233,9 @@ class Contraction(Algorithm):
         elif not packed:
             is_reused = typical(sizes.rows) > 4 * decisions["tile_rows"]
             self._stage_columns(s, machine, right, panel, panels, is_reused or dot is not None)
-        has_all_columns = decisions["task_panels"] * width >= typical(sizes.columns)
+        has_all_columns = decisions["task_panels"] * decisions["tile_panels"] * width >= typical(
+            sizes.columns
+        )
         if run:
             step.inline(s, left.name)
         else:

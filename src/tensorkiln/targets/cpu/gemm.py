@@ -76,7 +76,15 @@ class Gemm(Contraction):
         first_row = 0 if self._flattens(problem) else len(shape) - 2
         batch, rows = product(shape[:first_row]), product(shape[first_row:-1])
         return Sizes(
-            batch, rows, shape[-1], depth, depth, depth, len(shape) - 1, isinstance(depth, int)
+            batch,
+            rows,
+            shape[-1],
+            depth,
+            depth,
+            depth,
+            len(shape) - 1,
+            isinstance(depth, int),
+            may_have_one_row=not isinstance(rows, int),
         )
 
     def result_loops(
