@@ -82,6 +82,11 @@ class Target:
         """The libraries to offload to, in priority order. They are looked up when compiling."""
         return tuple(dict.fromkeys(dict(self._options).get("libs", ())))
 
+    @property
+    def is_fast(self) -> bool:
+        """Internal: says whether `-precision=fast` allows products in 16 bits."""
+        return dict(self._options).get("precision") == "fast"
+
     def __str__(self) -> str:
         return format_target(self.to_json())
 

@@ -3,7 +3,7 @@
 import json
 import re
 import shlex
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, ClassVar, TypeAlias
 
@@ -53,6 +53,14 @@ def read_switch(option: str, value: object) -> int:
     return int(str(value).lower() in ("1", "true"))
 
 
+def read_choice(choices: Sequence[str], option: str, value: object) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise TargetError(
+            f"The target option -{option} takes {' or '.join(choices)}, not {value!r}."
+        )
+    return value
+
+
 def read_names(option: str, value: object) -> tuple[str, ...]:
     entries = [entry.strip() for entry in value.split(",")] if isinstance(value, str) else value
     if not isinstance(entries, list | tuple) or not all(
@@ -68,6 +76,7 @@ CPU_OPTIONS: OptionReaders = {
     "mcpu": read_name,
     "mtriple": read_name,
     "num-cores": partial(read_count, 1, MAX_CORES),
+    "precision": partial(read_choice, ("full", "fast")),
     "winograd": read_switch,
 }
 

@@ -84,6 +84,14 @@ class Stage:
         )
 
     @property
+    def is_fixed(self) -> bool:
+        """Says whether neither its extents nor its values depend on a symbol."""
+        axes = self.axes + self.reduce_axes
+        return all(isinstance(axis.extent, int) for axis in axes) and all(
+            value.variables <= set(axes) for value in self.values
+        )
+
+    @property
     def inputs(self) -> list[Tensor]:
         return list(dict.fromkeys(load.tensor for load in loads_in(self.values)))
 

@@ -208,12 +208,7 @@ class Schedule:
             return tensor in self.constants
         if not isinstance(tensor.stage, Stage) or tensor not in self.defined:
             return False
-        axes = tensor.stage.axes + tensor.stage.reduce_axes
-        return (
-            all(isinstance(axis.extent, int) for axis in axes)
-            and all(value.variables <= set(axes) for value in tensor.stage.values)
-            and all(map(self.is_constant, tensor.stage.inputs))
-        )
+        return tensor.stage.is_fixed and all(map(self.is_constant, tensor.stage.inputs))
 
     def enclosing(self, nest: Nest) -> tuple[str, ...]:
         """The loops around a stage, outermost first."""

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
+from tensorkiln.base.dtypes import DType
 from tensorkiln.base.errors import ScheduleError
 from tensorkiln.base.target import Target
 from tensorkiln.graph.chain import Chain
@@ -57,6 +58,10 @@ class Algorithm(ABC):
     def patterns(self, target: Target) -> Sequence[Chain]:
         """Offers the chains of operators that fusion should make one kernel of, best first."""
         return ()
+
+    def operand_type(self, problem: Problem) -> DType:
+        """Returns, for reports, the type that it multiplies in, or else that of its result."""
+        return problem.working_type
 
     def natural_layout(self, problem: Problem) -> Layout | None:
         """The layout that it writes its one output in most cheaply. None means the plain one."""

@@ -5,12 +5,15 @@ from __future__ import annotations
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from tensorkiln.base.dtypes import DType
 from tensorkiln.base.target import Target
 from tensorkiln.graph.workload import Step, Workload
 from tensorkiln.ir.index import Symbol
 from tensorkiln.ir.index_json import index_from_json, index_to_json
 from tensorkiln.ir.layout import Layout, Pitches
 from tensorkiln.ir.node import variables_of
+from tensorkiln.ir.tensor import Stage, Tensor, stages_of
+from tensorkiln.schedule.stored_forms import sources_of
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,21 @@ class Problem:
         """Lists the sizes that its kernel is called with. A pitch has at most one of its own."""
         pitches = (pitch for each in self.pitches for _, pitch in each)
         return (*self.workload.symbols, *(x for pitch in pitches for x in variables_of(pitch)))
+
+    @property
+    def working_type(self) -> DType:
+        """Is the type that its first anchor reads, or else that of its result."""
+        operands = (anchor.operands[0] for anchor in self.anchors)
+        return next(operands, self.workload.reference.outputs[0]).dtype
+
+    def is_constant(self, operand: Tensor) -> bool:
+        """Says whether a tensor of the workload's reference can be computed at compile time."""
+        stages = stages_of([operand])
+        return (
+            self.workload.reference.constants >= sources_of(operand)
+            and all(isinstance(extent, int) for extent in operand.shape)
+            and all(isinstance(x, Stage) and x.is_fixed for x in stages)
+        )
 
     def has_anchors(self, *operators: str) -> bool:
         """Whether exactly these are its anchor operators."""

@@ -15,6 +15,9 @@ from tensorkiln.schedule import Schedule
 from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.common.stages import inline_all_but
 
+SUMS = "sums"
+"""Names the stage that multiplies. Stored traces refer to it, so the name cannot change."""
+
 
 class Product(NamedTuple):
     sums: Tensor
@@ -24,7 +27,7 @@ class Product(NamedTuple):
     @classmethod
     def behind(cls, result: Tensor) -> Product:
         """The last product that a tensor is computed from."""
-        *_, sums = (stage for stage in stages_of([result]) if stage.name.startswith("sums"))
+        *_, sums = (stage for stage in stages_of([result]) if stage.name.startswith(SUMS))
         return cls(sums.outputs[0], *sums.inputs)
 
 

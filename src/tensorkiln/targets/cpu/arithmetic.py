@@ -8,10 +8,11 @@ Otherwise both operands have their zero points taken off, as 16-bit integers.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from tensorkiln.base.dtypes import INT8, INT16, INT32, UINT8, DType
+from tensorkiln.base.target import Target
 from tensorkiln.codegen.llvm.dot_products import DotProduct
 from tensorkiln.graph.operator import Compute
 from tensorkiln.ir.expr import Const, Expr, Operand, cast
@@ -22,6 +23,7 @@ from tensorkiln.ops.movement import padded
 from tensorkiln.ops.reduction import along
 from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.cpu.instructions import DOT_PRODUCTS
+from tensorkiln.targets.cpu.machine import Machine
 
 COLUMN_SUMS = "column_sums"
 
@@ -70,6 +72,11 @@ class Arithmetic:
         """Whether products are added by a second, integer instruction. LLVM reassociates those
         when they are unrolled, and then runs out of registers."""
         return not self.sum_type.is_float and (self.dot is None or not self.dot.accumulates)
+
+    def machine(self, target: Target) -> Machine:
+        """Returns the target's machine, less a register if a product must wait to be added."""
+        whole = Machine.of(target)
+        return replace(whole, registers=whole.registers - self.adds_apart)
 
     def whole_groups(self, x: Tensor, axis: int) -> Tensor:
         """`x` with zeros after its reduction axis, up to a multiple of `group`."""

@@ -10,8 +10,10 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import NamedTuple
 
 from tensorkiln import schedule as step
+from tensorkiln.base.dtypes import DType
 from tensorkiln.graph.workload import Expression
 from tensorkiln.ir.index import Index, ceil_div
 from tensorkiln.ir.layout import Layout
@@ -60,6 +62,15 @@ class Sizes:
     """Whether its rows are open and are often one, as a token's are."""
 
 
+class TileLoops(NamedTuple):
+    """Names the loops of a product's result that other stages are computed at."""
+
+    panel: str
+    tiles: str
+    row_task: str | None
+    """The loop over tasks, if each has all the columns, so that no other reads its rows."""
+
+
 class Contraction(Algorithm):
     @abstractmethod
     def sizes(self, problem: Problem) -> Sizes: ...
@@ -74,15 +85,29 @@ class Contraction(Algorithm):
     def panel_layout(self, columns: Tensor, width: int) -> Layout:
         """Lays out `columns` in the order that a tile reads it."""
 
+    def arithmetic(self, problem: Problem) -> Arithmetic:
+        return Arithmetic.of(problem)
+
+    def operand_type(self, problem: Problem) -> DType:
+        return self.arithmetic(problem).operand_type
+
+    def decodes(self, problem: Problem) -> bool:
+        """Says whether each run decodes the weights from the form that the model stores."""
+        return is_encoded(problem.workload, problem.anchors[0].operands[1])
+
     def estimate(self, problem: Problem) -> float:
-        machine, sizes = Machine.of(problem.target), self.sizes(problem)
-        arithmetic, d = Arithmetic.of(problem), self.default_decisions(problem)
-        rows, columns, depth = map(typical, (sizes.rows, sizes.columns, sizes.depth))
-        vectors = parts(columns, machine.lanes(arithmetic.sum_type))
-        sweep = machine.sweep_cycles(Tile(d["tile_rows"], d["tile_vectors"]), rows, vectors)
+        _, sizes, arithmetic = _facts(self, problem)
+        columns, depth = typical(sizes.columns), typical(sizes.depth)
         streaming = depth * columns * _weight_size(problem, arithmetic) / MEMORY_BYTES_PER_CYCLE
-        cycles = max(typical(sizes.batch) * sweep * parts(depth, arithmetic.group), streaming)
+        cycles = max(self.sweep_cycles(problem) * parts(depth, arithmetic.group), streaming)
         return cycles + scatter_cycles(problem, sizes.column_axis)
+
+    def sweep_cycles(self, problem: Problem) -> float:
+        """Estimates one step of the reduction for every tile of the result."""
+        (machine, sizes, arithmetic), d = _facts(self, problem), self.default_decisions(problem)
+        vectors = parts(typical(sizes.columns), machine.lanes(arithmetic.sum_type))
+        tile = Tile(d["tile_rows"], d["tile_vectors"])
+        return typical(sizes.batch) * machine.sweep_cycles(tile, typical(sizes.rows), vectors)
 
     def default_decisions(self, problem: Problem) -> Decisions:
         return self._decisions(problem, self.sizes(problem))
@@ -131,7 +156,8 @@ class Contraction(Algorithm):
             ),
             "threaded": int(machine.is_threaded and not is_small),
         }
-        if is_encoded(problem.workload, weights := problem.anchors[0].operands[1]):
+        if self.decodes(problem):
+            weights = problem.anchors[0].operands[1]
             tiles = min(decisions["block_tiles"], parts(typical(sizes.rows), tile.rows))
             panel_bytes = (decisions["depth_block"] or depth) * tile.vectors * lanes * element
             fits = panel_bytes <= machine.block_bytes
@@ -143,9 +169,8 @@ class Contraction(Algorithm):
         vectors = parts(size(sizes.columns), machine.lanes(arithmetic.sum_type))
         can_block = sizes.depth == sizes.inner_depth and not arithmetic.dot
         depths = [n for n in (64, 128, 192, 256, 384, 512, 768, 1024) if n < size(sizes.depth)]
-        decodes = is_encoded(problem.workload, problem.anchors[0].operands[1])
         return {
-            **({"decode_ahead": (0, 1)} if decodes else {}),
+            **({"decode_ahead": (0, 1)} if self.decodes(problem) else {}),
             "tile_rows": spaces.tile_heights(machine, sizes.rows, size),
             "tile_vectors": spaces.tile_widths(vectors),
             "block_tiles": spaces.block_sizes(parts(size(sizes.rows), 4)),
@@ -198,7 +223,7 @@ class Contraction(Algorithm):
         sums, left, right = Product.behind(expression.anchors[0].results[0])
         lanes = machine.lanes(sums.dtype)
         width = decisions["tile_vectors"] * lanes
-        dot = Arithmetic.of(problem).dot
+        dot = self.arithmetic(problem).dot
         panels = self.panel_layout(right, width)
         panels = panels.blocked(panels.order[-1], dot.group) if dot else panels
         if COLUMN_SUMS in s.nests:
@@ -209,18 +234,7 @@ class Contraction(Algorithm):
         inline_all_but(s, [left.name, right.name] if is_staged else [left.name])
         run = self._blocked_run(s, left, sizes, decisions)
 
-        result = expression.outputs[0].name
-        batch, rows, columns = self.result_loops(s, result, problem)
-        arrange(s, result, [*batch, *rows, columns])
-        tiles, row = step.split(s, step.fuse(s, rows), decisions["tile_rows"], "peel")
-        block, tiles = step.split(s, tiles, decisions["block_tiles"])
-        panel, column = step.split(s, columns, width * decisions["tile_panels"], "peel")
-        strip, panel = step.split(s, panel, decisions["task_panels"])
-        arrange(s, result, [*batch, block, strip, panel, tiles, row, column])
-        task = step.fuse(s, [*batch, block, strip]) if decisions["share_blocks"] else strip
-        if decisions["threaded"]:
-            step.parallel(s, task)
-        store_tile(s, row, column, lanes)
+        panel, tiles, row_task = self.tile_result(s, expression, problem, decisions, lanes)
         tiled, stretch = sums.name, panel
         if decisions["depth_block"]:
             tiled, stretch, tiles = _block_depth(s, sums.name, panel, lanes, decisions)
@@ -233,13 +247,35 @@ class Contraction(Algorithm):
         elif not packed:
             is_reused = typical(sizes.rows) > 4 * decisions["tile_rows"]
             self._stage_columns(s, machine, right, panel, panels, is_reused or dot is not None)
-        has_all_columns = decisions["task_panels"] * decisions["tile_panels"] * width >= typical(
-            sizes.columns
-        )
         if run:
             step.inline(s, left.name)
         else:
-            self._stage_rows(s, machine, left, task if has_all_columns else None, dot is not None)
+            self._stage_rows(s, machine, left, row_task, dot is not None)
+
+    def tile_result(
+        self,
+        s: Schedule,
+        expression: Expression,
+        problem: Problem,
+        decisions: Decisions,
+        lanes: int,
+    ) -> TileLoops:
+        """Cuts the result into tasks, those into panels, and those into register tiles."""
+        width = decisions["tile_panels"] * decisions["tile_vectors"] * lanes
+        result = expression.outputs[0].name
+        batch, rows, columns = self.result_loops(s, result, problem)
+        arrange(s, result, [*batch, *rows, columns])
+        tiles, row = step.split(s, step.fuse(s, rows), decisions["tile_rows"], "peel")
+        block, tiles = step.split(s, tiles, decisions["block_tiles"])
+        panel, column = step.split(s, columns, width, "peel")
+        strip, panel = step.split(s, panel, decisions["task_panels"])
+        arrange(s, result, [*batch, block, strip, panel, tiles, row, column])
+        task = step.fuse(s, [*batch, block, strip]) if decisions["share_blocks"] else strip
+        if decisions["threaded"]:
+            step.parallel(s, task)
+        store_tile(s, row, column, lanes)
+        has_all_columns = decisions["task_panels"] * width >= typical(self.sizes(problem).columns)
+        return TileLoops(panel, tiles, task if has_all_columns else None)
 
     def _blocked_run(
         self, s: Schedule, left: Tensor, sizes: Sizes, decisions: Decisions
@@ -300,10 +336,8 @@ class Contraction(Algorithm):
 
 @lru_cache(maxsize=256)
 def _facts(algorithm: Contraction, problem: Problem) -> tuple[Machine, Sizes, Arithmetic]:
-    machine, arithmetic = Machine.of(problem.target), Arithmetic.of(problem)
-    # A product that is added by a second instruction needs a register to wait in.
-    machine = replace(machine, registers=machine.registers - arithmetic.adds_apart)
-    return machine, algorithm.sizes(problem), arithmetic
+    arithmetic = algorithm.arithmetic(problem)
+    return arithmetic.machine(problem.target), algorithm.sizes(problem), arithmetic
 
 
 def _weight_size(problem: Problem, arithmetic: Arithmetic) -> float:

@@ -60,20 +60,18 @@ class Gemm(Contraction):
             problem.has_anchors("matmul") or problem.has_anchors("integer_matmul")
         ) and has_work(problem)
 
-    def _flattens(self, problem: Problem) -> bool:
+    def flattens(self, problem: Problem) -> bool:
         a, b, *_ = problem.anchors[0].operands
         return product(b.shape[:-2]) == 1 and can_flatten(a.shape[:-1])
 
     def alternatives(self, problem: Problem) -> Mapping[str, Compute]:
         arithmetic = Arithmetic.of(problem)
-        multiply = partial(
-            matmul_as_product, arithmetic=arithmetic, flatten=self._flattens(problem)
-        )
+        multiply = partial(matmul_as_product, arithmetic=arithmetic, flatten=self.flattens(problem))
         return {problem.anchors[0].op.name: arithmetic.operator(multiply, _column_of)}
 
     def sizes(self, problem: Problem) -> Sizes:
         shape, depth = problem.anchors[0].results[0].shape, problem.anchors[0].operands[0].shape[-1]
-        first_row = 0 if self._flattens(problem) else len(shape) - 2
+        first_row = 0 if self.flattens(problem) else len(shape) - 2
         batch, rows = product(shape[:first_row]), product(shape[first_row:-1])
         return Sizes(
             batch,
@@ -91,7 +89,7 @@ class Gemm(Contraction):
         self, s: Schedule, name: str, problem: Problem
     ) -> tuple[list[str], list[str], str]:
         *outer, columns = s.nest(name).loops
-        first_row = 0 if self._flattens(problem) else len(outer) - 1
+        first_row = 0 if self.flattens(problem) else len(outer) - 1
         return outer[:first_row], outer[first_row:], columns
 
     def panel_layout(self, columns: Tensor, width: int) -> Layout:

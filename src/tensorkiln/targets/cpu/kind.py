@@ -18,6 +18,8 @@ from tensorkiln.targets.cpu.gemm import Gemm
 from tensorkiln.targets.cpu.generic import Generic
 from tensorkiln.targets.cpu.instructions import DOT_PRODUCTS
 from tensorkiln.targets.cpu.machine import Machine
+from tensorkiln.targets.cpu.rounded_products import RoundedConv, RoundedGemm
+from tensorkiln.targets.cpu.rounded_winograd import RoundedWinograd
 from tensorkiln.targets.cpu.stencil import Stencil
 from tensorkiln.targets.cpu.winograd import Winograd
 from tensorkiln.targets.kind import TargetKind
@@ -35,6 +37,10 @@ class CpuKind(TargetKind):
         Winograd(4),
         Attention(),
         Bands(),
+        RoundedGemm(),
+        RoundedConv(),
+        RoundedWinograd(2),
+        RoundedWinograd(4),
     )
     vocabulary = Vocabulary(instructions=DOT_PRODUCTS)
 

@@ -7,7 +7,7 @@ same. Narrower weights stay as they are, and each run decodes and transforms the
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorkiln import schedule as step
 from tensorkiln.base.dtypes import FLOAT32
@@ -21,13 +21,13 @@ from tensorkiln.targets.common.algorithm import Algorithm, Decisions, Footprints
 from tensorkiln.targets.common.constants import is_encoded, pack_constant, stored_size
 from tensorkiln.targets.common.extents import parts, typical
 from tensorkiln.targets.common.problem import Problem
-from tensorkiln.targets.common.products import can_flatten, has_work
+from tensorkiln.targets.common.products import SUMS, can_flatten, has_work
 from tensorkiln.targets.common.stages import arrange, inline_all_but
 from tensorkiln.targets.cpu import spaces
 from tensorkiln.targets.cpu.channels import scatter_cycles, stage_channels_last
 from tensorkiln.targets.cpu.machine import MEMORY_BYTES_PER_CYCLE, Machine, Tile, even_size
 from tensorkiln.targets.cpu.tiles import accumulate_tile, reduction_unroll, store_tile
-from tensorkiln.targets.cpu.winograd_transforms import winograd_conv
+from tensorkiln.targets.cpu.winograd_transforms import point_products, winograd_conv
 
 _LEAST_STREAMING_TILES = 30
 _TRANSFORM_CYCLES = 4
@@ -36,6 +36,16 @@ _FILTER_CYCLES = 3
 """For each vector of filters that a run transforms."""
 _MOST_FILTER_PASSES = 2
 """With more blocks of tiles than this, a run transforms the filters once for all of them."""
+
+
+class PointLoops(NamedTuple):
+    """Names the loops around the register tiles that multiply, outermost first."""
+
+    task: str
+    panel: str
+    row_of_points: str
+    point: str
+    tiles: str
 
 
 class Winograd(Algorithm):
@@ -49,7 +59,7 @@ class Winograd(Algorithm):
         w, attributes = conv.operands[1], conv.attributes
         return (
             problem.target.to_json().get("winograd", 1) == 1
-            and (w in problem.workload.reference.constants or _decodes(problem))
+            and (w in problem.workload.reference.constants or is_encoded(problem.workload, w))
             and w.dtype is FLOAT32
             and w.shape[2:] == (3, 3)
             and can_flatten(self._grid(problem))
@@ -63,10 +73,32 @@ class Winograd(Algorithm):
         def conv(x: Tensor, w: Tensor, **attributes: Any) -> Tensor:
             image = compute("image", x.shape, lambda i: x[i])
             return winograd_conv(
-                image, w, tile=self._tile, is_encoded=_decodes(problem), **attributes
+                image,
+                w,
+                tile=self._tile,
+                is_encoded=self._decodes(problem),
+                multiply=self._multiply,
+                **attributes,
             )
 
         return {"conv": conv}
+
+    def _multiply(self, spread: Tensor, filters: Tensor) -> Tensor:
+        return point_products(spread, filters)
+
+    def _decodes(self, problem: Problem) -> bool:
+        return is_encoded(problem.workload, problem.anchors[0].operands[1])
+
+    def _machine(self, problem: Problem) -> Machine:
+        return Machine.of(problem.target)
+
+    def _steps(self, problem: Problem) -> float:
+        """Counts the steps of a tile's reduction at one point."""
+        return self._sizes(problem)[1]
+
+    def _inner_steps(self, problem: Problem) -> int:
+        """Returns the extent of the innermost loop of that reduction."""
+        return self._sizes(problem)[1]
 
     def _grid(self, problem: Problem) -> Shape:
         images, _, *pixels = problem.anchors[0].results[0].shape
@@ -82,10 +114,12 @@ class Winograd(Algorithm):
         tiles, channels, filters = self._sizes(problem)
         inward, outward = (parts(n, machine.lanes(FLOAT32)) for n in (channels, filters))
         tile = Tile(d["tile_rows"], d["tile_vectors"])
-        multiplying = machine.sweep_cycles(tile, typical(tiles), outward) * (channels + 4)
-        streaming = channels * filters * FLOAT32.size / MEMORY_BYTES_PER_CYCLE
+        multiplying = machine.sweep_cycles(tile, typical(tiles), outward) * (
+            self._steps(problem) + 4
+        )
+        streaming = channels * filters * self.operand_type(problem).size / MEMORY_BYTES_PER_CYCLE
         transforming = typical(tiles) * (inward + outward) * _TRANSFORM_CYCLES
-        if _decodes(problem):
+        if self._decodes(problem):
             size = stored_size(problem.workload, problem.anchors[0].operands[1])
             streaming *= size / FLOAT32.size * 9 / self._points
             transforming += channels * outward * _FILTER_CYCLES
@@ -93,7 +127,7 @@ class Winograd(Algorithm):
         return self._points * point + scatter_cycles(problem, 1)
 
     def default_decisions(self, problem: Problem) -> Decisions:
-        machine = Machine.of(problem.target)
+        machine, element = self._machine(problem), self.operand_type(problem).size
         tiles, channels, filters = self._sizes(problem)
         count, lanes = typical(tiles), machine.lanes(FLOAT32)
         is_fixed = isinstance(tiles, int)
@@ -102,9 +136,9 @@ class Winograd(Algorithm):
         tile = machine.best_tile(
             tiles, min(vectors, 2) if count < _LEAST_STREAMING_TILES else vectors
         )
-        tile_bytes = self._points * (channels + tile.vectors * lanes) * FLOAT32.size
+        tile_bytes = self._points * (channels * element + tile.vectors * lanes * FLOAT32.size)
         block = max(machine.block_bytes // tile_bytes, 2 * tile.rows)
-        is_resident = self._points * channels * filters * FLOAT32.size <= machine.l2_bytes * 3 // 5
+        is_resident = self._points * channels * filters * element <= machine.l2_bytes * 3 // 5
         if not is_resident:  # Each block streams all the weights, so there should be few blocks.
             block = max(2 * block, _LEAST_STREAMING_TILES)
         # With few tiles and many weights, threads share the tiles and divide the weights.
@@ -123,26 +157,26 @@ class Winograd(Algorithm):
             "block_tiles": max(block // tile.rows, 1),
             "share_input": int(is_shared),
             "prefetch": 2,
-            "unroll": reduction_unroll(channels, tile),
+            "unroll": reduction_unroll(self._inner_steps(problem), tile),
         }
-        if _decodes(problem):
+        if self._decodes(problem):
             decisions["share_filters"] = int(parts(count, block) > _MOST_FILTER_PASSES)
         return decisions
 
     def space(self, problem: Problem, size: Sizer) -> Mapping[str, Sequence[int]]:
-        machine, (tiles, channels, filters) = Machine.of(problem.target), self._sizes(problem)
+        machine, (tiles, _, filters) = self._machine(problem), self._sizes(problem)
         return {
             "tile_rows": spaces.tile_heights(machine, tiles, size),
             "tile_vectors": spaces.tile_widths(parts(filters, machine.lanes(FLOAT32))),
             "block_tiles": spaces.block_sizes(min(parts(size(tiles), 4), 32)),
             "share_input": (0, 1),
-            **({"share_filters": (0, 1)} if _decodes(problem) else {}),
+            **({"share_filters": (0, 1)} if self._decodes(problem) else {}),
             "prefetch": (0, 1, 2, 3),
-            "unroll": spaces.unrollings(channels),
+            "unroll": spaces.unrollings(self._inner_steps(problem)),
         }
 
     def footprints(self, problem: Problem, decisions: Decisions, size: Sizer) -> Footprints | None:
-        machine, (tiles, channels, filters) = Machine.of(problem.target), self._sizes(problem)
+        machine, (tiles, channels, filters) = self._machine(problem), self._sizes(problem)
         tile, count = Tile(decisions["tile_rows"], decisions["tile_vectors"]), size(tiles)
         lanes, block = machine.lanes(FLOAT32), decisions["block_tiles"] * tile.rows
         if block >= 2 * count + tile.rows or not spaces.is_worth_trying(
@@ -151,7 +185,7 @@ class Winograd(Algorithm):
             return None
         vectors, blocks, block = parts(filters, lanes), parts(count, block), min(block, count)
         tasks = blocks * (parts(vectors, tile.vectors) if decisions["share_input"] else 1)
-        width, point_bytes = tile.vectors * lanes, self._points * FLOAT32.size
+        width, point_bytes = tile.vectors * lanes, self._points * self.operand_type(problem).size
         return {
             **spaces.tile_footprints(machine, tile, decisions["unroll"], block, vectors),
             **spaces.task_footprints(machine, tasks, count / (blocks * block)),
@@ -170,7 +204,7 @@ class Winograd(Algorithm):
         lanes = machine.lanes(FLOAT32)
         width = decisions["tile_vectors"] * lanes
         filter_panels = Layout.permuted((2, 0, 1, 3)).blocked(2, width)
-        if _decodes(problem):
+        if self._decodes(problem):
             packed = pack_constant(
                 s, s.tensor("taps"), Layout.permuted((2, 3, 0, 1)).blocked(2, width)
             )
@@ -179,31 +213,9 @@ class Winograd(Algorithm):
         inline_all_but(s, ["filters", "image", "half_spread", "spread", "products", "half_tiles"])
         stage_channels_last(s, machine, "image", lanes)
 
-        result = expression.outputs[0].name
-        batch, channels, height, breadth = s.nest(result).loops
-        (down, y), (across, x) = (step.split(s, loop, self._tile) for loop in (height, breadth))
-        panel, column = step.split(s, channels, width, "peel")
-        vector, lane = step.split(s, column, lanes)
-        arrange(s, result, [down, across, panel, vector, y, x, lane])
-        block_size = decisions["block_tiles"] * decisions["tile_rows"]
-        block, tile = step.split(s, step.fuse(s, [batch, down, across]), block_size)
-        arrange(s, result, [block, panel, tile, vector, y, x, lane])
-        if decisions["share_input"]:
-            task = panel = step.fuse(s, [block, panel])
-        else:
-            task = block
-        if machine.is_threaded:
-            step.parallel(s, task)
-        _finish_in_registers(s, [y, x, lane], "half_tiles", vector, lanes)
-
-        step.compute_at(s, "products", panel)
-        step.transform_layout(s, "products", str(Layout.permuted((2, 0, 1, 3)).blocked(3, width)))
-        step.store_at(s, "products", padding=[[0, lanes]])
-        points, point, tiles, columns = s.nest("products").loops
-        tiles, row = step.split(s, tiles, decisions["tile_rows"], "peel")
-        store_tile(s, row, columns, lanes)
-        depth = accumulate_tile(s, "sums", tiles, lanes, decisions["unroll"])
-        if not _decodes(problem):
+        task, panel, points, point, tiles = self._tile_result(s, expression, machine, decisions)
+        depth = accumulate_tile(s, SUMS, tiles, lanes, decisions["unroll"])
+        if not self._decodes(problem):
             if decisions["prefetch"]:
                 step.prefetch(s, "filters", over=point, at=depth, distance=decisions["prefetch"])
         elif decisions["share_filters"]:
@@ -222,11 +234,38 @@ class Winograd(Algorithm):
         if decisions["share_input"] and machine.is_threaded:
             step.parallel(s, tiles)
         step.partition(s, vector)
-        _finish_in_registers(s, [y, x, lane], "half_spread", vector, lanes)
+        finish_in_registers(s, [y, x, lane], "half_spread", vector, lanes)
 
+    def _tile_result(
+        self, s: Schedule, expression: Expression, machine: Machine, decisions: Decisions
+    ) -> PointLoops:
+        """Schedules the result, its transform, and the products at each point that it reads."""
+        lanes = machine.lanes(FLOAT32)
+        width = decisions["tile_vectors"] * lanes
+        result = expression.outputs[0].name
+        batch, channels, height, breadth = s.nest(result).loops
+        (down, y), (across, x) = (step.split(s, loop, self._tile) for loop in (height, breadth))
+        panel, column = step.split(s, channels, width, "peel")
+        vector, lane = step.split(s, column, lanes)
+        arrange(s, result, [down, across, panel, vector, y, x, lane])
+        block_size = decisions["block_tiles"] * decisions["tile_rows"]
+        block, tile = step.split(s, step.fuse(s, [batch, down, across]), block_size)
+        arrange(s, result, [block, panel, tile, vector, y, x, lane])
+        if decisions["share_input"]:
+            task = panel = step.fuse(s, [block, panel])
+        else:
+            task = block
+        if machine.is_threaded:
+            step.parallel(s, task)
+        finish_in_registers(s, [y, x, lane], "half_tiles", vector, lanes)
 
-def _decodes(problem: Problem) -> bool:
-    return is_encoded(problem.workload, problem.anchors[0].operands[1])
+        step.compute_at(s, "products", panel)
+        step.transform_layout(s, "products", str(Layout.permuted((2, 0, 1, 3)).blocked(3, width)))
+        step.store_at(s, "products", padding=[[0, lanes]])
+        points, point, tiles, columns = s.nest("products").loops
+        tiles, row = step.split(s, tiles, decisions["tile_rows"], "peel")
+        store_tile(s, row, columns, lanes)
+        return PointLoops(task, panel, points, point, tiles)
 
 
 def _transform_filters(s: Schedule, machine: Machine, panels: Layout, at: str | None) -> None:
@@ -252,7 +291,7 @@ def _transform_filters(s: Schedule, machine: Machine, panels: Layout, at: str | 
     step.vectorise(s, lane)
 
 
-def _finish_in_registers(s: Schedule, loops: list[str], half: str, at: str, lanes: int) -> None:
+def finish_in_registers(s: Schedule, loops: list[str], half: str, at: str, lanes: int) -> None:
     """Unrolls both halves of a transform, for one vector of channels of one tile."""
     step.compute_at(s, half, at)
     step.transform_layout(s, half, str(Layout.plain(4).blocked(3, lanes)))

@@ -17,6 +17,7 @@ from tensorkiln.ir.index import Index, ceil_div, product, ravel, replaced, unrav
 from tensorkiln.ir.tensor import Indices, Tensor, compute, reduce
 from tensorkiln.ops.movement import padded
 from tensorkiln.ops.window import Window
+from tensorkiln.targets.common.products import SUMS
 
 _PAIRS = {2: (1.0,), 4: (0.625, 1.5)}
 """Points near 1 and its reciprocal lose a few times less precision than the usual 1 and 2."""
@@ -112,10 +113,27 @@ def _filters(w: Tensor, tile: int, on_each_run: bool) -> Tensor:
     return _along("filters", half, 1, span, partial(_fused_filter_transform, tile))
 
 
+def point_products(spread: Tensor, filters: Tensor) -> Tensor:
+    """Multiplies the transformed tiles by the transformed filters, as a matrix at each point."""
+    return reduce(
+        SUMS,
+        (*spread.shape[:3], filters.shape[2]),
+        spread.shape[3:],
+        lambda i, k: spread[(*i[:3], *k)] * filters[i[0], i[1], i[3], k[0]],
+    )
+
+
 def winograd_conv(
-    x: Tensor, w: Tensor, *, tile: int, is_encoded: bool, groups: int, **attributes: Any
+    x: Tensor,
+    w: Tensor,
+    *,
+    tile: int,
+    is_encoded: bool,
+    multiply: Callable[[Tensor, Tensor], Tensor],
+    groups: int,
+    **attributes: Any,
 ) -> Tensor:
-    """Every stage between the operands and the result has the axes (y, x, tile, channel)."""
+    """Convolves in stages that each have the axes (y, x, tile, channel)."""
     window, span = Window(w.shape[2:], **attributes), tile + 2
     height, width = window.output_shape(x)
     down, across = ceil_div(height, tile), ceil_div(width, tile)
@@ -133,13 +151,7 @@ def winograd_conv(
     half_spread = _along("half_spread", patches, 0, span, _input_transform)
     spread = _along("spread", half_spread, 1, span, _input_transform)
 
-    filters = _filters(w, tile, on_each_run=is_encoded)
-    sums = reduce(
-        "sums",
-        (span, span, product(grid), w.shape[0]),
-        (x.shape[1],),
-        lambda i, k: spread[(*i[:3], *k)] * filters[i[0], i[1], i[3], k[0]],
-    )
+    sums = multiply(spread, _filters(w, tile, on_each_run=is_encoded))
     products = compute("products", sums.shape, lambda i: sums[i])
     half_tiles = _along("half_tiles", products, 0, tile, _output_transform)
     tiles = _along("tiles", half_tiles, 1, tile, _output_transform)
