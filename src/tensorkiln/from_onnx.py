@@ -33,6 +33,8 @@ from tensorkiln.targets.kind import kind_of
 class Prepared:
     graph: Graph
     """It is optimised, and quantised if there was calibration data."""
+    target: Target
+    """The one that was asked for, with the precision that the model's own types imply."""
     ranges: DeviceRanges
     inputs: tuple[TensorSpec, ...]
     results: tuple[ResultSpec, ...]
@@ -57,7 +59,7 @@ def compile_model(
     loaded = load_model(source)
     model = prepare_model(loaded, target, input_shapes, known, options, progress)
     compiled = compile_graph(
-        model.graph, target, model.ranges, database=database, progress=progress, dump=dump
+        model.graph, model.target, model.ranges, database=database, progress=progress, dump=dump
     )
     manifest = replace(
         compiled.package.manifest,
@@ -103,9 +105,16 @@ def prepare_model(
             shapes = {name: array.shape for name, array in feeds[0].items()}
             imported = read_model(loaded, shapes, known)
             feeds = calibration_feeds(feeds, input_specs(imported))
+    target = target.for_half_model() if imported.is_half else target
     graph, quantised = prepare_graph(imported.graph, target, feeds, stays_float, progress)
     return Prepared(
-        graph, ranges, input_specs(imported), imported.results, imported.dimension_names, quantised
+        graph,
+        target,
+        ranges,
+        input_specs(imported),
+        imported.results,
+        imported.dimension_names,
+        quantised,
     )
 
 

@@ -20,9 +20,9 @@ from tensorkiln.assemble.kernels import (
     build_kernels,
 )
 from tensorkiln.assemble.package import assemble
+from tensorkiln.assemble.versions import offered_versions
 from tensorkiln.base.errors import InternalError, within_memory
 from tensorkiln.base.recursion import deep_recursion
-from tensorkiln.assemble.versions import offered_versions
 from tensorkiln.base.target import Target
 from tensorkiln.database.history import ChosenKernel, TuningHistory, has_plan_for
 from tensorkiln.database.store import Database
@@ -54,6 +54,7 @@ from tensorkiln.strategy.place import (
 from tensorkiln.strategy.placement_report import Placement, placements_in
 from tensorkiln.strategy.select import Choice, Selection, candidates, select
 from tensorkiln.targets.common.kernel import Kernel
+from tensorkiln.targets.kind import kind_of
 
 Progress = Callable[[str, int, int], None]
 """Is told a stage, and how many of how many of its parts are done."""
@@ -96,14 +97,17 @@ def prepare_graph(
     graph = optimise(graph, progress)
     if feeds or target.libs:  # Calibration and libraries need the weights' values.
         graph = _verified(decode_constants(graph), "decode_constants")
-    if not feeds:
-        return graph, ()
-    progress("Calibrating", 0, 1)
-    # Calibration runs on this machine, so that every target gets the same graph.
-    graph, layers = quantise(
-        graph, feeds, stays_float, lambda x: Model(compile_graph(x, Target()).package).run
-    )
-    return _verified(graph, "quantise"), layers
+    layers: tuple[QuantisedLayer, ...] = ()
+    if feeds:
+        progress("Calibrating", 0, 1)
+        # Calibration runs on this machine, so that every target gets the same graph.
+        graph, layers = quantise(
+            graph, feeds, stays_float, lambda x: Model(compile_graph(x, Target()).package).run
+        )
+        graph = _verified(graph, "quantise")
+    if target.is_fast:
+        graph = _verified(kind_of(target).lower_precision(graph, target), "lower_precision")
+    return graph, layers
 
 
 def optimise(graph: Graph, progress: Progress = no_progress) -> Graph:

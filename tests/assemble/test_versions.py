@@ -52,7 +52,7 @@ def test_the_host_program_calls_the_version_for_one_row_only_then():
     compiled = compile_model(product(random(96, 200), ["rows"]), CPU, dump=["loops"])
     general = only_request(compiled)
     ((_, one),) = offered_versions(general)
-    choice = rf"if rows <= 1:\s+{one.symbol}\(.*\s+else:\s+{general.symbol}\("
+    choice = rf"if \(1 - rows >= 0\):\s+{one.symbol}\(.*\s+else:\s+{general.symbol}\("
     assert re.search(choice, compiled.dumps["loops"])
     assert dict(one.decisions)["tile_rows"] == 1
 

@@ -10,11 +10,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tensorkiln.base.target_syntax import FAST_TOLERANCE
 from tests.support.models import assert_matches, make_model, node, onnx_runtime, reference
 
 RUNS = 2
 TOLERANCES = {"float32": 1e-4, "float64": 1e-11}
 MOST_ELEMENTS = 150_000
+_ROUNDED_WHEN_FAST = ("MatMul", "Gemm", "Conv", "ConvTranspose")
+_FAST_STEP = 3e-5
+"""Stands for float32's epsilon in those operators, in a graph that is for `-precision=fast`."""
 
 Dim = tuple[int, ...]
 """An extent in each run. It is symbolic if they differ."""
@@ -65,13 +69,15 @@ class Value:
         return all(np.isfinite(array).all() for array in self.arrays)
 
 
-def assert_close(results, expected, share=1.0):
+def assert_close(results, expected, share=1.0, is_fast=False):
+    tolerances = TOLERANCES | {"float32": FAST_TOLERANCE} if is_fast else TOLERANCES
     for result, wanted in zip(results, expected, strict=True):
-        assert_matches([result], [wanted], share * TOLERANCES.get(wanted.dtype.name, 0))
+        assert_matches([result], [wanted], share * tolerances.get(wanted.dtype.name, 0))
 
 
 class Draft:
-    def __init__(self, seed):
+    def __init__(self, seed, is_fast=False):
+        self.is_fast = is_fast
         self.rng = np.random.default_rng(seed)
         self.nodes, self.inputs, self.constants, self.results = [], [], [], []
         self._names = (f"v{number}" for number in range(1 << 30))
@@ -133,15 +139,22 @@ class Draft:
 
     def _shadow(self, proto, operands, run, expected):
         feeds = {x.name: self._rounded((x.shadows or x.arrays)[run]) for x in operands}
-        shadows = [self._rounded(x, of_largest=True) for x in _alone(onnx_runtime, proto, feeds)]
-        _require_close(shadows, expected)
+        step = None
+        if self.is_fast and proto.op_type in _ROUNDED_WHEN_FAST and operands[0].dtype == np.float32:
+            if not all(x.is_finite for x in operands):
+                raise Rejected  # Rounding turns an infinity into NaN.
+            step = _FAST_STEP
+        shadows = [self._rounded(x, True, step) for x in _alone(onnx_runtime, proto, feeds)]
+        _require_close(shadows, expected, self.is_fast)
         return shadows
 
-    def _rounded(self, array, of_largest=False):
+    def _rounded(self, array, of_largest=False, step=None):
         if array.dtype.kind != "f":
             return array
         sizes = np.where(np.isfinite(array), np.abs(array), 0)
-        error = self.rng.choice([-3.0, -2.0, 2.0, 3.0], array.shape) * np.finfo(array.dtype).eps
+        error = self.rng.choice([-3.0, -2.0, 2.0, 3.0], array.shape) * (
+            step or np.finfo(array.dtype).eps
+        )
         scale = sizes.max(initial=0) if of_largest else sizes
         return np.asarray(array + error * scale, array.dtype)
 
@@ -163,8 +176,8 @@ def _agreed(proto, feeds):
     return results
 
 
-def _require_close(results, expected):
+def _require_close(results, expected, is_fast=False):
     try:
-        assert_close(results, expected, share=0.1)
+        assert_close(results, expected, share=0.1, is_fast=is_fast)
     except AssertionError:
         raise Rejected from None

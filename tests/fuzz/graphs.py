@@ -23,8 +23,8 @@ class RandomGraph:
     """The model with the first feeds as initialisers."""
 
 
-def random_graph(seed, weighted_moves=MOVES):
-    g = Draft(seed)
+def random_graph(seed, weighted_moves=MOVES, is_fast=False):
+    g = Draft(seed, is_fast)
     while not (newest := g.attempt(_first_input)):
         pass
     moves, weights = list(weighted_moves), np.array(list(weighted_moves.values()))
@@ -43,6 +43,7 @@ def random_graph(seed, weighted_moves=MOVES):
 def _first_input(g):
     symbolic, empty = g.choose(0, 0, 0.5), g.choose(0, 0, 0, 0.15)
     style = g.choose("image", "image", "tokens", "small", "small", "features")
+    style = g.choose("tokens", "features") if g.is_fast else style
     if style == "features":
         pixels = [tuple(n + 6 for n in dim(g, g.chance(0.3), symbolic)) for _ in range(2)]
         dims = (g.choose((1,) * RUNS, dim(g, False, symbolic, empty)), dim(g, True), *pixels)

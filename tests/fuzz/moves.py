@@ -300,7 +300,7 @@ def attention(g, x):
     return g.add("MatMul", weights, v)
 
 
-def _window(g, x, sizes):
+def window_attributes(g, x, sizes):
     """Attributes with which at least one window fits, and each holds part of the image."""
     strides = [g.choose(1, 1, 2, 3) for _ in sizes] if g.chance(0.4) else [1] * len(sizes)
     dilations = [g.choose(1, 2) for _ in sizes] if g.chance(0.15) else [1] * len(sizes)
@@ -327,7 +327,7 @@ def conv(g, x):
     scale = (channels // groups * np.prod(sizes)) ** -0.5
     weights = data(g, shape, x.dtype, g.chance(0.15), scale)
     bias = data(g, shape[:1], x.dtype, g.chance(0.1)) if g.chance(0.6) else None
-    return g.add("Conv", x, weights, bias, group=groups, **_window(g, x, sizes))
+    return g.add("Conv", x, weights, bias, group=groups, **window_attributes(g, x, sizes))
 
 
 @move(10)
@@ -338,7 +338,7 @@ def wide_3x3_conv(g, x):
     need(channels >= 16)
     shape = fixed(extent(g, large=True), channels, 3, 3)
     weights = data(g, shape, x.dtype, fed=False, scale=(9 * channels) ** -0.5)
-    pads = _window(g, x, [3, 3])["pads"]
+    pads = window_attributes(g, x, [3, 3])["pads"]
     return g.add("Conv", x, weights, data(g, shape[:1], x.dtype), pads=pads)
 
 
@@ -349,7 +349,7 @@ def pool(g, x):
     need(x.is_finite or "Max" not in name)
     if name.startswith("Global"):
         return g.add(name, x, exact="Max" in name)
-    window = _window(g, x, [g.between(1, 3) for _ in x.dims[2:]])
+    window = window_attributes(g, x, [g.between(1, 3) for _ in x.dims[2:]])
     need(max(array.size for array in x.arrays) <= _MOST_POOLED * np.prod(window["strides"]))
     if name == "AveragePool":
         window["count_include_pad"] = g.between(0, 1)

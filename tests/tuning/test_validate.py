@@ -5,6 +5,7 @@ import pytest
 from onnx import TensorProto
 
 import tensorkiln as tk
+from tensorkiln.assemble.kernels import KernelRequest
 from tensorkiln.database.store import Database
 from tensorkiln.tuning.checking import Tolerance
 from tensorkiln.tuning.devices import LocalDevice
@@ -171,11 +172,19 @@ def test_seeded_weights_are_scaled_by_their_fan_in():
 
 
 def test_integers_compare_exactly_and_floats_within_the_tolerance():
-    workload, many = only_choice(dense()[0]).problem.workload, np.full(10_000, 1 << 60)
+    request, many = KernelRequest(*only_choice(dense()[0])), np.full(10_000, 1 << 60)
     off_by_one = many + (np.arange(many.size) == 7)
-    assert "the first at [7]" in Tolerance().mismatch(workload, [off_by_one], [many])
-    assert Tolerance().mismatch(workload, [np.float32([10.011])], [np.float32([10])]) is None
-    assert Tolerance().mismatch(workload, [np.float32([10.013])], [np.float32([10])])
+    assert "the first at [7]" in Tolerance().mismatch(request, [off_by_one], [many])
+    assert Tolerance().mismatch(request, [np.float32([10.011])], [np.float32([10])]) is None
+    assert Tolerance().mismatch(request, [np.float32([10.013])], [np.float32([10])])
+
+
+def test_only_a_kernel_that_rounds_is_allowed_an_error_relative_to_its_largest_result():
+    problem, wanted = only_choice(dense()[0]).problem, [np.float32([10, 0])]
+    near, far = [np.float32([10, 0.02])], [np.float32([10, 0.03])]
+    assert Tolerance().mismatch(KernelRequest(problem, "gemm_int16"), near, wanted) is None
+    assert Tolerance().mismatch(KernelRequest(problem, "gemm_int16"), far, wanted)
+    assert Tolerance().mismatch(KernelRequest(problem, "gemm"), near, wanted)
 
 
 @pytest.mark.parametrize(
@@ -187,5 +196,5 @@ def test_a_rounded_sum_may_fall_either_way_but_only_rarely(count, step, is_allow
     expected = np.zeros(10_000, np.int32)
     actual = expected.copy()
     actual[:count] = step
-    mismatch = Tolerance().mismatch(only_choice(model).problem.workload, [actual], [expected])
+    mismatch = Tolerance().mismatch(KernelRequest(*only_choice(model)), [actual], [expected])
     assert (mismatch is None) == is_allowed

@@ -234,5 +234,6 @@ def _call_of(node: Node, request: KernelRequest) -> KernelCall:
         results=tuple(str(value.type) for value in node.outputs),
         operations=work.operations(workload),
         traffic_bytes=work.traffic(workload),
+        arithmetic=request.operand_type.name,
         on_host_because=node.place.reason,
     )

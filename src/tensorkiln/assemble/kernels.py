@@ -11,6 +11,7 @@ from functools import cache, cached_property, partial
 from tensorkiln.assemble.cache import KernelCache, compiler_fingerprint
 from tensorkiln.assemble.workers import attempt_jobs, run_jobs
 from tensorkiln.base.cpu import Cpu
+from tensorkiln.base.dtypes import DType
 from tensorkiln.base.errors import TargetError, TensorkilnError
 from tensorkiln.base.recursion import deep_recursion
 from tensorkiln.base.target import Target
@@ -56,6 +57,17 @@ class KernelRequest:
     @property
     def is_on_device(self) -> bool:
         return self.problem.target.has_device
+
+    @property
+    def operand_type(self) -> DType:
+        """Is the type that the kernel multiplies in, or else that of its result."""
+        if self.is_library:
+            return self.problem.working_type
+        return algorithms_of(self.problem.target)[self.algorithm].operand_type(self.problem)
+
+    @property
+    def rounds_operands(self) -> bool:
+        return self.problem.working_type.is_float and self.operand_type.is_integer
 
     @property
     def symbol(self) -> str:

@@ -87,6 +87,15 @@ class Target:
         """Internal: says whether `-precision=fast` allows products in 16 bits."""
         return dict(self._options).get("precision") == "fast"
 
+    def for_half_model(self) -> Target:
+        """Internal: returns the target for a 16-bit model, which is fast unless told otherwise."""
+        if self.has_device or "precision" in dict(self._options):
+            return self
+        options = dict(sorted([*self._options, ("precision", "fast")]))
+        found = Target.__new__(Target)
+        found._initialise(self.kind, options, self.cpu, self.cores)
+        return found
+
     def __str__(self) -> str:
         return format_target(self.to_json())
 

@@ -16,6 +16,8 @@ OptionReaders: TypeAlias = Mapping[str, Callable[[str, object], OptionValue]]
 """For each option, the function that checks and converts its value."""
 
 MAX_CORES = 1024
+FAST_TOLERANCE = 2e-3
+"""The error that `-precision=fast` is allowed, over the largest expected magnitude."""
 HOST_KIND = "llvm"
 """The kind of every host. A target of any other kind has a device as well."""
 

@@ -50,6 +50,7 @@ def _describe(
         "kernel": call.kernel,
         "device": call.device,
         "algorithm": call.algorithm,
+        "arithmetic": call.arithmetic,
         "operators": call.operators,
         "nodes": call.nodes,
         "results": call.results,
@@ -73,7 +74,7 @@ def show_profile(report: Report) -> None:
         return ", ".join(names[:_NODES_SHOWN]) + more
 
     say_table(
-        ["ms", "Share", "GFLOP/s", "GB/s", "Roofline", "Algorithm", "Result", "ONNX nodes"],
+        ["ms", "Share", "GFLOP/s", "GB/s", "Roofline", "Algorithm", "In", "Result", "ONNX nodes"],
         (
             [
                 f"{call['ms']:.3f}",
@@ -82,6 +83,7 @@ def show_profile(report: Report) -> None:
                 rate(call["gbps"], ".1f"),
                 rate(call["roofline"], ".0%"),
                 call["algorithm"],
+                call["arithmetic"] or "-",
                 ", ".join(call["results"]),
                 nodes(call["nodes"]),
             ]

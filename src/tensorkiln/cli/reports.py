@@ -131,9 +131,15 @@ def show_inspect(report: Report) -> None:
 def _show_kernels(calls: list[Report]) -> None:
     def row(call: Report) -> list[str]:
         lists = (", ".join(call[key]) for key in ("results", "operators", "nodes"))
-        return [call["kernel"], call["device"], call["algorithm"], *lists]
+        return [
+            call["kernel"],
+            call["device"],
+            call["algorithm"],
+            call["arithmetic"] or "-",
+            *lists,
+        ]
 
-    headings = ["Kernel", "Device", "Algorithm", "Results"]
+    headings = ["Kernel", "Device", "Algorithm", "In", "Results"]
     say_listing(headings, map(row, calls), notes=["Fused operators", "ONNX nodes"])
 
 

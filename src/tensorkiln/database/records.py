@@ -79,7 +79,8 @@ def device_of(target: Target) -> Hashable:
 
 
 def _device(machine: MeasuredMachine, target: dict[str, Any]) -> Hashable:
-    return machine, *sorted((k, str(v)) for k, v in target.items() if k not in _IGNORED_OPTIONS)
+    options = ((k, str(v)) for k, v in target.items() if k not in _IGNORED_OPTIONS)
+    return machine, *sorted(option for option in options if option != ("precision", "full"))
 
 
 class Scheduled(Struct, gc=False):

@@ -55,6 +55,8 @@ class OnnxBuilder(Builder):
         self._extents: set[Index] = set(parent._extents if parent else ())
         self._from_data: set[SymInt] = parent._from_data if parent else set()
         self._unrounded: dict[Value, Value] = parent._unrounded if parent else {}
+        self.weight_types: set[DType] = parent.weight_types if parent else set()
+        """The float types of the large constants that the model has computed with so far."""
 
     def _add_folded(
         self, op: Operator, inputs: tuple[Value, ...], attributes: Mapping[str, Any]

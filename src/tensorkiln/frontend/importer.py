@@ -33,7 +33,7 @@ from tensorkiln.frontend.items import Item, OpenRank, map_tensors
 from tensorkiln.frontend.limits import check_subgraph_nesting
 from tensorkiln.frontend.loading import LoadedModel, Source, load_model
 from tensorkiln.frontend.nodes import Body, OnnxNode, blaming, read_body, read_opsets
-from tensorkiln.frontend.precision import in_working_precision
+from tensorkiln.frontend.precision import in_working_precision, is_half_model
 from tensorkiln.frontend.registry import AnyConverter
 from tensorkiln.frontend.subgraph import Subgraph
 from tensorkiln.frontend.tensors import read_stored, read_tensor, unpacked
@@ -54,6 +54,8 @@ class Imported:
     """The model's own text for each of the inputs' symbols that is spelled otherwise."""
     defaults: Mapping[str, Array]
     """The initialisers of those of the graph's inputs that have one."""
+    is_half: bool
+    """Whether the model multiplies by its weights in float16 or bfloat16."""
 
 
 def read_model(
@@ -93,7 +95,7 @@ def read_model(
         scope |= {info.name: input_item(info, known, tensors) for info in fed}
         outputs = _Importer(b, definitions, files).run(body, scope, None)
         built, results = _finish(b, body.outputs, list(filter(None, outputs)))
-        return Imported(built, results, inputs.names.declared, defaults)
+        return Imported(built, results, inputs.names.declared, defaults, is_half_model(b))
 
     return inputs.names.settle(build)
 

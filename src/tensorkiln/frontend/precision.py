@@ -15,8 +15,11 @@ from tensorkiln.base.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from tensorkiln.frontend.builder import OnnxBuilder
 from tensorkiln.frontend.items import OpenRank
 from tensorkiln.frontend.schemas import Schema
+from tensorkiln.graph.encoding import constants_behind
 from tensorkiln.graph.ir import Value
+from tensorkiln.ir.index import low
 
+_FEWEST_WEIGHTS = 1 << 14
 _MOVERS = frozenset(
     """
     Identity Reshape Flatten Squeeze Unsqueeze Transpose Expand Tile Concat Split Slice Pad Trilu
@@ -41,6 +44,8 @@ def in_working_precision(
     convert: Callable[[Sequence[Any]], Sequence[Any]],
 ) -> Sequence[Any]:
     """Returns what `convert` makes of the operands, which it gets in float32 where that is safe."""
+    if op_type not in _MOVERS and op_type not in _READERS and op_type != "CastLike":
+        b.weight_types.update(x.dtype for x in operands if _is_weight(x))
     halves = {j: x for j, x in enumerate(operands) if _is_half(x)}
     if op_type == "CastLike":
         return convert([b.unrounded(operands[0]), *operands[1:]])
@@ -65,6 +70,24 @@ def _rounded(b: OnnxBuilder, y: Value | OpenRank, dtype: DType) -> Value | OpenR
     if isinstance(y, OpenRank):
         return OpenRank(y.choice, tuple(b.rounded(each, dtype) for each in y.candidates))
     return b.rounded(y, dtype)
+
+
+def is_half_model(b: OnnxBuilder) -> bool:
+    """Says whether the model has large weights, and computes with all of them in 16 bits.
+
+    One that only stores them so, and casts them to float32, has asked for float32.
+    """
+    return bool(b.weight_types) and b.weight_types <= {FLOAT16, BFLOAT16}
+
+
+def _is_weight(operand: object) -> bool:
+    return (
+        isinstance(operand, Value)
+        and operand.dtype.is_float
+        and operand.rank >= 2
+        and low(operand.size) >= _FEWEST_WEIGHTS
+        and constants_behind([operand]) is not None
+    )
 
 
 def _is_half(operand: object) -> bool:

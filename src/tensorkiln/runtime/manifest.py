@@ -94,6 +94,8 @@ class KernelCall:
     """What a plan expects of it, and the next best candidate."""
     on_host_because: str | None = None
     """In a package for a device, why this kernel is not run there."""
+    arithmetic: str | None = None
+    """The type that it multiplies in, or else that of its result. Format 1 does not say."""
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,10 @@ class TargetKind(TargetSyntax, ABC):
         """Returns the block of channels that the graph tuner tries in layouts."""
         return 1
 
+    def lower_precision(self, graph: Graph, target: Target) -> Graph:
+        """Changes the graph as `-precision=fast` allows. Its algorithms may do more."""
+        return graph
+
     def legalise(self, graph: Graph, target: Target) -> Graph:
         """Respells what the device would refuse, with the same results, before it is placed."""
         return graph

@@ -10,6 +10,7 @@ import numpy as np
 from tensorkiln.assemble.kernels import KernelRequest
 from tensorkiln.base.dtypes import Array, dtype_of
 from tensorkiln.base.target import Target
+from tensorkiln.base.target_syntax import FAST_TOLERANCE
 from tensorkiln.graph.operator import Kind
 from tensorkiln.graph.workload import Workload
 from tensorkiln.ir.layout import Layout
@@ -18,6 +19,8 @@ from tensorkiln.targets.common.problem import Problem
 RTOL, ATOL = 1e-3, 2e-3
 _MOST_TIES = 1e-3
 """The share of elements that may lie so near a rounding boundary that they fall either way."""
+_MOST_ROUNDED_TIES = 0.1
+"""That share for a product whose operands were rounded to 16 bits."""
 
 
 def unscheduled(workload: Workload, target: Target) -> KernelRequest:
@@ -44,10 +47,11 @@ class Tolerance:
     atol: float = ATOL
 
     def mismatch(
-        self, workload: Workload, actual: Sequence[Array], expected: Sequence[Array]
+        self, request: KernelRequest, actual: Sequence[Array], expected: Sequence[Array]
     ) -> str | None:
+        """Says how a kernel's results differ from the expected ones by too much, if they do."""
         for number, (found, wanted) in enumerate(zip(actual, expected, strict=True)):
-            wrong = self._wrong(found, wanted, _rounds_float_sums(workload))
+            wrong = self._wrong(found, wanted, request)
             if count := np.count_nonzero(wrong):
                 first = tuple(int(index) for index in np.argwhere(wrong)[0])
                 return (
@@ -56,20 +60,26 @@ class Tolerance:
                 )
         return None
 
-    def _wrong(self, found: Array, wanted: Array, has_ties: bool) -> Array:
-        dtype = dtype_of(wanted.dtype)
+    def _wrong(self, found: Array, wanted: Array, request: KernelRequest) -> Array:
+        dtype, is_rounded = dtype_of(wanted.dtype), request.rounds_operands
         if dtype.is_float:
             wide = found.astype(np.float64), wanted.astype(np.float64)
-            wrong = ~np.isclose(*wide, rtol=self.rtol, atol=self.atol, equal_nan=True)
+            largest = np.abs(wide[1]).max(initial=0, where=np.isfinite(wide[1]))
+            atol = self.atol + FAST_TOLERANCE * largest * is_rounded
+            wrong = ~np.isclose(*wide, rtol=self.rtol, atol=atol, equal_nan=True)
         else:
             wrong = found.view(f"u{found.itemsize}") != wanted.view(f"u{wanted.itemsize}")
-        if has_ties and (dtype.is_integer or dtype.is_narrow) and _are_ties(found, wanted, wrong):
+        is_coarse = dtype.is_integer or dtype.is_narrow
+        has_ties = is_coarse and _rounds_float_sums(request.problem.workload)
+        if has_ties and _are_ties(
+            found, wanted, wrong, _MOST_ROUNDED_TIES if is_rounded else _MOST_TIES
+        ):
             return np.zeros_like(wrong)
         return np.asarray(wrong)
 
 
-def _are_ties(found: Array, wanted: Array, wrong: Array) -> bool:
-    if np.count_nonzero(wrong) > _MOST_TIES * wanted.size:
+def _are_ties(found: Array, wanted: Array, wrong: Array, share: float) -> bool:
+    if np.count_nonzero(wrong) > share * wanted.size:
         return False
     codes = f"i{wanted.itemsize}" if dtype_of(wanted.dtype).is_float else wanted.dtype
     steps = found[wrong].view(codes).astype(np.int64) - wanted[wrong].view(codes).astype(np.int64)

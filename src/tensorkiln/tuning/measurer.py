@@ -228,7 +228,7 @@ class Measurer:
         actual = self._results(BuiltKernel(request, built_kernel.sizes, kernels[request]), operands)
         if isinstance(actual, str):
             return actual
-        mismatch = Tolerance().mismatch(problem.workload, actual, expected)
+        mismatch = Tolerance().mismatch(request, actual, expected)
         return mismatch and f"gives a wrong answer: {mismatch}"
 
     def _results(self, built_kernel: BuiltKernel, operands: Sequence[Array]) -> list[Array] | str:

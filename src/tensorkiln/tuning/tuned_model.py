@@ -71,9 +71,9 @@ class TunedModel:
         inputs: Mapping[str, Any] | None = None,
         options: CompileOptions = NO_OPTIONS,
     ) -> None:
-        self.target, self._device = target, device
         prepared = prepare_model(source, target, input_shapes, None, options)
-        specs = prepared.inputs
+        self.target = target = prepared.target
+        self._device, specs = device, prepared.inputs
         samples = check_given(sample_shapes or {}, dict.fromkeys(spec.name for spec in specs))
         if inputs is None and (unsized := open_inputs(specs, samples)):
             raise InputError(

@@ -265,7 +265,7 @@ class Validator:
             elif checks.metric:
                 fault = None if checks.metric(actual, common.expected) else "the metric refuses it"
             else:
-                fault = checks.tolerance.mismatch(request.problem.workload, actual, common.expected)
+                fault = checks.tolerance.mismatch(request, actual, common.expected)
         if self._device.emulates(request.problem.target.cpu.architecture):
             seconds = None
         if fault and checks.failures:

@@ -12,6 +12,7 @@ from tensorkiln.base.compile_options import NO_OPTIONS, CompileOptions
 from tensorkiln.base.errors import TensorkilnError
 from tensorkiln.base.files import atomic_write
 from tensorkiln.base.npz import write_npz
+from tensorkiln.base.target_syntax import FAST_TOLERANCE
 from tensorkiln.cli import reports
 from tensorkiln.cli.check import DEFAULT_TOLERANCE, compare, reference_outputs
 from tensorkiln.cli.compile_options import with_compile_options
@@ -62,7 +63,10 @@ def run(
     ] = False,
     tolerance: Annotated[
         float | None,
-        typer.Option(help=f"The largest error that --check allows. Default: {DEFAULT_TOLERANCE}."),
+        typer.Option(
+            help=f"The largest error that --check allows. Default: {DEFAULT_TOLERANCE}, "
+            f"or {FAST_TOLERANCE} with -precision=fast."
+        ),
     ] = None,
     cluster: ClusterOption = None,
     device_key: DeviceKeyOption = None,
@@ -74,7 +78,8 @@ def run(
     options: CompileOptions = NO_OPTIONS,
 ) -> None:
     """Run a model, and show its outputs' shapes and its latency."""
-    shapes, tolerance = shapes_of(input_shapes), _tolerance(tolerance, check)
+    shapes = shapes_of(input_shapes)
+    _check_tolerance(tolerance, check)
     path = local_path(model)
     if is_package(path):
         refuse_for_package(path, {"--check": check})
@@ -98,6 +103,9 @@ def run(
         **reports.describe_quantising(runs.manifest),
     }
     if check:
+        if tolerance is None:
+            is_fast = runs.manifest.target.get("precision") == "fast"
+            tolerance = FAST_TOLERANCE if is_fast else DEFAULT_TOLERANCE
         reference, expected = reference_outputs(path, runs.feeds)
         for entry, result, wanted in zip(report["outputs"], results, expected, strict=True):
             entry.update(asdict(compare(result, wanted, tolerance)))
@@ -185,11 +193,10 @@ def profile(
     publish(report, show, as_json)
 
 
-def _tolerance(given: float | None, check: bool) -> float:
+def _check_tolerance(given: float | None, check: bool) -> None:
     if given is None:
-        return DEFAULT_TOLERANCE
+        return
     if not check:
         raise TensorkilnError("--tolerance has no effect without --check.")
     if not 0 <= given < float("inf"):
         raise TensorkilnError(f"--tolerance takes a finite number, 0 or more, not {given}.")
-    return given

@@ -66,7 +66,9 @@ class Module:
         self.definitions: list[str] = []
 
     def text(self) -> str:
-        features = ",".join(f"+{feature}" for feature in self.cpu.features)
+        # Without this hint LLVM splits a `vpdpwssd` in two, to shorten a chain that a tile hides.
+        hints = ["fast-dpwssd"] if self.cpu.architecture == "x86_64" else []
+        features = ",".join(f"+{feature}" for feature in (*self.cpu.features, *hints))
         attributes = (
             f'nounwind "target-cpu"="{self.cpu.baseline}" "tune-cpu"="{self.cpu.name}" '
             f'"target-features"="{features}" "prefer-vector-width"="{8 * self.cpu.vector_bytes}"'

@@ -7,8 +7,10 @@ from tensorkiln.base.target import Target
 from tensorkiln.base.target_syntax import CPU_OPTIONS, OptionReaders, read_names
 from tensorkiln.codegen.llvm.statements import emit_kernel
 from tensorkiln.codegen.llvm.toolchain import compile_ir
+from tensorkiln.graph.ir import Graph
 from tensorkiln.ir.index_json import index_to_json
 from tensorkiln.ir.loops import Function
+from tensorkiln.passes.half_constants import half_tables, half_weights
 from tensorkiln.schedule import Vocabulary
 from tensorkiln.targets.common.kernel import Kernel, checks_of
 from tensorkiln.targets.cpu.attention import Attention
@@ -19,6 +21,7 @@ from tensorkiln.targets.cpu.generic import Generic
 from tensorkiln.targets.cpu.instructions import DOT_PRODUCTS
 from tensorkiln.targets.cpu.machine import Machine
 from tensorkiln.targets.cpu.rounded_products import RoundedConv, RoundedGemm
+from tensorkiln.targets.cpu.rounded_steps import pair_product
 from tensorkiln.targets.cpu.rounded_winograd import RoundedWinograd
 from tensorkiln.targets.cpu.stencil import Stencil
 from tensorkiln.targets.cpu.winograd import Winograd
@@ -49,6 +52,11 @@ class CpuKind(TargetKind):
         code = compile_ir(emitted.text, target.cpu, listings=listings)
         shared, each = map(index_to_json, emitted.workspace)
         return Kernel(code.data, code.listings, shared, each, checks_of(emitted.checks))
+
+    def lower_precision(self, graph: Graph, target: Target) -> Graph:
+        """Halves the tables, and the weights too if no algorithm will round them to integers."""
+        graph = half_tables(graph)
+        return graph if pair_product(target) or target.libs else half_weights(graph)
 
     def vector_lanes(self, dtype: DType, target: Target) -> int:
         return Machine.of(target).lanes(dtype)

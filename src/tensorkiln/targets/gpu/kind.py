@@ -11,7 +11,13 @@ from tensorkiln.base.dtypes import DType
 from tensorkiln.base.errors import TargetError
 from tensorkiln.base.interpreter import run_module
 from tensorkiln.base.target import Target
-from tensorkiln.base.target_syntax import OptionReaders, read_count, read_name, read_names
+from tensorkiln.base.target_syntax import (
+    CPU_OPTIONS,
+    OptionReaders,
+    read_count,
+    read_name,
+    read_names,
+)
 from tensorkiln.graph.ir import Node
 from tensorkiln.ir.index_json import index_to_json
 from tensorkiln.ir.loops import Function
@@ -42,6 +48,7 @@ class GpuKind(TargetKind):
         "max-shared-memory-per-block": partial(read_count, 16 << 10, 1 << 20),
         "max-threads-per-block": partial(read_count, 32, 1024),
         "mtriple": read_name,
+        "precision": CPU_OPTIONS["precision"],
     }
     algorithms = GpuGeneric(), GpuGemm(), Conv(), GpuStencil(), GpuAttention()
     view_alignment = 16  # Four floats are loaded at once.
