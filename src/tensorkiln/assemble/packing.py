@@ -6,18 +6,27 @@ pages of that file are dropped behind it.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
 from tensorkiln.base.dtypes import Array
 from tensorkiln.base.snapshot import drop_pages
 from tensorkiln.ir.evaluate import evaluate, evaluate_index
 from tensorkiln.ir.expr import Choose, Expr, Load, loads_in
 from tensorkiln.ir.index import high, replaced, variable
-from tensorkiln.ir.layout import Layout
+from tensorkiln.ir.layout import Layout, copy_into
 from tensorkiln.ir.node import substitute, walk
-from tensorkiln.ir.tensor import Stage, Tensor, compute, inlined
+from tensorkiln.ir.tensor import Stage, Tensor, compute, inlined, stages_of
 
 SLAB_BYTES = 1 << 24
+
+
+def with_shared(tensors: Sequence[Tensor], known: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
+    """Adds to the known tensors those that several of these would otherwise each compute."""
+    needs = Counter(stage for tensor in tensors for stage in stages_of([tensor], known))
+    read = (x for stage, count in needs.items() if count == 1 for x in stage.inputs)
+    shared = [x for x in dict.fromkeys([*tensors, *read]) if x.stage and needs[x.stage] > 1]
+    return {**known, **dict(zip(shared, evaluate(shared, known), strict=True))}
 
 
 def pack_into(
@@ -30,7 +39,7 @@ def pack_into(
     """Fills bytes with a tensor, which is one of the `known` ones or is computed from them."""
     packed = memory.view(tensor.dtype.numpy).reshape([high(n) for n in layout.shape(tensor.shape)])
     if memory.size <= slab_bytes or not (slabs := _Slabs.of(tensor, known)):
-        packed[...] = layout.pack(*evaluate([tensor], known))
+        copy_into(packed, layout.pack(*evaluate([tensor], known)))
         drop_pages(known.values())
         return
     axis = slabs.slowest_axis()
@@ -48,7 +57,9 @@ class _Slabs:
         self._shape, self._known = tensor.shape, known
         self._axes = [variable(f"i{n}", extent) for n, extent in enumerate(tensor.shape)]
         self._here = tuple(axis.value for axis in self._axes)
-        self._value: Expr = inlined(tensor[self._here], _is_computed_alone)
+        self._value: Expr = inlined(
+            tensor[self._here], lambda x: x.outputs[0] not in known and _is_computed_alone(x)
+        )
         self._loads = loads_in([self._value])
 
     @classmethod

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import groupby
 
 from tensorkiln.assemble.kernels import KernelRequest
-from tensorkiln.assemble.packing import pack_into
+from tensorkiln.assemble.packing import pack_into, with_shared
 from tensorkiln.base.dtypes import Array
 from tensorkiln.graph.ir import TensorType, Value
 from tensorkiln.ir.evaluate import evaluate
@@ -28,6 +29,11 @@ class _Entry:
     tensor: Tensor
     known: Mapping[Tensor, Array]
     """The constants that the tensor is, or is computed from."""
+
+    @property
+    def sources(self) -> list[tuple[Tensor, int]]:
+        """Is equal for the operands that one launch computes from the same constants."""
+        return [(tensor, id(array)) for tensor, array in self.known.items()]
 
 
 class Weights:
@@ -65,10 +71,14 @@ class Weights:
 
     def pack(self, progress: Callable[[int, int], None]) -> Array:
         block = weight_memory(self.size)
-        for done, entry in enumerate(self._entries.values(), 1):
-            place = block[entry.offset : entry.offset + entry.size]
-            pack_into(place, entry.tensor, entry.known, entry.layout)
-            progress(done, len(self._entries))
+        done = 0
+        for _, group in groupby(self._entries.values(), key=lambda entry: entry.sources):
+            entries = list(group)
+            known = with_shared([entry.tensor for entry in entries], entries[0].known)
+            for entry in entries:
+                place = block[entry.offset : entry.offset + entry.size]
+                pack_into(place, entry.tensor, known, entry.layout)
+                progress(done := done + 1, len(self._entries))
         return block
 
     def starts(self) -> tuple[int, ...]:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.base.dtypes import Array
+from tensorkiln.base.dtypes import FLOAT32, FLOAT64, Array
 from tensorkiln.base.errors import InputError, InternalError
 from tensorkiln.ir.execute import execute
 from tensorkiln.ir.expr import (
@@ -79,7 +79,9 @@ def _evaluate_stage(
             else np.broadcast_to(evaluator(v), extents)
             for v in stage.values
         ]
-        if stage.reducer:
+        if (combine := _ufunc_of(stage)) and 0 not in reduced:
+            values = [combine.reduce(values[0], tuple(range(len(shape), len(extents))))]
+        elif stage.reducer:
             flat = (*extents[: len(shape)], math.prod(reduced))
             values = _reduce(stage, [value.reshape(flat) for value in values])
         for result, value in zip(results, values, strict=True):
@@ -107,6 +109,14 @@ def _chunks(shape: Sequence[int], work: int) -> Iterator[tuple[range, ...]]:
             for extent, step in zip(shape, steps, strict=True)
         )
     )
+
+
+def _ufunc_of(stage: Stage) -> np.ufunc | None:
+    """Returns NumPy's own reduction, unless the order of the terms could cost precision."""
+    op, dtype = stage.reducer and stage.reducer.op, stage.values[0].dtype
+    if op == "add" and dtype is FLOAT64:
+        return np.add
+    return {"max": np.maximum, "min": np.minimum}.get(op or "") if dtype is FLOAT32 else None
 
 
 def _reduce(stage: Stage, values: list[Array]) -> list[Array]:

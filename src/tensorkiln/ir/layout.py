@@ -19,6 +19,14 @@ They set the strides of the axes further out. A dense tensor has none.
 """
 
 
+def copy_into(place: Array, array: Array) -> None:
+    """Copies an array. NumPy is slow over a short last axis, so one that fills a word is one."""
+    is_word = array.ndim and array.shape[-1] > 1 and array.shape[-1] * array.itemsize == 4
+    if is_word and array.strides[-1] == place.strides[-1] == array.itemsize:
+        place, array = place.view(np.uint32)[..., 0], array.view(np.uint32)[..., 0]
+    place[...] = array
+
+
 @dataclass(frozen=True)
 class Layout:
     """The dimensions in memory, outermost first, as (axis, block) pairs.
@@ -118,7 +126,9 @@ class Layout:
         """Writes a slab of a tensor, which starts on a block of `axis`, into the packed whole."""
         position, own = self.parts.index((axis, 0)), self.pack(slab)
         first = start // self._step(position)
-        packed[(*[slice(None)] * position, slice(first, first + own.shape[position]))] = own
+        copy_into(
+            packed[(*[slice(None)] * position, slice(first, first + own.shape[position]))], own
+        )
 
     def pack(self, array: Array) -> Array:
         """A view or copy of `array` whose row-major order is this layout, padded with zeros."""

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from tensorkiln.base.dtypes import FLOAT16, FLOAT32
+from tensorkiln.base.dtypes import FLOAT16, FLOAT32, Array
 from tensorkiln.graph.ir import Graph, Value
 from tensorkiln.graph.pattern import anything, constant, op
+from tensorkiln.ir.index import high
 from tensorkiln.passes.rewrite import Rewriting, Rule, rewrite
 
 _FEWEST_ELEMENTS = 1 << 14
@@ -28,25 +29,38 @@ def half_weights(graph: Graph) -> Graph:
 def _half_table(b: Rewriting, result: Value, table: Value, rows: Value) -> Value | None:
     assert result.node
     is_table = table.rank == 2 and result.node.attributes["axis"] == 0
-    if not is_table or not (half := _halved(b, table, (1,))):
+    if not is_table or not _is_large(table) or not _fits(_peaks(table, (1,))).all():
         return None
+    half = b.apply("cast", table, to=FLOAT16)
     return b.apply("cast", b.apply("gather", half, rows, axis=0), to=FLOAT32)
 
 
 def _half_layer(b: Rewriting, result: Value, x: Value, w: Value) -> Value | None:
-    assert result.node
-    summed = tuple(range(1, w.rank)) if result.node.op.name == "conv" else (w.rank - 2,)
-    if not (half := _halved(b, w, summed)):
+    """Scales any channel that float16 cannot hold by a power of two, and its result back."""
+    layer = result.node
+    assert layer
+    is_conv = layer.op.name == "conv"
+    summed = tuple(range(1, w.rank)) if is_conv else (w.rank - 2,)
+    if not _is_large(w) or not np.isfinite(peaks := _peaks(w, summed)).all():
         return None
-    return b.apply(result.node.op, x, b.apply("cast", half, to=FLOAT32), **result.node.attributes)
+    scales = np.where(_fits(peaks), 1, np.ldexp(np.float32(0.5), np.frexp(peaks)[1]))
+    if is_scaled := (scales != 1).any():
+        w = b.apply("div", w, b.constant(scales))
+    widened = b.apply("cast", b.apply("cast", w, to=FLOAT16), to=FLOAT32)
+    y = b.apply(layer.op, x, widened, **layer.attributes)
+    return b.apply("mul", y, b.constant(scales[..., 0] if is_conv else scales)) if is_scaled else y
 
 
-def _halved(b: Rewriting, value: Value, axes: tuple[int, ...]) -> Value | None:
-    """Returns a large constant as float16, if each of its slices along these axes fits."""
-    data = value.data
-    if data is None or value.dtype is not FLOAT32 or data.size < _FEWEST_ELEMENTS:
-        return None
-    peaks = np.maximum(data.max(axes), -data.min(axes))
-    if not np.all((peaks == 0) | ((peaks >= _LEAST_PEAK) & (peaks <= _LARGEST))):
-        return None
-    return b.apply("cast", value, to=FLOAT16)
+def _is_large(value: Value) -> bool:
+    return value.dtype is FLOAT32 and high(value.size) >= _FEWEST_ELEMENTS
+
+
+def _peaks(value: Value, axes: tuple[int, ...]) -> Array:
+    assert value.data is not None
+    return np.asarray(
+        np.maximum(value.data.max(axes, keepdims=True), -value.data.min(axes, keepdims=True))
+    )
+
+
+def _fits(peaks: Array) -> Array:
+    return np.asarray((peaks == 0) | ((peaks >= _LEAST_PEAK) & (peaks <= _LARGEST)))

@@ -78,7 +78,9 @@ def rounded_rows(x: Tensor) -> Tensor:
 
     def word(i: Indices) -> Expr:
         at, k = i[:-1], i[-1]
-        code = _code(chunks.term(x.__getitem__, at, k), scales[at])
+        code = _low_bits(
+            call("fma", chunks.term(x.__getitem__, at, k), 1 / scales[at], _TO_INTEGER)
+        )
         upper_half = cast(call("shr", bitcast(scales[at], INT32), 16), INT16)
         return guard(nonnegative(chunks.length - 1 - k), code, upper_half)
 
@@ -112,7 +114,7 @@ def rounded_columns(shape: Shape, element: Element) -> RoundedColumns:
     codes = compute(
         COLUMN_CODES,
         (*shape, chunks.length),
-        lambda i: _code(chunks.term(element, i[:-1], i[-1]), scales[i[:-1]]),
+        lambda i: _low_bits(chunks.term(element, i[:-1], i[-1]) / scales[i[:-1]] + _TO_INTEGER),
     )
     return RoundedColumns(codes, scales)
 
@@ -163,5 +165,5 @@ def _scale(wide: Expr) -> Expr:
     return call("max", cast(wide, FLOAT32), LEAST_SCALE)
 
 
-def _code(x: Expr, scale: Expr) -> Expr:
-    return cast(bitcast(call("fma", x, 1 / scale, _TO_INTEGER), INT32), INT16)
+def _low_bits(x: Expr) -> Expr:
+    return cast(bitcast(x, INT32), INT16)
