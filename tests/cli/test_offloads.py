@@ -45,7 +45,9 @@ def test_every_node_is_listed_with_its_place_and_reasons(inspect):
     ]
 
     text = inspect("--target", DNNL).stdout
-    assert re.search(r"pool +tensorkiln +MaxPool 'shrink' +dnnl \(pooling: .*dilated\)\n", text)
+    assert re.search(
+        r"pool +tensorkiln +MaxPool 'shrink' +dnnl \(pooling: .*\s+.*dilated\)\n", text
+    )
     assert re.search(r"conv +dnnl +2 +Conv 'head'\n", text)
     assert text.endswith("dnnl runs 3 of 5 nodes, in 2 region(s).\n")
 

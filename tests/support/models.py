@@ -145,7 +145,9 @@ def compile_for(model, target, input_shapes=None):
     def run(feeds):
         variant = _runnable_variant(compiled, feeds)
         manifest, executable = package_of(variant).manifest, executable_of(variant)
-        assert manifest.target == target.to_json(), "it was compiled for another target"
+        assert manifest.target in (target.to_json(), target.for_half_model().to_json()), (
+            "it was compiled for another target"
+        )
         elsewhere = [call for call in manifest.calls if call.device != target.kind]
         assert all(target.has_device and set(call.operators) <= ON_THE_HOST for call in elsewhere)
         targets.host_kernels += (call.kernel for call in elsewhere)

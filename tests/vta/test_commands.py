@@ -55,7 +55,7 @@ def test_inspect_shows_placement_copies_and_instructions(cli):
         "outside the packed region",
         "VTA has no pool",
     ):
-        assert words in text
+        assert words in " ".join(text.split())
     assert "LOAD WGT sram=0 dram=in" in text and "FINISH pop_next" in text
     report = cli("inspect", *FLAGS, *ranges, "--offloads", "--json").report()
     assert report["regions"] == {"vta": 2}
