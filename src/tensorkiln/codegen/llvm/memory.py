@@ -41,6 +41,16 @@ class Access:
             return w.compare("icmp ne", value, literal("i8", 0, value.lanes))
         return value
 
+    def operand(self, w: Writer) -> Value:
+        """Loads it for arithmetic, with zeros in any float lanes that the mask turns off.
+
+        What lies there may be subnormal, which would slow every multiplication many times over.
+        """
+        value = self.load(w)
+        if self.mask and self.spare_lanes != "forbidden" and self.dtype.is_float:
+            return w.select(self.mask, value, literal(value.element, 0, value.lanes))
+        return value
+
     def _load_bits(self, w: Writer) -> Value:
         element, lanes = memory_type(self.dtype), self.lanes
         if not self.pointer.lanes and (self.mask is None or self.spare_lanes != "forbidden"):

@@ -345,7 +345,7 @@ class Terms:
                 shuffled = from_runs(self.w, read, places)
             if shuffled:
                 return shuffled
-        return self.access(tensor, offset).load(self.w)
+        return self.access(tensor, offset).operand(self.w)
 
     def access(self, tensor: Tensor, offset: Index, overruns: bool = False) -> Access:
         if not self.lanes or not self.varies(offset):

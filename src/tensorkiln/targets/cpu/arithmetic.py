@@ -7,6 +7,7 @@ Otherwise both operands have their zero points taken off, as 16-bit integers.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -73,10 +74,18 @@ class Arithmetic:
         when they are unrolled, and then runs out of registers."""
         return not self.sum_type.is_float and (self.dot is None or not self.dot.accumulates)
 
+    @property
+    def waiting_products(self) -> int:
+        """Counts the steps whose products may wait in registers for that second instruction."""
+        return 0 if not self.adds_apart else 1 if self.is_quantised else 2
+
     def machine(self, target: Target) -> Machine:
-        """Returns the target's machine, less a register if a product must wait to be added."""
+        """Returns the target's machine, less the registers in which products wait."""
         whole = Machine.of(target)
-        return replace(whole, registers=whole.registers - self.adds_apart)
+        return replace(whole, registers=whole.registers - self.waiting_products)
+
+    def unroll(self, wanted: int) -> int:
+        return math.gcd(wanted, self.waiting_products)
 
     def whole_groups(self, x: Tensor, axis: int) -> Tensor:
         """`x` with zeros after its reduction axis, up to a multiple of `group`."""

@@ -16,7 +16,7 @@ from tensorkiln.graph.encoding import is_encoded_constant
 from tensorkiln.graph.ir import Node
 from tensorkiln.graph.operator import Compute
 from tensorkiln.graph.workload import Expression, Step
-from tensorkiln.ir.index import product
+from tensorkiln.ir.index import low, product
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.tensor import Tensor, compute, reduce
 from tensorkiln.ops import window
@@ -52,6 +52,7 @@ def _have_their_roles(convs: Mapping[str, Node]) -> bool:
     return all(_role_of(conv) == _ROLES[name] for name, conv in convs.items())
 
 
+_WIDE = 64
 _ROLES = {"expand": "pointwise", "depthwise": "depthwise", "project": "pointwise"}
 _CHAINS = [
     Chain(dict.fromkeys(names, "conv"), _have_their_roles)
@@ -88,6 +89,12 @@ class Bands(Algorithm):
             _, *between = (conv.inputs[0].type.bytes for conv in convs.values())
             is_large = all(isinstance(size, int) and size >= cache_bytes for size in between)
             weights = (conv.inputs[1] for conv in convs.values())
+            # A band multiplies in float32, which costs a wide layer more than the cache saves.
+            ends = (conv for name, conv in convs.items() if name != "depthwise")
+            if target.is_fast and any(
+                low(min(x.inputs[1].shape[:2], key=low)) >= _WIDE for x in ends
+            ):
+                return False
             return is_large and all(w.data is not None or is_encoded_constant(w) for w in weights)
 
         return [chain.where(pays) for chain in _CHAINS]

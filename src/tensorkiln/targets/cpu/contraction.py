@@ -149,7 +149,7 @@ class Contraction(Algorithm):
             "tile_panels": 1,
             **_default_tasks(machine, sizes, tile, parts(vectors, tile.vectors), element),
             "depth_block": even_size(depth, _DEPTH_BLOCK, 16) if is_deep else 0,
-            "unroll": 1 if arithmetic.adds_apart else unroll,
+            "unroll": arithmetic.unroll(unroll),
             # One row reads each weight once and in order, which the hardware follows by itself.
             "prefetch": int(
                 sizes.rows != 1 and depth * vectors * lanes * element > machine.l1_bytes

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from tensorkiln import schedule as step
-from tensorkiln.base.dtypes import FLOAT32, INT16
+from tensorkiln.base.dtypes import FLOAT32
 from tensorkiln.graph.operator import Compute
 from tensorkiln.graph.workload import Expression
 from tensorkiln.ir.index import Index, product, ravel, unravel
@@ -28,8 +28,9 @@ from tensorkiln.targets.cpu.contraction import Contraction, Sizes
 from tensorkiln.targets.cpu.direct_conv import DirectConv
 from tensorkiln.targets.cpu.elements import map_elements, share_out
 from tensorkiln.targets.cpu.gemm import Gemm
-from tensorkiln.targets.cpu.machine import MEMORY_BYTES_PER_CYCLE, Machine
+from tensorkiln.targets.cpu.machine import Machine
 from tensorkiln.targets.cpu.rounded_steps import (
+    WEIGHT_CYCLES,
     accumulate_chunks,
     may_round,
     pack_columns,
@@ -72,7 +73,7 @@ class RoundedContraction(Contraction):
         sizes, chunks = self.sizes(problem), self.chunks(problem)
         taps = typical(sizes.depth) // chunks.depth
         steps = taps * reduction_steps(self.arithmetic(problem), chunks)
-        streaming = typical(sizes.depth * sizes.columns) * INT16.size / MEMORY_BYTES_PER_CYCLE
+        streaming = typical(sizes.depth * sizes.columns) * WEIGHT_CYCLES
         rows = typical(sizes.batch * sizes.rows * sizes.row_elements) / chunks.depth
         return (
             max(self.sweep_cycles(problem) * steps, streaming)

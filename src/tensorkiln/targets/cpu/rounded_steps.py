@@ -28,6 +28,9 @@ from tensorkiln.targets.cpu.rounding import (
 )
 from tensorkiln.targets.cpu.tiles import accumulate_tile
 
+WEIGHT_CYCLES = 0.4
+"""The time to bring a 16-bit weight from memory, while the other cores fetch theirs."""
+
 _FEWEST_WEIGHTS = 1024
 _CHUNK_CYCLES, _VECTOR_CYCLES = 20, 5
 """Rounding takes so long for each chunk of a row, and for each vector in it."""

@@ -17,6 +17,7 @@ from tensorkiln.targets.common.stages import arrange, inline_all_but
 from tensorkiln.targets.cpu.channels import stage_channels_last
 from tensorkiln.targets.cpu.machine import Machine
 from tensorkiln.targets.cpu.rounded_steps import (
+    WEIGHT_CYCLES,
     accumulate_chunks,
     may_round,
     pack_columns,
@@ -70,6 +71,9 @@ class RoundedWinograd(Winograd):
     def _steps(self, problem: Problem) -> float:
         return reduction_steps(rounded_arithmetic(problem), self._chunks(problem))
 
+    def _weight_cycles(self) -> float:
+        return WEIGHT_CYCLES
+
     def _inner_steps(self, problem: Problem) -> int:
         return self._chunks(problem).length // rounded_arithmetic(problem).group
 
@@ -80,7 +84,7 @@ class RoundedWinograd(Winograd):
 
     def default_decisions(self, problem: Problem) -> Decisions:
         decisions = super().default_decisions(problem)
-        return {**decisions, "unroll": 1} if rounded_arithmetic(problem).adds_apart else decisions
+        return {**decisions, "unroll": rounded_arithmetic(problem).unroll(decisions["unroll"])}
 
     def schedule(
         self, s: Schedule, expression: Expression, problem: Problem, decisions: Decisions

@@ -96,6 +96,10 @@ class Winograd(Algorithm):
         """Counts the steps of a tile's reduction at one point."""
         return self._sizes(problem)[1]
 
+    def _weight_cycles(self) -> float:
+        """Estimates the time to bring one transformed weight from memory."""
+        return FLOAT32.size / MEMORY_BYTES_PER_CYCLE
+
     def _inner_steps(self, problem: Problem) -> int:
         """Returns the extent of the innermost loop of that reduction."""
         return self._sizes(problem)[1]
@@ -117,7 +121,7 @@ class Winograd(Algorithm):
         multiplying = machine.sweep_cycles(tile, typical(tiles), outward) * (
             self._steps(problem) + 4
         )
-        streaming = channels * filters * self.operand_type(problem).size / MEMORY_BYTES_PER_CYCLE
+        streaming = channels * filters * self._weight_cycles()
         transforming = typical(tiles) * (inward + outward) * _TRANSFORM_CYCLES
         if self._decodes(problem):
             size = stored_size(problem.workload, problem.anchors[0].operands[1])
