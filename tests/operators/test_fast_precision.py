@@ -11,9 +11,9 @@ import tensorkiln as tk
 from tensorkiln import Target
 from tensorkiln.base.target_syntax import FAST_TOLERANCE
 from tensorkiln.from_onnx import compile_model
+from tensorkiln.ops.rounding import COLUMN_NORM, LARGEST_CODE, LONGEST_CHUNK, Chunks
 from tensorkiln.runtime.model import package_of
 from tensorkiln.targets.cpu.rounded_steps import pair_product
-from tensorkiln.targets.cpu.rounding import COLUMN_NORM, LARGEST_CODE, LONGEST_CHUNK, Chunks
 from tests.support.kernels import innermost_loops, spills
 from tests.support.models import (
     Fed,

@@ -67,6 +67,7 @@ class KernelRequest:
 
     @property
     def rounds_operands(self) -> bool:
+        """Says whether it multiplies float weights as integers."""
         return self.problem.working_type.is_float and self.operand_type.is_integer
 
     @property

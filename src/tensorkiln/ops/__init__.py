@@ -3,7 +3,7 @@
 MODULES = (
     "channels", "creation", "cumulative", "decoding", "determinant", "elementwise", "extremum",
     "gather", "host", "matmul", "movement", "narrowing", "packed", "quantised", "random",
-    "reduction", "regions", "resize", "sampling", "scatter", "selection", "signal", "sorting",
-    "spreading", "window",
+    "reduction", "regions", "resize", "rounding", "sampling", "scatter", "selection", "signal",
+    "sorting", "spreading", "window",
 )  # fmt: skip
 """Those whose operators are in the table that `graph.operator.operators` builds."""

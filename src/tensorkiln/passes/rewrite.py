@@ -49,6 +49,8 @@ class Rewriting(Builder):
         self._all_rules = rules
         self._uses: Counter[Value] = Counter()
         self._active: list[str] = []
+        self.original: Node | None = None
+        """The node of the old graph that is being rebuilt."""
 
     def is_shared(self, value: Value) -> bool:
         """Whether something else reads it too, so that rewriting it would repeat its work."""
@@ -80,7 +82,7 @@ class Rewriting(Builder):
         new = {value: self.input(value.name, value.type) for value in graph.inputs}
         uses = graph.use_counts()
         for node in graph.nodes:
-            self.sources = node.sources
+            self.original, self.sources = node, node.sources
             results = self._copy(node, [new.get(value, value) for value in node.inputs])
             for old, result in zip(node.outputs, results, strict=True):
                 new[old] = result

@@ -8,12 +8,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorkiln.assemble.kernels import KernelRequest
-from tensorkiln.base.dtypes import Array, dtype_of
+from tensorkiln.base.dtypes import INT16, Array, dtype_of
 from tensorkiln.base.target import Target
 from tensorkiln.base.target_syntax import FAST_TOLERANCE
 from tensorkiln.graph.operator import Kind
 from tensorkiln.graph.workload import Workload
+from tensorkiln.ir.evaluate import evaluate
+from tensorkiln.ir.index import Index
 from tensorkiln.ir.layout import Layout
+from tensorkiln.ir.tensor import Tensor
+from tensorkiln.ops.rounding import restored_rows
 from tensorkiln.targets.common.problem import Problem
 
 RTOL, ATOL = 1e-3, 2e-3
@@ -50,6 +54,10 @@ class Tolerance:
         self, request: KernelRequest, actual: Sequence[Array], expected: Sequence[Array]
     ) -> str | None:
         """Says how a kernel's results differ from the expected ones by too much, if they do."""
+        last = request.problem.workload.reference.steps[-1]
+        if last.op.name == "round_rows":  # Other codes may stand for much the same numbers.
+            depth = last.operands[0].shape[-1]
+            actual, expected = ([_restored(codes, depth)] for (codes,) in (actual, expected))
         for number, (found, wanted) in enumerate(zip(actual, expected, strict=True)):
             wrong = self._wrong(found, wanted, request)
             if count := np.count_nonzero(wrong):
@@ -76,6 +84,11 @@ class Tolerance:
         ):
             return np.zeros_like(wrong)
         return np.asarray(wrong)
+
+
+def _restored(codes: Array, depth: Index) -> Array:
+    tensor = Tensor("codes", codes.shape, INT16)
+    return evaluate([restored_rows(tensor, depth)], {tensor: codes})[0]
 
 
 def _are_ties(found: Array, wanted: Array, wrong: Array, share: float) -> bool:

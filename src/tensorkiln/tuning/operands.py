@@ -8,15 +8,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tensorkiln.base.dtypes import Array, DType
+from tensorkiln.base.dtypes import FLOAT32, Array, DType
 from tensorkiln.graph.operator import Kind
 from tensorkiln.graph.workload import Step, Workload
+from tensorkiln.ir.evaluate import evaluate
 from tensorkiln.ir.index import Index, product
 from tensorkiln.ir.node import substitute
 from tensorkiln.ir.tensor import Tensor
+from tensorkiln.ops.rounding import rounded_rows
 from tensorkiln.targets.common.algorithm import Sizer
 
-_PRODUCTS = ("matmul", "conv", "integer_matmul", "integer_conv")
+_PRODUCTS = ("matmul", "conv", "integer_matmul", "integer_conv", "rounded_matmul")
 _KEEP_RANGE = ("cast", "copy", "concat", "pad", "extend", "min", "max")
 _KEEP_SIGN = ("add", "mul", "div", "sqrt", "reduce", "pool", "fma")
 _BYTE_DEVIATION = 74
@@ -56,10 +58,22 @@ def sizer(workload: Workload, sizes: Sequence[int]) -> Sizer:
 def seeded_operands(workload: Workload, sizes: Sequence[int], seed: int = 0) -> list[Array]:
     size, expression = sizer(workload, sizes), workload.reference
     domains, generator = _domains(expression.steps, size), np.random.default_rng(seed)
-    return [
-        _draw(generator, x.dtype, tuple(map(size, x.shape)), domains.get(x, Distribution()))
-        for x in expression.inputs
-    ]
+    products = (step.operands for step in expression.steps if step.op.name == "rounded_matmul")
+    depths = {codes: w.shape[0] for codes, w in products}
+
+    def operand(x: Tensor) -> Array:
+        if x not in depths:
+            return _draw(
+                generator, x.dtype, tuple(map(size, x.shape)), domains.get(x, Distribution())
+            )
+        # Codes that were drawn at random would overflow their sums, and have wild scales.
+        shape = tuple(map(size, (*x.shape[:-2], depths[x])))
+        rows = Tensor("rows", shape, FLOAT32)
+        return evaluate(
+            [rounded_rows(rows)], {rows: _draw(generator, FLOAT32, shape, Distribution())}
+        )[0]
+
+    return list(map(operand, expression.inputs))
 
 
 def _domains(steps: Sequence[Step], size: Sizer) -> dict[Tensor, Distribution]:
@@ -141,8 +155,8 @@ def _demands(
 
 
 def _fan_in(step: Step, size: Sizer) -> int:
-    is_matrix, (left, right, *_) = step.op.name.endswith("matmul"), step.operands
-    return max(size(left.shape[-1] if is_matrix else product(right.shape[1:])), 1)
+    is_matrix, (_, right, *_) = step.op.name.endswith("matmul"), step.operands
+    return max(size(right.shape[-2] if is_matrix else product(right.shape[1:])), 1)
 
 
 def _draw(

@@ -40,8 +40,8 @@ class Problem:
 
     @property
     def working_type(self) -> DType:
-        """Is the type that its first anchor reads, or else that of its result."""
-        operands = (anchor.operands[0] for anchor in self.anchors)
+        """Is the type of its first anchor's weights or only operand, or else of its result."""
+        operands = (anchor.operands[:2][-1] for anchor in self.anchors)
         return next(operands, self.workload.reference.outputs[0]).dtype
 
     def is_constant(self, operand: Tensor) -> bool:

@@ -123,7 +123,11 @@ def _map_transpose(s: Schedule, machine: Machine, name: str, across: int, thread
 
 def _has_edges(nest: Nest, length: object, lanes: int) -> bool:
     is_ragged = not isinstance(length, int) or (length > lanes and length % lanes != 0)
-    return is_ragged or any(isinstance(term, Guard) for term in walk(nest.values))
+    return is_ragged or has_guard(nest)
+
+
+def has_guard(nest: Nest) -> bool:
+    return any(isinstance(term, Guard) for term in walk(nest.values))
 
 
 def prepare_reduction(s: Schedule, machine: Machine, name: str) -> str | None:

@@ -61,8 +61,8 @@ class Gemm(Contraction):
         ) and has_work(problem)
 
     def flattens(self, problem: Problem) -> bool:
-        a, b, *_ = problem.anchors[0].operands
-        return product(b.shape[:-2]) == 1 and can_flatten(a.shape[:-1])
+        (_, b, *_), (result,) = problem.anchors[0].operands, problem.anchors[0].results
+        return product(b.shape[:-2]) == 1 and can_flatten(result.shape[:-1])
 
     def alternatives(self, problem: Problem) -> Mapping[str, Compute]:
         arithmetic = Arithmetic.of(problem)

@@ -28,6 +28,7 @@ from tensorkiln.targets.common.stages import (
 )
 from tensorkiln.targets.cpu.elements import (
     element_cycles,
+    has_guard,
     lanes_of,
     map_elements,
     map_inner,
@@ -139,7 +140,7 @@ def _schedule_family(s: Schedule, machine: Machine, name: str, earlier: list[str
     else:
         inner[-1:] = step.split(s, inner[-1], lanes)
         length = next(head.axes[a].extent for a in reversed(order) if a not in shared)
-        if not isinstance(length, int) or length % lanes:
+        if not isinstance(length, int) or length % lanes or has_guard(head):
             step.partition(s, inner[-2])
     arrange(s, name, outer + inner)
     share_out(s, machine, outer, count, cycles)

@@ -10,6 +10,7 @@ from tensorkiln.codegen.llvm.toolchain import compile_ir
 from tensorkiln.graph.ir import Graph
 from tensorkiln.ir.index_json import index_to_json
 from tensorkiln.ir.loops import Function
+from tensorkiln.passes.early_rounding import round_early
 from tensorkiln.passes.half_constants import half_tables, half_weights
 from tensorkiln.schedule import Vocabulary
 from tensorkiln.targets.common.kernel import Kernel, checks_of
@@ -54,9 +55,11 @@ class CpuKind(TargetKind):
         return Kernel(code.data, code.listings, shared, each, checks_of(emitted.checks))
 
     def lower_precision(self, graph: Graph, target: Target) -> Graph:
-        """Halves the tables, and the weights too if no algorithm will round them to integers."""
+        """Halves the tables, and the weights too if no algorithm can round them to integers."""
         graph = half_tables(graph)
-        return graph if pair_product(target) or target.libs else half_weights(graph)
+        if target.libs:  # A library knows only plain products.
+            return graph
+        return round_early(graph) if pair_product(target) else half_weights(graph)
 
     def vector_lanes(self, dtype: DType, target: Target) -> int:
         return Machine.of(target).lanes(dtype)

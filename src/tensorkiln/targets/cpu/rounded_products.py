@@ -5,22 +5,33 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tensorkiln import schedule as step
 from tensorkiln.base.dtypes import FLOAT32
 from tensorkiln.graph.operator import Compute
 from tensorkiln.graph.workload import Expression
-from tensorkiln.ir.index import Index, product, ravel, unravel
+from tensorkiln.ir.index import Index, Shape, product, ravel, unravel
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.tensor import Indices, Tensor, compute
-from tensorkiln.ops.elementwise import broadcast_indices, common_shape
+from tensorkiln.ops.elementwise import broadcast_indices
+from tensorkiln.ops.rounding import (
+    COLUMN_CODES,
+    ROW_CODES,
+    ROW_SCALES,
+    Chunks,
+    rounded_columns,
+    rounded_rows,
+    rounded_sums,
+)
 from tensorkiln.ops.window import Window
 from tensorkiln.schedule import Schedule
 from tensorkiln.targets.common.access import contiguous_axis, is_plain_read
 from tensorkiln.targets.common.algorithm import Decisions
 from tensorkiln.targets.common.extents import typical
 from tensorkiln.targets.common.problem import Problem
+from tensorkiln.targets.common.products import has_work
 from tensorkiln.targets.common.stages import inline_all_but
 from tensorkiln.targets.cpu.arithmetic import Arithmetic
 from tensorkiln.targets.cpu.channels import scatter_cycles
@@ -35,18 +46,9 @@ from tensorkiln.targets.cpu.rounded_steps import (
     may_round,
     pack_columns,
     reduction_steps,
-    round_rows,
     rounded_arithmetic,
     rounding_cycles,
-)
-from tensorkiln.targets.cpu.rounding import (
-    COLUMN_CODES,
-    ROW_CODES,
-    ROW_SCALES,
-    Chunks,
-    rounded_columns,
-    rounded_rows,
-    rounded_sums,
+    schedule_rounding,
 )
 
 _ROWS = "rows"
@@ -75,6 +77,7 @@ class RoundedContraction(Contraction):
         steps = taps * reduction_steps(self.arithmetic(problem), chunks)
         streaming = typical(sizes.depth * sizes.columns) * WEIGHT_CYCLES
         rows = typical(sizes.batch * sizes.rows * sizes.row_elements) / chunks.depth
+        rows *= not problem.has_anchors("rounded_matmul")
         return (
             max(self.sweep_cycles(problem) * steps, streaming)
             + rows * rounding_cycles(Machine.of(problem.target), chunks)
@@ -97,14 +100,17 @@ class RoundedContraction(Contraction):
         is_adjacent = contiguous_axis(s, rows) is rows.axes[-1]
         if is_adjacent and is_plain_read(s, rows, rows.axes[-1:]):
             step.inline(s, _ROWS)
-        if loops.row_task:
-            step.compute_at(s, ROW_CODES, loops.row_task)
-        *outer, chunk = round_rows(s, machine)
-        if not loops.row_task:
-            count = product(s.tensor(ROW_CODES).shape[:-2])
-            share_out(s, machine, outer, count, rounding_cycles(machine, self.chunks(problem)))
+        home = loops.row_task
+        if ROW_CODES in s.nests:
+            if home:
+                step.compute_at(s, ROW_CODES, home)
+            *outer, chunk = schedule_rounding(s, machine)
+            if not home:
+                count = product(s.tensor(ROW_CODES).shape[:-2])
+                share_out(s, machine, outer, count, rounding_cycles(machine, self.chunks(problem)))
+            home = chunk if is_adjacent else home
         if _ROWS in s.nests:
-            if home := chunk if is_adjacent else loops.row_task:
+            if home:
                 step.compute_at(s, _ROWS, home)
             step.transform_layout(s, _ROWS, str(Layout.plain(len(rows.axes))))
             map_elements(s, machine, _ROWS, threaded=home is None)
@@ -114,7 +120,8 @@ class RoundedGemm(RoundedContraction, Gemm):
     name = "gemm_int16"
 
     def applies(self, problem: Problem) -> bool:
-        return problem.has_anchors("matmul") and may_round(problem) and super().applies(problem)
+        is_product = problem.has_anchors("matmul") or problem.has_anchors("rounded_matmul")
+        return is_product and may_round(problem) and has_work(problem)
 
     def chunks(self, problem: Problem) -> Chunks:
         return Chunks.of(problem.anchors[0].operands[1].shape[-2])
@@ -128,29 +135,39 @@ class RoundedGemm(RoundedContraction, Gemm):
         return replace(sizes, inner_depth=chunks.length, has_even_rows=True)
 
     def alternatives(self, problem: Problem) -> Mapping[str, Compute]:
-        def matmul(a: Tensor, b: Tensor) -> Tensor:
-            batch, (depth, width) = b.shape[:-2], b.shape[-2:]
-            shape = (*common_shape([a.shape[:-2], batch]), a.shape[-2], width)
-            columns = rounded_columns((*batch, width, depth), lambda i: b[(*i[:-2], i[-1], i[-2])])
-            if self.flattens(problem):
-                outer = a.shape[:-1]
-                left = compute(
-                    _ROWS, (product(outer), depth), lambda i: a[(*unravel(i[0], outer), i[1])]
-                )
-            else:
-                left = compute(_ROWS, (*a.shape[:-1], depth), lambda i: a[i])
+        (anchor,) = problem.anchors
+        multiply = partial(
+            _rounded_matmul,
+            shape=anchor.results[0].shape,
+            flatten=self.flattens(problem),
+            is_rounded=anchor.op.name == "rounded_matmul",
+        )
+        return {anchor.op.name: multiply}
 
-            def meeting(i: Indices, tap: Indices) -> tuple[Indices, Indices]:
-                row = (*broadcast_indices(left.shape[:-2], i[:-2]), i[-2])
-                return row, (*broadcast_indices(batch, (0,) * b.rank + i[:-2]), i[-1])
 
-            if not self.flattens(problem):
-                sums = rounded_sums(shape, (), rounded_rows(left), columns, meeting)
-                return compute("matmul", shape, lambda i: sums[i])
-            sums = rounded_sums((left.shape[0], width), (), rounded_rows(left), columns, meeting)
-            return compute("matmul", shape, lambda i: sums[ravel(i[:-1], shape[:-1]), i[-1]])
+def _rounded_matmul(
+    a: Tensor, b: Tensor, *, shape: Shape, flatten: bool, is_rounded: bool
+) -> Tensor:
+    """Rounds `b`, and `a` unless it `is_rounded`. With `flatten`, all rows of `a` are one axis."""
+    batch, (depth, width) = b.shape[:-2], b.shape[-2:]
+    columns = rounded_columns((*batch, width, depth), lambda i: b[(*i[:-2], i[-1], i[-2])])
+    outer, inner = (a.shape[:-2], a.shape[-2:]) if is_rounded else (a.shape[:-1], (depth,))
+    if flatten:
+        left = compute(
+            _ROWS, (product(outer), *inner), lambda i: a[(*unravel(i[0], outer), *i[1:])]
+        )
+    else:
+        left = compute(_ROWS, (*outer, *inner), lambda i: a[i])
+    rows = left if is_rounded else rounded_rows(left)
 
-        return {"matmul": matmul}
+    def meeting(i: Indices, tap: Indices) -> tuple[Indices, Indices]:
+        row = (*broadcast_indices(rows.shape[:-3], i[:-2]), i[-2])
+        return row, (*broadcast_indices(batch, (0,) * b.rank + i[:-2]), i[-1])
+
+    sums = rounded_sums((rows.shape[0], width) if flatten else shape, (), rows, columns, meeting)
+    return compute(
+        "matmul", shape, lambda i: sums[(ravel(i[:-1], shape[:-1]), i[-1]) if flatten else i]
+    )
 
 
 class RoundedConv(RoundedContraction, DirectConv):

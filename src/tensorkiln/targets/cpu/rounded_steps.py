@@ -10,22 +10,22 @@ from tensorkiln.base.target import Target
 from tensorkiln.codegen.llvm.dot_products import DotProduct
 from tensorkiln.ir.index import high, product
 from tensorkiln.ir.layout import Layout
-from tensorkiln.schedule import Schedule
-from tensorkiln.targets.common.problem import Problem
-from tensorkiln.targets.common.products import SUMS
-from tensorkiln.targets.cpu.arithmetic import Arithmetic
-from tensorkiln.targets.cpu.elements import map_inner, prepare_reduction
-from tensorkiln.targets.cpu.instructions import DOT_PRODUCTS
-from tensorkiln.targets.cpu.machine import Machine
-from tensorkiln.targets.cpu.rounding import (
+from tensorkiln.ops.rounding import (
     CHUNK_SUMS,
     COLUMN_CODES,
     COLUMN_SCALES,
     ROW_CODES,
     ROW_SCALES,
     ROW_SQUARES,
+    SCALED_SUMS,
     Chunks,
 )
+from tensorkiln.schedule import Schedule
+from tensorkiln.targets.common.problem import Problem
+from tensorkiln.targets.cpu.arithmetic import Arithmetic
+from tensorkiln.targets.cpu.elements import map_inner, prepare_reduction
+from tensorkiln.targets.cpu.instructions import DOT_PRODUCTS
+from tensorkiln.targets.cpu.machine import Machine
 from tensorkiln.targets.cpu.tiles import accumulate_tile
 
 WEIGHT_CYCLES = 0.4
@@ -88,11 +88,11 @@ def accumulate_chunks(
     s: Schedule, tiles: str, lanes: int, unroll: int, dot: DotProduct | None
 ) -> str:
     """Sums each chunk of a tile in registers, and scales it. Returns the innermost rolled loop."""
-    chunk = accumulate_tile(s, SUMS, tiles, lanes, 1)
+    chunk = accumulate_tile(s, SCALED_SUMS, tiles, lanes, 1)
     return accumulate_tile(s, CHUNK_SUMS, chunk, lanes, unroll, dot)
 
 
-def round_rows(s: Schedule, machine: Machine) -> Sequence[str]:
+def schedule_rounding(s: Schedule, machine: Machine) -> Sequence[str]:
     """Rounds one chunk at a time. Returns the loops over the rows, and then that over chunks."""
     *outer, terms = s.nest(ROW_CODES).loops
     vector, lane = step.split(s, terms, machine.lanes(FLOAT32))

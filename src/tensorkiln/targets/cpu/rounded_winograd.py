@@ -9,6 +9,15 @@ from tensorkiln import schedule as step
 from tensorkiln.base.dtypes import FLOAT32, INT16, DType
 from tensorkiln.graph.workload import Expression
 from tensorkiln.ir.tensor import Tensor
+from tensorkiln.ops.rounding import (
+    COLUMN_CODES,
+    ROW_CODES,
+    ROW_SCALES,
+    Chunks,
+    rounded_columns,
+    rounded_rows,
+    rounded_sums,
+)
 from tensorkiln.schedule import Schedule
 from tensorkiln.targets.common.algorithm import Decisions
 from tensorkiln.targets.common.extents import typical
@@ -22,18 +31,9 @@ from tensorkiln.targets.cpu.rounded_steps import (
     may_round,
     pack_columns,
     reduction_steps,
-    round_rows,
     rounded_arithmetic,
     rounding_cycles,
-)
-from tensorkiln.targets.cpu.rounding import (
-    COLUMN_CODES,
-    ROW_CODES,
-    ROW_SCALES,
-    Chunks,
-    rounded_columns,
-    rounded_rows,
-    rounded_sums,
+    schedule_rounding,
 )
 from tensorkiln.targets.cpu.winograd import Winograd, finish_in_registers
 
@@ -103,7 +103,7 @@ class RoundedWinograd(Winograd):
             step.compute_at(s, ROW_CODES, loops.task)
         y, x, tiles, chunks, terms = s.nest(ROW_CODES).loops
         arrange(s, ROW_CODES, [tiles, y, x, chunks, terms])
-        round_rows(s, machine)
+        schedule_rounding(s, machine)
         if decisions["share_input"] and machine.is_threaded:
             step.parallel(s, tiles)
 

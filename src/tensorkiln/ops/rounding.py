@@ -9,17 +9,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from tensorkiln.base.dtypes import FLOAT32, FLOAT64, INT16, INT32
+from tensorkiln.graph.operator import Kind, operator
 from tensorkiln.ir.expr import Expr, bitcast, call, cast, guard, nonnegative, select
 from tensorkiln.ir.index import Index, Shape, high
 from tensorkiln.ir.tensor import MAX, Indices, Tensor, compute, reduce
-from tensorkiln.targets.common.products import SUMS
+from tensorkiln.ops.matmul import matmul
 
 ROW_SQUARES, ROW_SCALES, ROW_CODES = "row_squares", "row_scales", "row_codes"
 COLUMN_SCALES, COLUMN_CODES = "column_scales", "column_codes"
-CHUNK_SUMS = "chunk_sums"
+CHUNK_SUMS, SCALED_SUMS = "chunk_sums", "scaled_sums"
 
 LONGEST_CHUNK = 384
 """A chunk's error grows with the root of its length, and each chunk costs a pass over its tile."""
@@ -87,6 +88,32 @@ def rounded_rows(x: Tensor) -> Tensor:
     return compute(ROW_CODES, (*shape, (chunks.length // _VECTOR + 1) * _VECTOR), word)
 
 
+@operator(Kind.REDUCTION)
+def round_rows(x: Tensor) -> Tensor:
+    return rounded_rows(x)
+
+
+def restored_rows(codes: Tensor, depth: Index) -> Tensor:
+    """Gives the float32 rows, of this length, that the result of `rounded_rows` stands for."""
+    length = Chunks.of(depth).length
+
+    def element(i: Indices) -> Expr:
+        chunk = (*i[:-1], i[-1] // length)
+        return cast(codes[(*chunk, i[-1] % length)], FLOAT32) * _row_scale(codes, chunk, length)
+
+    return compute("restored", (*codes.shape[:-2], depth), element)
+
+
+@operator(Kind.ANCHOR)
+def rounded_matmul(codes: Tensor, w: Tensor) -> Any:
+    """Multiplies the rows that `round_rows` has rounded by a matrix."""
+    return matmul.compute(restored_rows(codes, w.shape[0]), w)
+
+
+def _row_scale(codes: Tensor, chunk: Indices, length: Index) -> Expr:
+    return bitcast(call("shl", cast(codes[(*chunk, length)], INT32), 16), FLOAT32)
+
+
 class RoundedColumns(NamedTuple):
     codes: Tensor
     scales: Tensor
@@ -145,10 +172,11 @@ def rounded_sums(
 
     def scaled_term(i: Indices, k: Indices) -> Expr:
         row, column = chunks_at(i, k)
-        row_scale = bitcast(call("shl", cast(rows[(*row, length)], INT32), 16), FLOAT32)
-        return cast(exact[(*k, *i)], FLOAT32) * columns.scales[column] * row_scale
+        return (
+            cast(exact[(*k, *i)], FLOAT32) * columns.scales[column] * _row_scale(rows, row, length)
+        )
 
-    return reduce(SUMS, shape, (*taps, number), scaled_term)
+    return reduce(SCALED_SUMS, shape, (*taps, number), scaled_term)
 
 
 def _squares(name: str, shape: Shape, element: Element, chunks: Chunks) -> Tensor:
