@@ -28,8 +28,10 @@ from tests.support.tools import needs_c_compiler
 pytestmark = needs_c_compiler
 
 
-def exported(model, folder, name):
-    return CLibrary(export_package(package_of(tk.compile(model)), folder, name).library, name)
+def exported(model, folder, name, target="llvm"):
+    return CLibrary(
+        export_package(package_of(tk.compile(model, target)), folder, name).library, name
+    )
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +67,17 @@ def test_shapes_change_from_run_to_run(lookup, instance):
     for length in (4, 0, 5000, 1):
         feeds = lookup_feeds(length)
         assert_matches(lookup.compute(instance, feeds), reference(LOOKUP, feeds))
+
+
+def test_a_fast_model_gives_the_same_bits_in_each_version_of_its_kernel(folder):
+    constants, target = {"w": random(256, 128)}, "llvm -precision=fast"
+    nodes, shapes = [node("MatMul", "x w", "y")], {"x": ("n", 256)}
+    model = make_model(nodes, {"x": random(1, 256)}, "y", constants, shapes)
+    library, in_python = exported(model, folder, "fast", target), tk.compile(model, target)
+    instance = library.create()
+    for feeds in ({"x": random(1, 256)}, {"x": random(20, 256)}):
+        assert_matches(library.compute(instance, feeds), in_python.run(feeds), tolerance=0)
+    library.call("destroy", instance)
 
 
 def test_an_empty_input_needs_no_data(lookup, instance):

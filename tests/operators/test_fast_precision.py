@@ -4,11 +4,13 @@ import re
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 from onnx import TensorProto
 
 import tensorkiln as tk
 from tensorkiln import Target
+from tensorkiln.base.errors import TargetError
 from tensorkiln.base.target_syntax import FAST_TOLERANCE
 from tensorkiln.from_onnx import compile_model
 from tensorkiln.ops.rounding import COLUMN_NORM, LARGEST_CODE, LONGEST_CHUNK, Chunks
@@ -47,7 +49,9 @@ def calls_of(model, target):
 def assert_is_narrow(compiled, target):
     """x86 multiplies in int16, and Arm reads float16 weights."""
     calls = package_of(compiled).manifest.calls
-    products = [call for call in calls if {"matmul", "conv"} & set(call.operators)]
+    products = [
+        call for call in calls if {"matmul", "rounded_matmul", "conv"} & set(call.operators)
+    ]
     assert products
     for call in products:
         assert call.arithmetic == "int16" if pair_product(target) else "decode" in call.operators
@@ -150,6 +154,45 @@ def test_open_shapes(name, fast):
     model = make_model(nodes, {"x": random(*x)}, "y", {"k": weights(*w)}, {"x": shape})
     sizes = [(x[0], n) for n in (1, 0, 5, 40)] if op == "Gemm" else [x, (2, x[1], 1, 3)]
     check(model, [{"x": random(*each)} for each in sizes], fast, tolerance=FAST_TOLERANCE)
+
+
+def normalised_pair(rows=19):
+    """Two products read one normalisation, whose rows have a ragged last chunk."""
+    nodes = [node("LayerNormalization", "x gain", "n")]
+    nodes += [node("MatMul", "n a", "y"), node("MatMul", "n b", "z")]
+    constants = {"gain": random(401), "a": weights(401, 70), "b": weights(401, 64)}
+    feeds = {"x": random(2, 19, 401)}
+    return make_model(nodes, feeds, "y z", constants, {"x": (2, rows, 401)}), feeds
+
+
+@pytest.mark.parametrize("rows", [19, pytest.param("rows", marks=full)])
+def test_products_that_share_a_normalisation(rows, fast):
+    check(*normalised_pair(rows), fast, tolerance=FAST_TOLERANCE)
+
+
+def test_a_normalisation_rounds_its_rows_once_for_all_its_readers():
+    first, *products = calls_of(normalised_pair()[0], f"{X86} -mcpu=haswell")
+    assert first.operators[0] == "reduce"
+    assert first.operators[-1] == "round_rows"
+    assert [call.operators for call in products] == [("rounded_matmul",)] * 2
+
+
+def test_the_commands_show_the_arithmetic_and_check_with_its_tolerance(cli, tmp_path):
+    onnx.save(normalised_pair()[0], tmp_path / "model.onnx")
+    arguments = "model.onnx", "--target", "llvm -precision=fast"
+    checked = cli("run", *arguments, "--check", "--json").report()["check"]
+    assert (checked["tolerance"], checked["passed"]) == (FAST_TOLERANCE, True)
+    assert cli("run", *arguments, "--check", "--tolerance", 1e-5).status == 1
+    wanted = "int16" if pair_product(Target()) else "float32"
+    for command in (["inspect"], ["profile", "--repeat", 1]):
+        assert re.search(rf"gemm\w* +{wanted} ", cli(*command, *arguments).stdout)
+
+
+def test_the_option_takes_two_words_on_every_kind_of_target():
+    for kind in ("llvm", "opencl", "cuda -arch=sm_80", "vta"):
+        assert Target(f"{kind} -precision=fast").to_json()["precision"] == "fast"
+    with pytest.raises(TargetError, match="-precision takes full or fast, not 'half'"):
+        Target("llvm -precision=half")
 
 
 def test_a_recurrent_layer_has_narrow_weights(fast):
