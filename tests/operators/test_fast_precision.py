@@ -208,15 +208,15 @@ def lookup(table):
 
 
 def test_a_table_is_halved(fast):
-    model, feeds = lookup(table := random(256, 64))
+    model, feeds = lookup(table := random(256, 1024))
     check(model, feeds, fast, tolerance=2**-11)
     assert package_of(tk.compile(model, fast)).weights.nbytes == table.nbytes // 2
 
 
 @pytest.mark.parametrize("row", [[-1e9, 1], [1e-7, 2e-7], [np.nan, 1]])
 def test_a_table_that_float16_would_spoil_is_left_alone(row, fast):
-    table = random(256, 64)
-    table[3] = row * 32
+    table = random(256, 1024)
+    table[3] = row * 512
     check(*lookup(table), fast, tolerance=0)
 
 

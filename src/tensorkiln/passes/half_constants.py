@@ -10,7 +10,8 @@ from tensorkiln.graph.pattern import anything, constant, op
 from tensorkiln.ir.index import high
 from tensorkiln.passes.rewrite import Rewriting, Rule, rewrite
 
-_FEWEST_ELEMENTS = 1 << 14
+_FEWEST_WEIGHTS, _FEWEST_ENTRIES = 1 << 14, 1 << 18
+"""Halving a table saves only memory, so a smaller one is not worth its error."""
 _LEAST_PEAK, _LARGEST = 2.0**-10, float(np.finfo(np.float16).max)
 """With its peak between these, a row loses nothing to overflow and next to nothing to underflow."""
 
@@ -29,7 +30,11 @@ def half_weights(graph: Graph) -> Graph:
 def _half_table(b: Rewriting, result: Value, table: Value, rows: Value) -> Value | None:
     assert result.node
     is_table = table.rank == 2 and result.node.attributes["axis"] == 0
-    if not is_table or not _is_large(table) or not _fits(_peaks(table, (1,))).all():
+    if (
+        not is_table
+        or not _is_large(table, _FEWEST_ENTRIES)
+        or not _fits(_peaks(table, (1,))).all()
+    ):
         return None
     half = b.apply("cast", table, to=FLOAT16)
     return b.apply("cast", b.apply("gather", half, rows, axis=0), to=FLOAT32)
@@ -41,7 +46,7 @@ def _half_layer(b: Rewriting, result: Value, x: Value, w: Value) -> Value | None
     assert layer
     is_conv = layer.op.name == "conv"
     summed = tuple(range(1, w.rank)) if is_conv else (w.rank - 2,)
-    if not _is_large(w) or not np.isfinite(peaks := _peaks(w, summed)).all():
+    if not _is_large(w, _FEWEST_WEIGHTS) or not np.isfinite(peaks := _peaks(w, summed)).all():
         return None
     scales = np.where(_fits(peaks), 1, np.ldexp(np.float32(0.5), np.frexp(peaks)[1]))
     if is_scaled := (scales != 1).any():
@@ -51,8 +56,8 @@ def _half_layer(b: Rewriting, result: Value, x: Value, w: Value) -> Value | None
     return b.apply("mul", y, b.constant(scales[..., 0] if is_conv else scales)) if is_scaled else y
 
 
-def _is_large(value: Value) -> bool:
-    return value.dtype is FLOAT32 and high(value.size) >= _FEWEST_ELEMENTS
+def _is_large(value: Value, fewest: int) -> bool:
+    return value.dtype is FLOAT32 and high(value.size) >= fewest
 
 
 def _peaks(value: Value, axes: tuple[int, ...]) -> Array:
