@@ -30,7 +30,7 @@ from tensorkiln.targets.kind import kind_of
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedModel:
     graph: Graph
     """It is optimised, and quantised if there was calibration data."""
     target: Target
@@ -92,7 +92,7 @@ def prepare_model(
     known: InputFacts | None = None,
     options: CompileOptions = NO_OPTIONS,
     progress: Progress = no_progress,
-) -> Prepared:
+) -> PreparedModel:
     """Runs the stages before placement. The graph as it was read is freed when this returns."""
     progress("Reading the model", 0, 1)
     loaded = load_model(source)
@@ -107,7 +107,7 @@ def prepare_model(
             feeds = calibration_feeds(feeds, input_specs(imported))
     target = target.for_half_model() if imported.is_half else target
     graph, quantised = prepare_graph(imported.graph, target, feeds, stays_float, progress)
-    return Prepared(
+    return PreparedModel(
         graph,
         target,
         ranges,

@@ -52,7 +52,7 @@ from tensorkiln.strategy.place import (
     require_device_work,
 )
 from tensorkiln.strategy.placement_report import Placement, placements_in
-from tensorkiln.strategy.select import Choice, Selection, candidates, select
+from tensorkiln.strategy.select import Choice, Selection, default_choice, select
 from tensorkiln.targets.common.kernel import Kernel
 from tensorkiln.targets.kind import kind_of
 
@@ -168,6 +168,7 @@ def build_package(
     listings = any(kind != "graph" for kind in dump)
     with deep_recursion():
         selection = select(fused, target, history.choices)
+        _verified(selection.graph, "select")
         chosen = history.choose(selection)
         buffers = assign_buffers(selection.graph, {n: x.request for n, x in chosen.items()}, target)
     chosen = {node: chosen[node].adapted(request) for node, request in buffers.requests.items()}
@@ -209,9 +210,7 @@ def _build_kernels(
                 stacklevel=2,
             )
             with deep_recursion():
-                chosen[node] = ChosenKernel(
-                    KernelRequest(*candidates(wanted.request.problem, False)[0].choice)
-                )
+                chosen[node] = ChosenKernel(KernelRequest(*default_choice(wanted.request.problem)))
     rest = [wanted.request for wanted in chosen.values() if wanted.request not in kernels]
     rest += [x.request for wanted in chosen.values() for x in offered_versions(wanted.request)]
     return chosen, kernels | build_kernels(rest, listings, progress)

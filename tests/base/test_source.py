@@ -35,12 +35,6 @@ def test_no_code_outside_targets_and_drivers_names_a_kind_of_device():
 SHARED_NAMES = {
     "Backend": {"backend.py", "offload/interface.py"},  # Both are public.
     "Tensor": {"ir/tensor.py", "offload/interface.py"},  # The second is public.
-    "Candidate": {"strategy/select.py", "tuning/measurer.py"},
-    "Prepared": {"from_onnx.py", "cli/sources.py"},
-    "Space": {"assemble/host_memory.py", "tuning/space.py"},
-    # The name of an index's class decides the order of terms in stored workloads.
-    "Product": {"ir/index.py", "targets/common/products.py"},
-    "Value": {"graph/ir.py", "codegen/llvm/writer.py"},
 }
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from tensorkiln.assemble.buffers.views import BufferPlan
 from tensorkiln.assemble.host_code import REQUEST, HostCode
 from tensorkiln.assemble.host_control import ControlFlow
-from tensorkiln.assemble.host_memory import Buffer, HostMemory, Space
+from tensorkiln.assemble.host_memory import Buffer, HostMemory, MemorySpace
 from tensorkiln.assemble.kernels import KernelRequest
 from tensorkiln.assemble.versions import usable_versions
 from tensorkiln.base.dtypes import INT64
@@ -213,7 +213,7 @@ class HostProgram:
             memory.copy_back(value)
         self.calls.append(_call_of(node, request))
 
-    def _operands(self, node: Node, request: KernelRequest, space: Space) -> Iterator[Expr]:
+    def _operands(self, node: Node, request: KernelRequest, space: MemorySpace) -> Iterator[Expr]:
         inputs = {f"in{n}": x for n, x in enumerate(node.inputs)}
         for name, text in self._kernels[request].operands:
             if name in inputs:

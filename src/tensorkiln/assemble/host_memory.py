@@ -31,7 +31,7 @@ from tensorkiln.targets.kind import kind_of
 
 
 @dataclass(eq=False)
-class Space:
+class MemorySpace:
     name: str
     weights: Context
     workspace_slot: int = 0
@@ -45,7 +45,7 @@ class Space:
 @dataclass(eq=False)
 class Buffer:
     address: Expr
-    space: Space
+    space: MemorySpace
     offset: tuple[int, int] | None = None
     """Its arena and its place there, if it has one."""
     slot: int | None = None
@@ -71,9 +71,9 @@ class HostMemory:
         self.user: Node | Graph
         """The node whose code is being written, or the graph whose results are being handed on."""
         self.mirrors: dict[Buffer, Mirror] = {}
-        self.host = Space("host", Context.WEIGHTS)
+        self.host = MemorySpace("host", Context.WEIGHTS)
         arenas = Arenas(alignment, buffer_bytes)
-        device = Space("device", Context.DEVICE_WEIGHTS, arena=arenas)
+        device = MemorySpace("device", Context.DEVICE_WEIGHTS, arena=arenas)
         self.device = device if target.has_device else self.host
         self.control_flow_space = self.device if general_target(target).has_device else self.host
         """Where branches and loops keep what they pass on."""
@@ -81,13 +81,13 @@ class HostMemory:
         for space in self.spaces:
             space.workspace_slot = self.new_slot(space)
 
-    def new_slot(self, space: Space) -> int:
+    def new_slot(self, space: MemorySpace) -> int:
         if space is not self.host:
             self.device_slots.add(self.slots)
         self.slots += 1
         return self.slots - 1
 
-    def take_slot(self, space: Space) -> int:
+    def take_slot(self, space: MemorySpace) -> int:
         return space.free_slots.pop() if space.free_slots else self.new_slot(space)
 
     def release_slot(self, slot: int) -> None:
@@ -100,10 +100,10 @@ class HostMemory:
             if slot not in self.device_slots:
                 self._code.add(Invoke(support.TRIM, (context, const(slot, INT64))))
 
-    def _space_of(self, slot: int) -> Space:
+    def _space_of(self, slot: int) -> MemorySpace:
         return self.device if slot in self.device_slots else self.host
 
-    def take_bytes(self, size: int, space: Space) -> Buffer:
+    def take_bytes(self, size: int, space: MemorySpace) -> Buffer:
         number, offset = space.arena.take(size)
         return Buffer(space.arena_address(number) + offset, space, offset=(number, offset))
 
@@ -128,7 +128,7 @@ class HostMemory:
         """Says whether a loop's body writes the next value of an input over that input."""
         return carried in self._plan.written_in_place
 
-    def send_to_address(self, result: Value, address: Expr, space: Space) -> None:
+    def send_to_address(self, result: Value, address: Expr, space: MemorySpace) -> None:
         """Has a graph's result, which is yet to be computed, written there."""
         self.buffers[self._plan.source_of(result)] = Buffer(address, space)
 
@@ -140,7 +140,7 @@ class HostMemory:
         """Tells the verifier where a loop's body finds an input after the first iteration."""
         self._given_slots[carried] = slot
 
-    def allocate(self, value: Value, sources: Sequence[str], space: Space) -> Expr:
+    def allocate(self, value: Value, sources: Sequence[str], space: MemorySpace) -> Expr:
         """The address to write a value to. If it is a graph's result, `copy_back` it afterwards."""
         if view := self._plan.written_in_place.get(value):
             address = self.allocate(view.base, sources, space) + view.offset
@@ -185,7 +185,7 @@ class HostMemory:
             self._transfer(value, self.buffers[value], mirror)
 
     def _new_buffer(
-        self, value: Value, sources: Sequence[str], space: Space, slot: int | None = None
+        self, value: Value, sources: Sequence[str], space: MemorySpace, slot: int | None = None
     ) -> Buffer:
         size = value.type.bytes
         if isinstance(size, int) and size > LIMIT:
@@ -205,7 +205,7 @@ class HostMemory:
         slot = self.take_slot(space)
         return Buffer(self._code.reserve(slot, size, sources), space, slot=slot)
 
-    def address(self, value: Value, space: Space, layout: Layout | None = None) -> Expr:
+    def address(self, value: Value, space: MemorySpace, layout: Layout | None = None) -> Expr:
         """Where to read a value. A constant is stored in whichever layout is asked for.
 
         The first reader in another space has it copied, so ask where that copy should happen.
@@ -224,7 +224,7 @@ class HostMemory:
             self._transfer(value, buffer.mirror, buffer)
         return self._use_mirror(value, buffer.mirror)
 
-    def weight(self, offset: int, space: Space) -> Expr:
+    def weight(self, offset: int, space: MemorySpace) -> Expr:
         return self._code.word(space.weights) + offset
 
     def copy(self, destination: Expr, source: Expr, size: Index) -> None:
@@ -251,6 +251,6 @@ def _title(value: Value) -> str:
     return "".join(value.node.sources[-1:]) if value.node else value.name or "an operand"
 
 
-def _sub_buffer(whole: Buffer, address: Expr, space: Space) -> Buffer:
+def _sub_buffer(whole: Buffer, address: Expr, space: MemorySpace) -> Buffer:
     whole.holders += 1
     return Buffer(address, space, within=whole)

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from tensorkiln.base.cpu import Cpu
-from tensorkiln.codegen.llvm.writer import Module, Value, Writer, literal
+from tensorkiln.codegen.llvm.writer import Module, Register, Writer, literal
 from tensorkiln.offload.interface import Code, Region
 
-_CONTEXT, _SITE, _NULL = Value("ptr", "%context"), Value("ptr", "%site"), Value("ptr", "null")
+_CONTEXT, _SITE, _NULL = (
+    Register("ptr", "%context"),
+    Register("ptr", "%site"),
+    Register("ptr", "null"),
+)
 
 
 def failures_of(library: str, code: Code) -> list[list[str | int]]:
@@ -19,7 +23,7 @@ def kernel_ir(region: Region, code: Code, cpu: Cpu) -> str:
     """In place of a workspace, the kernel is given its call site's entry: see `sites.ll`."""
     module = Module(cpu)
     w, count = Writer(module), len(region.inputs + region.outputs)
-    buffers = [Value("ptr", f"%buffer{number}") for number in range(count)]
+    buffers = [Register("ptr", f"%buffer{number}") for number in range(count)]
     tensors = w.stack(f"[{count} x ptr]", 8)
     for number, buffer in enumerate(buffers):
         w.do(f"store {buffer}, {w.offset(tensors, 'ptr', literal('i64', number))}")
@@ -31,8 +35,8 @@ def kernel_ir(region: Region, code: Code, cpu: Cpu) -> str:
     for name, signature in signatures:
         if name and f"@{name}(" not in code.llvm_ir:
             module.declarations[name] = f"declare {signature.format(name)}"
-    functions = [Value("ptr", f"@{name}") if name else _NULL for name, _ in signatures]
-    description = Value("ptr", "@tk.description")
+    functions = [Register("ptr", f"@{name}") if name else _NULL for name, _ in signatures]
+    description = Register("ptr", "@tk.description")
     status = w.call("i64", "tk_offload", _CONTEXT, _SITE, *functions, description, tensors)
 
     w.fork(w.compare("icmp eq", status, literal("i64", 0)), "done", "failed")

@@ -117,8 +117,7 @@ def _block_terms(nest: Nest) -> int | None:
     (term,) = nest.values
     if not isinstance(term, Call) or term.op != "mul" or len(set(term.operands)) == 1:
         return BLOCK_TERMS
-    parts = (axis for axis in nest.axes if axis.name == "part")  # Of a sum that was split.
-    length = product(axis.extent for axis in (*nest.reduce_axes, *parts))
+    length = product(axis.extent for axis in (*nest.reduce_axes, *nest.part_axes))
     return _PRODUCT_BLOCK_TERMS if ceiling(length) > _LONGEST_PLAIN_PRODUCT else None
 
 

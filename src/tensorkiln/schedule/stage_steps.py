@@ -14,7 +14,7 @@ from tensorkiln.ir.node import Rewriter, Substitution, substitute
 from tensorkiln.ir.tensor import Stage, Tensor, compute
 from tensorkiln.schedule.location_steps import parse_layout
 from tensorkiln.schedule.loop_steps import check_positive, check_unclaimed
-from tensorkiln.schedule.state import Nest, Schedule
+from tensorkiln.schedule.state import PART_AXIS, Nest, Schedule
 from tensorkiln.schedule.stored_forms import part_layout, stored_form
 from tensorkiln.schedule.trace import Primitive
 
@@ -122,11 +122,11 @@ def split_reduction(s: Schedule, loop: str, factor: int, keep: str) -> str:
     check_positive("factor", factor)
     if loop not in nest.reduce_roots or keep not in ("inner", "outer"):
         raise ScheduleError("it takes a reduction loop, and keeps its `inner` or `outer` half")
-    if nest.limits or any(axis.name == "part" for axis in nest.axes):
+    if nest.limits or nest.part_axes:
         raise ScheduleError(f"{nest.name} is already part of a split reduction")
     axis = nest.reduce_axes[nest.reduce_roots.index(loop)]
     blocks = ceil_div(axis.extent, factor)
-    part = variable("part", minimum(factor, axis.extent) if keep == "inner" else blocks)
+    part = variable(PART_AXIS, minimum(factor, axis.extent) if keep == "inner" else blocks)
     rest = variable(axis.name, blocks if keep == "inner" else factor)
     outer, inner = (rest, part) if keep == "inner" else (part, rest)
     position = outer.value * factor + inner.value

@@ -19,6 +19,9 @@ from tensorkiln.ir.loops import SCRATCH, SERIAL, LoopKind, Scope, Storage
 from tensorkiln.ir.tensor import Reducer, Routine, Stage, Tensor, stages_of
 from tensorkiln.schedule.vocabulary import Vocabulary
 
+PART_AXIS = "part"
+"""Names the axis that `split_reduction` adds. Stored traces hold the name."""
+
 
 @dataclass(frozen=True)
 class Split:
@@ -112,6 +115,11 @@ class Nest:
         if self.routine:
             return self.routine.inputs
         return list(dict.fromkeys(load.tensor for load in self.loads))
+
+    @property
+    def part_axes(self) -> tuple[Var, ...]:
+        """Holds the axis of its partial results, if it is the first stage of a split reduction."""
+        return tuple(axis for axis in self.axes if axis.name == PART_AXIS)
 
     def kind(self, loop: str) -> LoopKind:
         return self.kinds.get(loop, SERIAL)

@@ -41,13 +41,13 @@ class Choice(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Candidate:
+class Estimate:
     choice: Choice
     cycles: float
 
 
 @lru_cache(maxsize=1024)
-def candidates(problem: Problem, any_layout: bool) -> tuple[Candidate, ...]:
+def candidates(problem: Problem, any_layout: bool) -> tuple[Estimate, ...]:
     """The ways to solve a problem, cheapest first, with other output layouts if those are free."""
     found = []
     for algorithm in kind_of(problem.target).algorithms:
@@ -55,8 +55,13 @@ def candidates(problem: Problem, any_layout: bool) -> tuple[Candidate, ...]:
             variants = [problem]
             if any_layout and (natural := algorithm.natural_layout(problem)):
                 variants.append(replace(problem, output_layouts=(natural,)))
-            found += [Candidate(Choice(v, algorithm.name), algorithm.estimate(v)) for v in variants]
+            found += [Estimate(Choice(v, algorithm.name), algorithm.estimate(v)) for v in variants]
     return tuple(sorted(found, key=lambda candidate: candidate.cycles))
+
+
+def default_choice(problem: Problem) -> Choice:
+    """Returns the algorithm with the lowest estimate, in the problem's own layouts."""
+    return candidates(problem, any_layout=False)[0].choice
 
 
 @dataclass
@@ -138,7 +143,7 @@ class _Selector:
         layouts = self._kind.layer_layouts(workload, self._target)
         inputs = list(map(self._laid_out, inputs, layouts[0]))
         problem = Problem(workload, self._target, *layouts)
-        return self._add_kernel(node, inputs, candidates(problem, False)[0].choice)
+        return self._add_kernel(node, inputs, default_choice(problem))
 
     def _packed(self, node: Node, choice: Choice, readers: list[Node]) -> Choice:
         """Stores a result as the accelerator wants it, if that reads it or the user asks."""
@@ -214,7 +219,7 @@ def conversion(source: TensorType, layout: Layout, target: Target) -> tuple[Node
     body = b.finish([b.apply("copy", b.input(None, type))])
     node = b.add(KERNEL, [Value(source)], {}, [type], [body])
     problem = Problem(Workload.of(node)[0], general_target(target), (source.layout,), (layout,))
-    return node, candidates(problem, False)[0].choice
+    return node, default_choice(problem)
 
 
 def is_alias(

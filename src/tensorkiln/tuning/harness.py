@@ -24,7 +24,7 @@ from tensorkiln.ops.host import ALIAS, KERNEL
 from tensorkiln.runtime.devices.driver import is_simulated
 from tensorkiln.runtime.manifest import Package
 from tensorkiln.strategy.place import general_target
-from tensorkiln.strategy.select import candidates
+from tensorkiln.strategy.select import default_choice
 from tensorkiln.targets.common.kernel import Kernel
 from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.kind import kind_of
@@ -232,5 +232,5 @@ def _fixture(b: Builder, result: Value, target: Target) -> BuiltKernel:
     workload, _ = Workload.of(Node(KERNEL, body.inputs, subgraphs=(body,)))
     plain = (Layout.plain(result.rank),)
     problem = Problem(workload, general_target(target), plain * len(body.inputs), plain)
-    request = KernelRequest(*candidates(problem, False)[0].choice)
+    request = KernelRequest(*default_choice(problem))
     return BuiltKernel(request, (), build_kernels([request])[request])

@@ -14,7 +14,7 @@ from tensorkiln.ir.index import product
 from tensorkiln.ir.layout import Layout
 from tensorkiln.strategy.libraries import libraries_for
 from tensorkiln.strategy.place import target_of
-from tensorkiln.strategy.select import Choice, Selection, candidates
+from tensorkiln.strategy.select import Choice, Selection, default_choice
 from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.kind import kind_of
 from tensorkiln.tuning.space import plausible_algorithms
@@ -29,7 +29,7 @@ def default_choices(fused: Graph, selection: Selection, target: Target) -> dict[
         if origin in top:
             sides = (tuple(x.type.layout for x in side) for side in (node.inputs, node.outputs))
             problem = Problem(Workload.of(origin)[0], target_of(origin, target), *sides)
-            choices[origin] = selection.choices.get(node) or candidates(problem, False)[0].choice
+            choices[origin] = selection.choices.get(node) or default_choice(problem)
     return choices
 
 

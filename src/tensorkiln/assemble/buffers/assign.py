@@ -33,7 +33,7 @@ from tensorkiln.ir.node import variables_of
 from tensorkiln.ops.host import ALIAS, KERNEL, LOOP
 from tensorkiln.runtime.manifest import Copy
 from tensorkiln.strategy.place import general_target
-from tensorkiln.strategy.select import candidates
+from tensorkiln.strategy.select import default_choice
 from tensorkiln.targets.common.problem import Problem
 
 
@@ -219,7 +219,7 @@ class _Assignment:
         (rest,) = kernel.outputs
         layouts = (tuple(x.type.layout for x in side) for side in (kernel.inputs, kernel.outputs))
         problem = Problem(Workload.of(kernel)[0], target, *layouts)
-        request = KernelRequest(*candidates(problem, False)[0].choice)
+        request = KernelRequest(*default_choice(problem))
         view = self._within(node.outputs[0], rest, first._replace(shape=rest.shape))
         self._check_use(kernel, request, rest, view)
         self._plan.written_in_place[rest], self._plan.remainders[node] = view, kernel

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tensorkiln.base.cpu import Cpu
 from tensorkiln.base.dtypes import BOOL, FLOAT16, FLOAT32, DType
-from tensorkiln.codegen.llvm.writer import Value, Writer, literal, mangled, register_type
+from tensorkiln.codegen.llvm.writer import Register, Writer, literal, mangled, register_type
 
 _FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _FLOAT_COMPARISONS = {"eq": "oeq", "lt": "olt", "le": "ole"}
@@ -19,18 +19,18 @@ _FLOAT_INTRINSICS = {
 }
 
 
-def operation(w: Writer, op: str, dtype: DType, *operands: Value) -> Value:
+def operation(w: Writer, op: str, dtype: DType, *operands: Register) -> Register:
     """`dtype` is that of the operands, which all have the same number of lanes."""
     if dtype.is_float:
         return _float_operation(w, op, dtype, operands)
     return _integer_operation(w, op, dtype, operands[0], operands[-1])
 
 
-def _like(value: Value, number: float) -> Value:
+def _like(value: Register, number: float) -> Register:
     return literal(value.element, number, value.lanes)
 
 
-def _float_operation(w: Writer, op: str, dtype: DType, operands: tuple[Value, ...]) -> Value:
+def _float_operation(w: Writer, op: str, dtype: DType, operands: tuple[Register, ...]) -> Register:
     if op in _FLOAT_INSTRUCTIONS:
         return w.binary(_FLOAT_INSTRUCTIONS[op], *operands)
     if op in _FLOAT_COMPARISONS:
@@ -46,7 +46,7 @@ def _float_operation(w: Writer, op: str, dtype: DType, operands: tuple[Value, ..
     return _libm(w, ("fmod" if op == "rem" else op) + "f" * (dtype is FLOAT32), operands)
 
 
-def _float_extremum(w: Writer, op: str, a: Value, b: Value) -> Value:
+def _float_extremum(w: Writer, op: str, a: Register, b: Register) -> Register:
     if w.module.cpu.architecture == "aarch64":
         return w.intrinsic(f"{op}imum", a, b)
     # This select is one x86 instruction, which keeps a NaN in `b`. With a constant for `a`, LLVM
@@ -59,11 +59,11 @@ def _float_extremum(w: Writer, op: str, a: Value, b: Value) -> Value:
     return w.select(w.compare("fcmp uno", a, a), a, w.intrinsic("arithmetic.fence", picked))
 
 
-def _libm(w: Writer, function: str, operands: tuple[Value, ...]) -> Value:
+def _libm(w: Writer, function: str, operands: tuple[Register, ...]) -> Register:
     element, lanes = operands[0].element, operands[0].lanes
     if not lanes:
         return w.call(element, function, *operands)
-    result = Value(element, "poison", lanes)
+    result = Register(element, "poison", lanes)
     for lane in range(lanes):
         position = literal("i32", lane)
         one = w.call(element, function, *(w.lane(operand, position) for operand in operands))
@@ -71,7 +71,7 @@ def _libm(w: Writer, function: str, operands: tuple[Value, ...]) -> Value:
     return result
 
 
-def _integer_operation(w: Writer, op: str, dtype: DType, a: Value, b: Value) -> Value:
+def _integer_operation(w: Writer, op: str, dtype: DType, a: Register, b: Register) -> Register:
     sign = "s" if dtype.kind == "int" else "u"
     match op:
         case "eq":
@@ -96,7 +96,7 @@ def _integer_operation(w: Writer, op: str, dtype: DType, a: Value, b: Value) -> 
     return w.binary(op, a, b)
 
 
-def _divide(w: Writer, op: str, sign: str, a: Value, b: Value) -> Value:
+def _divide(w: Writer, op: str, sign: str, a: Register, b: Register) -> Register:
     """Both 0 and -1 can trap as divisors, so they are replaced by 1."""
     b = w.value(b.element, b.lanes, f"freeze {b}") if b.name.startswith("%") else b
     is_zero = unsafe = w.compare("icmp eq", b, _like(b, 0))
@@ -113,7 +113,7 @@ def native_types(cpu: Cpu) -> tuple[DType, ...]:
     return (FLOAT16,) if cpu.architecture == "aarch64" or "f16c" in cpu.features else ()
 
 
-def convert(w: Writer, value: Value, source: DType, target: DType) -> Value:
+def convert(w: Writer, value: Register, source: DType, target: DType) -> Register:
     element = register_type(target)
     if source is FLOAT16:
         return w.convert("fpext", w.convert("bitcast", value, "half"), element)
@@ -134,8 +134,8 @@ def convert(w: Writer, value: Value, source: DType, target: DType) -> Value:
     return w.convert("sext" if source.kind == "int" else "zext", value, element)
 
 
-def _to_integer(w: Writer, value: Value, target: DType) -> Value:
-    result = Value(register_type(target), "", value.lanes)
+def _to_integer(w: Writer, value: Register, target: DType) -> Register:
+    result = Register(register_type(target), "", value.lanes)
     if target.bits >= 32:
         name = f"llvm.fpto{'s' if target.kind == 'int' else 'u'}i.sat"
         function = f"{name}.{mangled(result)}.{mangled(value)}"
@@ -147,7 +147,7 @@ def _to_integer(w: Writer, value: Value, target: DType) -> Value:
     return w.convert("trunc", w.convert("fptosi", value, "i32"), result.element)
 
 
-def across_lanes(w: Writer, op: str, dtype: DType, value: Value) -> Value:
+def across_lanes(w: Writer, op: str, dtype: DType, value: Register) -> Register:
     while value.lanes > 1:
         half = value.lanes // 2
         halves = (w.shuffle(value, range(start, start + half)) for start in (0, half))

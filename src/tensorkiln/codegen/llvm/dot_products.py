@@ -10,7 +10,7 @@ from tensorkiln.base.dtypes import INT32
 from tensorkiln.base.errors import ScheduleError
 from tensorkiln.codegen.llvm.memory import Access
 from tensorkiln.codegen.llvm.terms import Terms, word
-from tensorkiln.codegen.llvm.writer import Value, memory_type
+from tensorkiln.codegen.llvm.writer import Register, memory_type
 from tensorkiln.ir.bounds import is_nonnegative
 from tensorkiln.ir.expr import Load
 from tensorkiln.ir.index import Var
@@ -76,14 +76,16 @@ def emit_dot_product(
     access.store(w, sums if access.lanes else w.lane(sums, word(0)))
 
 
-def _groups(terms: Terms, load: Load, group: int, start: dict[Var, int], is_shared: bool) -> Value:
+def _groups(
+    terms: Terms, load: Load, group: int, start: dict[Var, int], is_shared: bool
+) -> Register:
     """Loads an operand's group for each lane, or the one that all lanes share."""
     assert terms.lanes
     w, count, first = terms.w, terms.lanes.count, substitute(load.operands[0], start)
     fits = is_shared or is_nonnegative(load.tensor.shape[0] - first - count * group)
     address, mask = terms.address(load.tensor, first), None if fits else terms.lanes.mask
     words = Access(INT32, address, 0 if is_shared else count, mask, alignment=1).load(w)
-    narrow = Value(memory_type(load.dtype), "", count * group)
+    narrow = Register(memory_type(load.dtype), "", count * group)
     return w.value(
         narrow.element, narrow.lanes, f"bitcast {w.splat(words, count)} to {narrow.type}"
     )

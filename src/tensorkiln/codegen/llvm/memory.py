@@ -7,7 +7,7 @@ from typing import Literal
 
 from tensorkiln.base.dtypes import BOOL, DType
 from tensorkiln.codegen.llvm.writer import (
-    Value,
+    Register,
     Writer,
     literal,
     mangled,
@@ -21,10 +21,10 @@ class Access:
     """The element or elements that one load or store touches."""
 
     dtype: DType
-    pointer: Value
+    pointer: Register
     """A vector of pointers, if the lanes are not adjacent."""
     lanes: int = 0
-    mask: Value | None = None
+    mask: Register | None = None
     spare_lanes: Literal["forbidden", "readable", "private"] = "forbidden"
     """What may be done to the memory under lanes that the mask turns off. Private memory can be
     written back as it was, which leaves a register tile free of masked instructions."""
@@ -35,13 +35,13 @@ class Access:
     def _align(self) -> str:
         return f"align {self.alignment or self.dtype.size}"
 
-    def load(self, w: Writer) -> Value:
+    def load(self, w: Writer) -> Register:
         value = self._load_bits(w)
         if self.dtype is BOOL:
             return w.compare("icmp ne", value, literal("i8", 0, value.lanes))
         return value
 
-    def operand(self, w: Writer) -> Value:
+    def operand(self, w: Writer) -> Register:
         """Loads it for arithmetic, with zeros in any float lanes that the mask turns off.
 
         What lies there may be subnormal, which would slow every multiplication many times over.
@@ -51,7 +51,7 @@ class Access:
             return w.select(self.mask, value, literal(value.element, 0, value.lanes))
         return value
 
-    def _load_bits(self, w: Writer) -> Value:
+    def _load_bits(self, w: Writer) -> Register:
         element, lanes = memory_type(self.dtype), self.lanes
         if not self.pointer.lanes and (self.mask is None or self.spare_lanes != "forbidden"):
             type = vector_of(element, lanes)
@@ -59,7 +59,7 @@ class Access:
         zeros = literal(element, 0, lanes)
         return self._masked(w, "gather" if self.pointer.lanes else "load", zeros)
 
-    def store(self, w: Writer, value: Value) -> None:
+    def store(self, w: Writer, value: Register) -> None:
         if self.dtype is BOOL:
             value = w.convert("zext", value, "i8")
         value = w.splat(value, self.lanes)
@@ -70,7 +70,7 @@ class Access:
             value = w.select(self.mask, value, self._load_bits(w))
         w.do(f"store {value}, {self.pointer}, {self._align}")
 
-    def _masked(self, w: Writer, kind: str, data: Value) -> Value:
+    def _masked(self, w: Writer, kind: str, data: Register) -> Register:
         name = f"llvm.masked.{kind}.{mangled(data)}.{mangled(self.pointer)}"
         mask = self.mask or literal("i1", 1, self.lanes)
         pointer = self.pointer._replace(name=f"{self._align} {self.pointer.name}")

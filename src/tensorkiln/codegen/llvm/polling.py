@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from tensorkiln.codegen.llvm import support
 from tensorkiln.codegen.llvm.terms import CONTEXT, word
-from tensorkiln.codegen.llvm.writer import Value, Writer, literal
+from tensorkiln.codegen.llvm.writer import Register, Writer, literal
 from tensorkiln.ir import loops
 from tensorkiln.ir.bounds import ceiling
 from tensorkiln.ir.loops import Allocate, For, Statement
@@ -75,9 +75,9 @@ class Countdown:
 
     def __init__(self, writer: Writer) -> None:
         self._w = writer
-        self._left: Value | None = None
+        self._left: Register | None = None
 
-    def charge(self, work: Value, *, may_poll: bool) -> None:
+    def charge(self, work: Register, *, may_poll: bool) -> None:
         w = self._w
         if self._left is None:
             self._left = w.stack("i64", 8, initial=word(STRETCH))
@@ -101,5 +101,5 @@ class Countdown:
         w.do("ret void")
         w.start(after)
 
-    def _rarely(self, condition: Value) -> Value:
+    def _rarely(self, condition: Register) -> Register:
         return self._w.intrinsic("expect", condition, literal("i1", 0))

@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from tensorkiln.codegen.llvm.writer import Value, Writer
+from tensorkiln.codegen.llvm.writer import Register, Writer
 from tensorkiln.ir.bounds import is_nonnegative
 from tensorkiln.ir.index import Index
 
 _WIDEST_SQUARE = 16
 _MOST_RUNS = 4
 
-Read: TypeAlias = Callable[[Index, int], Value]
+Read: TypeAlias = Callable[[Index, int], Register]
 """Loads a count of adjacent elements from an offset."""
 
 
 def column_of_square(
     w: Writer, read: Read, first: Index, side: Index, count: int, size: Index
-) -> Value | None:
+) -> Register | None:
     """A column of a small buffer of `size` elements. LLVM shares the shuffles between columns."""
     if not isinstance(first, int) or not isinstance(side, int):
         return None
@@ -34,7 +34,7 @@ def column_of_square(
     return w.shuffle(rows[0], range(column, side, side // count))
 
 
-def from_runs(w: Writer, read: Read, places: Sequence[Index]) -> Value | None:
+def from_runs(w: Writer, read: Read, places: Sequence[Index]) -> Register | None:
     """Lanes that come from a few runs of elements: a reversal, a repeat or an interleaving."""
     distances = [distance for place in places if isinstance(distance := place - places[0], int)]
     used = set(distances)

@@ -14,7 +14,7 @@ from tensorkiln.codegen.llvm import arithmetic
 from tensorkiln.codegen.llvm.dot_products import DotProduct, emit_dot_product
 from tensorkiln.codegen.llvm.polling import STRETCH, Countdown, WorkBounds
 from tensorkiln.codegen.llvm.terms import CONTEXT, Lanes, Terms, word
-from tensorkiln.codegen.llvm.writer import Module, Value, Writer, literal, literals, memory_type
+from tensorkiln.codegen.llvm.writer import Module, Register, Writer, literal, literals, memory_type
 from tensorkiln.codegen.memory_plan import Workspace, buffer_bytes, workspace_of
 from tensorkiln.ir import loops
 from tensorkiln.ir.bounds import ceiling
@@ -25,7 +25,7 @@ from tensorkiln.ir.node import Substitution
 from tensorkiln.ir.tensor import REDUCERS
 from tensorkiln.runtime.abi import ALIGNMENT
 
-_WORKSPACE = Value("ptr", "%workspace")
+_WORKSPACE = Register("ptr", "%workspace")
 _TILE_VECTORS = range(5, 33)
 """A local buffer of so many vectors is a register tile. Fewer are cheap to spill."""
 _PARALLEL_LOOPS_PER_POLL = 16
@@ -97,14 +97,14 @@ class _Emitter:
     def take_parameters(self, function: Function, distinct: bool) -> list[str]:
         parameters = []
         for number, (tensor, _) in enumerate(function.buffers):
-            self._terms.pointers[tensor] = Value("ptr", f"%buffer{number}")
+            self._terms.pointers[tensor] = Register("ptr", f"%buffer{number}")
             parameters.append(f"ptr {'noalias ' * distinct}%buffer{number}")
         for number, symbol in enumerate(function.symbols):
-            self._terms.bind(symbol, Value("i64", f"%size{number}"))
+            self._terms.bind(symbol, Register("i64", f"%size{number}"))
             parameters.append(f"i64 %size{number}")
         return parameters
 
-    def _value(self, term: Any) -> Value:
+    def _value(self, term: Any) -> Register:
         return self._terms(self._place(term))
 
     def statement(self, statement: Statement) -> None:
@@ -178,7 +178,11 @@ class _Emitter:
             self._when(test, None, body, otherwise)
 
     def _when(
-        self, test: Value, mask: Value | None, body: Callable[[], None], otherwise: Statement | None
+        self,
+        test: Register,
+        mask: Register | None,
+        body: Callable[[], None],
+        otherwise: Statement | None,
     ) -> None:
         w = self.w
         then, other, after = w.fresh("then"), w.fresh("else"), w.fresh("join")
@@ -273,7 +277,7 @@ class _Emitter:
             else:
                 self.statement(inner)
 
-    def _serial(self, loop: For, first: Value, stop: Value, runs: bool) -> None:
+    def _serial(self, loop: For, first: Register, stop: Register, runs: bool) -> None:
         w, work = self.w, self._unit.work
         charge = word(work.per_trip(loop)) if work and work.is_long(loop) else None
         before, head, after = w.block, w.fresh("loop"), w.fresh("done")
@@ -282,7 +286,7 @@ class _Emitter:
         else:
             w.fork(w.compare("icmp slt", first, stop), head, after)
         w.start(head)
-        counter, phi = Value("i64", w.fresh("%i")), w.placeholder()
+        counter, phi = Register("i64", w.fresh("%i")), w.placeholder()
         with self._terms.scope():
             self._terms.bind(loop.var, counter)
             self.statement(loop.body)
@@ -294,7 +298,7 @@ class _Emitter:
         w.fork(w.compare("icmp slt", following, stop), head, after)
         w.start(after)
 
-    def _charge(self, work: Value) -> None:
+    def _charge(self, work: Register) -> None:
         self._countdown.charge(work, may_poll=not self._has_tile)
 
     def _parallel(self, loop: For, extent: Index) -> None:
@@ -302,7 +306,7 @@ class _Emitter:
         w, terms, unit = self.w, self._terms, self._unit
         pointers, variables = dict(terms.pointers), terms.bound()
         captured = [CONTEXT, _WORKSPACE, *pointers.values(), *variables.values()]
-        inside = [Value(value.element, f"%captured{n}") for n, value in enumerate(captured)]
+        inside = [Register(value.element, f"%captured{n}") for n, value in enumerate(captured)]
         inside[:2] = CONTEXT, _WORKSPACE
 
         task = _Emitter(unit)
@@ -325,18 +329,23 @@ class _Emitter:
         for number, value in enumerate(captured):
             w.do(f"store {value}, {w.offset(closure, 'i64', word(number))}")
         w.call(
-            "void", "tk_parallel", CONTEXT, Value("ptr", f"@{name}.entry"), closure, terms(extent)
+            "void",
+            "tk_parallel",
+            CONTEXT,
+            Register("ptr", f"@{name}.entry"),
+            closure,
+            terms(extent),
         )
         if unit.work and unit.work.has_long_loop(loop):
             self._countdown.return_if_stopped()
             self._charge(word(STRETCH // _PARALLEL_LOOPS_PER_POLL))
 
 
-_FIRST, _STOP, _THREAD = (Value("i64", name) for name in ("%first", "%stop", "%thread"))
+_FIRST, _STOP, _THREAD = (Register("i64", name) for name in ("%first", "%stop", "%thread"))
 
 
-def _define_wrapper(module: Module, task: str, captured: Iterable[Value]) -> None:
-    w, closure = Writer(module), Value("ptr", "%closure")
+def _define_wrapper(module: Module, task: str, captured: Iterable[Register]) -> None:
+    w, closure = Writer(module), Register("ptr", "%closure")
     arguments = [
         w.value(value.element, 0, f"load {value.type}, {w.offset(closure, 'i64', word(number))}")
         for number, value in enumerate(captured)

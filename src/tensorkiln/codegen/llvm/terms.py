@@ -14,7 +14,7 @@ from tensorkiln.codegen.llvm import arithmetic
 from tensorkiln.codegen.llvm.memory import Access
 from tensorkiln.codegen.llvm.shuffles import column_of_square, from_runs
 from tensorkiln.codegen.llvm.writer import (
-    Value,
+    Register,
     Writer,
     literal,
     literals,
@@ -55,7 +55,7 @@ from tensorkiln.ir.node import Term, substitute, variables_of
 from tensorkiln.ir.tensor import Tensor
 from tensorkiln.runtime.abi import DETAIL_WORDS
 
-CONTEXT = Value("ptr", "%context")
+CONTEXT = Register("ptr", "%context")
 
 
 @dataclass(frozen=True)
@@ -64,12 +64,12 @@ class Lanes:
 
     var: Var
     count: int
-    mask: Value | None = None
+    mask: Register | None = None
     is_prefix: bool = True
     """Whether the mask turns off only the lanes past the loop's end."""
 
 
-def word(number: int) -> Value:
+def word(number: int) -> Register:
     return literal("i64", number)
 
 
@@ -82,31 +82,31 @@ def _line(index: Index, lane: Var) -> tuple[Index, Index] | None:
 class Terms:
     def __init__(self, writer: Writer, check_number: Callable[[Fail], int]) -> None:
         self.w = writer
-        self.pointers: dict[Tensor, Value] = {}
+        self.pointers: dict[Tensor, Register] = {}
         self.private: set[Tensor] = set()
         """The buffers that this function has allocated, which no other thread is using."""
         self.lanes: Lanes | None = None
         self._check_number = check_number
-        self._variables: dict[Any, tuple[int, Value]] = {}
+        self._variables: dict[Any, tuple[int, Register]] = {}
         """The value of each variable, after a number that is higher for those bound later."""
         self._varying: set[Any] = set()
-        self._known: dict[Any, Value] = {}
+        self._known: dict[Any, Register] = {}
         """Values that dominate this point."""
-        self._read: dict[Any, Value] = {}
+        self._read: dict[Any, Register] = {}
         """Those that depend on memory, and so last only until the next statement."""
 
-    def bind(self, variable: Term, value: Value) -> None:
+    def bind(self, variable: Term, value: Register) -> None:
         self._variables[variable] = (len(self._variables), value)
         (self._varying.add if value.lanes else self._varying.discard)(variable)
 
-    def bound(self) -> dict[Any, Value]:
+    def bound(self) -> dict[Any, Register]:
         return {variable: value for variable, (_, value) in self._variables.items()}
 
     def forget_reads(self) -> None:
         self._read = {}
 
     @contextmanager
-    def scope(self, mask: Value | None = None) -> Iterator[None]:
+    def scope(self, mask: Register | None = None) -> Iterator[None]:
         """Code that may not run, or may run for only the lanes in `mask`."""
         tables: tuple[dict[Any, Any], ...] = self._known, self._read, self._variables
         sizes, lanes, varying = [len(table) for table in tables], self.lanes, set(self._varying)
@@ -133,7 +133,7 @@ class Terms:
     def varies(self, term: Any) -> bool:
         return not variables_of(term).isdisjoint(self._varying)
 
-    def __call__(self, term: Any) -> Value:
+    def __call__(self, term: Any) -> Register:
         if isinstance(term, int):
             return word(term)
         if term in self._variables:
@@ -143,13 +143,13 @@ class Terms:
             table[term] = self._emit(term)
         return table[term]
 
-    def together(self, *terms: Any) -> list[Value]:
+    def together(self, *terms: Any) -> list[Register]:
         """Values with the same number of lanes."""
         values = [self(term) for term in terms]
         lanes = max(value.lanes for value in values)
         return [self.w.splat(value, lanes) for value in values]
 
-    def _emit(self, term: Term) -> Value:
+    def _emit(self, term: Term) -> Register:
         w = self.w
         match term:
             case Const():
@@ -182,11 +182,11 @@ class Terms:
                 return w.convert("ptrtoint", self.pointers[term.tensor], "i64")
         raise InternalError(f"{term} is not bound")
 
-    def _select(self, condition: Value, a: Value, b: Value) -> Value:
+    def _select(self, condition: Register, a: Register, b: Register) -> Register:
         lanes = max(condition.lanes, a.lanes, b.lanes)
         return self.w.select(condition, self.w.splat(a, lanes), self.w.splat(b, lanes))
 
-    def _call(self, term: Call) -> Value:
+    def _call(self, term: Call) -> Register:
         if term.op == "select":
             return self._select(*map(self, term.operands))
         source, values = term.operands[0].dtype, self.together(*term.operands)
@@ -196,14 +196,14 @@ class Terms:
             return self.w.convert("bitcast", values[0], register_type(term.dtype))
         return arithmetic.operation(self.w, term.op, source, *values)
 
-    def _combine(self, instruction: str, a: Value, b: Value) -> Value:
+    def _combine(self, instruction: str, a: Register, b: Register) -> Register:
         lanes = max(a.lanes, b.lanes)
         return self.w.binary(instruction, self.w.splat(a, lanes), self.w.splat(b, lanes))
 
     def _depth(self, atom: SymInt) -> int:
         return max((self._variables[v][0] for v in atom.variables), default=0)
 
-    def _index(self, index: SymInt) -> Value:
+    def _index(self, index: SymInt) -> Register:
         w = self.w
         match index:
             case Sum():
@@ -236,7 +236,7 @@ class Terms:
                 return w.intrinsic("smin", value, literal("i64", LIMIT, value.lanes))
         raise InternalError(f"{index} is not bound")
 
-    def _divide(self, index: FloorDiv | Mod) -> Value:
+    def _divide(self, index: FloorDiv | Mod) -> Register:
         w, (dividend, divisor) = self.w, index.operands
         a, b = self.together(dividend, divisor)
         if low(divisor) < 1 or b.lanes:
@@ -262,14 +262,14 @@ class Terms:
             return None
         return line[0] + constant, line[1]
 
-    def _nonnegative(self, index: Index) -> Value:
+    def _nonnegative(self, index: Index) -> Register:
         line = self._along_lanes(index) if self.varies(index) else None
         if line and isinstance(line[1], int) and abs(line[1]) < 1 << 16:
             return self.lanes_where(*line)
         value = self(index)
         return self.w.compare("icmp sge", value, literal("i64", 0, value.lanes))
 
-    def lanes_where(self, first: Index, stride: Any) -> Value:
+    def lanes_where(self, first: Index, stride: Any) -> Register:
         """The lanes where `first + stride * lane` is not negative, compared in 32 bits."""
         assert self.lanes
         steps = [-stride * lane for lane in range(self.lanes.count)]
@@ -278,7 +278,7 @@ class Terms:
         narrow = self.w.convert("trunc", self(maximum(minimum(first, 1 << 30), -1 << 30)), "i32")
         return self.w.compare("icmp sge", self.w.splat(narrow, len(steps)), literals("i32", steps))
 
-    def narrowed(self, condition: Value) -> tuple[Value, Value | None]:
+    def narrowed(self, condition: Register) -> tuple[Register, Register | None]:
         """Whether a condition holds for any active lane, and the mask of those, if it varies."""
         if not condition.lanes:
             return condition, None
@@ -287,12 +287,12 @@ class Terms:
         mask = self.w.value("i1", mask.lanes, f"freeze {mask}")
         return self.w.call("i1", f"llvm.vector.reduce.or.v{mask.lanes}i1", mask), mask
 
-    def _guard(self, condition: Term, if_true: Term, if_false: Term) -> Value:
+    def _guard(self, condition: Term, if_true: Term, if_false: Term) -> Register:
         w, test = self.w, self(condition)
         opposite = w.binary("xor", test, literal("i1", 1, test.lanes))
         return self._select(test, self._only_if(test, if_true), self._only_if(opposite, if_false))
 
-    def _only_if(self, condition: Value, term: Term) -> Value:
+    def _only_if(self, condition: Register, term: Term) -> Register:
         """The term's value where the condition holds, and zero where no lane needs it."""
         w = self.w
         if not term.reads:
@@ -308,7 +308,7 @@ class Terms:
         w.start(after)
         return w.value(value.element, value.lanes, f"phi {value.type} {incoming}")
 
-    def _fail(self, term: Fail) -> Value:
+    def _fail(self, term: Fail) -> Register:
         w, lane = self.w, word(0)
         if self.lanes and (mask := self.lanes.mask):
             bits = w.value(f"i{mask.lanes}", 0, f"bitcast {mask} to i{mask.lanes}")
@@ -318,7 +318,7 @@ class Terms:
         w.call("void", "tk_fail", CONTEXT, word(self._check_number(term)), *details)
         return literal(register_type(term.dtype), 0)
 
-    def address(self, tensor: Tensor, offset: Index) -> Value:
+    def address(self, tensor: Tensor, offset: Index) -> Register:
         """Unrolled copies share everything but a constant, which becomes a displacement."""
         element, constant = memory_type(tensor.dtype), terms_of(offset)[1]
         pointer, rest = self.pointers[tensor], offset - constant
@@ -329,12 +329,12 @@ class Terms:
             pointer = table[tensor, rest]
         return self.w.offset(pointer, element, word(constant)) if constant else pointer
 
-    def _load(self, tensor: Tensor, offset: Index) -> Value:
+    def _load(self, tensor: Tensor, offset: Index) -> Register:
         """Lanes that are not adjacent are gathered only if shuffles cannot put them in order."""
         line = self._along_lanes(offset) if self.lanes and self.varies(offset) else (offset, 1)
         if self.lanes and (line is None or line[1] != 1):
 
-            def read(first: Index, count: int) -> Value:
+            def read(first: Index, count: int) -> Register:
                 return Access(tensor.dtype, self.address(tensor, first), count).load(self.w)
 
             count, shuffled = self.lanes.count, None

@@ -15,7 +15,7 @@ from tensorkiln.base.dtypes import BOOL, DType, Scalar
 _FLOAT_TYPES = {"float32": "float", "float64": "double"}
 
 
-class Value(NamedTuple):
+class Register(NamedTuple):
     element: str
     name: str
     lanes: int = 0
@@ -41,19 +41,19 @@ def memory_type(dtype: DType) -> str:
     return _FLOAT_TYPES.get(dtype.name) or f"i{8 * dtype.size}"
 
 
-def literal(element: str, number: Scalar, lanes: int = 0) -> Value:
+def literal(element: str, number: Scalar, lanes: int = 0) -> Register:
     if element in _FLOAT_TYPES.values():
         text = "0x" + struct.pack(">d", number).hex()
     else:
         text = str(int(number))
-    return Value(element, f"splat ({element} {text})" if lanes else text, lanes)
+    return Register(element, f"splat ({element} {text})" if lanes else text, lanes)
 
 
-def literals(element: str, numbers: Sequence[int]) -> Value:
-    return Value(element, f"<{', '.join(f'{element} {n}' for n in numbers)}>", len(numbers))
+def literals(element: str, numbers: Sequence[int]) -> Register:
+    return Register(element, f"<{', '.join(f'{element} {n}' for n in numbers)}>", len(numbers))
 
 
-def mangled(value: Value) -> str:
+def mangled(value: Register) -> str:
     """How a type is spelled in the name of an intrinsic."""
     element = {"float": "f32", "double": "f64", "ptr": "p0"}.get(value.element, value.element)
     return f"v{value.lanes}{element}" if value.lanes else element
@@ -100,51 +100,51 @@ class Writer:
     def do(self, instruction: str) -> None:
         self._lines.append(f"  {instruction}")
 
-    def value(self, element: str, lanes: int, instruction: str) -> Value:
+    def value(self, element: str, lanes: int, instruction: str) -> Register:
         self._count += 1
         self._lines.append(f"  %v{self._count} = {instruction}")
-        return Value(element, f"%v{self._count}", lanes)
+        return Register(element, f"%v{self._count}", lanes)
 
-    def binary(self, instruction: str, a: Value, b: Value) -> Value:
+    def binary(self, instruction: str, a: Register, b: Register) -> Register:
         return self.value(a.element, a.lanes, f"{instruction} {a}, {b.name}")
 
-    def compare(self, instruction: str, a: Value, b: Value) -> Value:
+    def compare(self, instruction: str, a: Register, b: Register) -> Register:
         return self.value("i1", a.lanes, f"{instruction} {a}, {b.name}")
 
-    def select(self, condition: Value, a: Value, b: Value) -> Value:
+    def select(self, condition: Register, a: Register, b: Register) -> Register:
         return self.value(a.element, a.lanes, f"select {condition}, {a}, {b}")
 
-    def convert(self, instruction: str, a: Value, element: str) -> Value:
+    def convert(self, instruction: str, a: Register, element: str) -> Register:
         return self.value(element, a.lanes, f"{instruction} {a} to {vector_of(element, a.lanes)}")
 
-    def splat(self, a: Value, lanes: int) -> Value:
+    def splat(self, a: Register, lanes: int) -> Register:
         if a.lanes == lanes:
             return a
         if not a.name.startswith("%"):
-            return Value(a.element, f"splat ({a})", lanes)
+            return Register(a.element, f"splat ({a})", lanes)
         first = self.value(a.element, 1, f"insertelement <1 x {a.element}> poison, {a}, i32 0")
         mask = f"<{lanes} x i32> zeroinitializer"
         return self.value(a.element, lanes, f"shufflevector {first}, {first.type} poison, {mask}")
 
-    def shuffle(self, a: Value, positions: Sequence[int], b: Value | None = None) -> Value:
+    def shuffle(self, a: Register, positions: Sequence[int], b: Register | None = None) -> Register:
         other, mask = b or f"{a.type} poison", literals("i32", positions)
         return self.value(a.element, len(positions), f"shufflevector {a}, {other}, {mask}")
 
-    def lane(self, a: Value, position: Value) -> Value:
+    def lane(self, a: Register, position: Register) -> Register:
         return self.value(a.element, 0, f"extractelement {a}, {position}") if a.lanes else a
 
-    def offset(self, pointer: Value, element: str, index: Value) -> Value:
+    def offset(self, pointer: Register, element: str, index: Register) -> Register:
         lanes = pointer.lanes or index.lanes
         return self.value("ptr", lanes, f"getelementptr {element}, {pointer}, {index}")
 
-    def stack(self, type: str, alignment: int, initial: Value | None = None) -> Value:
+    def stack(self, type: str, alignment: int, initial: Register | None = None) -> Register:
         name = self.fresh("%s")
         self._entry.append(f"  {name} = alloca {type}, align {alignment}")
         if initial:
             self._entry.append(f"  store {initial}, ptr {name}")
-        return Value("ptr", name)
+        return Register("ptr", name)
 
-    def call(self, result: str, function: str, *arguments: Value, lanes: int = 0) -> Value:
+    def call(self, result: str, function: str, *arguments: Register, lanes: int = 0) -> Register:
         """Declares the function too."""
         types = ", ".join(argument.type for argument in arguments)
         returned = vector_of(result, lanes)
@@ -153,9 +153,9 @@ class Writer:
         if result != "void":
             return self.value(result, lanes, instruction)
         self.do(instruction)
-        return Value("void", "")
+        return Register("void", "")
 
-    def intrinsic(self, name: str, *arguments: Value) -> Value:
+    def intrinsic(self, name: str, *arguments: Register) -> Register:
         """One that is overloaded on, and returns, the type of its first argument."""
         first = arguments[0]
         return self.call(
@@ -169,7 +169,7 @@ class Writer:
     def jump(self, block: str) -> None:
         self.do(f"br label %{block}")
 
-    def fork(self, condition: Value, if_true: str, if_false: str) -> None:
+    def fork(self, condition: Register, if_true: str, if_false: str) -> None:
         self.do(f"br {condition}, label %{if_true}, label %{if_false}")
 
     def placeholder(self) -> int:

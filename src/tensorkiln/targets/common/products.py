@@ -10,24 +10,22 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorkiln.ir.index import Index, product, ravel, unravel, variable
-from tensorkiln.ir.tensor import Tensor, stages_of
+from tensorkiln.ir.tensor import Stage, Tensor, stages_of
 from tensorkiln.schedule import Schedule
 from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.common.stages import inline_all_but
 
-SUMS = "sums"
-"""Names the stage that multiplies. Stored traces refer to it, so the name cannot change."""
 
-
-class Product(NamedTuple):
+class ProductStages(NamedTuple):
     sums: Tensor
     rows: Tensor
     columns: Tensor
 
     @classmethod
-    def behind(cls, result: Tensor) -> Product:
-        """The last product that a tensor is computed from."""
-        *_, sums = (stage for stage in stages_of([result]) if stage.name.startswith(SUMS))
+    def behind(cls, result: Tensor) -> ProductStages:
+        """Finds the last sum over two operands that a tensor is computed from."""
+        reductions = (x for x in stages_of([result]) if isinstance(x, Stage) and x.reducer)
+        *_, sums = (stage for stage in reductions if len(stage.inputs) == 2)
         return cls(sums.outputs[0], *sums.inputs)
 
 

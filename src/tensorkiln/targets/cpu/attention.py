@@ -22,7 +22,7 @@ from tensorkiln.targets.common.algorithm import Decisions, Footprints, Sizer, Ve
 from tensorkiln.targets.common.attention import AttentionParts, FusedAttention
 from tensorkiln.targets.common.extents import parts, typical
 from tensorkiln.targets.common.problem import Problem
-from tensorkiln.targets.common.products import Product
+from tensorkiln.targets.common.products import ProductStages
 from tensorkiln.targets.common.stages import arrange, inline_all_but
 from tensorkiln.targets.cpu import spaces
 from tensorkiln.targets.cpu.arithmetic import Arithmetic
@@ -136,7 +136,7 @@ class Attention(FusedAttention):
     ) -> None:
         machine = Machine.of(problem.target)
         found = AttentionParts.of(problem, expression)
-        scoring, mixing = (Product.behind(each.results[0]) for each in found.products)
+        scoring, mixing = (ProductStages.behind(each.results[0]) for each in found.products)
         (logits,), lanes = found.softmax.operands, machine.lanes(scoring.sums.dtype)
         row_stages = [stage.name for stage in stages_of(found.softmax.results, [logits])[:-1]]
         if found.softmax.results[0] is not found.mixing.operands[0]:

@@ -24,7 +24,7 @@ from tensorkiln.targets.common.algorithm import Algorithm, Decisions, Footprints
 from tensorkiln.targets.common.constants import is_encoded, pack_constant, stored_size
 from tensorkiln.targets.common.extents import parts, typical
 from tensorkiln.targets.common.problem import Problem
-from tensorkiln.targets.common.products import Product
+from tensorkiln.targets.common.products import ProductStages
 from tensorkiln.targets.common.stages import arrange, inline_all_but, lay_out_like_operands
 from tensorkiln.targets.cpu import spaces
 from tensorkiln.targets.cpu.arithmetic import COLUMN_SUMS, Arithmetic
@@ -220,7 +220,7 @@ class Contraction(Algorithm):
         self, s: Schedule, expression: Expression, problem: Problem, decisions: Decisions
     ) -> None:
         machine, sizes = Machine.of(problem.target), self.sizes(problem)
-        sums, left, right = Product.behind(expression.anchors[0].results[0])
+        sums, left, right = ProductStages.behind(expression.anchors[0].results[0])
         lanes = machine.lanes(sums.dtype)
         width = decisions["tile_vectors"] * lanes
         dot = self.arithmetic(problem).dot

@@ -21,7 +21,7 @@ from tensorkiln.targets.common.algorithm import Algorithm, Decisions, Footprints
 from tensorkiln.targets.common.constants import is_encoded, pack_constant, stored_size
 from tensorkiln.targets.common.extents import parts, typical
 from tensorkiln.targets.common.problem import Problem
-from tensorkiln.targets.common.products import SUMS, can_flatten, has_work
+from tensorkiln.targets.common.products import can_flatten, has_work
 from tensorkiln.targets.common.stages import arrange, inline_all_but
 from tensorkiln.targets.cpu import spaces
 from tensorkiln.targets.cpu.channels import scatter_cycles, stage_channels_last
@@ -218,7 +218,7 @@ class Winograd(Algorithm):
         stage_channels_last(s, machine, "image", lanes)
 
         task, panel, points, point, tiles = self._tile_result(s, expression, machine, decisions)
-        depth = accumulate_tile(s, SUMS, tiles, lanes, decisions["unroll"])
+        depth = accumulate_tile(s, "sums", tiles, lanes, decisions["unroll"])
         if not self._decodes(problem):
             if decisions["prefetch"]:
                 step.prefetch(s, "filters", over=point, at=depth, distance=decisions["prefetch"])

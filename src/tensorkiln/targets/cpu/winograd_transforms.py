@@ -17,7 +17,6 @@ from tensorkiln.ir.index import Index, ceil_div, product, ravel, replaced, unrav
 from tensorkiln.ir.tensor import Indices, Tensor, compute, reduce
 from tensorkiln.ops.movement import padded
 from tensorkiln.ops.window import Window
-from tensorkiln.targets.common.products import SUMS
 
 _PAIRS = {2: (1.0,), 4: (0.625, 1.5)}
 """Points near 1 and its reciprocal lose a few times less precision than the usual 1 and 2."""
@@ -116,7 +115,7 @@ def _filters(w: Tensor, tile: int, on_each_run: bool) -> Tensor:
 def point_products(spread: Tensor, filters: Tensor) -> Tensor:
     """Multiplies the transformed tiles by the transformed filters, as a matrix at each point."""
     return reduce(
-        SUMS,
+        "sums",
         (*spread.shape[:3], filters.shape[2]),
         spread.shape[3:],
         lambda i, k: spread[(*i[:3], *k)] * filters[i[0], i[1], i[3], k[0]],

@@ -18,7 +18,7 @@ from tensorkiln.targets.common.algorithm import Decisions, Footprints, Sizer
 from tensorkiln.targets.common.attention import AttentionParts, FusedAttention
 from tensorkiln.targets.common.extents import parts, typical
 from tensorkiln.targets.common.problem import Problem
-from tensorkiln.targets.common.products import Product
+from tensorkiln.targets.common.products import ProductStages
 from tensorkiln.targets.common.stages import arrange, inline_all_but
 from tensorkiln.targets.gpu import forms, tiles
 from tensorkiln.targets.gpu.limits import Gpu
@@ -98,13 +98,13 @@ class GpuAttention(FusedAttention):
         self, s: Schedule, expression: Expression, problem: Problem, decisions: Decisions
     ) -> None:
         found = AttentionParts.of(problem, expression)
-        scoring, mixing = (Product.behind(each.results[0]) for each in found.products)
+        scoring, mixing = (ProductStages.behind(each.results[0]) for each in found.products)
         (logits,), (first, second) = found.softmax.operands, _tiles(decisions)
         stages = stages_of(found.softmax.results, [logits])
         statistics = [each.name for each in stages if isinstance(each, Stage) and each.reducer]
         inline_all_but(s, [logits.name, *(x.name for each in (scoring, mixing) for x in each)])
 
-        def multiply(rows: str, columns: str, factors: Product, tile: BlockTile) -> None:
+        def multiply(rows: str, columns: str, factors: ProductStages, tile: BlockTile) -> None:
             panels, columns = step.split(s, columns, tile.columns.width)
             arrange(s, s.owner(rows).name, [panels, rows, columns])
             tiles.store_tile(s, rows, columns, tile, x_is_rows=False)

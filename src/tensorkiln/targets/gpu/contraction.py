@@ -19,7 +19,7 @@ from tensorkiln.targets.common.algorithm import Algorithm, Decisions, Footprints
 from tensorkiln.targets.common.constants import pack_constant
 from tensorkiln.targets.common.extents import parts, typical
 from tensorkiln.targets.common.problem import Problem
-from tensorkiln.targets.common.products import Product, has_work
+from tensorkiln.targets.common.products import ProductStages, has_work
 from tensorkiln.targets.common.stages import arrange, inline_all_but, memory_order
 from tensorkiln.targets.gpu import forms, tiles
 from tensorkiln.targets.gpu.generic import one_per_thread
@@ -107,7 +107,7 @@ class GpuContraction(Algorithm):
     def schedule(
         self, s: Schedule, expression: Expression, problem: Problem, decisions: Decisions
     ) -> None:
-        found, tile = Product.behind(expression.anchors[0].results[0]), _tile_of(decisions)
+        found, tile = ProductStages.behind(expression.anchors[0].results[0]), _tile_of(decisions)
         result, axes, sums = expression.outputs[0], self.axes(problem), found.sums.name
         for operand in (found.rows, found.columns):
             if operand.dtype.is_float and s.is_constant(operand):  # Bytes would grow fourfold.
@@ -140,8 +140,8 @@ class GpuContraction(Algorithm):
         return [*batch, step.fuse(s, rows), column]
 
     def _split_depth(
-        self, s: Schedule, found: Product, count: int, x_is_rows: bool
-    ) -> tuple[Product, list[str]]:
+        self, s: Schedule, found: ProductStages, count: int, x_is_rows: bool
+    ) -> tuple[ProductStages, list[str]]:
         nest, rank = s.nest(found.sums.name), found.sums.rank
         length = typical(nest.reduce_axes[0].extent) // count
         partial = step.split_reduction(s, nest.reduce_roots[0], length, "outer")

@@ -104,7 +104,7 @@ def _share_among_blocks(s: Schedule, nest: Nest) -> None:
 
 
 def _is_partial(nest: Nest) -> bool:
-    return any(axis.name == "part" for axis in nest.axes)
+    return bool(nest.part_axes)
 
 
 def _schedule_family(s: Schedule, name: str, earlier: list[str], decisions: Decisions) -> list[str]:

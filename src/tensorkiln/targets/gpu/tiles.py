@@ -21,7 +21,7 @@ from tensorkiln.ir.tensor import Indices, Tensor, compute, reduce
 from tensorkiln.schedule import Schedule
 from tensorkiln.targets.common.access import contiguous_axis
 from tensorkiln.targets.common.extents import parts, typical
-from tensorkiln.targets.common.products import Product
+from tensorkiln.targets.common.products import ProductStages
 from tensorkiln.targets.common.stages import arrange
 from tensorkiln.targets.gpu.codegen.statements import VECTOR
 from tensorkiln.targets.gpu.limits import Gpu
@@ -63,7 +63,7 @@ class Operand(NamedTuple):
 
 
 def padded_product(batch: Shape, rows: Operand, columns: Operand, depth: Index) -> Tensor:
-    """The three stages of a `Product`. Both operands have the depth as their last axis."""
+    """The three stages of a `ProductStages`. Both operands have the depth as their last axis."""
 
     def copy(name: str, operand: Operand) -> Tensor:
         def element(i: Indices) -> Expr:
@@ -179,7 +179,7 @@ def store_tile(s: Schedule, rows: str, columns: str, tile: BlockTile, x_is_rows:
 
 
 def accumulate_tile(
-    s: Schedule, product: Product, loop: str, tile: BlockTile, x_is_rows: bool, unroll: bool
+    s: Schedule, product: ProductStages, loop: str, tile: BlockTile, x_is_rows: bool, unroll: bool
 ) -> None:
     """Computes the sums for the tile that `store_tile` stores, in an iteration of `loop`."""
     name, (rows, columns) = product.sums.name, _tile_axes(s, product.sums.name)
@@ -200,7 +200,7 @@ def accumulate_tile(
 
 
 def _tile_axes(s: Schedule, name: str) -> tuple[int, int]:
-    last = max(n for n, axis in enumerate(s.nest(name).axes) if axis.name != "part")
+    last = max(n for n, axis in enumerate(s.nest(name).axes) if axis not in s.nest(name).part_axes)
     return last - 1, last
 
 
