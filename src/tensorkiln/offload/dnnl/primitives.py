@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorkiln.base.cpu import Cpu
 from tensorkiln.base.errors import InternalError
-from tensorkiln.codegen.llvm.writer import Value, literal
+from tensorkiln.codegen.llvm.writer import Register, literal
 from tensorkiln.ir.layout import Layout
 from tensorkiln.offload.dnnl import api
 from tensorkiln.offload.dnnl.layers import DnnlLayer, aligned, keeping_nan, layer_of
@@ -25,8 +25,8 @@ Dims: TypeAlias = tuple[int, ...]
 class _Held(NamedTuple):
     """A tensor in one layout."""
 
-    memory: Value
-    descriptor: Value
+    memory: Register
+    descriptor: Register
 
 
 def region_ir(region: Region, cpu: Cpu) -> str:
@@ -55,7 +55,7 @@ class _Network:
 
     def add(self, layer: DnnlLayer) -> None:
         p, shape = self.program, layer.result.shape
-        operands: list[tuple[Value | int, Tensor, Dims]] = []
+        operands: list[tuple[Register | int, Tensor, Dims]] = []
         post_ops = p.load(p.create("post_ops", "post_ops"))
         for number, each in enumerate(layer.post_ops, 1):
             if isinstance(each, Binary):
@@ -128,7 +128,7 @@ class _Network:
         fields += [self._any(layer.result.shape), window["strides"], window["size"]]
         return "pooling_forward", [*fields, *_borders(layer)], {api.ARG_SRC: source.shape}
 
-    def _read(self, tensor: Tensor, dims: Dims, wanted: Value) -> Value:
+    def _read(self, tensor: Tensor, dims: Dims, wanted: Register) -> Register:
         """Its memory in the wanted layout. A constant is reordered only once."""
         p, held = self.program, self._viewed(tensor, dims)
         differs = self._differ(held.descriptor, wanted)
@@ -146,7 +146,7 @@ class _Network:
         return memory
 
     def _write(
-        self, result: Tensor, description: Value, read: list[tuple[Value | int, Value]]
+        self, result: Tensor, description: Register, read: list[tuple[Register | int, Register]]
     ) -> None:
         p, buffer = self.program, self._buffer()
         chosen = p.wanted(description, api.ARG_DST)
@@ -181,7 +181,7 @@ class _Network:
     def _layout(self, tensor: Tensor) -> Layout:
         return Layout.parse(self._region.layouts[tensor])
 
-    def _at_boundary(self, tensor: Tensor, descriptor: Value) -> _Held:
+    def _at_boundary(self, tensor: Tensor, descriptor: Register) -> _Held:
         p = self.program
         return _Held(p.load(p.memory_at(self._positions[tensor], descriptor)), descriptor)
 
@@ -192,7 +192,7 @@ class _Network:
         self._temporary.append(self._buffer())
         return self._temporary[-1]
 
-    def _differ(self, first: Value, second: Value) -> Value:
+    def _differ(self, first: Register, second: Register) -> Register:
         equal = self.program.ask("i32", "memory_desc_equal", first, second)
         return self.program.w.compare("icmp eq", equal, literal("i32", 0))
 
@@ -203,11 +203,11 @@ class _Network:
         arguments = [(api.ARG_SRC, source.memory), (api.ARG_DST, destination.memory)]
         self.program.add_step(description, arguments, once)
 
-    def _description(self, maker: str, *fields: Argument) -> Value:
+    def _description(self, maker: str, *fields: Argument) -> Register:
         p = self.program
         return p.load(p.create("primitive_desc", f"{maker}_primitive_desc", *fields))
 
-    def _attributes(self, post_ops: Value | None = None) -> Value:
+    def _attributes(self, post_ops: Register | None = None) -> Register:
         p = self.program
         attributes = p.load(p.create("primitive_attr", "primitive_attr"))
         # The library's own scratchpad belongs to the thread that made the primitive.
@@ -217,10 +217,10 @@ class _Network:
             p.call("primitive_attr_set_post_ops", attributes, post_ops)
         return attributes
 
-    def _any(self, dims: Dims) -> Value:
+    def _any(self, dims: Dims) -> Register:
         return self._descriptor("tag", dims, api.FORMAT_ANY)
 
-    def _described(self, dims: Dims, layout: Layout | None = None) -> Value:
+    def _described(self, dims: Dims, layout: Layout | None = None) -> Register:
         layout = layout or Layout.plain(len(dims))
         if layout.is_blocked:
             block = layout.parts[-1][1]
@@ -229,12 +229,12 @@ class _Network:
         strides = tuple(math.prod(dims[axis] for axis in axes) for axes in inside)
         return self._descriptor("strides", dims, strides)
 
-    def _descriptor(self, by: str, dims: Dims, format: Argument) -> Value:
+    def _descriptor(self, by: str, dims: Dims, format: Argument) -> Register:
         p, maker = self.program, f"memory_desc_create_with_{by}"
         return p.load(p.create("memory_desc", maker, len(dims), dims, api.F32, format))
 
     @cached_property
-    def _post_op_base(self) -> Value:
+    def _post_op_base(self) -> Register:
         """Asks a primitive with one post-operation for that operand, by the newer number."""
         p, matrix = self.program, self._described((2, 2))
         post_ops = p.load(p.create("post_ops", "post_ops"))

@@ -14,15 +14,15 @@ from string import Template
 from typing import TypeAlias
 
 from tensorkiln.base.cpu import Cpu
-from tensorkiln.codegen.llvm.writer import Module, Value, Writer, literal
+from tensorkiln.codegen.llvm.writer import Module, Register, Writer, literal
 from tensorkiln.offload.dnnl import api
 from tensorkiln.runtime.abi import ALIGNMENT
 
-NULL = Value("ptr", "null")
-_STATE, _TENSORS = Value("ptr", "%state"), Value("ptr", "%tensors")
+NULL = Register("ptr", "null")
+_STATE, _TENSORS = Register("ptr", "%state"), Register("ptr", "%tensors")
 _MOST_DIMENSIONS = 12
 
-Argument: TypeAlias = Value | int | tuple[int, ...]
+Argument: TypeAlias = Register | int | tuple[int, ...]
 """A number is a C `int` or enumerator, and a tuple is a `dnnl_dims_t`."""
 
 
@@ -50,7 +50,7 @@ class DnnlProgram:
         self.w = Writer(self._module)
         self._words = 0
         self._owned: list[tuple[int, str]] = []
-        self._arrays: dict[tuple[int, ...], Value] = {}
+        self._arrays: dict[tuple[int, ...], Register] = {}
         self._buffers: list[ReusedBuffer] = []
         self._boundary: list[tuple[int, int]] = []
         self._once: list[_Execution] = []
@@ -63,35 +63,35 @@ class DnnlProgram:
         self._words += words
         return self._words - words
 
-    def _at(self, word: int) -> Value:
+    def _at(self, word: int) -> Register:
         return self.w.offset(_STATE, "ptr", literal("i64", word))
 
-    def load(self, word: int, type: str = "ptr") -> Value:
+    def load(self, word: int, type: str = "ptr") -> Register:
         return self.w.value(type, 0, f"load {type}, {self._at(word)}")
 
-    def _operand(self, argument: Argument) -> Value:
-        if isinstance(argument, Value):
+    def _operand(self, argument: Argument) -> Register:
+        if isinstance(argument, Register):
             return argument
         if isinstance(argument, int):
             return literal("i32", argument)
-        return self._arrays.setdefault(argument, Value("ptr", f"@dims{len(self._arrays)}"))
+        return self._arrays.setdefault(argument, Register("ptr", f"@dims{len(self._arrays)}"))
 
-    def ask(self, result: str, function: str, *arguments: Argument) -> Value:
+    def ask(self, result: str, function: str, *arguments: Argument) -> Register:
         return self.w.call(result, f"dnnl_{function}", *map(self._operand, arguments))
 
     def call(self, function: str, *arguments: Argument) -> None:
         self._check(self.ask("i32", function, *arguments))
 
-    def _check(self, status: Value) -> None:
+    def _check(self, status: Register) -> None:
         with self.when(self.w.compare("icmp ne", status, literal("i32", 0))):
             self.w.do(f"ret {status}")
             self.w.start(self.w.fresh("unreachable"))
 
-    def _helper(self, name: str, *arguments: Value) -> None:
+    def _helper(self, name: str, *arguments: Register) -> None:
         self._check(self.w.value("i32", 0, f"call i32 @{name}({', '.join(map(str, arguments))})"))
 
     @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
+    def when(self, condition: Register) -> Iterator[None]:
         then, after = self.w.fresh("then"), self.w.fresh("join")
         self.w.fork(condition, then, after)
         self.w.start(then)
@@ -111,34 +111,37 @@ class DnnlProgram:
         self._buffers.append(ReusedBuffer(self._reserve()))
         return self._buffers[-1]
 
-    def memory_in(self, buffer: ReusedBuffer, descriptor: Value) -> int:
+    def memory_in(self, buffer: ReusedBuffer, descriptor: Register) -> int:
         size = self.ask("i64", "memory_desc_get_size", descriptor)
         larger = self.w.intrinsic("umax", size, self.load(buffer.size, "i64"))
         self.w.do(f"store {larger}, {self._at(buffer.size)}")
         buffer.memories.append(self.create("memory", "memory", descriptor, self.engine, NULL))
         return buffer.memories[-1]
 
-    def memory_at(self, position: int, descriptor: Value) -> int:
+    def memory_at(self, position: int, descriptor: Register) -> int:
         """Over one of the region's inputs or outputs."""
         word = self.create("memory", "memory", descriptor, self.engine, self._tensor(position))
         self._boundary.append((word, position))
         return word
 
-    def own_memory(self, descriptor: Value) -> int:
-        allocate = Value("ptr", f"inttoptr (i64 {api.MEMORY_ALLOCATE} to ptr)")
+    def own_memory(self, descriptor: Register) -> int:
+        allocate = Register("ptr", f"inttoptr (i64 {api.MEMORY_ALLOCATE} to ptr)")
         return self.create("memory", "memory", descriptor, self.engine, allocate)
 
-    def _tensor(self, position: int) -> Value:
+    def _tensor(self, position: int) -> Register:
         at = self.w.offset(_TENSORS, "ptr", literal("i64", position))
         return self.w.value("ptr", 0, f"load ptr, {at}")
 
-    def wanted(self, description: Value, argument: Value | int) -> Value:
+    def wanted(self, description: Register, argument: Register | int) -> Register:
         """The memory descriptor that a primitive has chosen for an argument."""
         query = "primitive_desc_query_md"
         return self.ask("ptr", query, description, api.QUERY_EXEC_ARG_MD, argument)
 
     def add_step(
-        self, description: Value, arguments: Sequence[tuple[Value | int, Value]], once: bool = False
+        self,
+        description: Register,
+        arguments: Sequence[tuple[Register | int, Register]],
+        once: bool = False,
     ) -> None:
         """A primitive, and the memory for each argument. It runs `once`, or else in every run."""
         scratch = self.memory_in(self._scratchpad, self.wanted(description, api.ARG_SCRATCHPAD))

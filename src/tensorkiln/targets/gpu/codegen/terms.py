@@ -27,7 +27,7 @@ from tensorkiln.ir.index import (
     FloorDiv,
     Index,
     Mod,
-    ProductStages,
+    Product,
     Sum,
     SymInt,
     high,
@@ -161,7 +161,7 @@ class GpuTerms:
                     for atom, factor in terms.items()
                 ]
                 text = " + ".join(parts + [self(constant)] * (constant != 0))
-            case ProductStages():
+            case Product():
                 cast = "(i64)" * (index_type(index) == "i64")
                 text = cast + " * ".join(map(self, index.operands))
             case FloorDiv() | Mod():
