@@ -1,1 +1,1 @@
-"""The graph IR, how it is built, matched, printed and checked."""
+"""Defines the graph IR, and builds, matches, prints and checks it."""

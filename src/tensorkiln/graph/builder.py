@@ -30,8 +30,10 @@ Input: TypeAlias = Value | SymInt | Scalar
 
 
 class Builder:
+    """Builds a graph a node at a time, typing, folding and sharing nodes as they are added."""
+
     def __init__(self, parent: Builder | None = None) -> None:
-        """`parent` is the builder of the enclosing graph, for a subgraph."""
+        """Starts an empty graph. For a subgraph, `parent` is the enclosing graph's builder."""
         self.sources: tuple[str, ...] = ()
         """Recorded on each node that is added."""
         self._inputs: list[Value] = []
@@ -71,7 +73,7 @@ class Builder:
     def sizes(
         self, values: Sequence[Index], shape: Shape | None = None, dtype: DType = INT64
     ) -> Value:
-        """A small tensor of indices, a vector unless `shape` is given."""
+        """Makes a small tensor of indices, a vector unless `shape` is given."""
         shape = (len(values),) if shape is None else shape
         if all(isinstance(value, int) for value in values):
             fixed = [extent for extent in shape if isinstance(extent, int)]
@@ -85,7 +87,10 @@ class Builder:
     def apply_all(
         self, op: str | Operator, /, *inputs: Input, **attributes: Any
     ) -> tuple[Value, ...]:
-        """The results of an operator. Raises `ModelError` if the operands do not fit it."""
+        """Applies an operator and returns its results.
+
+        Raises `ModelError` if the operands do not fit it.
+        """
         op = operators()[op] if isinstance(op, str) else op
         values = self._as_values(inputs)
         if op.kind is Kind.ELEMENTWISE:
@@ -139,7 +144,10 @@ class Builder:
         return node
 
     def require(self, requirement: Requirement) -> None:
-        """Raises `ModelError` if it cannot hold, and otherwise has runs check what is unproven."""
+        """Has runs check what is unproven of a requirement.
+
+        Raises `ModelError` if it cannot hold.
+        """
         unproven = remainder_of(requirement)
         if unproven and self._seen.get(unproven.margins) is None:
             self._seen[unproven.margins] = ()
@@ -154,7 +162,7 @@ class Builder:
         return symbol(name, least)
 
     def define(self, value: Index, least: int = 0) -> Index:
-        """A symbol for `value`, which must be known not to be below `least`."""
+        """Returns a symbol for `value`, which must be known not to be below `least`."""
         if isinstance(value, int | Symbol):
             return value
         if value not in self._defined:
@@ -163,9 +171,10 @@ class Builder:
         return self._defined[value]
 
     def indices(self, value: Value, least: int = -LIMIT) -> tuple[Index, ...]:
-        """The elements of a small integer value. Those unknown until run time become symbols.
+        """Returns the elements of a small integer value.
 
-        A run fails if one of those is below `least`.
+        Those unknown until run time become symbols. A run fails if one of those is below `least`. A
+        run fails if one of those is below `least`.
         """
         known = known_elements(value)
         if known is not None:
@@ -179,7 +188,7 @@ class Builder:
         return self._bound[value]
 
     def broadcast_shape(self, shapes: Sequence[Shape]) -> Shape:
-        """The shape that NumPy's rules give. A symbolic size may turn out to be 1."""
+        """Returns the shape that NumPy's rules give. A symbolic size may turn out to be 1."""
         rank = max(map(len, shapes), default=0)
         padded = [(1,) * (rank - len(shape)) + tuple(shape) for shape in shapes]
         result = []
@@ -210,7 +219,7 @@ class Builder:
         return self._broadcasts[covered]
 
     def broadcast_together(self, values: Sequence[Value], spared: int = 0) -> tuple[Value, ...]:
-        """The values, with each dimension either 1 or the common one, but for the last `spared`."""
+        """Makes each dimension of the values 1 or the common one, but for the last `spared`."""
         shapes = [value.shape[: value.rank - spared] for value in values]
         if len(set(shapes)) < 2:
             return tuple(values)

@@ -16,7 +16,9 @@ Condition: TypeAlias = Callable[[Mapping[str, Node]], bool]
 
 @dataclass(frozen=True)
 class Chain:
-    """Each part's first operand is the result of the part before, which nothing else reads.
+    """Describes a run of operators, its parts, in which each feeds the next.
+
+    Each part's first operand is the result of the part before, which nothing else reads.
 
     Elementwise nodes may follow any part. The first part is an anchor operator, and the others are
     anchor operators or reductions.

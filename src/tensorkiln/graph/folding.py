@@ -71,7 +71,7 @@ def _fixed(tensor: Tensor) -> list[int]:
 
 
 def known_elements(value: Value) -> list[Index] | None:
-    """The elements of an integer or bool value in row-major order, if known without running."""
+    """Returns an integer or bool value's elements in row-major order, if known without running."""
     if value.data is not None and not value.dtype.is_float:
         return [int(element) for element in value.data.flat]
     node = value.producer("sizes")
@@ -121,7 +121,7 @@ def _element(value: Value, load: Load) -> Expr:
 
 
 def _unrolled(load: Load, rewriter: Rewriter) -> Expr:
-    """The element of a stage, with any reduction written out."""
+    """Returns the element of a stage, with any reduction written out."""
     stage = load.tensor.stage
     if (
         not isinstance(stage, Stage)

@@ -1,4 +1,4 @@
-"""What an operator gives for operands of some types: its tensor expression, types and checks."""
+"""Infers an operator's tensor expression, result types and checks from its operands' types."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class _Attributes:
 
 
 def attribute_key(item: Any) -> Hashable:
-    """Tells apart what `==` does not (0.0 from -0.0, and 1 from 1.0), and equates NaNs."""
+    """Returns a key that tells 0.0 from -0.0 and 1 from 1.0, unlike `==`, and equates NaNs."""
     if isinstance(item, dict):
         return tuple((name, attribute_key(item[name])) for name in sorted(item))
     if isinstance(item, tuple):
@@ -41,7 +41,7 @@ def attribute_key(item: Any) -> Hashable:
 
 
 def infer(op: Operator, types: Sequence[TensorType], attributes: Mapping[str, Any]) -> Inference:
-    """Raises `ModelError` if the operands do not fit."""
+    """Infers what an operator gives for these types. Raises `ModelError` if they do not fit."""
     return _infer(op, tuple(types), _Attributes(attribute_key(dict(attributes)), attributes))
 
 
@@ -61,7 +61,10 @@ def results_of(
 
 
 def remainder_of(requirement: Requirement) -> Requirement | None:
-    """The part that has to wait for run time, if any. Raises `ModelError` if it cannot hold."""
+    """Returns the part of a requirement that has to wait for run time, if any.
+
+    Raises `ModelError` if it cannot hold.
+    """
     margins = tuple(margin for margin in requirement.margins if not is_nonnegative(margin))
     if any(is_nonnegative(-1 - margin) for margin in margins):
         raise ModelError("".join(map(str, requirement.message)))

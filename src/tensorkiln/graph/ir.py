@@ -1,4 +1,4 @@
-"""The graph IR: typed values, and nodes in an order in which they can run.
+"""Defines the graph IR: typed values, and nodes in an order in which they can run.
 
 Passes do not edit a graph. They build the next one, through `Builder`.
 """
@@ -43,7 +43,7 @@ class TensorType:
 
 @dataclass(eq=False, repr=False)
 class Value:
-    """A graph's input, a constant (it has `data`), or a result (it has a `node`)."""
+    """Stands for a graph's input, a constant (it has `data`), or a result (it has a `node`)."""
 
     type: TensorType
     node: Node | None = None
@@ -67,7 +67,7 @@ class Value:
         return product(self.type.shape)
 
     def producer(self, *operators: str) -> Node | None:
-        """The node that computes this value, if it is one of these operators."""
+        """Returns the node that computes this value, if it is one of these operators."""
         return self.node if self.node and self.node.op.name in operators else None
 
     def __repr__(self) -> str:
@@ -76,6 +76,8 @@ class Value:
 
 @dataclass(eq=False, repr=False)
 class Node:
+    """Applies one operator to some values, and owns the results."""
+
     op: Operator
     inputs: tuple[Value, ...]
     attributes: Mapping[str, Any] = field(default_factory=dict)
@@ -93,7 +95,7 @@ class Node:
 
     @property
     def has_effect(self) -> bool:
-        """Whether it must run even if no result is used: it checks sizes or binds symbols."""
+        """Says whether it must run even if no result is used: it checks sizes or binds symbols."""
         return not self.outputs or bool(self.defined_symbols)
 
     def __repr__(self) -> str:
@@ -102,6 +104,8 @@ class Node:
 
 @dataclass(eq=False, repr=False)
 class Graph:
+    """Holds inputs, outputs, and nodes in an order in which they can run."""
+
     inputs: tuple[Value, ...]
     nodes: tuple[Node, ...]
     outputs: tuple[Value, ...]
@@ -126,7 +130,7 @@ def lead_of(members: Sequence[Node]) -> Node:
 
 
 def indices_in(item: Any) -> Iterator[SymInt]:
-    """The symbolic integers in a shape or an attribute."""
+    """Yields the symbolic integers in a shape or an attribute."""
     if isinstance(item, SymInt):
         yield item
     elif isinstance(item, tuple):

@@ -1,4 +1,4 @@
-"""What the graph knows about an operator. The operators themselves are in `tensorkiln.ops`."""
+"""Defines what the graph knows about an operator. The operators are in `tensorkiln.ops`."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from tensorkiln.ir.tensor import Tensor
 
 
 class Kind(Enum):
-    """How an operator may fuse with its neighbours."""
+    """Says how an operator may fuse with its neighbours."""
 
     ELEMENTWISE = auto()
     """Reads each operand at the result's own position, with broadcasting."""
@@ -35,7 +35,7 @@ class Kind(Enum):
 
 @dataclass(frozen=True)
 class Requirement:
-    """Something about sizes that must hold: checked now if possible, and otherwise at run time."""
+    """States a condition on sizes, which is checked now if possible, and otherwise at run time."""
 
     margins: tuple[Index, ...]
     """It holds if none of these is negative."""
@@ -57,6 +57,8 @@ Requirements: TypeAlias = Callable[..., Iterable[Requirement]]
 
 @dataclass(frozen=True, eq=False)
 class Operator:
+    """Defines a graph operator: what it computes, what it requires and how it may fuse."""
+
     name: str
     kind: Kind
     compute: Compute

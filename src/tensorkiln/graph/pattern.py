@@ -1,4 +1,4 @@
-"""Patterns over graphs, which read like the formulas that they find."""
+"""Defines patterns over graphs, which read like the formulas that they find."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def constant(name: str | None = None) -> Pattern:
 
 
 def scalar_of(value: Value) -> float | int | None:
-    """The one element of a constant that has just one."""
+    """Returns the one element of a constant that has just one."""
     if value.data is None or value.data.size != 1:
         return None
     element: float | int = value.data.item()
@@ -59,7 +59,7 @@ def scalar_of(value: Value) -> float | int | None:
 
 
 def number(wanted: float, tolerance: float = 0.0) -> Pattern:
-    """A constant of one element, within a relative tolerance of `wanted`."""
+    """Matches a constant of one element, within a relative tolerance of `wanted`."""
 
     def accepts(value: Value) -> bool:
         found = scalar_of(value)
@@ -69,7 +69,10 @@ def number(wanted: float, tolerance: float = 0.0) -> Pattern:
 
 
 def op(names: str, *operands: Pattern) -> Pattern:
-    """`names` is an operator, or several with spaces between. Commutative ones match both ways."""
+    """Matches an operator in `names`, which has spaces between them, with these operands.
+
+    Commutative ones match both ways.
+    """
     return Pattern(tuple(names.split()), operands)
 
 
@@ -79,7 +82,7 @@ def result_of(*names: str) -> Pattern:
 
 
 def matches(pattern: Pattern, value: Value, found: Match | None = None) -> Iterator[Match]:
-    """Each way in which `value` has this form."""
+    """Yields each way in which `value` has this form."""
     found = found or {}
     if pattern.accepts and not pattern.accepts(value):
         return

@@ -15,6 +15,8 @@ class Site(Enum):
 
 @dataclass(frozen=True)
 class Place:
+    """Says where a node runs, and why the device or a library did not take it."""
+
     site: Site = Site.HOST
     library: str | None = None
     reason: str | None = None

@@ -1,4 +1,4 @@
-"""The graph IR as text, for people."""
+"""Prints the graph IR as text, for people."""
 
 from __future__ import annotations
 

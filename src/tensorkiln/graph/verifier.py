@@ -12,7 +12,10 @@ from tensorkiln.ir.index import Symbol
 
 
 def verify(graph: Graph, outer_symbols: Collection[Symbol] = ()) -> None:
-    """Values and symbols are defined once and before use, and types are what operators give."""
+    """Checks that values and symbols are defined once and before use, and that types are right.
+
+    The right types are those that the operators give.
+    """
     values = set(graph.inputs)
     symbols = set(outer_symbols)
     symbols.update(d for value in graph.inputs for d in value.shape if isinstance(d, Symbol))

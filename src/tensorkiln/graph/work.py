@@ -1,4 +1,4 @@
-"""How much a workload has to do, by its operators' own definitions, whatever algorithm runs it."""
+"""Counts a workload's work by its operators' own definitions, whatever algorithm runs it."""
 
 from __future__ import annotations
 
@@ -13,12 +13,15 @@ from tensorkiln.ir.tensor import Stage, Tensor, stages_of
 
 
 def operations(workload: Workload) -> int | None:
-    """Scalar operations, of which a multiply-add is two. None if that depends on run-time sizes."""
+    """Counts scalar operations, or returns None if their number depends on run-time sizes.
+
+    A multiply-add is two.
+    """
     return _fixed(_operations(workload))
 
 
 def operations_at(workload: Workload, sizes: Sequence[int]) -> int:
-    """The same, for these values of the workload's symbols."""
+    """Counts scalar operations for these values of the workload's symbols."""
     values = dict(zip(workload.symbols, sizes, strict=True))
     return _fixed(substitute(_operations(workload), values)) or 0
 
@@ -36,7 +39,7 @@ def _operations(workload: Workload) -> Index:
 
 @lru_cache(maxsize=1024)
 def traffic(workload: Workload) -> int | None:
-    """The bytes of its operands and results. Of a table, only what is gathered counts."""
+    """Counts the bytes of the operands and results. Of a table, only what is gathered counts."""
     expression = workload.reference
     read: dict[Tensor, Index] = {
         x: product(x.shape) for x in expression.inputs + expression.outputs

@@ -1,4 +1,4 @@
-"""A fused kernel in its logical form: no algorithm, layout or weight values yet.
+"""Describes a fused kernel in its logical form: no algorithm, layout or weight values yet.
 
 It is canonical JSON, so equal kernels of any model are one workload, and it can be sent to another
 process or stored.
@@ -28,7 +28,7 @@ from tensorkiln.ir.tensor import Stage, Tensor, stages_of
 
 @dataclass(frozen=True)
 class Step:
-    """One operator of a workload, applied to tensors."""
+    """Holds one operator of a workload, applied to tensors."""
 
     op: Operator
     attributes: Mapping[str, Any]
@@ -38,7 +38,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Expression:
-    """A workload's tensor expression."""
+    """Holds a workload's tensor expression."""
 
     inputs: tuple[Tensor, ...]
     constants: frozenset[Tensor]
@@ -52,11 +52,13 @@ class Expression:
 
 @dataclass(frozen=True)
 class Workload:
+    """Identifies a fused kernel by its logical form, as canonical JSON."""
+
     text: str
 
     @classmethod
     def of(cls, kernel: Node) -> tuple[Workload, tuple[Symbol, ...]]:
-        """The workload of a kernel node, and the graph's symbols that its own stand for."""
+        """Returns a kernel node's workload, and the graph's symbols that its own stand for."""
         (body,) = kernel.subgraphs
         mentioned = [value.shape for value in body.inputs]
         mentioned += [tuple(node.attributes.values()) for node in body.nodes]
@@ -101,12 +103,15 @@ class Workload:
 
     @cached_property
     def reference(self) -> Expression:
-        """The operators' own definitions, to look at. Schedule a fresh `express()` instead."""
+        """Returns the expression by the operators' own definitions, to look at.
+
+        Schedule a fresh `express()` instead.
+        """
         return self.express()
 
     @cached_property
     def body(self) -> Graph:
-        """The subgraph of a kernel node that has this workload, over its own symbols."""
+        """Returns the subgraph of a kernel node that has this workload, over its own symbols."""
         expression = self.reference
         inputs = tuple(Value(TensorType(x.dtype, x.shape)) for x in expression.inputs)
         values, nodes = list(inputs), []
@@ -118,7 +123,10 @@ class Workload:
         return Graph(inputs, tuple(nodes), tuple(values[at] for at in self._data["outputs"]))
 
     def express(self, alternatives: Mapping[str, Compute] | None = None) -> Expression:
-        """`alternatives` replace the definitions of the operators that they name."""
+        """Builds a fresh tensor expression.
+
+        `alternatives` replace the definitions of the operators that they name.
+        """
         declared = self._data["inputs"]
         inputs = [
             Tensor(f"in{n}", _from_json(shape), DTYPES[dtype])
@@ -141,7 +149,10 @@ class Workload:
 
 
 def _check_types(name: str, results: Sequence[Tensor], declared: Sequence[Tensor]) -> None:
-    """Buffers are sized by the operator's own types, so any other would be a wild write."""
+    """Checks that an alternative gives the types that the operator does.
+
+    Buffers are sized by the operator's own types, so any other would be a wild write.
+    """
     if [(x.dtype, x.shape) for x in results] != [(x.dtype, x.shape) for x in declared]:
         raise InternalError(f"an alternative for {name} gives {results}, and not {declared}")
 
