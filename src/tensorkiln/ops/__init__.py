@@ -1,4 +1,4 @@
-"""The graph operators, each defined once and for no target."""
+"""Defines the graph operators, each once and for no target."""
 
 MODULES = (
     "channels", "creation", "cumulative", "decoding", "determinant", "elementwise", "extremum",

@@ -1,4 +1,4 @@
-"""Views that put an image's channels where another engine's kernels wanted them.
+"""Defines views that put an image's channels where another engine's kernels wanted them.
 
 They are operators of their own so that `passes/channel_orders.py` can tell them from the transposes
 that a model's author meant.
@@ -29,7 +29,10 @@ def channels_last(x: Tensor) -> Tensor:
 
 @operator(Kind.VIEW)
 def channel_blocks(x: Tensor, *, block: int) -> Tensor:
-    """Gives (batch, channels / block, rows, columns, block). The block divides the channels."""
+    """Views an image as (batch, channels / block, rows, columns, block).
+
+    The block divides the channels.
+    """
     batch, channels, *spatial = x.shape
     shape = (batch, channels // block, *spatial, block)
     return compute("channel_blocks", shape, lambda i: x[(i[0], i[1] * block + i[4], i[2], i[3])])

@@ -1,4 +1,4 @@
-"""Operators without operands."""
+"""Defines operators without operands."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ def full(*, value: Scalar, shape: Shape, dtype: DType) -> Tensor:
 
 @operator(Kind.VIEW)
 def sizes(*, values: tuple[Index, ...], shape: Shape, dtype: DType) -> Tensor:
-    """A small tensor of indices, some of them symbolic. Shape subgraphs fold to this."""
+    """Makes a small tensor of indices, some of them symbolic. Shape subgraphs fold to this."""
     options = [from_index(value, dtype) for value in values]
     return compute("sizes", shape, lambda i: choose(ravel(i, shape), options))
 
 
 @operator(Kind.VIEW)
 def iota(*, length: Index, dtype: DType) -> Tensor:
-    """0, 1, 2 and so on."""
+    """Counts 0, 1, 2 and so on."""
     return compute("iota", (length,), lambda i: from_index(i[0], dtype))

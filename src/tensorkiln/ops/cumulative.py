@@ -1,4 +1,4 @@
-"""Running totals."""
+"""Computes running totals."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ def _combined(op: str, a: Expr, b: Expr) -> Expr:
 
 @operator(Kind.OPAQUE)
 def cumulate(x: Tensor, *, op: str, exclusive: bool, reverse: bool) -> tuple[Tensor, ...]:
-    """Runs along the middle one of three axes. `op` is `add`, `mul` or `logaddexp`."""
+    """Computes running totals along the middle one of three axes.
+
+    `op` is `add`, `mul` or `logaddexp`.
+    """
     outer, length, inner = x.shape
     r = RoutineBuilder("cumulate")
     y = r.output(x.shape, x.dtype)

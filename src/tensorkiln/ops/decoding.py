@@ -1,4 +1,4 @@
-"""Operators that give a stored constant its values, in whichever kernel reads it.
+"""Defines operators that give a stored constant its values, in whichever kernel reads it.
 
 They are views, so each reader repeats them and the decoded tensor is never stored.
 """

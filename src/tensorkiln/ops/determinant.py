@@ -1,4 +1,4 @@
-"""Determinants."""
+"""Computes determinants."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ def _is_square(x: Tensor) -> Iterator[Requirement]:
 
 @operator(Kind.OPAQUE, requirements=_is_square)
 def determinant(x: Tensor) -> tuple[Tensor, ...]:
-    """Gaussian elimination with partial pivoting, in float64 for the range of the product."""
+    """Computes determinants by Gaussian elimination with partial pivoting.
+
+    It works in float64, for the range of the product.
+    """
     r, n = RoutineBuilder("determinant"), x.shape[-1]
     y = r.output(x.shape[:-2], x.dtype)
     with r.rows(y.shape, n * n * n) as matrix:

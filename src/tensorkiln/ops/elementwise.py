@@ -1,4 +1,4 @@
-"""Operators that apply a scalar expression to each element."""
+"""Defines operators that apply a scalar expression to each element."""
 
 from __future__ import annotations
 
@@ -18,14 +18,17 @@ _COMMUTATIVE = {"add", "mul", "min", "max", "eq", "and", "or", "xor"}
 
 
 def common_shape(shapes: Sequence[Shape]) -> Shape:
-    """The builder has already made every dimension either 1 or the common one."""
+    """Returns the shape that the operands broadcast to.
+
+    The builder has already made every dimension either 1 or the common one.
+    """
     rank = max(map(len, shapes))
     padded = [(1,) * (rank - len(shape)) + shape for shape in shapes]
     return tuple(next((d for d in column if d != 1), 1) for column in zip(*padded, strict=True))
 
 
 def broadcast_indices(shape: Shape, indices: Sequence[Index]) -> Indices:
-    """Where an operand of this shape is read, for an element of the common shape."""
+    """Returns where an operand of this shape is read, for an element of the common shape."""
     own = indices[len(indices) - len(shape) :]
     return tuple(0 if extent == 1 else index for extent, index in zip(shape, own, strict=True))
 

@@ -1,4 +1,4 @@
-"""Operators that find where the greatest or least element is."""
+"""Defines operators that find where the greatest or least element is."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from tensorkiln.ops.window import Window
 
 
 def _position_reducer(op: str, last: bool) -> Reducer:
-    """Over (value, position) pairs. NaN beats every number, as it does in `max` and `min`."""
+    """Makes a reducer that picks the best of (value, position) pairs.
+
+    NaN beats every number, as it does in `max` and `min`.
+    """
 
     def identity(dtypes: Sequence[DType]) -> list[Expr]:
         return [*REDUCERS[op].identity(dtypes), const(-1 if last else INT64.highest, INT64)]
@@ -43,7 +46,10 @@ def _has_candidates(x: Tensor, *, axis: int, op: str, last: bool) -> Iterator[Re
 
 @operator(Kind.REDUCTION, requirements=_has_candidates)
 def arg_extremum(x: Tensor, *, axis: int, op: str, last: bool) -> Tensor:
-    """`op` is `max` or `min`, and `last` settles ties. The axis stays, with size 1."""
+    """Finds the position of the greatest or least element along an axis.
+
+    `op` is `max` or `min`, and `last` settles ties. The axis stays, with size 1.
+    """
     _, position = reduce_tuple(
         "best",
         along(x.shape, [axis], [1]),
@@ -60,7 +66,7 @@ def _poolable(x: Tensor, *, column_major: bool, **window: Any) -> Iterator[Requi
 
 @operator(Kind.REDUCTION, requirements=_poolable)
 def pool_argmax(x: Tensor, *, column_major: bool, **attributes: Any) -> Tensor:
-    """Where in the flattened input each window has its first maximum, or -1 if it is all padding.
+    """Finds each window's first maximum in the flattened input, or -1 if it is all padding.
 
     `column_major` flattens the spatial axes in reverse. The other attributes are `Window`'s.
     """

@@ -1,4 +1,4 @@
-"""Operators that read at positions that are themselves data."""
+"""Defines operators that read at positions that are themselves data."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from tensorkiln.ir.tensor import Indices, Tensor, compute
 
 
 def at_checked(position: Expr, extent: Index, dtype: DType, read: Callable[[Index], Expr]) -> Expr:
-    """`read(position)`, where negative ones count from the end, and any outside fail the run."""
+    """Returns `read(position)`, or fails the run if the position is outside the axis.
+
+    Negative positions count from the end.
+    """
     if not position.dtype.is_integer:
         raise ModelError(f"indices must be integers, but are {position.dtype}")
     wide = cast(position, INT64)
@@ -42,7 +45,7 @@ def _within(x: Tensor, indices: Tensor, *, axis: int) -> Iterator[Requirement]:
 
 @operator(Kind.INJECTIVE, requirements=_within)
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
-    """Each index replaces its own position along `axis`."""
+    """Gathers an element for each index, which replaces its own position along `axis`."""
 
     def element(i: Indices) -> Expr:
         return at_checked(indices[i], x.shape[axis], x.dtype, lambda k: x[replaced(i, axis, k)])
@@ -57,7 +60,10 @@ def _same_batch(x: Tensor, indices: Tensor, *, batch_axes: int) -> Iterator[Requ
 
 @operator(Kind.INJECTIVE, requirements=_same_batch)
 def gather_nd(x: Tensor, indices: Tensor, *, batch_axes: int) -> Tensor:
-    """The last axis of `indices`, of fixed size, holds positions on the axes after the batch's."""
+    """Gathers the slices of `x` that the rows of `indices` point to.
+
+    The last axis of `indices`, of fixed size, holds positions on the axes after the batch's.
+    """
     lead, depth = indices.rank - 1, indices.shape[-1]
     assert isinstance(depth, int)
     end = batch_axes + depth

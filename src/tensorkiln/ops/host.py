@@ -1,4 +1,7 @@
-"""Operators that the host program carries out itself. `Builder.add` is given their types."""
+"""Defines the operators that the host program carries out itself.
+
+`Builder.add` is given their types.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Defines matrix products."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ def _conformable(a: Tensor, b: Tensor) -> Iterator[Requirement]:
 
 @operator(Kind.ANCHOR, requirements=_conformable)
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """The axes before the last two broadcast, once `Builder.broadcast_together` has seen them."""
+    """Multiplies the matrices in the last two axes.
+
+    The axes before the last two broadcast, once `Builder.broadcast_together` has seen them.
+    """
 
     def term(i: Indices, k: Indices) -> Expr:
         left = (*broadcast_indices(a.shape[:-2], i[:-2]), i[-2], k[0])

@@ -1,4 +1,4 @@
-"""Operators that only move elements. Axes are never negative here."""
+"""Defines operators that only move elements. Axes are never negative here."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def _same_count(x: Tensor, *, shape: Shape) -> Iterator[Requirement]:
 
 
 def _matching_runs(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
-    """The shortest runs of axes that hold the same elements in both shapes."""
+    """Yields the shortest runs of axes that hold the same elements in both shapes."""
     i = j = 0
     while i < len(old) or j < len(new):
         ends = (
@@ -83,7 +83,10 @@ def _broadcastable(x: Tensor, *, shape: Shape) -> Iterator[Requirement]:
 
 @operator(Kind.VIEW, requirements=_broadcastable)
 def broadcast(x: Tensor, *, shape: Shape) -> Tensor:
-    """A size that may be either 1 or the wanted one gets a stride of 0 or 1 at run time."""
+    """Repeats `x` to fill `shape`.
+
+    A size that may be either 1 or the wanted one gets a stride of 0 or 1 at run time.
+    """
     skipped = len(shape) - x.rank
     strides = [
         1 if minimum(own, 2) == minimum(wanted, 2) else minimum(maximum(own - 1, 0), 1)
@@ -96,7 +99,10 @@ def broadcast(x: Tensor, *, shape: Shape) -> Tensor:
 
 @operator(Kind.VIEW, name="slice")
 def strided_slice(x: Tensor, *, starts: Shape, steps: Shape, shape: Shape) -> Tensor:
-    """The caller has clamped the range, so that every element that it names exists."""
+    """Takes a strided range along each axis.
+
+    The caller has clamped the range, so that every element that it names exists.
+    """
     return compute(
         "slice", shape, lambda i: x[[a + k * s for a, k, s in zip(starts, i, steps, strict=True)]]
     )
@@ -113,7 +119,7 @@ def _joinable(*parts: Tensor, axis: int, ends: Shape = ()) -> Iterator[Requireme
 
 @operator(Kind.INJECTIVE, requirements=_joinable)
 def concat(*parts: Tensor, axis: int, ends: Shape = ()) -> Tensor:
-    """`ends` may give shorter names for the positions at which the parts end."""
+    """Joins tensors along `axis`. `ends` may give shorter names for where the parts end."""
     edges = (0, *(ends or accumulate(part.shape[axis] for part in parts)))
 
     def element(i: Indices, first: int, stop: int) -> Expr:
@@ -128,7 +134,7 @@ def concat(*parts: Tensor, axis: int, ends: Shape = ()) -> Tensor:
 
 
 def padded(x: Tensor, before: Sequence[Index], after: Sequence[Index], fill: Operand) -> Tensor:
-    """`x` inside a border of `fill`. A negative width cuts elements off."""
+    """Puts `x` inside a border of `fill`. A negative width cuts elements off."""
     if all(width == 0 for width in (*before, *after)):
         return x
 
@@ -159,7 +165,7 @@ def _has_edges(x: Tensor, *, before: Shape, after: Shape, mode: str) -> Iterator
 
 @operator(Kind.INJECTIVE, requirements=_has_edges)
 def extend(x: Tensor, *, before: Shape, after: Shape, mode: str) -> Tensor:
-    """`x` inside a border of its own elements. `mode` is `edge`, `wrap` or `reflect`."""
+    """Puts `x` inside a border of its own elements. `mode` is `edge`, `wrap` or `reflect`."""
 
     def source(index: Index, extent: Index, a: Index, b: Index) -> Index:
         if a == 0 and b == 0:

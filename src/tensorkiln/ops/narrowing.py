@@ -1,4 +1,4 @@
-"""The ways to cast to an 8-bit float that differ from a plain `cast`."""
+"""Defines the ways to cast to an 8-bit float that differ from a plain `cast`."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ ROUND_MODES = {"down": 0, "nearest": 1 << (_MANTISSA_BITS - 1), "up": (1 << _MAN
 
 
 def _saturating_cast(x: Expr, *, to: DType, infinities: bool) -> Expr:
-    """Numbers past the largest become the largest, and so do infinities if that is asked."""
+    """Casts, clamping numbers past the largest to it, and infinities too if that is asked."""
     x = cast(x, FLOAT64 if x.dtype is FLOAT64 else FLOAT32)
     values = np.arange(256, dtype=np.uint8).view(to.numpy).astype(np.float32)
     largest = float(values[np.isfinite(values)].max())
@@ -24,7 +24,10 @@ def _saturating_cast(x: Expr, *, to: DType, infinities: bool) -> Expr:
 
 
 def _power_of_two(x: Expr, *, round_mode: str, saturate: bool) -> Expr:
-    """The magnitude as E8M0. Out of range, zero included, is the nearest end or else NaN."""
+    """Converts the magnitude to E8M0.
+
+    Out of range, zero included, is the nearest end with `saturate`, or else NaN.
+    """
     size = call("abs", cast(x, FLOAT64))
     clamped = call("min", call("max", size, 2.0**-_MOST_EXPONENT), 2.0**_MOST_EXPONENT)
     exponent = ((bitcast(clamped, INT64) + ROUND_MODES[round_mode]) >> _MANTISSA_BITS) - _BIAS

@@ -59,7 +59,7 @@ class _Block:
         return _real(bitcast(cast(self.word(at), UINT16), FLOAT16))
 
     def bits(self, at: int, width: int, run: int, j: Index) -> Expr:
-        """Field `j`, where each `run` bytes give all their lowest fields first, then the next."""
+        """Reads field `j`, where each `run` bytes give their lowest fields first, then the next."""
         per_byte = 8 // width
         shift = from_index(j // run % per_byte * width, INT32)
         byte = self.byte(at + j // (run * per_byte) * run + j % run)
@@ -125,7 +125,7 @@ def _iq4_xs(block: _Block, j: Index) -> Expr:
 
 
 def _tq1_0(block: _Block, j: Index) -> Expr:
-    """Each byte is a fraction, whose digits in base 3 are the codes."""
+    """Decodes TQ1_0, where each byte is a fraction whose digits in base 3 are the codes."""
 
     def digit(at: int, run: int, first: int) -> Expr:
         k = maximum(j - first, 0)
@@ -137,19 +137,25 @@ def _tq1_0(block: _Block, j: Index) -> Expr:
 
 
 def _e2m1(code: Expr) -> Expr:
-    """These formats have no negative zero."""
+    """Decodes an E2M1 code, without the negative zero that these formats lack."""
     return _real(bitcast(cast(select(code.equal(8), 0, code), UINT8), FLOAT4_E2M1))
 
 
 def _mxfp4(block: _Block, j: Index) -> Expr:
-    """Unlike in E8M0, the last exponent is a number. It is applied as a half of it, and 2."""
+    """Decodes MXFP4, where the last exponent is a number, unlike in E8M0.
+
+    The scale is applied as a half of it, and 2.
+    """
     exponent = block.byte(0)
     halved = select(exponent < 2, const(1 << 21, INT32) << exponent, (exponent - 1) << 23)
     return bitcast(halved, FLOAT32) * (_e2m1(block.bits(1, 4, 16, j)) * 2)
 
 
 def _nvfp4(block: _Block, j: Index) -> Expr:
-    """Scales are E4M3 without its sign. What would be its two NaNs are 0 and 480."""
+    """Decodes NVFP4, whose scales are E4M3 without its sign.
+
+    What would be its two NaNs are 0 and 480.
+    """
     code = block.byte(j // 16)
     scale = _real(bitcast(cast(code & 127, UINT8), FLOAT8_E4M3FN))
     scale = select(code.equal(127), 0, select(code.equal(255), 480, scale))
@@ -192,7 +198,7 @@ PACKED_FORMATS = {
 
 @operator(Kind.INJECTIVE)
 def decode_blocks(blocks: Tensor, *, format: str) -> Tensor:
-    """From a row of bytes for each block, to a row of float32 elements."""
+    """Decodes each block's row of bytes to a row of float32 elements."""
     packed = PACKED_FORMATS[format]
     shape = (blocks.shape[0], packed.elements)
     return compute("decoded", shape, lambda i: packed.element(_Block(blocks, i[0]), i[1]))

@@ -1,4 +1,4 @@
-"""Operators on quantised tensors, where a code `q` stands for `(q - zero) * scale`.
+"""Defines operators on quantised tensors, where a code `q` stands for `(q - zero) * scale`.
 
 Scales and zero points broadcast against the tensor that they describe.
 """
@@ -18,7 +18,10 @@ from tensorkiln.ops.window import conv
 
 
 def _quantise(x: Expr, scale: Expr, zero: Expr) -> Expr:
-    """To the integer type of `zero`. Every sum that is not saturated is exact in float32."""
+    """Quantises to the integer type of `zero`.
+
+    Every sum that is not saturated is exact in float32.
+    """
     code = call("round", cast(x / scale, FLOAT32)) + cast(zero, FLOAT32)
     if zero.dtype.bits < 8:  # A cast to a wider type saturates by itself.
         code = call("min", call("max", code, zero.dtype.lowest), zero.dtype.highest)
@@ -40,7 +43,7 @@ dequantise = elementwise("dequantise", _dequantise, folds=False)
 
 
 def centred(name: str, q: Tensor, zero: Tensor) -> Tensor:
-    """`q` less its zero point, as int32."""
+    """Returns `q` less its zero point, as int32."""
     return compute(name, q.shape, lambda i: _centred(q[i], zero[broadcast_indices(zero.shape, i)]))
 
 
@@ -51,7 +54,7 @@ def _conformable(a: Tensor, b: Tensor, *zeros: Tensor) -> Iterable[Requirement]:
 
 @operator(Kind.ANCHOR, requirements=_conformable)
 def integer_matmul(a: Tensor, b: Tensor, a_zero: Tensor, b_zero: Tensor) -> Any:
-    """`matmul` of 8-bit operands less their zero points, in int32."""
+    """Computes `matmul` of 8-bit operands less their zero points, in int32."""
     return matmul.compute(centred("left", a, a_zero), centred("right", b, b_zero))
 
 
@@ -62,6 +65,9 @@ def _convolvable(x: Tensor, w: Tensor, *zeros: Tensor, **attributes: Any) -> Ite
 
 @operator(Kind.ANCHOR, requirements=_convolvable)
 def integer_conv(x: Tensor, w: Tensor, x_zero: Tensor, w_zero: Tensor, **attributes: Any) -> Any:
-    """The same for `conv`, whose attributes it has. Padding counts as the zero point."""
+    """Computes `conv` of 8-bit operands less their zero points, in int32.
+
+    It has the attributes of `conv`. Padding counts as the zero point.
+    """
     image, filters = centred("image", x, x_zero), centred("filters", w, w_zero)
     return conv.compute(image, filters, **attributes)

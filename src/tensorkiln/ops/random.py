@@ -1,4 +1,4 @@
-"""Random numbers from a counter: each is a hash of its seed, its draw and its position.
+"""Makes random numbers from a counter: each is a hash of its seed, its draw and its position.
 
 So they do not depend on the schedule or the threads, and computing one twice does no harm.
 """
@@ -13,7 +13,7 @@ from tensorkiln.ir.tensor import Indices, Tensor, compute
 
 
 def _split_mix(state: Expr, step: Expr) -> Expr:
-    """Output number `step` of the SplitMix64 generator."""
+    """Returns output number `step` of the SplitMix64 generator."""
     z = state + (step + 1) * 0x9E3779B97F4A7C15
     z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
     z = (z ^ (z >> 27)) * 0x94D049BB133111EB
@@ -22,7 +22,7 @@ def _split_mix(state: Expr, step: Expr) -> Expr:
 
 @operator(Kind.INJECTIVE)
 def uniform(*, shape: Shape, dtype: DType, seed: int, draw: Symbol) -> Tensor:
-    """Strictly between 0 and 1, as float32 or float64."""
+    """Draws numbers strictly between 0 and 1, as float32 or float64."""
     stream = _split_mix(_split_mix(const(seed, UINT64), const(0, UINT64)), from_index(draw, UINT64))
     kept, whole = (52, INT64) if dtype is FLOAT64 else (23, INT32)
 

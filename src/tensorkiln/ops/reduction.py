@@ -1,4 +1,4 @@
-"""Operators that combine elements along whole axes."""
+"""Defines operators that combine elements along whole axes."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from tensorkiln.ops.elementwise import broadcast_indices
 
 
 def along(indices: Indices, axes: Sequence[int], positions: Sequence[Index]) -> Indices:
-    """`indices`, with `positions` in place of those on `axes`."""
+    """Returns `indices`, with `positions` in place of those on `axes`."""
     moved = dict(zip(axes, positions, strict=True))
     return tuple(moved.get(axis, index) for axis, index in enumerate(indices))
 
@@ -26,12 +26,15 @@ def reduced(name: str, x: Tensor, axes: Sequence[int], op: str) -> Tensor:
 
 @operator(Kind.REDUCTION)
 def reduce(x: Tensor, *, axes: tuple[int, ...], op: str) -> Tensor:
-    """`op` is `add`, `mul`, `max` or `min`. The axes stay, with size 1."""
+    """Combines elements along `axes` by `add`, `mul`, `max` or `min`.
+
+    The axes stay, with size 1.
+    """
     return reduced(op, x, axes, op)
 
 
 def softmax_of(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """The numerators of a softmax, and their sums."""
+    """Returns the numerators of a softmax, and their sums."""
     # A NaN reaches the whole row through the sum, so the peak need not watch for one.
     peak = reduced("peak", x, axes, "larger")
     first = [0] * len(axes)
@@ -44,7 +47,7 @@ def softmax_of(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
 
 
 def normalised(x: Tensor, mass: Tensor) -> Tensor:
-    """`x` over the sums of a softmax, which are zero only where its rows are empty."""
+    """Divides `x` by the sums of a softmax, which are zero only where its rows are empty."""
 
     def element(i: Indices) -> Expr:
         total = mass[broadcast_indices(mass.shape, i)]

@@ -1,4 +1,4 @@
-"""Pooling over regions of interest in (batch, channel, height, width) images."""
+"""Pools over regions of interest in (batch, channel, height, width) images."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _MOST_SPARE_SAMPLES = 1024
 
 @contextmanager
 def _image(r: RoutineBuilder, x: Tensor, number: Expr) -> Iterator[Index]:
-    """A batch index outside the batch skips the block, and fails the run."""
+    """Yields a checked batch index. One outside the batch skips the block, and fails the run."""
     batch = to_index(r.let(number))
     with r.when(~in_range(batch, x.shape[0])):
         r.fail("batch index ", number, " is out of range for a batch of ", x.shape[0])
@@ -33,7 +33,7 @@ def _image(r: RoutineBuilder, x: Tensor, number: Expr) -> Iterator[Index]:
 
 
 class _Bin(NamedTuple):
-    """Along one axis."""
+    """Describes a bin along one axis."""
 
     start: Expr
     size: Expr
@@ -41,7 +41,7 @@ class _Bin(NamedTuple):
 
 
 def _neighbours(r: RoutineBuilder, at: Expr, extent: Index) -> list[tuple[Index, Expr]]:
-    """The two pixels around a coordinate, and their weights."""
+    """Returns the two pixels around a coordinate, and their weights."""
     inside = call("min", call("max", at, 0), extent - 1)
     below = r.index(from_index(clamped(to_index(inside), extent)))
     fraction = r.let(inside - below)
@@ -66,8 +66,10 @@ def roi_align(
     scale: float,
     half_pixel: bool,
 ) -> tuple[Tensor, ...]:
-    """Each bin averages (`op` is `add`) a grid of bilinear samples, about one a pixel if `samples`
-    is 0. With `max` it takes the largest of the samples' weighted corners, as ONNX's tests do.
+    """Pools each bin of each region from a grid of bilinear samples.
+
+    There is about one sample a pixel if `samples` is 0. With `op` as `add` it averages them. With
+    `max` it takes the largest of the samples' weighted corners, as ONNX's tests do.
     """
     r, channels, extents = RoutineBuilder("roi_align"), x.shape[1], x.shape[2:]
     y = r.output((regions.shape[0], channels, *size), x.dtype)
@@ -119,7 +121,10 @@ def _poolable(x: Tensor, regions: Tensor, **_: Any) -> Iterator[Requirement]:
 def roi_pool(
     x: Tensor, regions: Tensor, *, size: tuple[int, int], scale: float
 ) -> tuple[Tensor, ...]:
-    """The largest of each bin's whole pixels, or 0 if it has none. A region's batch comes first."""
+    """Takes the largest of each bin's whole pixels, or 0 if it has none.
+
+    A region's batch comes first.
+    """
     r, channels = RoutineBuilder("roi_pool"), x.shape[1]
     y = r.output((regions.shape[0], channels, *size), x.dtype)
 

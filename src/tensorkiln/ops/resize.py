@@ -1,4 +1,4 @@
-"""Resizing along one axis: where each element comes from, with what weights, and the sum itself."""
+"""Resizes along one axis: finds each element's sources and their weights, and sums them."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ def clamped(index: Index, extent: Index) -> Index:
 
 
 def filter_weight(mode: str, offset: Expr, slope: float = -0.75) -> Expr:
-    """The `linear` or `cubic` filter. It is exactly zero at whole offsets other than 0."""
+    """Evaluates the `linear` or `cubic` filter.
+
+    It is exactly zero at whole offsets other than 0.
+    """
     x = call("abs", offset)
     if mode == "linear":
         return call("max", 1 - x, 0)
@@ -30,7 +33,7 @@ def filter_weight(mode: str, offset: Expr, slope: float = -0.75) -> Expr:
 
 @operator(Kind.VIEW)
 def repeat(x: Tensor, *, factors: tuple[int, ...]) -> Tensor:
-    """Each element `factors[axis]` times along each axis."""
+    """Repeats each element `factors[axis]` times along each axis."""
     shape = [extent * factor for extent, factor in zip(x.shape, factors, strict=True)]
     return compute("repeat", shape, lambda i: x[[k // f for k, f in zip(i, factors, strict=True)]])
 
@@ -45,7 +48,7 @@ def resize_coordinates(
     transformation: str,
     single_precision: bool,
 ) -> Tensor:
-    """Where each element of the result lies in the input, under one of ONNX's transformations.
+    """Finds where each element of the result lies in the input, under an ONNX transformation.
 
     The operands are float64 scalars. The scale is a fraction, so that ties stay exact, and `region`
     is the two ends of a crop. `single_precision` rounds a quotient to float32, which undoes the
@@ -99,7 +102,7 @@ def _has_source(x: Tensor, firsts: Tensor, *weights: Tensor, axis: int) -> Itera
 
 @operator(Kind.INJECTIVE, requirements=_has_source)
 def resample_nearest(x: Tensor, positions: Tensor, *, axis: int) -> Tensor:
-    """A position outside the axis stands for its nearest end."""
+    """Reads `x` at `positions` along `axis`. One outside the axis stands for its nearest end."""
 
     def element(i: Indices) -> Expr:
         return x[replaced(i, axis, clamped(to_index(positions[i[axis]]), x.shape[axis]))]
@@ -109,7 +112,10 @@ def resample_nearest(x: Tensor, positions: Tensor, *, axis: int) -> Tensor:
 
 @operator(Kind.REDUCTION, requirements=_has_source)
 def resample(x: Tensor, firsts: Tensor, weights: Tensor, *, axis: int) -> Tensor:
-    """Element `i` weighs the elements from `firsts[i]` on by `weights[:, i]`. The ends repeat."""
+    """Computes element `i` by weighing the elements from `firsts[i]` on by `weights[:, i]`.
+
+    The ends repeat.
+    """
     shape, taps = replaced(x.shape, axis, firsts.shape[0]), weights.shape[0]
 
     def term(i: Indices, k: Indices) -> Expr:

@@ -1,4 +1,4 @@
-"""Interpolation at coordinates that are themselves data."""
+"""Interpolates at coordinates that are themselves data."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
 
 
 def _padded(index: Index, extent: Index, padding: str) -> Index:
-    """The element that stands at a position, which only `zeros` leaves outside."""
+    """Returns the index that a position reads, which only `zeros` leaves outside the axis."""
     if padding == "zeros":
         return index
     if padding == "border":
@@ -29,7 +29,7 @@ def _padded(index: Index, extent: Index, padding: str) -> Index:
 
 
 def _axis_tables(points: Tensor, extent: Index, mode: str, padding: str) -> tuple[Tensor, Tensor]:
-    """The position and the weight of each (batch, tap, point), which all channels share."""
+    """Returns the position and the weight of each (batch, tap, point), which all channels share."""
     taps = _TAPS[mode]
 
     def coordinate(i: Indices) -> Expr:
@@ -59,7 +59,7 @@ def _has_elements(x: Tensor, *points: Tensor, padding: str, **_: Any) -> Iterato
 
 @operator(Kind.REDUCTION, requirements=_has_elements)
 def sample(x: Tensor, *points: Tensor, mode: str, padding: str) -> Tensor:
-    """From (batch, channel, ...) and a (batch, point) of coordinates for each spatial axis.
+    """Samples (batch, channel, ...) at a (batch, point) of coordinates for each spatial axis.
 
     The result is (batch, channel, point). `mode` is `nearest`, `linear` or `cubic`. `padding` is
     `zeros`, `border`, `reflect` (about the ends) or `symmetric` (about their outer edges).

@@ -1,4 +1,7 @@
-"""Operators that write at positions that are themselves data. Updates take effect in order."""
+"""Defines operators that write at positions that are themselves data.
+
+Updates take effect in order.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +36,10 @@ def same_shape(what: str, have: Sequence[Index], want: Sequence[Index]) -> Itera
 
 @contextmanager
 def _checked(r: RoutineBuilder, position: Expr, extent: Index) -> Iterator[Index]:
-    """Negative positions count from the end. One outside skips the block, and fails the run."""
+    """Yields a checked position. One outside the axis skips the block, and fails the run.
+
+    Negative positions count from the end.
+    """
     wide = r.let(cast(position, INT64))
     index = to_index(select(wide < 0, wide + extent, wide))
     with r.when(~in_range(index, extent)):
@@ -81,7 +87,10 @@ def _elements_fit(
 def scatter_elements(
     r: RoutineBuilder, y: Tensor, indices: Tensor, updates: Tensor, *, axis: int, op: str | None
 ) -> None:
-    """Each index replaces its own position along `axis`. `op` merges an update into an element."""
+    """Writes each update at its index, which replaces its own position along `axis`.
+
+    `op` merges an update into an element.
+    """
     with r.nest(indices.shape) as i, _checked(r, indices[i], y.shape[axis]) as position:
         _update(r, y, replaced(i, axis, position), updates[i], op)
 
@@ -102,7 +111,10 @@ def _slices_fit(
 def scatter_nd(
     r: RoutineBuilder, y: Tensor, indices: Tensor, updates: Tensor, *, op: str | None
 ) -> None:
-    """The last axis of `indices`, of fixed size, holds positions on the first axes of `y`."""
+    """Writes updates to the slices of `y` that the rows of `indices` point to.
+
+    The last axis of `indices`, of fixed size, holds positions on the first axes of `y`.
+    """
     depth = _depth(indices)
     with r.nest(indices.shape[:-1]) as i, ExitStack() as checks:
         found = tuple(
@@ -145,7 +157,7 @@ def _write_run(x: Tensor, run: Tensor, starts: Tensor, *, axis: int, circular: b
 
 @operator(Kind.INJECTIVE, requirements=_run_fits, in_place=_write_run)
 def overwrite(x: Tensor, run: Tensor, starts: Tensor, *, axis: int, circular: bool) -> Tensor:
-    """`x` with `run` laid along `axis`, from a start that varies with the first axis."""
+    """Returns `x` with `run` laid along `axis`, from a start that varies with the first axis."""
     extent, length = x.shape[axis], run.shape[axis]
 
     def element(i: Indices) -> Expr:

@@ -1,4 +1,7 @@
-"""Operators that pick items. Each gives a count, and a list with room for the most it can be."""
+"""Defines operators that pick items.
+
+Each gives a count, and a list with room for the most it can be.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ from tensorkiln.ops.sorting import is_less, sort_first, stably
 
 @operator(Kind.OPAQUE)
 def true_positions(mask: Tensor) -> tuple[Tensor, ...]:
-    """Where a vector is true."""
+    """Finds where a vector is true."""
     r = RoutineBuilder("true_positions")
     count, positions, found = r.output((), INT64), r.output(mask.shape, INT64), r.cell(0)
     with r.loop(mask.shape[0]) as i:
@@ -28,7 +31,7 @@ def true_positions(mask: Tensor) -> tuple[Tensor, ...]:
 
 
 def _sides(boxes: Tensor, batch: Index, box: Index, centred: bool) -> list[tuple[Expr, Expr]]:
-    """A box's two ends along each of its axes."""
+    """Returns a box's two ends along each of its axes."""
     pairs = [(boxes[batch, box, axis], boxes[batch, box, axis + 2]) for axis in range(2)]
     if centred:
         return [(centre - size / 2, centre + size / 2) for centre, size in pairs]
@@ -36,7 +39,10 @@ def _sides(boxes: Tensor, batch: Index, box: Index, centred: bool) -> list[tuple
 
 
 def _overlap(a: list[tuple[Expr, Expr]], b: list[tuple[Expr, Expr]]) -> Expr:
-    """Intersection over union. It is 0 or NaN, and so above no threshold, for an empty box."""
+    """Returns intersection over union.
+
+    It is 0 or NaN, and so above no threshold, for an empty box.
+    """
     height, width = (
         call("max", call("min", p[1], q[1]) - call("max", p[0], q[0]), 0)
         for p, q in zip(a, b, strict=True)

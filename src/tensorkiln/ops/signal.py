@@ -1,4 +1,7 @@
-"""The parts of Fourier transforms and spectrograms. A last axis of 2 holds a complex number."""
+"""Defines the parts of Fourier transforms and spectrograms.
+
+A last axis of 2 holds a complex number.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ class _Complex(NamedTuple):
 
     @classmethod
     def at(cls, x: Tensor, *indices: Index) -> _Complex:
-        """A last axis of 1 holds a real number."""
+        """Reads a complex element. A last axis of 1 holds a real number."""
         imaginary = x[(*indices, 1)] if x.shape[-1] == 2 else const(0, x.dtype)
         return cls(x[(*indices, 0)], imaginary)
 
@@ -35,7 +38,7 @@ class _Complex(NamedTuple):
 
 
 def _root(power: Expr, order: Index, inverse: bool) -> _Complex:
-    """A power of the first root of unity, in float64. Those on an axis are exact."""
+    """Returns a power of the first root of unity, in float64. Those on an axis are exact."""
     rest = call("rem", power, order)
     angle = cast(rest, FLOAT64) * (math.tau if inverse else -math.tau) / order
     is_real = call("rem", 2 * rest, order).equal(0)
@@ -47,7 +50,10 @@ def _root(power: Expr, order: Index, inverse: bool) -> _Complex:
 
 @operator(Kind.INJECTIVE)
 def fourier_basis(*, rows: int, columns: int, order: int, inverse: bool, dtype: DType) -> Tensor:
-    """Element (j, p, k, q) is part q of the root to the power jk, times the imaginary unit if p."""
+    """Makes the matrix of a Fourier transform in real numbers.
+
+    Element (j, p, k, q) is part q of the root to the power jk, times the imaginary unit if p.
+    """
 
     def element(i: Indices) -> Expr:
         real, imaginary = _root(from_index(i[0] * i[2]), order, inverse).to(dtype)
@@ -58,7 +64,7 @@ def fourier_basis(*, rows: int, columns: int, order: int, inverse: bool, dtype: 
 
 @operator(Kind.INJECTIVE)
 def complex_product(x: Tensor, factors: Tensor) -> Tensor:
-    """Each `x[i]` times `factors`, element by element."""
+    """Multiplies each `x[i]` by `factors`, element by element."""
     return compute(
         "complex_product",
         x.shape,
@@ -72,7 +78,7 @@ def _store(r: RoutineBuilder, x: Tensor, at: Indices, value: _Complex) -> None:
 
 
 def _butterflies(r: RoutineBuilder, x: Tensor, roots: Tensor, size: Index, back: bool) -> None:
-    """An unscaled radix-2 transform in place: into bit-reversed order, or `back` out of it."""
+    """Does an unscaled radix-2 transform in place: into bit-reversed order, or `back` out of it."""
     span = r.cell(1 if back else size // 2)
     with r.repeat_while((span.value >= 1) & (span.value < size)):
         half = r.index(span.value)
@@ -90,7 +96,7 @@ def _butterflies(r: RoutineBuilder, x: Tensor, roots: Tensor, size: Index, back:
 
 @operator(Kind.OPAQUE)
 def chirp_transform(x: Tensor, *, inverse: bool) -> tuple[Tensor, ...]:
-    """The unscaled transform of each row of (row, n, 1 or 2), in O(n log n) steps for any n.
+    """Transforms each row of (row, n, 1 or 2), unscaled, in O(n log n) steps for any n.
 
     Bluestein's identity makes it a convolution with a chirp, which is done at a power of two.
     """
@@ -130,7 +136,7 @@ def chirp_transform(x: Tensor, *, inverse: bool) -> tuple[Tensor, ...]:
 
 @operator(Kind.VIEW)
 def frames(x: Tensor, *, count: Index, step: Index, length: Index) -> Tensor:
-    """From (batch, time, part) to (batch, frame, time, part). Every frame must lie inside."""
+    """Cuts (batch, time, part) into (batch, frame, time, part). Every frame must lie inside."""
     shape = (x.shape[0], count, length, x.shape[2])
     return compute("frames", shape, lambda i: x[i[0], i[1] * step + i[2], i[3]])
 
@@ -139,7 +145,10 @@ def frames(x: Tensor, *, count: Index, step: Index, length: Index) -> Tensor:
 def mel_weights(
     rate: Tensor, lower: Tensor, upper: Tensor, *, bands: Index, length: Index
 ) -> Tensor:
-    """Triangles between whole bins of a transform of `length`. The operands are float64 scalars."""
+    """Makes the mel filters, which are triangles between whole bins of a transform of `length`.
+
+    The operands are float64 scalars.
+    """
     low, high = (call("log1p", edge[()] / 700) for edge in (lower, upper))
 
     def corner(i: Indices) -> Expr:

@@ -1,4 +1,4 @@
-"""Operators that put elements in order. NaN comes after every number, and equals itself."""
+"""Defines operators that put elements in order. NaN comes after every number, and equals itself."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def is_less(a: Expr, b: Expr) -> Expr:
 
 
 def stably(less: Expr, greater: Expr, a: Index, b: Index) -> Expr:
-    """Whether item `a` comes first, given how its key compares with that of `b`."""
+    """Says whether item `a` comes first, given how its key compares with that of `b`."""
     return less | (~greater & nonnegative(b - a - 1))
 
 
@@ -66,7 +66,10 @@ def _has_enough(x: Tensor, *, axis: int, k: Index, largest: bool) -> Iterator[Re
 
 @operator(Kind.OPAQUE, requirements=_has_enough)
 def top_k(x: Tensor, *, axis: int, k: Index, largest: bool) -> tuple[Tensor, ...]:
-    """The values in order, and their positions. Of equal values the earlier comes first."""
+    """Returns the `k` largest or smallest values in order, and their positions.
+
+    Of equal values the earlier comes first.
+    """
     r, shape = RoutineBuilder("top_k"), replaced(x.shape, axis, k)
     values, positions = r.output(shape, x.dtype), r.output(shape, INT64)
     with r.rows(replaced(x.shape, axis, 1), 4 * x.shape[axis]) as row:
@@ -85,7 +88,7 @@ def top_k(x: Tensor, *, axis: int, k: Index, largest: bool) -> tuple[Tensor, ...
 
 
 def _compare_rows(r: RoutineBuilder, x: Tensor, a: Index, b: Index) -> tuple[Expr, Expr]:
-    """Whether row `a` is less than row `b`, and whether it is greater, as in a dictionary."""
+    """Says whether row `a` is less than row `b`, and whether it is greater, as in a dictionary."""
     less, greater, column = r.cell(FALSE), r.cell(FALSE), r.cell(0)
     with r.repeat_while(~(less.value | greater.value) & (column.value < x.shape[1])):
         first, second = x[a, column.index], x[b, column.index]

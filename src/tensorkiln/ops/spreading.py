@@ -1,4 +1,4 @@
-"""The second half of a transposed convolution: from channels out to positions.
+"""Defines the second half of a transposed convolution: from channels out to positions.
 
 Both operators read channels that are ordered (group, tap, channel within the group), where a group
 has `width` channels. With channels last in memory, whole vectors then move together.
@@ -21,7 +21,10 @@ def _channel(channel: Index, tap: Indices, size: Shape, groups: Index, width: In
 def interleave(
     x: Tensor, *, groups: Index, width: Index, strides: tuple[int, ...], starts: Shape, shape: Shape
 ) -> Tensor:
-    """Each tap is one phase of the strides. `starts` and `shape` crop the spatial axes."""
+    """Moves channels out to positions, where each tap is one phase of the strides.
+
+    `starts` and `shape` crop the spatial axes.
+    """
 
     def element(i: Indices) -> Expr:
         whole = [(at + start, s) for at, start, s in zip(i[2:], starts, strides, strict=True)]
@@ -43,7 +46,7 @@ def overlap_add(
     starts: Shape,
     shape: Shape,
 ) -> Tensor:
-    """Each position of `x` holds a window of taps, and overlapping windows add up."""
+    """Adds up the overlapping windows of taps, of which each position of `x` holds one."""
     axes = list(zip(size, strides, dilations, strict=True))
 
     def term(i: Indices, k: Indices) -> Expr:

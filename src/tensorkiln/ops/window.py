@@ -1,4 +1,4 @@
-"""Operators that slide a window over the spatial axes of (batch, channel, ...) tensors."""
+"""Defines operators that slide a window over the spatial axes of (batch, channel, ...) tensors."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from tensorkiln.ops.movement import padded
 
 @dataclass(frozen=True)
 class Window:
-    """Every field has one entry for each spatial axis."""
+    """Describes a sliding window. Every field has one entry for each spatial axis."""
 
     size: Shape
     strides: tuple[int, ...]
@@ -26,11 +26,11 @@ class Window:
 
     @property
     def spans(self) -> Shape:
-        """How many elements the window reaches across."""
+        """Returns how many elements the window reaches across."""
         return tuple((n - 1) * step + 1 for n, step in zip(self.size, self.dilations, strict=True))
 
     def slack(self, x: Tensor) -> list[Index]:
-        """How far the window can move along each axis of the padded input."""
+        """Returns how far the window can move along each axis of the padded input."""
         axes = zip(x.shape[2:], self.spans, self.before, self.after, strict=True)
         return [n + a + b - span for n, span, a, b in axes]
 
@@ -41,7 +41,7 @@ class Window:
         return padded(x, (0, 0, *self.before), (0, 0, *self.after), fill)
 
     def tap(self, position: Sequence[Index], offset: Sequence[Index]) -> Indices:
-        """The element of the padded input at `offset` within the window at `position`."""
+        """Returns the position in the padded input of `offset` within the window at `position`."""
         axes = zip(position, self.strides, offset, self.dilations, strict=True)
         return tuple(at * stride + k * dilation for at, stride, k, dilation in axes)
 
@@ -70,7 +70,10 @@ def _convolvable(x: Tensor, w: Tensor, *, groups: int, **window: Any) -> Iterato
 
 @operator(Kind.ANCHOR, requirements=_convolvable)
 def conv(x: Tensor, w: Tensor, *, groups: int, **attributes: Any) -> Tensor:
-    """`w` is (filter, channel within its group, ...). The other attributes are `Window`'s."""
+    """Convolves `x` with `w`, which is (filter, channel within its group, ...).
+
+    The other attributes are `Window`'s.
+    """
     window = Window(w.shape[2:], **attributes)
     source = window.padded(x, 0)
 
@@ -88,7 +91,10 @@ def _poolable(x: Tensor, *, op: str, **window: Any) -> Iterator[Requirement]:
 
 @operator(Kind.ANCHOR, requirements=_poolable)
 def pool(x: Tensor, *, op: str, **attributes: Any) -> Tensor:
-    """`op` is `add` or `max`, and padding takes no part. The other attributes are `Window`'s."""
+    """Reduces each window by `op`, which is `add` or `max`.
+
+    Padding takes no part. The other attributes are `Window`'s.
+    """
     window, reducer = Window(**attributes), REDUCERS[op]
     source = window.padded(x, reducer.identity([x.dtype])[0])
     return reduce(
