@@ -1,1 +1,1 @@
-"""Graph to graph: simplifying, folding scales into weights, and fusing."""
+"""Turns graphs into graphs: simplifies them, folds scales into weights, and fuses."""

@@ -123,7 +123,10 @@ def broadcast_before_blocks(b: Rewriting, result: Value, x: Value, blocked: Valu
 
 @rule(_UNPADDING, op("slice", _X))
 def padding_never_computed(b: Rewriting, result: Value, x: Value) -> Value | None:
-    """Blocks pad the channels, and a slice drops the padding where the blocks end."""
+    """Computes only the channels that a slice keeps, so that their padding is never computed.
+
+    Blocks pad the channels, and a slice drops the padding where the blocks end.
+    """
     cut = attributes_of(result)
     if x.rank != 4 or any(cut["starts"]) or set(cut["steps"]) != {1}:
         return None

@@ -37,7 +37,10 @@ def _is_per_channel(factor: Value, layer: Value) -> bool:
 
 
 def is_moderate(constant: Value, least: float = _LEAST_SCALE) -> bool:
-    """Whether applying it earlier cannot overflow, underflow, or undo a deliberate rounding."""
+    """Says whether a constant is safe to apply earlier.
+
+    It is if that cannot overflow, underflow, or undo a deliberate rounding.
+    """
     if constant.data is None:
         return False
     sizes = np.abs(constant.data[constant.data != 0])

@@ -50,7 +50,10 @@ def outline(
     results: Sequence[Value],
     place_of: Callable[[Node], Place] = lambda node: node.place,
 ) -> tuple[Graph, list[Value]]:
-    """The group as a graph, and the values that its inputs stand for. Scalars become code."""
+    """Returns the group as a graph, and the values that its inputs stand for.
+
+    Scalars become code.
+    """
     b = Builder()
     inner: dict[Value, Value] = {}
     operands = []

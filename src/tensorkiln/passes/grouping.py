@@ -50,7 +50,7 @@ def _weight(node: Node) -> int:
 
 
 def group_nodes(graph: Graph, patterns: Patterns) -> list[Group]:
-    """Every node but the host's is in a group. A view may be in several."""
+    """Puts every node but the host's in a group. A view may be in several."""
     return _Grouping(graph, patterns).groups()
 
 
@@ -88,7 +88,10 @@ class _Grouping:
             self._groups_of[member] = [group]
 
     def _with_epilogue(self, anchor: Node) -> list[Node]:
-        """The anchor, and the most elementwise nodes after it that leave one value to store."""
+        """Returns the anchor, and the most elementwise nodes after it that leave one result.
+
+        That result is the only value to store.
+        """
         members, closed = [anchor], 1
         waiting: list[int] = []
         weight = 0
@@ -109,7 +112,7 @@ class _Grouping:
         return members[:closed]
 
     def _with_chain(self, anchor: Node) -> list[Node]:
-        """The first chain that starts at the anchor, or else the anchor, each with epilogues."""
+        """Returns the first chain that starts at the anchor, or else the anchor, with epilogues."""
         first = self._with_epilogue(anchor)
         chains = self._patterns.get(anchor.place.site, ())
         return next(filter(None, (self._following(chain, first) for chain in chains)), first)
@@ -125,7 +128,7 @@ class _Grouping:
         return members if chain.holds(parts) else None
 
     def _only_reader(self, node: Node) -> Node | None:
-        """The one node that reads its result, if that is free and has it as its first operand."""
+        """Returns the result's only reader, if that is free and has it as its first operand."""
         value = node.outputs[0]
         users = self._users.get(value, [])
         if len(users) != 1 or value in self._results or not self._is_free(users[0], node):

@@ -7,7 +7,7 @@ from tensorkiln.graph.operator import Kind
 
 
 def index_limits(graph: Graph) -> dict[Value, int]:
-    """For each value that is used as an index, the rows of the smallest table that it indexes."""
+    """Maps each value that is used as an index to the rows of the smallest table it indexes."""
     limits: dict[Value, int] = {}
 
     def limit(value: Value, rows: int) -> None:

@@ -42,7 +42,7 @@ def integer_layers(graph: Graph) -> Graph:
 
 
 def _uniform(b: Rewriting, parameter: Value) -> Value:
-    """A constant whose elements are all equal, as a scalar."""
+    """Returns a constant whose elements are all equal as a scalar, and any other value as it is."""
     data = parameter.data
     is_uniform = data is not None and data.size > 0 and bool((data == data.flat[0]).all())
     return b.constant(np.asarray(data.flat[0])) if data is not None and is_uniform else parameter
@@ -94,7 +94,10 @@ def integer_layer(
 def one_zero_point(
     b: Rewriting, result: Value, x: Value, w: Value, zero: Value, w_zero: Value
 ) -> Value | None:
-    """As a scalar it is part of the workload, which tells a schedule that weights are symmetric."""
+    """Makes the weights' zero point a scalar if all its elements are equal.
+
+    As a scalar it is part of the workload, which tells a schedule that weights are symmetric.
+    """
     assert result.node
     scalar = _uniform(b, w_zero)
     return (
@@ -106,7 +109,7 @@ def one_zero_point(
 
 @rule(RULES, op("reshape transpose slice pool", _CODES))
 def codes_first(b: Rewriting, result: Value, x: Value, scale: Value, zero: Value) -> Value | None:
-    """Moving codes, or taking their maximum, commutes with giving them their values."""
+    """Moves codes, or takes their maximum, before giving them their values, as the two commute."""
     assert result.node
     node, parameters = result.node, [scale, zero]
     if x.shape != node.inputs[0].shape or x.dtype not in (INT8, UINT8):
@@ -126,7 +129,10 @@ def codes_first(b: Rewriting, result: Value, x: Value, scale: Value, zero: Value
 
 
 def always_sees_an_element(pool: Mapping[str, Any]) -> bool:
-    """A window over nothing but padding gives minus infinity, which no code stands for."""
+    """Says whether this is an undilated max pool whose every window has an element of the input.
+
+    A window over nothing but padding gives minus infinity, which no code stands for.
+    """
     sides = zip(pool["size"] * 2, pool["before"] + pool["after"], strict=True)
     is_dense = pool["op"] == "max" and set(pool["dilations"]) == {1}
     return is_dense and all(high(width - size) < 0 for size, width in sides)
@@ -169,7 +175,10 @@ def attention_in_floats(
     scale: Value,
     steps: Value | None = None,
 ) -> Value | None:
-    """Attention is one kernel only in floats, which hold its sums of codes exactly."""
+    """Computes the integer products of attention in floats.
+
+    Attention is one kernel only in floats, which hold its sums of codes exactly.
+    """
     step, factor = scalar_of(scale), scalar_of(steps) if steps else 1
     if not step or factor is None or result.dtype is not FLOAT32 or w.data is not None:
         return None
@@ -208,7 +217,7 @@ def _float_sums(b: Rewriting, sums: Value, x: Value, w: Value, zero: Value, w_ze
 
 @rule(_DECODING, op("dequantise", anything(), anything(), anything()))
 def stored_codes(b: Rewriting, result: Value) -> Value | None:
-    """Constant codes that no integer layer has claimed are decoded by their readers."""
+    """Leaves constant codes that no integer layer has claimed for their readers to decode."""
     assert result.node
     if not is_dequantised_constant(result):
         return None

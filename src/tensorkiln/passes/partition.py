@@ -16,7 +16,7 @@ from tensorkiln.passes.fuse import outline
 
 @dataclass(frozen=True)
 class Assignment:
-    """What has been decided for the nodes of one graph, without those of its subgraphs."""
+    """Holds what has been decided for the nodes of one graph, without those of its subgraphs."""
 
     place_of: Callable[[Node], Place]
     """It is also asked about the copies that results need."""
@@ -26,7 +26,7 @@ class Assignment:
 
 @dataclass(eq=False)
 class _NodeGroup:
-    """Nodes that run together: a region, or one node that is left to fusion."""
+    """Holds nodes that run together: a region, or one node that is left to fusion."""
 
     nodes: list[Node]
     is_region: bool
@@ -146,7 +146,7 @@ def _absorb(unit: _NodeGroup, other: _NodeGroup) -> None:
 def _in_order(
     units: Mapping[_NodeGroup, None], position: Mapping[Node, int]
 ) -> Iterator[_NodeGroup]:
-    """As close to the graph's own order as the regions allow."""
+    """Yields the groups as close to the graph's own order as the regions allow."""
     places = {unit: max(position[node] for node in unit.nodes) for unit in units}
     missing = {unit: len(unit.before) for unit in units}
     ready = sorted((places[unit], unit) for unit in units if not unit.before)

@@ -31,7 +31,10 @@ def softmax_written_out(
 def mask_between_reshapes(
     b: Rewriting, result: Value, x: Value, split: Value, mask: Value, masked: Value
 ) -> Value | None:
-    """Scores are often (batch * heads, queries, keys), and given four axes only to be masked."""
+    """Adds a mask to the scores in their own shape, without the reshapes around the sum.
+
+    Scores are often (batch * heads, queries, keys), and given four axes only to be masked.
+    """
     is_round_trip = result.shape == x.shape and split.shape == masked.shape
     if not is_round_trip or split.shape[-2:] != x.shape[-2:] or b.is_shared(masked):
         return None

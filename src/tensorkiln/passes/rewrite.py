@@ -25,6 +25,8 @@ Replace: TypeAlias = Callable[..., Value | None]
 
 @dataclass(frozen=True)
 class Rule:
+    """Pairs a pattern with the function that replaces what it matches."""
+
     pattern: Pattern
     replace: Replace
     """From the builder, the matched value and the pattern's names as keywords, to a value of the
@@ -53,7 +55,7 @@ class Rewriting(Builder):
         """The node of the old graph that is being rebuilt."""
 
     def is_shared(self, value: Value) -> bool:
-        """Whether something else reads it too, so that rewriting it would repeat its work."""
+        """Says whether something else reads it too, so that rewriting it would repeat its work."""
         return self._uses[value] > 1
 
     def absorb(self, node: Node) -> None:

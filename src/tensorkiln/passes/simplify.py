@@ -1,4 +1,4 @@
-"""Algebra that leaves every result as it was, on NaN, infinity and wrapping integers too."""
+"""Applies algebra that keeps every result as it was, on NaN, infinity and wrapping integers too."""
 
 from __future__ import annotations
 
@@ -31,13 +31,16 @@ def attributes_of(value: Value) -> Mapping[str, Any]:
 @rule(RULES, op("neg", op("neg", _X)))
 @rule(RULES, op("not", op("not", _X)))
 def unchanged(b: Rewriting, result: Value, x: Value) -> Value:
-    """The driver takes it only if the type is the same too."""
+    """Returns the operand, which the driver takes only if the type is the same too."""
     return x
 
 
 @rule(RULES, op("add sub", _X, number(0).named("zero")))
 def plus_zero(b: Rewriting, result: Value, x: Value, zero: Value) -> Value | None:
-    """Adding 0.0 is not nothing: it turns -0.0 into 0.0, which a division can tell apart."""
+    """Drops the addition or subtraction of a zero where that changes nothing.
+
+    Adding 0.0 is not nothing: it turns -0.0 into 0.0, which a division can tell apart.
+    """
     assert zero.data is not None
     is_negative = math.copysign(1, zero.data.item()) < 0
     return x if not x.dtype.is_float or is_negative == bool(result.producer("add")) else None
@@ -125,7 +128,10 @@ def rows_before_product(
     bias: Value | None = None,
     biased: Value | None = None,
 ) -> Value | None:
-    """Exporters flatten rows for Gemm and restore them after it, in the way of its epilogue."""
+    """Moves a reshape of a product's rows to before the product.
+
+    Exporters flatten rows for Gemm and restore them after it, in the way of its epilogue.
+    """
     if w.rank != 2 or result.rank < 2 or result.shape[-1] != product.shape[-1]:
         return None
     if result.size != product.size or not isinstance(result.shape[-1], int) or not result.shape[-1]:
