@@ -1,4 +1,4 @@
-"""The calibration data as feeds, and what it shows of each tensor."""
+"""Turns the calibration data into feeds, and measures what it shows of each tensor."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _MOST_EXPONENT = 60
 
 
 def calibration_feeds(given: Any, inputs: Sequence[TensorSpec]) -> list[Feeds]:
-    """From a list of feeds, or from one dict whose arrays each hold all the samples."""
+    """Makes checked feeds from a list of them, or from one dict of arrays that hold all samples."""
     if isinstance(given, str | bytes) or not isinstance(given, Iterable):
         raise InputError(f"calibration is a list of dicts of inputs, not {type(given).__name__}.")
     signature, names = Signature(inputs), [spec.name for spec in inputs]
@@ -44,7 +44,7 @@ def calibration_feeds(given: Any, inputs: Sequence[TensorSpec]) -> list[Feeds]:
 
 
 def _parts(spec: TensorSpec, array: Array) -> list[Array]:
-    """Samples lie along a new first axis, or along the batch."""
+    """Splits an array into its samples, which lie along a new first axis or along the batch."""
     if array.ndim == len(spec.shape) + 1:
         return [array[n, ...] for n in range(len(array))]
     if array.ndim != len(spec.shape) or not spec.shape:
@@ -63,13 +63,13 @@ def observer(
 
 
 def rounded(values: Array, exponent: Array | int) -> Array:
-    """What they come to as int8."""
+    """Returns what the values come to as int8 with this exponent."""
     codes = np.clip(np.rint(np.ldexp(values, exponent)), LOWEST, HIGHEST)
     return np.asarray(np.ldexp(codes, -exponent))
 
 
 def widest_exponent(peak: Array | float) -> Array:
-    """The greatest at which nothing is clipped."""
+    """Returns the greatest exponent at which nothing is clipped."""
     with np.errstate(divide="ignore", over="ignore"):
         exponent = np.floor(np.log2(np.divide(HIGHEST, peak, dtype=np.float64)))
     return np.asarray(np.clip(exponent, -2 * _MOST_EXPONENT, _MOST_EXPONENT), np.int32)
@@ -77,7 +77,7 @@ def widest_exponent(peak: Array | float) -> Array:
 
 @dataclass
 class Statistics:
-    """Of one tensor. Means are for each channel."""
+    """Holds what calibration shows of one tensor. Means are for each channel."""
 
     exponent: int
     """The one with the least squared error."""
@@ -89,7 +89,7 @@ class Statistics:
 def measure(
     axes: Sequence[tuple[Value, int]], samples: Callable[[], Iterator[Mapping[Value, Array]]]
 ) -> dict[tuple[Value, int], Statistics]:
-    """For each tensor and the axis of its channels. It goes through the samples twice."""
+    """Measures each tensor, given the axis of its channels. It goes through the samples twice."""
     peaks = dict.fromkeys((value for value, _ in axes), 0.0)
     for number, arrays in enumerate(samples()):
         for value in peaks:

@@ -18,7 +18,7 @@ MOST_TERMS = 1 << 15
 
 @dataclass(eq=False)
 class FloatLayer:
-    """`clip(product(input, weights) + bias + residual, low, high)`."""
+    """Describes `clip(product(input, weights) + bias + residual, low, high)`."""
 
     nodes: list[Node]
     weights: Array
@@ -46,7 +46,10 @@ class FloatLayer:
 
 
 def find_layers(graph: Graph, stays_float: Callable[[Node], bool] | None) -> list[FloatLayer]:
-    """In the order that they finish. By default the first convolution and the classifier stay."""
+    """Finds the layers to quantise, in the order that they finish.
+
+    By default the first convolution and the classifier stay float.
+    """
     products = [node for node in graph.nodes if node.op.name in ("conv", "matmul")]
     stays_float = stays_float or _sensitive(graph, products).__contains__
     users, layers, taken = graph.users(), [], set[Node]()

@@ -83,7 +83,10 @@ def quantise(
 
 
 class _Rewriter(Builder):
-    """A tensor may be needed both as floats and as codes. Whichever is not, is dead code."""
+    """Builds the graph whose layers are in integers.
+
+    A tensor may be needed both as floats and as codes. Whichever is not, is dead code.
+    """
 
     def __init__(self, seen: Mapping[tuple[Value, int], Statistics]) -> None:
         super().__init__()

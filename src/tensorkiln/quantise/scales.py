@@ -30,7 +30,10 @@ class Integers:
 def to_integers(
     layer: FloatLayer, seen: Statistics, input: int, residual: int | None, wanted: int
 ) -> Integers:
-    """`input` and `residual` are exponents, and `wanted` is the best one for the result."""
+    """Chooses a layer's exponents, and rounds its weights and bias.
+
+    `input` and `residual` are exponents, and `wanted` is the best one for the result.
+    """
     weights = layer.weights.reshape(*layer.weights.shape[:2], -1)
     exponents = _weight_exponents(weights, seen.mean_square)
     result = min(wanted, input + int(exponents.min()))
@@ -54,7 +57,10 @@ def to_integers(
 
 
 def _weight_exponents(weights: Array, energy: Array) -> Array:
-    """For each filter, the one that least disturbs its sums, given each input channel's energy."""
+    """Picks the exponent that least disturbs each filter's sums.
+
+    `energy` is that of each input channel.
+    """
     widest = widest_exponent(np.abs(weights).max(axis=(1, 2)))
     errors = [
         np.square(rounded(weights, widest[:, None, None] + finer) - weights).sum(axis=2) @ energy
