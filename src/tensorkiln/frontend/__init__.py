@@ -1,4 +1,4 @@
-"""ONNX to graph. Protobuf stops here."""
+"""Converts ONNX models to graphs. Protobuf stops here."""
 
 from tensorkiln.frontend.dependence import NeedsSpecialisingError
 from tensorkiln.frontend.importer import read_model

@@ -1,4 +1,4 @@
-"""A node's attributes: resolved against the calling node's, and as plain Python values."""
+"""Resolves a node's attributes against the calling node's, and makes them plain Python values."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ Attributes: TypeAlias = Mapping[str, AttributeProto]
 
 
 def resolve_references(own: Iterable[AttributeProto], caller: Attributes | None) -> Attributes:
-    """A reference to an attribute that the calling node lacks leaves this node without it too."""
+    """Replaces each reference among a node's attributes with the calling node's attribute.
+
+    A reference to an attribute that the calling node lacks leaves this node without it too.
+    """
     resolved: dict[str, AttributeProto] = {}
     for attribute in own:
         name, reference = text(attribute.name), attribute.ref_attr_name

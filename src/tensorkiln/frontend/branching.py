@@ -32,7 +32,7 @@ Scope: TypeAlias = dict[str, Item | None]
 
 
 def is_decided_by_data(b: OnnxBuilder, value: Value) -> bool:
-    """Whether no variant for the inputs' shapes and switches would make the value a constant."""
+    """Says whether no variant for the inputs' shapes and switches would make the value constant."""
     try:
         b.fixed_array(value, "it")
     except NeedsSpecialisingError as error:
@@ -50,7 +50,7 @@ def branched(
     *,
     leave_open: bool = False,
 ) -> Sequence[Item]:
-    """The results of the first branch if the scalar `condition` holds, and else the second's.
+    """Returns the first branch's results if the scalar `condition` holds, and else the second's.
 
     Results of different ranks stay open with `leave_open`, or if data decides the condition.
     Otherwise the condition, which messages call `subject`, must be known when compiling.
@@ -70,7 +70,7 @@ def by_cases(
     tensor: OpenRank,
     build: Callable[[OnnxBuilder, Scope], Sequence[Item]],
 ) -> Sequence[Item]:
-    """What `build` makes of the scope, where `name` is the tensor's first candidate or the rest."""
+    """Branches to `build` with `name` bound to the tensor's first candidate, or to the rest."""
 
     def case(is_first: bool, inner: OnnxBuilder) -> Sequence[Item]:
         reached = partial(inner.reached, owner=b)
@@ -88,7 +88,7 @@ def by_cases(
 
 @dataclass(frozen=True)
 class _Joint:
-    """How one result leaves the branches."""
+    """Describes how one result leaves the branches."""
 
     sides: Sequence[Sequence[Value]]
     """For each branch, the tensors that it gives."""
@@ -157,7 +157,7 @@ def _joint(
 
 
 def _are_alike(first: TensorSequence, second: TensorSequence) -> bool:
-    """Whether they are lists of as many tensors, of the same ranks."""
+    """Says whether they are lists of as many tensors, of the same ranks."""
     ranks = [[tensor.rank for tensor in each.listed] for each in (first, second)]
     return first.start is None and second.start is None and ranks[0] == ranks[1]
 
@@ -176,7 +176,10 @@ def _open_joint(
     tensors: Sequence[Value | OpenRank],
     form: Callable[[Value], Hashable],
 ) -> _Joint:
-    """Each branch gives a choice and a candidate of every form: zeros, where it has none."""
+    """Joins results as an `OpenRank`.
+
+    Each branch gives a choice and a candidate of every form: zeros, where it has none.
+    """
     local = frozenset().union(*(inner.own_symbols() for inner in builders))
     given = [_candidates(tensor) for tensor in tensors]
     # Two candidates from one branch never share a place, even if they have one form.

@@ -1,4 +1,4 @@
-"""The builder that converters are given: it enforces the limits, and has the steps they share."""
+"""Defines the builder that converters get, which enforces the limits and has their shared steps."""
 
 from __future__ import annotations
 
@@ -40,7 +40,10 @@ _MOST_COMPLEXITY = 96
 
 
 class OnnxBuilder(Builder):
-    """Each step returns its operand, and adds no node, where it would change nothing."""
+    """Builds a graph within the limits, with the steps that converters share.
+
+    Each step returns its operand, and adds no node, where it would change nothing.
+    """
 
     def __init__(
         self, parent: OnnxBuilder | None = None, names: DimensionNames | None = None
@@ -72,7 +75,10 @@ class OnnxBuilder(Builder):
         return super()._add_folded(op, inputs, attributes)
 
     def _require_addressable(self, shape: Shape) -> None:
-        """Sizes from data can be anything. Checked one by one, their product cannot overflow."""
+        """Requires that a shape's symbolic sizes keep its number of elements within the limit.
+
+        Sizes from data can be anything. Checked one by one, their product cannot overflow.
+        """
         count = product(max(extent, 1) for extent in shape if isinstance(extent, int))
         for extent in indices_in(shape):
             self.require(
@@ -115,7 +121,7 @@ class OnnxBuilder(Builder):
         return inner
 
     def capture(self, outer: Value) -> Value:
-        """A value of the enclosing graph, for use here. What is known about it stays known."""
+        """Brings in a value of the enclosing graph. What is known about it stays known."""
         if outer.data is not None:
             return outer
         if node := outer.producer("sizes", "full", "iota"):
@@ -134,31 +140,31 @@ class OnnxBuilder(Builder):
         return self.apply(node.op, *map(self._decoded_here, node.inputs), **node.attributes)
 
     def reached(self, value: Value, owner: OnnxBuilder) -> Value:
-        """The same for a value of this graph, or of one that encloses it at any depth."""
+        """Brings in a value of `owner`: this graph, or one that encloses it at any depth."""
         if self is owner or self._parent is None:
             return value
         return self.capture(self._parent.reached(value, owner))
 
     def own_symbols(self) -> frozenset[Symbol]:
-        """Those that the nodes so far bind, which an enclosing graph cannot see."""
+        """Returns the symbols that the nodes so far bind, which an enclosing graph cannot see."""
         return frozenset(bound for node in self._nodes for bound in node.defined_symbols)
 
     def data_symbol(self, hint: str) -> Symbol:
-        """A new symbol for a size that a branch or a loop decides."""
+        """Makes a new symbol for a size that a branch or a loop decides."""
         self._from_data.add(named := self.new_symbol(hint))
         return named
 
     # What is known about sizes and small operands.
 
     def is_nonnegative(self, index: Index) -> bool:
-        """Whether that is proven, or has been checked because it is some tensor's dimension."""
+        """Says whether an index is proven nonnegative, or was checked as a tensor's dimension."""
         return index in self._extents or is_nonnegative(index)
 
     def at_least_zero(self, index: Index) -> Index:
         return index if self.is_nonnegative(index) else maximum(index, 0)
 
     def shortened(self, size: Index) -> Index:
-        """A symbol in place of a size that has grown long, so that the next does not grow on it."""
+        """Names a size that has grown long with a symbol, so that the next does not grow on it."""
         if complexity(size) <= _MOST_COMPLEXITY:
             return size
         return self.define(size, max(low(size), 0) if self.is_nonnegative(size) else low(size))
@@ -189,7 +195,7 @@ class OnnxBuilder(Builder):
     def integers(
         self, operand: Value, what: str, least: int = -LIMIT, most_elements: int = 2 * MAX_RANK
     ) -> tuple[Index, ...]:
-        """The elements of an operand that holds sizes or positions, which may depend on data."""
+        """Returns the elements of an operand of sizes or positions, which may depend on data."""
         (count,) = self.fixed_shape((operand.size,), f"the length of {what}")
         if count not in (1, *operand.shape) or count > most_elements:
             raise ModelError(f"{what} cannot have shape {list(operand.shape)}")
@@ -210,7 +216,10 @@ class OnnxBuilder(Builder):
         return tuple(elements)
 
     def fixed_array(self, operand: Value, what: str) -> Array:
-        """The elements of an operand that decides a rank, an axis or a mode."""
+        """Returns the elements of an operand that decides a rank, an axis or a mode.
+
+        They must be known when compiling.
+        """
         if operand.data is not None:
             return operand.data
         if operand.size == 0:
@@ -218,7 +227,10 @@ class OnnxBuilder(Builder):
         raise self._not_known(what, known_elements(operand) or [operand])
 
     def fixed_integers(self, operand: Value | Sequence[int], what: str) -> tuple[int, ...]:
-        """The same for a list, which is an attribute in some opsets and an operand in others."""
+        """Returns a list of integers that must be known when compiling.
+
+        It is an attribute in some opsets and an operand in others.
+        """
         if not isinstance(operand, Value):
             return tuple(operand)
         if operand.rank > 1:
@@ -246,7 +258,7 @@ class OnnxBuilder(Builder):
         return self.apply("full", value=value, shape=tuple(shape), dtype=dtype)
 
     def positions(self, length: Index, trailing: int = 0) -> Value:
-        """0, 1, 2 and so on as int64, followed by `trailing` axes of size 1."""
+        """Counts 0, 1, 2 and so on as int64, followed by `trailing` axes of size 1."""
         counted = self.apply("iota", length=length, dtype=INT64)
         return self.reshape(counted, (length, *[1] * trailing))
 
@@ -254,7 +266,7 @@ class OnnxBuilder(Builder):
         return x if x.dtype is dtype else self.apply("cast", x, to=dtype)
 
     def rounded(self, wide: Value, dtype: DType) -> Value:
-        """`wide` in a narrower type, as a value from which `unrounded` gets it back.
+        """Returns `wide` in a narrower type, as a value from which `unrounded` gets it back.
 
         It is not the value that `cast` gives, as that one stands for rounding that was asked for.
         """
@@ -272,7 +284,7 @@ class OnnxBuilder(Builder):
         return self._unrounded.get(x, x)
 
     def as_float(self, x: Value) -> Value:
-        """`x` for a function that is only defined on real numbers."""
+        """Casts `x` to float64 unless it is a float, for a function defined only on reals."""
         return x if x.dtype.is_float else self.cast(x, FLOAT64)
 
     def reshape(self, x: Value, shape: Sequence[Index]) -> Value:
@@ -280,7 +292,7 @@ class OnnxBuilder(Builder):
         return x if tuple(shape) == x.shape else self.apply("reshape", x, shape=tuple(shape))
 
     def scalar(self, x: Value, what: str) -> Value:
-        """An operand of one element, with rank 0."""
+        """Returns an operand of one element, with rank 0."""
         if isinstance(x.size, int) and x.size != 1:
             raise ModelError(f"{what} must be one number, but has shape {list(x.shape)}")
         return self.reshape(x, ())
@@ -297,7 +309,7 @@ class OnnxBuilder(Builder):
         return x if tuple(shape) == x.shape else self.apply("broadcast", x, shape=tuple(shape))
 
     def fitted(self, x: Value, shape: Shape, what: str) -> Value:
-        """`x` for use beside a tensor of this shape, which broadcasting must not enlarge."""
+        """Readies `x` for use beside a tensor of `shape`, which broadcasting must not enlarge."""
         pairs = list(zip(reversed(x.shape), reversed(shape), strict=False))
         clash = any(
             isinstance(own, int) and isinstance(other, int) and own not in (1, other)
@@ -308,7 +320,7 @@ class OnnxBuilder(Builder):
         return self.broadcast(x, [1 if own == 1 else other for own, other in reversed(pairs)])
 
     def slice(self, x: Value, ranges: Mapping[int, tuple[Index, Index, Index]]) -> Value:
-        """`ranges` gives some axes a start, a step and a count, which must stay inside `x`."""
+        """Slices some axes, each by a start, a step and a count, which must stay inside `x`."""
         whole = [(0, 1, extent) for extent in x.shape]
         chosen = [ranges.get(axis, everything) for axis, everything in enumerate(whole)]
         if chosen == whole:
@@ -327,7 +339,7 @@ class OnnxBuilder(Builder):
         )
 
     def reduce(self, op: str, x: Value, axes: Iterable[int]) -> Value:
-        """The axes stay, with size 1."""
+        """Reduces `x` by `op` along these axes, which stay, with size 1."""
         long = tuple(sorted(axis for axis in axes if x.shape[axis] != 1))
         return self.apply("reduce", x, axes=long, op=op) if long else x
 
@@ -336,7 +348,7 @@ class OnnxBuilder(Builder):
 
 
 def _only_regroups(value: Value) -> bool:
-    """Whether its elements are those of its node's operands, one after another."""
+    """Says whether its elements are those of its node's operands, one after another."""
     node = value.producer("reshape", "concat", "cast")
     if node is None or not all(isinstance(x.size, int) for x in node.inputs):
         return False

@@ -1,4 +1,4 @@
-"""Checks of ranks, axes and attribute values that many converters share."""
+"""Holds the checks of ranks, axes and attribute values that many converters share."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from tensorkiln.graph.ir import Value
 
 
 def axis_of(axis: int, rank: int) -> int:
-    """The axis, counted from the front."""
+    """Returns the axis, counted from the front."""
     if not -rank <= axis < rank:
         raise ModelError(f"axis {axis} is out of range for rank {rank}")
     return axis % rank
 
 
 def axes_of(axes: Iterable[int], rank: int) -> tuple[int, ...]:
-    """The axes in their given order, counted from the front. None may repeat."""
+    """Returns the axes in their given order, counted from the front. None may repeat."""
     counted = tuple(axis_of(axis, rank) for axis in axes)
     if len(set(counted)) < len(counted):
         raise ModelError(f"axes {list(counted)} name an axis twice")

@@ -17,13 +17,16 @@ from tensorkiln.ops.host import IF, LOOP
 
 
 class ChangingTypeError(UnsupportedError):
-    """A branch or an iteration decides more about a value than its dimensions and elements."""
+    """Signals that a branch or an iteration decides more of a value than its sizes and elements."""
 
 
 def add_branch(
     b: OnnxBuilder, condition: Value, branches: Sequence[tuple[OnnxBuilder, Sequence[Value]]]
 ) -> tuple[Value, ...]:
-    """Each branch is a child of `b`, and its results. Those agree in element type and rank."""
+    """Adds a node that runs one of two branches, and returns its results.
+
+    Each branch is a child of `b`, and its results. Those agree in element type and rank.
+    """
     local = frozenset().union(*(inner.own_symbols() for inner, _ in branches))
     decided: dict[tuple[Index, ...], Symbol] = {}
 
@@ -56,7 +59,7 @@ def _captures(inner: OnnxBuilder, graph: Graph) -> dict[Value, Value]:
 
 @dataclass(frozen=True)
 class Iteration:
-    """What one iteration gives."""
+    """Holds what one iteration gives."""
 
     carried: Sequence[Value] = ()
     collected: Sequence[Packed] = ()
@@ -71,7 +74,9 @@ Step = Callable[[OnnxBuilder, Index, Sequence[Value]], Iteration]
 def add_loop(
     b: OnnxBuilder, limit: Index, initial: Sequence[Value], step: Step
 ) -> tuple[list[Value], list[Packed]]:
-    """The last carried values, and all that the iterations collected. `limit` is not negative.
+    """Adds a loop, and returns the last carried values and all that the iterations collected.
+
+    `limit` is not negative.
 
     A carried dimension is taken to be fixed until the body is seen to change it. It then becomes a
     symbol, and the body is built again.
@@ -119,7 +124,10 @@ class _LoopBuilder:
         symbols: Sequence[Symbol],
         iteration: Iteration,
     ) -> None:
-        """`symbols` are the counter, and then the carried dimensions that change."""
+        """Starts a loop.
+
+        `symbols` are the counter, and then the carried dimensions that change.
+        """
         self._b, self._inner, self._limit, self._iteration = b, inner, limit, iteration
         self._defines = list(symbols)
         self._local = inner.own_symbols().union(symbols)
@@ -133,7 +141,10 @@ class _LoopBuilder:
     def add(
         self, starts: Mapping[Value, Value], unchanged: Mapping[Value, Value]
     ) -> tuple[list[Value], list[Packed]]:
-        """`starts` has the first value of each carried input, and `unchanged` that of others."""
+        """Adds the loop's node, and returns the last carried values and what was collected.
+
+        `starts` has the first value of each carried input, and `unchanged` that of others.
+        """
         b, inner, collected = self._b, self._inner, self._iteration.collected
         for each in collected:
             self._stack(each.data)
@@ -178,11 +189,14 @@ class _LoopBuilder:
         return extent is not None and self._local.isdisjoint(variables_of(extent))
 
     def _outside(self, extent: Index) -> Index:
-        """A dimension that the body has checked may be negative if the body never runs."""
+        """Clamps one of the body's dimensions at zero, for use outside the loop.
+
+        A dimension that the body has checked may be negative if the body never runs.
+        """
         return self._b.at_least_zero(extent)
 
     def _is_uniform(self, packed: Packed) -> bool:
-        """Whether no table of shapes is needed, to tell either them or their number."""
+        """Says whether the tensors' shapes and number are known without a table of shapes."""
         return all(map(self._is_fixed, (*packed.shape, packed.count))) or not packed.shape
 
     def _stack(self, part: Value, flat: bool = False) -> None:
@@ -203,7 +217,7 @@ class _LoopBuilder:
 
 
 def extents_of(b: OnnxBuilder, packed: Packed) -> Value:
-    """The shape of each tensor, as the rows of a table."""
+    """Returns the shape of each tensor, as the rows of a table."""
     if packed.extents:
         return packed.extents
     return b.broadcast(b.sizes(shared_shape(packed)), (packed.count, len(packed.shape)))

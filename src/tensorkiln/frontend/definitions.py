@@ -67,7 +67,7 @@ class Definitions:
         self._expansions: dict[LocalFunction, _Expansion] = {}
 
     def find(self, node: OnnxNode, opsets: Mapping[str, int]) -> Definition | str:
-        """The node's definition, or else a description of its operator as one that has none."""
+        """Returns the node's definition, or else a description of its operator, which has none."""
         key = (node.domain, node.op_type, node.overload)
         if key in self._protos:
             if key not in self._functions:

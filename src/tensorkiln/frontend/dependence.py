@@ -12,7 +12,7 @@ from tensorkiln.ir.index import Index, Symbol, SymInt
 
 
 class NeedsSpecialisingError(UnsupportedError):
-    """A rank, an axis or a mode is not known until some of the graph's inputs are."""
+    """Signals that a rank, an axis or a mode is not known until some of the graph's inputs are."""
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ def not_known(
     nodes: Iterable[Node],
     origins: Mapping[Value, Value],
 ) -> UnsupportedError:
-    """The error for `roots`, which had to be constant, in the graph built so far.
+    """Returns the error for `roots`, which had to be constant, in the graph built so far.
 
     `origins` has the value of an enclosing graph that each input of a subgraph stands for.
     """

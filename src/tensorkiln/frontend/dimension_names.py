@@ -25,7 +25,7 @@ and so on. They are tied all at once, so that 60 inputs do not cost 60 imports."
 
 
 class _TiedError(Exception):
-    """Dimensions have just been tied, and the import must start again."""
+    """Signals that dimensions have just been tied, and the import must start again."""
 
 
 def is_a_name(text: str) -> bool:
@@ -35,7 +35,10 @@ def is_a_name(text: str) -> bool:
 
 class DimensionNames:
     def __init__(self, shapes: Mapping[str, Declared], distrusted: Collection[str] = ()) -> None:
-        """A name in `distrusted` is known to stand for several sizes."""
+        """Starts with no dimensions tied.
+
+        A name in `distrusted` is known to stand for several sizes.
+        """
         self._shapes, self._distrusted = shapes, distrusted
         self._leaders: dict[_Group, _Group] = {}
         """For each group that is tied, the one whose symbol it has."""

@@ -1,4 +1,4 @@
-"""The files beside a model that hold its weights."""
+"""Reads the files beside a model that hold its weights."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ _MOST_LINKS = 40
 
 class ExternalData:
     def __init__(self, model_path: Path | None, files: dict[str, memoryview] | None = None) -> None:
-        """`files` holds those that were read before, by location, and gains the others."""
+        """Starts with `files`, those that were read before by location, which gains the others."""
         self._model_path = model_path
         self._files = {} if files is None else files
 
     def read(self, fields: Mapping[str, str], length: int) -> memoryview:
-        """The `length` bytes that a tensor's `external_data` fields point to, without a copy."""
+        """Returns, uncopied, the `length` bytes that a tensor's `external_data` points to."""
         location = fields.get("location", "")
         contents, offset = self.file(location), _count(fields, "offset", 0)
         if (stated := _count(fields, "length", length)) != length:
@@ -107,7 +107,10 @@ def keep_external_data(model: LoadedModel) -> None:
 
 
 def locations_in(message: Any) -> Iterator[str]:
-    """Tensors also sit in attributes, subgraphs and functions, so this walks every message."""
+    """Yields the location of each external tensor in a message.
+
+    Tensors also sit in attributes, subgraphs and functions, so this walks every message.
+    """
     if not isinstance(message, TensorProto):
         for field, value in message.ListFields():
             if field.message_type:

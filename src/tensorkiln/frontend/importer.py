@@ -47,6 +47,8 @@ _Scope: TypeAlias = dict[str, Item | None]
 
 @dataclass(frozen=True)
 class Imported:
+    """Holds a model's graph, and what else was learned of its inputs, outputs and precision."""
+
     graph: Graph
     results: tuple[ResultSpec, ...]
     """How the graph's results make the model's outputs, unless all are tensors."""
@@ -147,12 +149,15 @@ class _Importer:
     def __init__(
         self, b: OnnxBuilder, definitions: Definitions, files: ExternalData, depth: int = 0
     ) -> None:
-        """`depth` counts the enclosing subgraphs."""
+        """Starts an importer for a graph that has `depth` subgraphs around it."""
         self._depth = depth
         self._b, self._definitions, self._files = b, definitions, files
 
     def run(self, body: Body, scope: _Scope, caller: Attributes | None) -> list[Item | None]:
-        """The body's outputs. `caller` has the calling node's attributes, if it is a function."""
+        """Builds a body's nodes, and returns its outputs.
+
+        `caller` has the calling node's attributes, if it is a function.
+        """
         for node in body.nodes:
             if self._ran_by_cases(node, body, scope, caller):
                 continue
@@ -177,7 +182,7 @@ class _Importer:
     def _ran_by_cases(
         self, node: OnnxNode, body: Body, scope: _Scope, caller: Attributes | None
     ) -> bool:
-        """If an operand's rank is open, builds the node for each rank that it may have."""
+        """Builds the node for each rank of an operand of open rank, and says whether it did."""
         for name in filter(None, node.inputs):
             if isinstance(tensor := scope[name], OpenRank):
                 break

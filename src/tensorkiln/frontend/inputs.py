@@ -1,4 +1,4 @@
-"""The types of a graph's inputs, from their declarations and the shapes that the user gives."""
+"""Finds the types of a graph's inputs from their declarations and the shapes the user gives."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ class InputTypes:
         input_shapes: InputShapes,
         distrusted: Collection[str] = (),
     ) -> None:
-        """`distrusted` has the names of dimensions that are known to stand for several sizes."""
+        """Reads the inputs' declarations, and fits the given shapes to them.
+
+        `distrusted` has the names of dimensions that are known to stand for several sizes.
+        """
         self._dtypes: dict[str, DType] = {}
         declared: dict[str, Declared | None] = {}
         for info in infos:

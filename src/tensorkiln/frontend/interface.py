@@ -1,4 +1,4 @@
-"""A model's inputs and outputs that are not plain tensors, as the tensors that stand for them."""
+"""Maps a model's inputs and outputs that are not plain tensors to tensors that stand for them."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ Form: TypeAlias = tuple[tuple[str, int], ...] | None
 
 @dataclass(frozen=True)
 class InputAllowances:
-    """The ways in which inputs may depart from what is usual."""
+    """Holds the ways in which inputs may depart from what is usual."""
 
     unequal: frozenset[str] = frozenset()
     """Names of dimensions that stand for more than one size."""
@@ -39,7 +39,7 @@ class InputAllowances:
 
 @dataclass(frozen=True)
 class InputFacts:
-    """What a run has shown about the inputs, beyond what the model declares."""
+    """Holds what a run has shown about the inputs, beyond what the model declares."""
 
     forms: Mapping[str, Form] = field(default_factory=dict)
     values: Mapping[str, Array] = field(default_factory=dict)
@@ -47,20 +47,23 @@ class InputFacts:
 
 
 def optional_inputs(graph: GraphProto) -> list[ValueInfoProto]:
-    """The inputs that have an initialiser."""
+    """Returns the inputs that have an initialiser."""
     stored = {tensor.name for tensor in graph.initializer}
     stored.update(tensor.values.name for tensor in graph.sparse_initializer)
     return [info for info in graph.input if info.name in stored]
 
 
 def fed_inputs(graph: GraphProto, optional: Collection[str] = ()) -> list[ValueInfoProto]:
-    """The inputs that have no initialiser, and those among `optional` that have one."""
+    """Returns the inputs that have no initialiser, and those among `optional` that have one."""
     folded = {info.name for info in optional_inputs(graph) if info.name not in optional}
     return [info for info in graph.input if info.name not in folded]
 
 
 def metadata_of(model: ModelProto) -> dict[str, str]:
-    """Protobuf gives bytes for text that is not UTF-8, which is no reason to refuse a model."""
+    """Returns the model's metadata, with any bytes that are not UTF-8 escaped.
+
+    Protobuf gives bytes for text that is not UTF-8, which is no reason to refuse a model.
+    """
 
     def lenient(value: str | bytes) -> str:
         return value if isinstance(value, str) else value.decode(errors="backslashreplace")
@@ -69,7 +72,7 @@ def metadata_of(model: ModelProto) -> dict[str, str]:
 
 
 def _unwrapped(type: TypeProto) -> tuple[list[str], TypeProto]:
-    """The containers around a tensor's type, outermost first, and that type."""
+    """Returns the containers around a tensor's type, outermost first, and that type."""
     containers = []
     while (kind := type.WhichOneof("value")) in ("optional_type", "sequence_type"):
         containers.append(kind.removesuffix("_type"))
@@ -88,7 +91,7 @@ def declared_element_type(type: TypeProto) -> DType:
 
 
 def declared_spec(info: ValueInfoProto) -> TensorSpec:
-    """What the model says about an input or output. A shape of unknown rank is `...`."""
+    """Returns what the model says about an input or output. A shape of unknown rank is `...`."""
     containers, type = _unwrapped(info.type)
     tensor = type.tensor_type
     shape = tuple(
@@ -106,7 +109,10 @@ def declared_spec(info: ValueInfoProto) -> TensorSpec:
 
 
 def tensor_inputs(infos: Sequence[ValueInfoProto], known: InputFacts) -> list[ValueInfoProto]:
-    """The declaration of each tensor among the inputs. In a sequence, each has its own shape."""
+    """Returns the declaration of each tensor among the inputs.
+
+    In a sequence, each has its own shape.
+    """
     flat, unknown = [], []
     for info in infos:
         with blaming(f"input {info.name!r}"):
@@ -136,7 +142,7 @@ def input_item(info: ValueInfoProto, known: InputFacts, tensors: Mapping[str, Va
 
 
 def output_tensors(b: OnnxBuilder, name: str, item: Item) -> tuple[ResultSpec, dict[str, Value]]:
-    """How the runtime makes an output, and the tensors that it makes it from."""
+    """Returns how the runtime makes an output, and the tensors that it makes it from."""
     named: dict[str, Value] = {}
     if isinstance(item, Value):
         form, named = "tensor", {name: item}

@@ -1,4 +1,4 @@
-"""What a name in a model can stand for: a tensor, a sequence, or an optional that holds nothing.
+"""Defines what a name in a model can stand for: a tensor, a sequence, or an empty optional.
 
 Only tensors reach the graph. An optional that holds something is just that thing.
 """
@@ -16,7 +16,7 @@ from tensorkiln.ir.index import Index
 
 @dataclass(frozen=True, eq=False)
 class Packed:
-    """Tensors of one rank whose number need not be known until run time."""
+    """Holds tensors of one rank whose number need not be known until run time."""
 
     data: Value
     """Their elements, one tensor after another in row-major order. It may have any shape."""
@@ -32,7 +32,7 @@ class Unread:
 
 
 class SequenceIsReadError(Exception):
-    """The loop does more than append, so it has to carry the whole sequence."""
+    """Signals that the loop does more than append, so it has to carry the whole sequence."""
 
     def __init__(self, start: Unread) -> None:
         self.start = start
@@ -53,7 +53,7 @@ class Absent:
 
 @dataclass(frozen=True, eq=False)
 class OpenRank:
-    """A tensor whose rank a run decides, or the shape of such a tensor."""
+    """Stands for a tensor whose rank a run decides, or the shape of such a tensor."""
 
     choice: Value
     """An int64 scalar: the position of the candidate that is the tensor. The others are zeros."""

@@ -1,4 +1,4 @@
-"""Schemas for what ONNX Runtime runs in the default domain, though the standard lacks it.
+"""Declares schemas for what ONNX Runtime runs in the default domain, but the standard lacks.
 
 Most were experimental operators of the first opsets. The normalisations are its optimiser's.
 """

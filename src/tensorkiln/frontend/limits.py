@@ -1,4 +1,4 @@
-"""What a model may ask for: well above what real ones need, and refused at once past that."""
+"""Limits what a model may ask for, well above what real ones need, and refuses more at once."""
 
 from __future__ import annotations
 
@@ -37,7 +37,10 @@ def check_rank(rank: int) -> None:
 
 
 def check_size(shape: Shape, dtype: DType) -> None:
-    """Zeros count as ones: an empty tensor's strides have to be addressable too."""
+    """Refuses a tensor whose rank or bytes are past the limits.
+
+    Zeros count as ones: an empty tensor's strides have to be addressable too.
+    """
     check_rank(len(shape))
     if math.prod(max(n, 1) for n in shape if isinstance(n, int)) * dtype.size > MAX_TENSOR_BYTES:
         raise UnsupportedError(

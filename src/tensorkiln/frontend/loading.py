@@ -67,7 +67,7 @@ def set_aside(model: LoadedModel, is_borrowed: bool) -> LoadedModel:
 
 
 def file_contents(path: Path) -> memoryview:
-    """The file's bytes as they are now, mapped from a copy if there are many."""
+    """Returns the file's bytes as they are now, mapped from a copy if there are many."""
     try:
         with path.open("rb") as file:
             if os.fstat(file.fileno()).st_size >= _LEAST_MAPPED_BYTES:
@@ -101,7 +101,7 @@ def _parse(data: memoryview, subject: str, path: Path | None) -> LoadedModel:
 
 
 def text(value: str | bytes) -> str:
-    """A text field, which protobuf hands over as bytes if it is not valid UTF-8."""
+    """Decodes a text field, which protobuf hands over as bytes if it is not valid UTF-8."""
     if isinstance(value, str):
         return value
     try:

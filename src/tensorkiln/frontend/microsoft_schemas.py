@@ -1,4 +1,4 @@
-"""Schemas for the operators that ONNX Runtime's quantisers and optimisers write into models."""
+"""Declares schemas for the operators that ONNX Runtime's quantisers and optimisers write."""
 
 from __future__ import annotations
 

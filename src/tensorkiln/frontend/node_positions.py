@@ -12,7 +12,7 @@ from tensorkiln.graph.ir import Node
 
 
 class NodePositions:
-    """A position counts the model's own nodes, in the order that they run."""
+    """Gives each of the model's own nodes a position, in the order that they run."""
 
     def __init__(self, nodes: Sequence[OnnxNode]) -> None:
         self._nodes = nodes
@@ -22,11 +22,11 @@ class NodePositions:
             self._of_type.setdefault(node.op_type, []).append(position)
 
     def position_of(self, node: Node) -> int:
-        """That of the first node that it came from."""
+        """Returns the position of the first of the model's nodes that this one came from."""
         return min((self._positions.get(label, -1) for label in node.sources), default=-1)
 
     def find(self, role: str, name: str) -> list[int]:
-        """All the positions that it could mean. `role` is what the user gave it as."""
+        """Returns all the positions that `name` could mean. `role` is what the user gave it as."""
         if named := [n for n, node in enumerate(self._nodes) if name and node.name == name]:
             return named
         indexed = re.fullmatch(r"(.+):([0-9]{1,9})", name)
@@ -37,14 +37,20 @@ class NodePositions:
         raise ModelError(f"{role}: no node matches {name!r}.{hint} {self._candidates(0)}")
 
     def between(self, start: str | None, stop: str | None) -> range:
-        """Without those two. A type means its first node, and for `stop` its first that follows."""
+        """Returns the positions between `start` and `stop`, without those two.
+
+        A type means its first node, and for `stop` its first that follows.
+        """
         first = -1 if start is None else self.find("The start of graph_pack", start)[0]
         if stop is None:
             return range(first + 1, len(self._nodes))
         return range(first + 1, self._from(first + 1, "The stop of graph_pack", stop)[0])
 
     def through(self, start: str | None, end: str | None) -> range:
-        """With those two. A type means its first node, and for `end` its last."""
+        """Returns the positions from `start` to `end`, with those two.
+
+        A type means its first node, and for `end` its last.
+        """
         first = 0 if start is None else self.find("annot_start_name", start)[0]
         if end is None:
             return range(first, len(self._nodes))

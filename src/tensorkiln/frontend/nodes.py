@@ -1,4 +1,4 @@
-"""The structure of a graph or function: well-formed nodes, in an order in which they can run."""
+"""Reads a graph or function as well-formed nodes, in an order in which they can run."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class OnnxNode:
 
     @property
     def reads(self) -> tuple[str, ...]:
-        """Its inputs, and the names from outside that its subgraphs use."""
+        """Returns its inputs, and the names from outside that its subgraphs use."""
         captures = (name for body in self.subgraphs.values() for name in body.captures)
         return (*filter(None, self.inputs), *captures)
 
@@ -50,7 +50,7 @@ class OnnxNode:
 
     @property
     def nickname(self) -> str:
-        """Its name, or failing that its result's."""
+        """Returns its name, or failing that its result's."""
         return repr(self.name) if self.name or not self.outputs else f"for {self.outputs[0]!r}"
 
     @property
@@ -87,7 +87,10 @@ def domain_name(domain: str) -> str:
 def read_opsets(
     imports: Iterable[OperatorSetIdProto], outer: Mapping[str, int] = _NEWEST_OPSETS
 ) -> dict[str, int]:
-    """A domain without an import has its `outer` opset: the newest, as in ONNX Runtime."""
+    """Returns the opset of each domain.
+
+    A domain without an import has its `outer` opset: the newest, as in ONNX Runtime.
+    """
     return {**outer, **{domain_name(entry.domain): entry.version for entry in imports}}
 
 
@@ -103,9 +106,10 @@ def read_body(
     opsets: Mapping[str, int],
     depth: int = 0,
 ) -> Body:
-    """Raises `ModelError` for a cycle, or a name that is undefined or defined twice.
+    """Reads the nodes of a graph or function, in an order in which they can run.
 
-    `depth` counts the enclosing graphs, which are left to define what this one does not.
+    Raises `ModelError` for a cycle, or a name that is undefined or defined twice. `depth` counts
+    the enclosing graphs, which are left to define what this one does not.
     """
     inputs, outputs = tuple(inputs), tuple(map(text, outputs))
     nodes = [_read_node(proto, opsets, depth) for proto in protos]
@@ -165,7 +169,10 @@ def _read_node(node: NodeProto, opsets: Mapping[str, int], depth: int) -> OnnxNo
 def _producers_first(
     nodes: Sequence[OnnxNode], producers: Mapping[str, OnnxNode | None]
 ) -> tuple[OnnxNode, ...]:
-    """Nodes that are already in order stay so. The search keeps its own stack, for long chains."""
+    """Sorts the nodes so that each follows the producers of what it reads.
+
+    Nodes that are already in order stay so. The search keeps its own stack, for long chains.
+    """
     placed: dict[OnnxNode, None] = {}
     entered: set[OnnxNode] = set()
     for root in nodes:

@@ -1,4 +1,4 @@
-"""The converters: for each ONNX operator, the function that builds it from graph operators."""
+"""Registers converters, the functions that build each ONNX operator from graph operators."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ R = TypeVar("R", bound=Item | Sequence[Item])
 
 @dataclass(frozen=True, eq=False)
 class Converter(Generic[P, R]):
-    """A function, and the operator that it serves. Other converters call it as the function."""
+    """Holds a function and the operator that it serves.
+
+    Other converters call it as the function.
+    """
 
     __wrapped__: Callable[P, R]
     """Under this name, `inspect.signature` finds it."""

@@ -1,4 +1,4 @@
-"""What the standard says about an operator: its operands, its attributes and its function body."""
+"""Reads what the standard says about an operator: its operands, attributes and function body."""
 
 # The `onnx` package's stubs leave out much of `OpSchema`.
 # mypy: disable-error-code="attr-defined"
@@ -42,7 +42,7 @@ class _Parameter:
 
 
 class Schema:
-    """One version of an operator, copied out of the `onnx` extension, which is slow to ask."""
+    """Holds one version of an operator, copied from the `onnx` extension, which is slow to ask."""
 
     def __init__(self, schema: defs.OpSchema) -> None:
         self._schema = schema
@@ -114,7 +114,7 @@ class Schema:
         attributes: Attributes,
         opsets: Mapping[str, int],
     ) -> Body:
-        """The standard's definition of this node in terms of other operators."""
+        """Returns the standard's definition of this node in terms of other operators."""
         schema, opset = self._schema, opsets[node.domain]
         fixed: list[int] = schema.function_opset_versions
         tailored: list[int] = schema.context_dependent_function_opset_versions

@@ -1,4 +1,4 @@
-"""Sequences whose length is known only at run time, in terms of the tensors that they pack into."""
+"""Handles sequences whose length is known only at run time, as the tensors that they pack into."""
 
 from __future__ import annotations
 
@@ -37,12 +37,12 @@ def length_of(sequence: TensorSequence) -> Index:
 
 
 def rank_of(sequence: TensorSequence) -> int | None:
-    """That of its first tensor, or None if it is known to be empty."""
+    """Returns the rank of a sequence's first tensor, or None if it is known to be empty."""
     return next((len(part.shape) for part in _parts(sequence)), None)
 
 
 def pack(b: OnnxBuilder, sequence: TensorSequence, rank: int = 0) -> Packed:
-    """`rank` is for a sequence that is known to be empty."""
+    """Joins a sequence's tensors into one `Packed`. `rank` is for one that is known to be empty."""
     parts = _parts(sequence)
     return join(b, parts) if parts else Packed(b.full(0, (0,), sequence.dtype), 0, (0,) * rank)
 
@@ -70,7 +70,7 @@ def flat_data(b: OnnxBuilder, packed: Packed) -> Value:
 
 
 def as_tensors(b: OnnxBuilder, packed: Packed) -> list[Value]:
-    """The form in which a sequence enters or leaves a subgraph, or leaves the model."""
+    """Returns the form in which a sequence enters or leaves a subgraph, or leaves the model."""
     return [flat_data(b, packed), extents_of(b, packed)]
 
 
@@ -81,7 +81,7 @@ def from_tensors(b: OnnxBuilder, data: Value, extents: Value) -> TensorSequence:
 
 
 def _offset(b: OnnxBuilder, packed: Packed, position: Index) -> Index:
-    """How many elements come before the tensor at a position."""
+    """Returns how many elements come before the tensor at a position."""
     if packed.extents is None or position == 0:
         return 0 if position == 0 else position * product(shared_shape(packed))
     sizes = b.reduce("mul", b.slice(packed.extents, {0: (0, 1, position)}), [1])
@@ -89,7 +89,7 @@ def _offset(b: OnnxBuilder, packed: Packed, position: Index) -> Index:
 
 
 def element(b: OnnxBuilder, packed: Packed, position: Index) -> Value:
-    """The position must be in range."""
+    """Returns the tensor at a position, which must be in range."""
     if packed.extents is None:
         shape = shared_shape(packed)
     else:
@@ -107,7 +107,7 @@ def before(b: OnnxBuilder, packed: Packed, position: Index) -> Packed:
 
 
 def after(b: OnnxBuilder, packed: Packed, position: Index) -> Packed:
-    """The tensors from this position on."""
+    """Returns the tensors from this position on."""
     return _span(b, packed, position, packed.count, _offset(b, packed, position), packed.data.size)
 
 
@@ -121,7 +121,7 @@ def _span(
 
 
 def _agreed_shape(b: OnnxBuilder, packed: Packed, free_axis: int | None = None) -> list[Index]:
-    """The dimensions, which a run checks to be the same in all, and the total on `free_axis`."""
+    """Returns the dimensions, which a run checks that all share, and the total on `free_axis`."""
     shape: list[Index] = []
     for axis, extent in enumerate(packed.shape):
         if extent is not None:
@@ -142,7 +142,7 @@ def _agreed_shape(b: OnnxBuilder, packed: Packed, free_axis: int | None = None) 
 
 
 def stack(b: OnnxBuilder, packed: Packed, axis: int = 0) -> Value:
-    """The tensors along a new axis. Without any, a dimension that they would decide is 0."""
+    """Stacks the tensors along a new axis. Without any, a dimension that they would decide is 0."""
     return moved(b, b.reshape(packed.data, (packed.count, *_agreed_shape(b, packed))), 0, axis)
 
 
@@ -164,7 +164,7 @@ def concatenate(b: OnnxBuilder, packed: Packed, axis: int) -> Value:
 
 
 def moved(b: OnnxBuilder, x: Value, source: int, destination: int) -> Value:
-    """`x` with one axis in another place."""
+    """Returns `x` with one axis in another place."""
     order = [axis for axis in range(x.rank) if axis != source]
     order.insert(destination, source)
     return b.transpose(x, order)

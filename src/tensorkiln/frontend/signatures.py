@@ -1,4 +1,4 @@
-"""A short notation for the schemas of operators that the `onnx` package does not have."""
+"""Defines a short notation for the schemas of operators that the `onnx` package does not have."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ default, or else its type. `!` after its name makes it required.
 def declared_schema(
     domain: str, op_type: str, signature: Signature, variables: Mapping[str, Sequence[str]]
 ) -> defs.OpSchema:
-    """`variables` has the element types that each of the parameters' types stands for."""
+    """Makes an operator's schema from its signature.
+
+    `variables` has the element types that each of the parameters' types stands for.
+    """
     inputs, outputs, attributes = signature
     return defs.OpSchema(
         op_type,

@@ -1,4 +1,4 @@
-"""What a converter is given for an attribute that is a graph."""
+"""Defines what a converter is given for an attribute that is a graph."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Subgraph:
 
 
 def tensor_of(b: OnnxBuilder, item: Item, what: str) -> Value:
-    """A subgraph's result that has to be a tensor of one rank."""
+    """Returns a subgraph's result that has to be a tensor of one rank."""
     if isinstance(item, OpenRank):
         return item.candidates[int(b.fixed_array(item.choice, f"the rank of {what}"))]
     if not isinstance(item, Value):

@@ -1,4 +1,4 @@
-"""ONNX element types and tensors, as ours."""
+"""Converts ONNX element types and tensors to ours."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def element_type(code: int) -> DType:
 
 
 def float_type(code: int, what: str) -> DType:
-    """One of the float types that operators compute in."""
+    """Returns the type with this ONNX code, which must be a float that operators compute in."""
     dtype = element_type(code)
     if not dtype.is_float or dtype.bits < 16:
         raise ModelError(f"{what} must be a float type of 16 bits or more, not {dtype}")
@@ -95,7 +95,7 @@ def unpacked(stored: Array | PackedArray) -> Array:
 
 
 def _unpacked(data: Array, dtype: DType) -> Array:
-    """A byte for each element of a stream of bits, whose lowest come first."""
+    """Returns a byte for each element of a stream of bits, whose lowest come first."""
     group = math.lcm(dtype.bits, 8) // 8
     rows = np.pad(data, (0, -data.size % group)).reshape(-1, group)
     codes = np.empty((len(rows), 8 * group // dtype.bits), np.uint8)

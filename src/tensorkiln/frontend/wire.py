@@ -16,7 +16,7 @@ _FIXED_BYTES = {1: 8, 5: 4}
 
 
 def parse_model(data: memoryview) -> tuple[ModelProto, list[memoryview | None]]:
-    """The model, and the `raw_data` that was taken out of each initialiser.
+    """Returns the model, and the `raw_data` that was taken out of each initialiser.
 
     Raises `ValueError` if the data is not such a message.
     """
@@ -48,7 +48,7 @@ def _merge_except(
 
 
 def _fields(data: memoryview) -> Iterator[tuple[int, int, int, int]]:
-    """Each field's tag, and where the field starts, its content starts, and both end."""
+    """Yields each field's tag, and where the field starts, its content starts, and both end."""
     end = 0
     while (start := end) < len(data):
         tag, content_start = _varint(data, start)
@@ -68,7 +68,7 @@ def _fields(data: memoryview) -> Iterator[tuple[int, int, int, int]]:
 
 
 def _varint(data: memoryview, start: int) -> tuple[int, int]:
-    """The number, and where it ends."""
+    """Reads a varint, and returns the number and where it ends."""
     value = 0
     for position, byte in enumerate(data[start : start + 10]):
         value |= (byte & 0x7F) << 7 * position

@@ -1,4 +1,4 @@
-"""The converters, a module for each family of operators."""
+"""Holds the converters, a module for each family of operators."""
 
 MODULES = (
     "activation", "arithmetic", "attention", "branch", "casting", "creation", "cumulative",

@@ -1,4 +1,4 @@
-"""Activations. Those that are not here expand from their function bodies."""
+"""Converts activations. Those that are not here expand from their function bodies."""
 
 from __future__ import annotations
 
@@ -54,7 +54,10 @@ def thresholded_relu(b: OnnxBuilder, x: Value, *, alpha: float) -> Value:
 
 @converter("Shrink")
 def shrink(b: OnnxBuilder, x: Value, *, bias: float, lambd: float) -> Value:
-    """The function body would round both attributes to the type of an integer input."""
+    """Converts Shrink.
+
+    The function body would round both attributes to the type of an integer input.
+    """
     upper = b.apply("select", _is_above(b, x, lambd), _shifted(b, x, -bias), 0)
     return b.apply("select", _is_below(b, x, -lambd), _shifted(b, x, bias), upper)
 
@@ -76,7 +79,7 @@ def _is_above(b: OnnxBuilder, x: Value, bound: float) -> Value:
 
 
 def _shifted(b: OnnxBuilder, x: Value, amount: float) -> Value:
-    """For integers, the exact sum is rounded towards zero, and then wraps."""
+    """Adds `amount` to `x`. For integers, the exact sum is rounded towards zero, and then wraps."""
     if x.dtype.is_float:
         return b.apply("add", x, amount)
     if not math.isfinite(amount):
@@ -110,7 +113,10 @@ def hard_sigmoid(b: OnnxBuilder, x: Value, *, alpha: float, beta: float) -> Valu
 
 @converter("Softplus")
 def softplus(b: OnnxBuilder, x: Value) -> Value:
-    """The textbook `log(exp(x) + 1)` overflows for large x, and loses small results."""
+    """Converts Softplus in a form that is stable for any x.
+
+    The textbook `log(exp(x) + 1)` overflows for large x, and loses small results.
+    """
     decay = b.apply("exp", b.apply("neg", b.apply("abs", x)))
     return b.apply("add", relu(b, x), b.apply("log1p", decay))
 

@@ -1,4 +1,7 @@
-"""Attention, in the form that fuses into one kernel: product, elementwise, softmax, product."""
+"""Converts Attention to the form that fuses into one kernel.
+
+That form is product, elementwise, softmax, product.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ _HEADS_FIRST = (0, 2, 1, 3)
 
 
 def by_head(b: OnnxBuilder, x: Value, what: str, heads: int | None) -> Value:
-    """As (batch, head, position, feature)."""
+    """Returns `x` as (batch, head, position, feature)."""
     if x.rank == 4:
         if heads is not None:
             b.require(equal(x.shape[1], heads, f"{what} has ", x.shape[1], f" heads, not {heads}"))
@@ -38,7 +41,7 @@ def heads_joined(b: OnnxBuilder, x: Value) -> Value:
 
 
 def scaled_scores(b: OnnxBuilder, queries: Value, keys: Value, scale: float | None) -> Value:
-    """The scale defaults to the inverse root of the head size."""
+    """Multiplies queries by keys and by a scale, by default the inverse root of the head size."""
     if scale is None:
         features = b.cast(b.sizes(queries.shape[3:], ()), FLOAT64)
         factor = b.cast(b.apply("div", 1, b.apply("sqrt", features)), queries.dtype)
@@ -74,7 +77,7 @@ def _mask_bias(b: OnnxBuilder, mask: Value, scores: Value, pads_one: bool) -> Va
 def _visible(
     b: OnnxBuilder, shape: Shape, past: Index, lengths: Value | None, left: int, right: int
 ) -> list[Value]:
-    """The conditions on positions for a query to see a key. A negative reach has no bound."""
+    """Lists the conditions on positions for a query to see a key. A negative reach has no bound."""
     batch, _, queries, keys = shape
     conditions, key, offset = [], b.positions(keys), b.sizes([past], ())
     if lengths:

@@ -1,4 +1,4 @@
-"""If."""
+"""Converts If."""
 
 from __future__ import annotations
 

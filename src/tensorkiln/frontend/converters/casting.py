@@ -1,4 +1,4 @@
-"""Casts between element types."""
+"""Converts casts between element types."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from tensorkiln.ops.narrowing import ROUND_MODES
 
 
 def narrowed(b: OnnxBuilder, x: Value, to: DType, saturate: bool, infinities: bool = True) -> Value:
-    """`saturate` only concerns the 8-bit floats: the narrower ones always do."""
+    """Casts `x`. `saturate` only concerns the 8-bit floats: the narrower ones always saturate."""
     if saturate and to.is_float and to.bits == 8:
         return b.apply("saturating_cast", x, to=to, infinities=infinities)
     return b.cast(x, to)

@@ -1,4 +1,4 @@
-"""Operators that make tensors out of attributes, sizes and positions."""
+"""Converts operators that make tensors out of attributes, sizes and positions."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def constant_of_shape(b: OnnxBuilder, shape: Value, *, value: Array | None = Non
 def range_(
     b: OnnxBuilder, start: Value, limit: Value, delta: Value, *, stash_type: int = 1
 ) -> Value:
-    """`stash_type` only concerns the 16-bit float types."""
+    """Converts Range. `stash_type` only concerns the 16-bit float types."""
     start, limit = b.scalar(start, "start"), b.scalar(limit, "limit")
     delta = b.scalar(delta, "delta")
     if scalar_of(delta) == 0:
@@ -91,7 +91,7 @@ def _range_length(b: OnnxBuilder, start: Value, limit: Value, delta: Value) -> I
 
 
 def _diagonal_numbers(b: OnnxBuilder, x: Value) -> Value:
-    """For the last two axes: 0 on the main diagonal, 1 just above it, and so on."""
+    """Numbers the diagonals of the last two axes: 0 on the main one, 1 just above it, and so on."""
     return b.apply("sub", b.positions(x.shape[-1]), b.positions(x.shape[-2], trailing=1))
 
 
@@ -124,7 +124,7 @@ def one_hot_9(b: OnnxBuilder, indices: Value, depth: Value, values: Value, *, ax
 
 @converter("OneHot", since=11)
 def one_hot(b: OnnxBuilder, indices: Value, depth: Value, values: Value, *, axis: int) -> Value:
-    """Negative indices now count from the end."""
+    """Converts OneHot from opset 11, where negative indices count from the end."""
     indices, depth = b.cast(indices, INT64), b.cast(b.scalar(depth, "depth"), INT64)
     indices = b.apply("select", b.apply("lt", indices, 0), b.apply("add", indices, depth), indices)
     return one_hot_9(b, indices, depth, values, axis=axis)

@@ -1,4 +1,4 @@
-"""Running totals, and determinants."""
+"""Converts running totals and determinants."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Einsum, as a chain of matrix products from left to right."""
+"""Converts Einsum to a chain of matrix products from left to right."""
 
 from __future__ import annotations
 
@@ -72,7 +72,10 @@ def _labels(spelling: str, ellipsis_rank: int) -> list[str]:
 
 
 def _diagonal(b: OnnxBuilder, term: _Term) -> _Term:
-    """The term with no label repeated. A diagonal is a strided slice of a flattened square."""
+    """Returns the term with no label repeated.
+
+    A diagonal is a strided slice of a flattened square.
+    """
     for label, count in Counter(term.labels).items():
         for _ in range(count - 1):
             pair = [axis for axis, own in enumerate(term.labels) if own == label][:2]
@@ -87,7 +90,7 @@ def _diagonal(b: OnnxBuilder, term: _Term) -> _Term:
 
 
 def _with_equal_extents(b: OnnxBuilder, terms: Sequence[_Term]) -> list[_Term]:
-    """Each label gets one size. A term that only broadcasts along a label loses that axis."""
+    """Gives each label one size. A term that only broadcasts along a label loses that axis."""
     sizes: dict[str, list[tuple[Index]]] = {}
     for term in terms:
         for label, extent in zip(term.labels, term.value.shape, strict=True):
@@ -109,7 +112,7 @@ def _summed(b: OnnxBuilder, term: _Term, needed: Collection[str]) -> _Term:
 
 
 def _arranged(b: OnnxBuilder, term: _Term, groups: Sequence[Sequence[str]]) -> Value:
-    """The term with one axis for each group of labels."""
+    """Returns the term with one axis for each group of labels."""
     x = b.transpose(term.value, [term.labels.index(label) for group in groups for label in group])
     return b.reshape(x, [product(term.extents(group)) for group in groups])
 

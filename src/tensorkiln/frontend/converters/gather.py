@@ -1,4 +1,4 @@
-"""Operators that read at positions given by data."""
+"""Converts operators that read at positions given by data."""
 
 from __future__ import annotations
 

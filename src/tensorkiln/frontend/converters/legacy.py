@@ -1,4 +1,4 @@
-"""The experimental operators that the standard dropped, and that ONNX Runtime still runs."""
+"""Converts the experimental operators that the standard dropped, and ONNX Runtime still runs."""
 
 from __future__ import annotations
 
@@ -53,7 +53,10 @@ def image_scaler(b: OnnxBuilder, x: Value, *, scale: float, bias: Sequence[float
 
 @converter("Crop")
 def crop(b: OnnxBuilder, x: Value, *, border: Sequence[int], scale: Sequence[int] = ()) -> Value:
-    """`border` is left, top, right and bottom. `scale`, a height and a width, overrides two."""
+    """Converts Crop, whose `border` is left, top, right and bottom.
+
+    `scale`, a height and a width, overrides the last two.
+    """
     expect_rank(x, "the input", 4)
     expect_length(border, "border", 4)
     expect_at_least(0, "border and scale", *border, *scale)

@@ -1,4 +1,4 @@
-"""Loop."""
+"""Converts Loop."""
 
 from __future__ import annotations
 
@@ -34,9 +34,10 @@ def loop(
     *initial: Item,
     body: Subgraph,
 ) -> list[Item]:
-    """With M alone, the specification has the body's own condition ignored.
+    """Converts Loop.
 
-    It has a loop with neither M nor cond never end, but ONNX Runtime lets the body end that.
+    With M alone, the specification has the body's own condition ignored. It has a loop with neither
+    M nor cond never end, but ONNX Runtime lets the body end that.
     """
     if len(b.wanted_results) < len(initial):
         raise ModelError(f"it must have an output for each of its {len(initial)} carried values")
@@ -61,9 +62,10 @@ def _if_true(b: OnnxBuilder, condition: Value, limit: Value) -> Value:
 
 @dataclass
 class _Loop:
-    """A carried sequence is taken to be only appended to, until the body is seen to do more.
+    """Builds one Loop node, as a loop at run time or unrolled.
 
-    What is appended is collected in linear time. Any other sequence is carried as its tensors.
+    A carried sequence is taken to be only appended to, until the body is seen to do more. What is
+    appended is collected in linear time. Any other sequence is carried as its tensors.
     """
 
     body: Subgraph
@@ -77,7 +79,7 @@ class _Loop:
     def _iterate(
         self, b: OnnxBuilder, number: Index, carried: Sequence[Item]
     ) -> tuple[Value | None, list[Item], list[Value]]:
-        """Whether to go on, the carried values, and the scan outputs."""
+        """Builds one iteration, and returns whether to go on, carried values and scan outputs."""
         shape = [1] * self.condition.rank if self.condition else []
         going = b.reshape(b.constant(True, BOOL), shape)
         proceed, *results = self.body.build(b, [b.sizes([number], ()), going, *carried])
@@ -110,7 +112,7 @@ class _Loop:
                 self.ranks[read[0]] = self._rank(b, read[0])
 
     def _rank(self, b: OnnxBuilder, position: int) -> int:
-        """That of a sequence's tensors. If it starts empty, a first iteration tells."""
+        """Returns the rank of a sequence's tensors. If it starts empty, a first iteration tells."""
         sequence = self.initial[position]
         if isinstance(sequence, TensorSequence) and rank_of(sequence) is None:
             trial = b.child()
@@ -147,7 +149,7 @@ class _Loop:
         return [*self._items(b, state, sequences), *(stack(b, each) for each in collected)]
 
     def _state(self, b: OnnxBuilder, items: Sequence[Item]) -> list[Value]:
-        """The tensors that carry these values."""
+        """Returns the tensors that carry these values."""
         state: list[Value] = []
         for position, (first, item) in enumerate(zip(self.initial, items, strict=True)):
             if type(item) is not type(first):
@@ -164,7 +166,7 @@ class _Loop:
     def _items(
         self, b: OnnxBuilder, state: Sequence[Value], others: dict[int, TensorSequence]
     ) -> list[Item]:
-        """The reverse of `_state`, given the sequences that it leaves out."""
+        """Rebuilds the carried values from `_state`'s tensors and the sequences it leaves out."""
         remaining, items = iter(state), list[Item]()
         for position, first in enumerate(self.initial):
             if isinstance(first, Value):

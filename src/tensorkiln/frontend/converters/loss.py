@@ -1,4 +1,4 @@
-"""Losses. Their function bodies would take any unknown `reduction` for a sum."""
+"""Converts losses, whose function bodies would take any unknown `reduction` for a sum."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Converts matrix products."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def gemm(
     transA: int,
     transB: int,
 ) -> Value:
-    """A may now have any rank from 1 up."""
+    """Converts Gemm from opset 29, where A may have any rank from 1 up."""
     expect_rank(y, "B", 2)
     axes = list(range(x.rank))
     left = b.transpose(x, axes[:-2] + axes[-2:][::-1]) if transA else x

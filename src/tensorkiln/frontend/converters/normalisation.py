@@ -1,4 +1,4 @@
-"""Normalisations, as reductions and elementwise operators that fusion makes one kernel of."""
+"""Converts normalisations to reductions and elementwise operators that fuse into one kernel."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _IMAGE_AXES = (0, 2, 3)
 
 
 def _moments(b: OnnxBuilder, x: Value, axes: Sequence[int]) -> tuple[Value, Value, Value]:
-    """The mean, the deviations from it, and the variance."""
+    """Returns the mean, the deviations from it, and the variance."""
     mean = b.mean(x, axes)
     deviations = b.apply("sub", x, mean)
     return mean, deviations, b.mean(b.apply("mul", deviations, deviations), axes)
@@ -43,18 +43,21 @@ def _standardised(b: OnnxBuilder, x: Value, axes: Sequence[int], epsilon: float)
 
 
 def _stash(stash_type: int) -> DType:
-    """Exporters write 0 for the default, and ONNX Runtime ignores whatever is no float type."""
+    """Returns the float type that `stash_type` names, or else float32.
+
+    Exporters write 0 for the default, and ONNX Runtime ignores whatever is no float type.
+    """
     return _STASH_TYPES.get(stash_type, FLOAT32)
 
 
 def _stashed(b: OnnxBuilder, x: Value, stash_type: int) -> Value:
-    """`x` with at least the precision that `stash_type` asks for."""
+    """Returns `x` with at least the precision that `stash_type` asks for."""
     stash = _stash(stash_type)
     return b.cast(x, stash) if stash.bits > x.dtype.bits else x
 
 
 def _per_channel(b: OnnxBuilder, parameter: Value, what: str, x: Value, axes: int = 1) -> Value:
-    """A parameter that spans `axes` axes of `x` from its channels on, ready to broadcast."""
+    """Shapes a parameter to broadcast over `axes` axes of `x`, from its channels on."""
     expect_rank(parameter, what, axes)
     spanned = x.shape[1 : 1 + axes]
     for have, want in zip(parameter.shape, spanned, strict=True):
@@ -71,7 +74,7 @@ def _channels_scaled(b: OnnxBuilder, x: Value, scale: Value, bias: Value) -> Val
 def batch_normalization_7(
     b: OnnxBuilder, x: Value, *parameters: Value, epsilon: float, momentum: float, spatial: int = 1
 ) -> list[Value]:
-    """Here it is the further outputs that ask for training mode."""
+    """Converts BatchNormalization before opset 14, where further outputs ask for training mode."""
     if not any(b.wanted_results[1:]):
         return [_with_statistics(b, x, parameters, epsilon, spatial=bool(spatial))]
     expect_one_of(spatial, "in training mode, spatial", 1)
@@ -95,7 +98,11 @@ def batch_normalization(
 def _in_training(
     b: OnnxBuilder, x: Value, parameters: Sequence[Value], epsilon: float, momentum: float
 ) -> list[Value]:
-    """The result, the running statistics, and the batch's mean and inverse standard deviation."""
+    """Normalises by the batch's own statistics.
+
+    It returns the result, the running statistics, and the batch's mean and inverse standard
+    deviation.
+    """
     channelled = _with_channels(b, x)
     scale, bias, *running = parameters
     mean, deviations, variance = _moments(b, channelled, [0, *range(2, x.rank)])
@@ -117,7 +124,10 @@ def _with_channels(b: OnnxBuilder, x: Value) -> Value:
 def _with_statistics(
     b: OnnxBuilder, x: Value, parameters: Sequence[Value], epsilon: float, spatial: bool = True
 ) -> Value:
-    """The parameters are combined first, so that they fold to one factor and one shift."""
+    """Normalises by the given statistics.
+
+    The parameters are combined first, so that they fold to one factor and one shift.
+    """
     channelled = _with_channels(b, x)
     scale, bias, mean, variance = (
         _per_channel(b, parameter, what, channelled, 1 if spatial else channelled.rank - 1)
@@ -148,7 +158,7 @@ def _grouped(b: OnnxBuilder, x: Value, groups: int) -> Value:
 def group_normalization_18(
     b: OnnxBuilder, x: Value, scale: Value, bias: Value, *, epsilon: float, num_groups: int
 ) -> Value:
-    """Here the parameters belong to groups, and from opset 21 to channels."""
+    """Converts GroupNormalization before opset 21, whose parameters are by group, not channel."""
     grouped = _grouped(b, x, num_groups)
     return b.reshape(instance_normalization(b, grouped, scale, bias, epsilon=epsilon), x.shape)
 

@@ -1,4 +1,4 @@
-"""Tensors in the block formats of GGUF files."""
+"""Converts tensors in the block formats of GGUF files."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ from tensorkiln.ops.packed import PACKED_FORMATS
 def dequantize_packed(
     b: OnnxBuilder, x: Value, *, format: str, shape: tuple[int, ...], output_dtype: int
 ) -> Value:
-    """The formats that need codebooks, `gguf:iq1_*` to `gguf:iq3_*`, are not supported."""
+    """Decodes a tensor from the bytes of its GGUF blocks.
+
+    The formats that need codebooks, `gguf:iq1_*` to `gguf:iq3_*`, are not supported.
+    """
     if format not in PACKED_FORMATS:
         raise UnsupportedError(f"format {format!r} is not one of {', '.join(PACKED_FORMATS)}")
     packed = PACKED_FORMATS[format]

@@ -1,4 +1,4 @@
-"""Pow, for every pairing of element types."""
+"""Converts Pow, for every pairing of element types."""
 
 from __future__ import annotations
 
@@ -46,7 +46,10 @@ def _has_bit(b: OnnxBuilder, y: Value, bit: int) -> Value:
 
 
 def _float_to_integer(b: OnnxBuilder, x: Value, y: Value) -> Value:
-    """As a float, a large exponent would lose its last bit, which decides the result's sign."""
+    """Raises a float to an integer power, taking the sign from the integer itself.
+
+    As a float, a large exponent would lose its last bit, which decides the result's sign.
+    """
     magnitude = b.apply("pow", b.apply("abs", x), b.cast(y, x.dtype))
     signed = b.apply("lt", b.apply("min", x, b.apply("div", 1, x)), 0)  # Also for -0.0.
     negative = b.apply("and", signed, _has_bit(b, y, 0))
@@ -54,7 +57,10 @@ def _float_to_integer(b: OnnxBuilder, x: Value, y: Value) -> Value:
 
 
 def _integer_to_integer(b: OnnxBuilder, x: Value, y: Value) -> Value:
-    """Exact, and wrapping. A negative exponent gives the reciprocal, rounded towards zero."""
+    """Raises an integer to an integer power, exactly and with wrapping.
+
+    A negative exponent gives the reciprocal, rounded towards zero.
+    """
     bits = int(y.dtype.highest).bit_length()
     if y.data is not None:
         bits = int(y.data.max(initial=1)).bit_length()

@@ -1,4 +1,4 @@
-"""Quantising, dequantising, and the layers that work on quantised tensors."""
+"""Converts quantising, dequantising, and the layers that work on quantised tensors."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def _or_zero(b: OnnxBuilder, zero: Value | None, dtype: DType) -> Value:
 
 
 def _per_axis(b: OnnxBuilder, parameter: Value, what: str, x: Value, axis: int) -> Value:
-    """One number, or one for each position along `axis`, ready to broadcast against `x`."""
+    """Shapes one number, or one for each position along `axis`, to broadcast against `x`."""
     if parameter.size == 1 and parameter.rank <= 1:
         return b.reshape(parameter, ())
     expect_rank(parameter, what, 1)
@@ -61,7 +61,7 @@ def _per_block(
 def _parameters(
     b: OnnxBuilder, x: Value, scale: Value, zero: Value, axis: int | None, block: int
 ) -> list[Value]:
-    """The scale and zero point, ready to broadcast. There is no `axis` before opset 13."""
+    """Returns the scale and zero point, ready to broadcast. There is no `axis` before opset 13."""
 
     def spread(parameter: Value, what: str) -> Value:
         if axis is None or parameter.rank == 0 or (parameter.size == 1 and not block):
@@ -81,7 +81,7 @@ def quantised(b: OnnxBuilder, x: Value, scale: Value, zero: Value, saturate: boo
 
 
 def dequantised(b: OnnxBuilder, q: Value, scale: Value, zero: Value) -> Value:
-    """Always float32."""
+    """Returns the values that the codes stand for, always as float32."""
     return b.apply("dequantise", q, b.cast(scale, FLOAT32), zero)
 
 
@@ -145,7 +145,7 @@ def dynamic_quantize_linear(b: OnnxBuilder, x: Value) -> tuple[Value, Value, Val
 
 
 def _per_line(b: OnnxBuilder, parameter: Value, what: str, matrix: Value, summed: int) -> Value:
-    """One number for all of `matrix`, or for each of its lines along the axis that is summed."""
+    """Shapes one number for all of `matrix`, or one for each line along `summed`, to broadcast."""
     if parameter.size == 1:
         return b.reshape(parameter, ())
     if parameter.rank == 1 and summed == -1:
@@ -192,7 +192,10 @@ def dynamic_product(
 def requantised(
     b: OnnxBuilder, sums: Value, x_scale: Value, w_scale: Value, scale: Value, zero: Value
 ) -> Value:
-    """Sums of products of codes, as codes of the result. The three scales fold to one factor."""
+    """Turns sums of products of codes into the result's codes.
+
+    The three scales fold to a factor.
+    """
     x_scale, w_scale, scale = (b.cast(each, FLOAT32) for each in (x_scale, w_scale, scale))
     factor = b.apply("div", b.apply("mul", x_scale, w_scale), scale)
     return quantised(b, b.apply("mul", b.cast(sums, FLOAT32), factor), b.constant(1, FLOAT32), zero)

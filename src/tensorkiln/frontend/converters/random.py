@@ -1,4 +1,4 @@
-"""Operators that draw random numbers."""
+"""Converts operators that draw random numbers."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from tensorkiln.ops.host import DRAW
 
 
 def _uniform(b: OnnxBuilder, shape: Sequence[Index], dtype: DType, seed: float | None) -> Value:
-    """Fresh numbers strictly between 0 and 1, in the working type of `dtype`."""
+    """Draws fresh numbers strictly between 0 and 1, in the working type of `dtype`."""
     check_rank(len(shape))
     expect_at_least(0, "a dimension", *(extent for extent in shape if isinstance(extent, int)))
     draw = b.new_symbol("r")
@@ -64,7 +64,7 @@ def random_normal(
     scale: float,
     seed: float | None = None,
 ) -> Value:
-    """The Box-Muller transform."""
+    """Draws normal numbers by the Box-Muller transform."""
     result = float_type(dtype, "dtype")
     distance, turn = (_uniform(b, shape, result, seed) for _ in range(2))
     radius = b.apply("sqrt", b.scaled(b.apply("log", distance), -2))
@@ -104,7 +104,10 @@ def bernoulli(b: OnnxBuilder, p: Value, *, dtype: int = 0, seed: float | None = 
 def multinomial(
     b: OnnxBuilder, logits: Value, *, dtype: int, sample_size: int, seed: float | None = None
 ) -> Value:
-    """With Gumbel noise added, each logit is the greatest with its own probability."""
+    """Draws classes by taking the greatest of the noisy logits.
+
+    With Gumbel noise added, each logit is the greatest with its own probability.
+    """
     expect_rank(logits, "the input", 2)
     if (result := element_type(dtype)) not in (INT32, INT64):
         raise ModelError(f"the result must be int32 or int64, not {result}")

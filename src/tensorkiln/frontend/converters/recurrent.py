@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM.
+"""Converts RNN, GRU and LSTM.
 
 One product projects the inputs of all steps. Each step then multiplies the hidden state by the
 recurrent weights, which stay constant and so are packed, and writes its state straight into Y.
@@ -53,7 +53,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], dict[str, float]]] = {
 def _activations(
     names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
 ) -> list[_Activation]:
-    """Each takes the next alpha and beta only if it has such a parameter."""
+    """Returns the named activations. Each takes the next alpha and beta only if it has them."""
     given = {"alpha": iter(alphas), "beta": iter(betas)}
     functions: list[_Activation] = []
     for name in names:
@@ -66,7 +66,7 @@ def _activations(
 
 @dataclass(frozen=True)
 class _Weights:
-    """W or R of one direction, transposed."""
+    """Holds W or R of one direction, transposed."""
 
     matrix: Value
     quantisation: Sequence[Value] = ()
@@ -83,7 +83,7 @@ class _Weights:
 
 @dataclass(frozen=True)
 class _Cell:
-    """What one step of one direction works with. Its values belong to the step's builder."""
+    """Holds what one step of one direction works with. Its values belong to the step's builder."""
 
     b: OnnxBuilder
     hidden: Index
@@ -99,7 +99,7 @@ class _Cell:
         return self.b.slice(x, {x.rank - 1: (first * self.hidden, 1, count * self.hidden)})
 
     def summed(self, state: Value, first: int, count: int) -> Value:
-        """Some gates before their activations."""
+        """Returns `count` gates from `first` on, before their activations."""
         weights = self.recurrent.mapped(lambda x: self.gates(x, first, count) if x.rank else x)
         product = weights.times(self.b, state)
         return self.b.apply("add", product, self.gates(self.projected, first, count))
@@ -169,7 +169,7 @@ def _expect_shape(b: OnnxBuilder, x: Value | None, what: str, *shape: Index) -> 
 
 
 def _fitted(b: OnnxBuilder, x: Value, what: str, *shape: Index) -> Value:
-    """`x` with just these dimensions, though its own may be other symbols."""
+    """Returns `x` with just these dimensions, though its own may be other symbols."""
     _expect_shape(b, x, what, *shape)
     return b.reshape(x, shape)
 
@@ -194,7 +194,10 @@ def _recur(
     hidden_size: int | None = None,
     layout: int = 0,
 ) -> list[Value]:
-    """`quantisation` has the scales and zero points of W and of R, by direction."""
+    """Builds a recurrent layer of this kind, and returns Y and the last states.
+
+    `quantisation` has the scales and zero points of W and of R, by direction.
+    """
     expect_one_of(direction, "direction", "forward", "reverse", "bidirectional")
     expect_one_of(layout, "layout", 0, 1)
     if clip is not None and not clip > 0:
@@ -230,7 +233,7 @@ def _recur(
     ]
 
     def run(way: int) -> list[Value]:
-        """Y and the last states of one direction, each with an axis for the directions."""
+        """Returns Y and the last states of one direction, each with an axis for the directions."""
         weights, recurrent = (
             _Weights(b.transpose(m, (0, 2, 1)), own).mapped(lambda x: slice_at(b, x, 0, way))
             for m, own in zip((w, r), quantisation, strict=True)
@@ -276,7 +279,7 @@ def _recur(
 def _biases(
     b: OnnxBuilder, kind: _Kind, both: Value, hidden: Index, extra: Value | None
 ) -> tuple[Value, Value | None]:
-    """What can be added to the projected input once and for all, and the cell's `extra`."""
+    """Returns the bias that can be added to the projected input once, and the cell's `extra`."""
     columns = kind.gates * hidden
     of_input, of_state = (b.slice(both, {0: (start, 1, columns)}) for start in (0, columns))
     if kind.splits_bias:

@@ -1,4 +1,4 @@
-"""Reductions along axes, and the softmax family."""
+"""Converts reductions along axes, and the softmax family."""
 
 from __future__ import annotations
 

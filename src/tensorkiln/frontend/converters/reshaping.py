@@ -1,4 +1,4 @@
-"""Operators that keep every element, and change its place or repeat it."""
+"""Converts operators that keep every element, and change its place or repeat it."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def reshape(b: OnnxBuilder, x: Value, shape: Value, *, allowzero: int = 0) -> Va
 
 
 def _zero_copied(b: OnnxBuilder, x: Value, wanted: Shape, axis: int) -> Index:
-    """A size of 0 stands for the input's dimension on the same axis."""
+    """Returns the wanted size on an axis, where 0 stands for the input's dimension there."""
     extent = wanted[axis]
     if axis >= x.rank:
         if extent == 0:
@@ -76,7 +76,7 @@ def _zero_copied(b: OnnxBuilder, x: Value, wanted: Shape, axis: int) -> Index:
 
 
 def _may_stand_for_input(b: OnnxBuilder, x: Value, wanted: Shape, axis: int) -> bool:
-    """Whether a valid run may have a 0 in this computed size, which then copies a dimension.
+    """Says whether a valid run may have a 0 in this computed size, which then copies a dimension.
 
     Sizes that only regroup the dimensions of the model's inputs are not taken to do so.
     """
@@ -102,7 +102,7 @@ def _divides(divisor: Index, extent: Index) -> bool:
 
 
 def _inferred(b: OnnxBuilder, wanted: Shape, count: Index) -> Shape:
-    """The shape, with a size of -1 replaced by whatever makes it hold `count` elements."""
+    """Returns the shape, with a size of -1 replaced by whatever makes it hold `count` elements."""
     is_open: list[Index] = [
         maximum(-n, 0) if b.depends_on_data(n) and not b.is_nonnegative(n) else int(n == -1)
         for n in wanted
@@ -144,7 +144,7 @@ def squeeze(b: OnnxBuilder, x: Value, axes: Value | Sequence[int] = ()) -> Item:
 
 
 def _without_ones(b: OnnxBuilder, x: Value, first: int) -> Item:
-    """`x` without its axes of size 1, with a branch for each open one from `first` on."""
+    """Drops the axes of size 1 from `x`, with a branch for each open one from `first` on."""
     axis = next((j for j in range(first, x.rank) if not isinstance(x.shape[j], int)), None)
     if axis is None:
         return b.reshape(x, [extent for extent in x.shape if extent != 1])

@@ -1,4 +1,7 @@
-"""Resize and Upsample, an axis at a time. For fixed shapes, the tables fold to constants."""
+"""Converts Resize and Upsample, an axis at a time.
+
+For fixed shapes, the tables fold to constants.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +40,7 @@ class _Method:
 
     @property
     def repeats(self) -> bool:
-        """Whether growing by a whole factor only repeats each element."""
+        """Says whether growing by a whole factor only repeats each element."""
         if self.transformation in _CENTRED:
             return self.mode == "nearest" and self.rounding in _TO_NEAREST
         from_corner = self.transformation in ("asymmetric", "tf_half_pixel_for_nn")
@@ -112,7 +115,7 @@ def resize(
 
 
 def _given(b: OnnxBuilder, own: Value | None, other: Value | None) -> Value | None:
-    """One of scales and sizes, unless it is empty, or has to be because the other is not."""
+    """Returns `own`, the scales or the sizes, unless it is empty or must be as `other` is not."""
     if own is None or own.size == 0:
         return None
     if other and other.size != 0 and isinstance(other.size, int) and not isinstance(own.size, int):
@@ -132,7 +135,10 @@ def _real(b: OnnxBuilder, size: Index) -> Value:
 
 
 def _by_scales(b: OnnxBuilder, x: Value, axes: Sequence[int], scales: Value) -> list[_Axis]:
-    """Sizes are products in float32, as in ONNX Runtime, so that 0.7 of 10 is 7."""
+    """Works out how each axis changes from its scale.
+
+    Sizes are products in float32, as in ONNX Runtime, so that 0.7 of 10 is 7.
+    """
     changes = []
     for axis, scale in zip(axes, _elements(b, scales, "scales", len(axes)), strict=True):
         known, extent, factor = scalar_of(scale), x.shape[axis], None
@@ -241,7 +247,7 @@ def _nearest(b: OnnxBuilder, at: Value, axis: _Axis, method: _Method) -> Value:
 def _filter(
     b: OnnxBuilder, at: Value, axis: _Axis, extent: Index, method: _Method
 ) -> tuple[Value, Value]:
-    """The first tap of each element, and the weights as (tap, element)."""
+    """Returns the first tap of each element, and the weights as (tap, element)."""
     radius: Index = 1 if method.mode == "linear" else 2
     stretch = _real(b, 1)
     if method.antialias:

@@ -1,4 +1,4 @@
-"""Operators that read images at coordinates given by data."""
+"""Converts operators that read images at coordinates given by data."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ def _expect_shape(b: OnnxBuilder, x: Value, what: str, shape: Sequence[Index]) -
 def grid_sample(
     b: OnnxBuilder, x: Value, grid: Value, *, mode: str, padding_mode: str, align_corners: int
 ) -> Value:
-    """As in PyTorch and ONNX Runtime, padding applies to each tap, and does not move the point."""
+    """Converts GridSample.
+
+    As in PyTorch and ONNX Runtime, padding applies to each tap, and does not move the point.
+    """
     mode = {"bilinear": "linear", "bicubic": "cubic"}.get(mode, mode)
     expect_one_of(mode, "mode", "nearest", "linear", "cubic")
     expect_one_of(padding_mode, "padding_mode", "zeros", "border", "reflection")

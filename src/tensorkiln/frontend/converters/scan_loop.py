@@ -1,4 +1,4 @@
-"""Scan: a loop over the slices of its inputs."""
+"""Converts Scan to a loop over the slices of its inputs."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def scan_8(
     num_scan_inputs: int,
     directions: Sequence[int] = (),
 ) -> list[Value]:
-    """Every operand and result has a batch axis in front."""
+    """Converts Scan of opset 8, where every operand and result has a batch axis in front."""
     states = len(operands) - num_scan_inputs
     if num_scan_inputs < 1 or states < 0:
         raise ModelError(f"num_scan_inputs cannot be {num_scan_inputs} for its inputs")
@@ -123,7 +123,10 @@ def _common_length(b: OnnxBuilder, lengths: Sequence[Index]) -> Index:
 
 
 def slice_at(b: OnnxBuilder, x: Value, axis: int, position: Index) -> Value:
-    """`x` without the axis. The position must be in range wherever this runs."""
+    """Returns `x` at one position of an axis, without that axis.
+
+    The position must be in range wherever this runs.
+    """
     if x.shape[axis] == 0:
         return b.full(0, x.shape[:axis] + x.shape[axis + 1 :], x.dtype)
     return b.without_axes(b.slice(x, {axis: (position, 1, 1)}), [axis])

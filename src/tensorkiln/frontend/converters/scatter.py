@@ -1,4 +1,4 @@
-"""Operators that write at positions given by data."""
+"""Converts operators that write at positions given by data."""
 
 from __future__ import annotations
 
@@ -55,7 +55,10 @@ def _float_mean(b: OnnxBuilder, summed: _Summed, counts: Value, x: Value) -> Val
 
 
 def _integer_mean(b: OnnxBuilder, summed: _Summed, counts: Value, x: Value) -> Value:
-    """Long division in two digits of 32 bits, so that no sum overflows. It rounds down."""
+    """Takes a mean of integers, rounded down.
+
+    It is long division in two digits of 32 bits, so that no sum overflows.
+    """
     wide = UINT64 if x.dtype is UINT64 else INT64
     high = summed(lambda part: b.cast(b.apply("shr", b.cast(part, wide), 32), INT64))
     low = summed(lambda part: b.apply("and", b.cast(part, INT64), (1 << 32) - 1))

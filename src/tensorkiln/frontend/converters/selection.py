@@ -1,4 +1,4 @@
-"""Operators that sort or pick elements, and whose sizes mostly depend on their data."""
+"""Converts operators that sort or pick elements, and whose sizes mostly depend on their data."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def _true_positions(b: OnnxBuilder, x: Value) -> Value:
 
 
 def _coordinates(b: OnnxBuilder, positions: Value, shape: Shape) -> Value:
-    """For row-major positions in a shape, a row of coordinates for each axis."""
+    """Turns row-major positions in a shape into a row of coordinates for each axis."""
     strides = [product(shape[axis + 1 :]) for axis in range(len(shape))]
     steps, extents = (b.sizes(column, (len(shape), 1)) for column in (strides, shape))
     row = b.reshape(positions, (1, positions.size))
@@ -62,7 +62,7 @@ def top_k_1(b: OnnxBuilder, x: Value, *, k: int, axis: int) -> tuple[Value, ...]
 def top_k(
     b: OnnxBuilder, x: Value, k: Value, *, axis: int, largest: int = 1, sorted: int = 1
 ) -> tuple[Value, ...]:
-    """Without `sorted` any order will do, and so the sorted one does."""
+    """Converts TopK, and always sorts: without `sorted` any order will do."""
     (count,) = b.integers(b.scalar(k, "k"), "k", least=0)
     return b.apply_all("top_k", x, axis=axis_of(axis, x.rank), k=count, largest=bool(largest))
 

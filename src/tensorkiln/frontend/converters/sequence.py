@@ -1,4 +1,7 @@
-"""Sequences and optionals. A sequence stays a list of values for as long as its length is known."""
+"""Converts the operators on sequences and optionals.
+
+A sequence stays a list of values for as long as its length is known.
+"""
 
 from __future__ import annotations
 
@@ -45,7 +48,10 @@ def sequence_length(b: OnnxBuilder, sequence: TensorSequence) -> Value:
 
 
 def _position(b: OnnxBuilder, given: Value | None, length: Index, spare: int = 0) -> Index:
-    """Counted from the front, and checked to be below `length + spare`. The default is the last."""
+    """Returns a position counted from the front, and checked to be below `length + spare`.
+
+    The default is the last.
+    """
     position = b.integers(b.scalar(given, "position"), "position")[0] if given else -1
     message = ("position ", position, " is out of range for a sequence of length ", length)
     b.require(at_least(position, -length, *message))
@@ -139,7 +145,7 @@ def _unit_parts(b: OnnxBuilder, x: Value, axis: int, keep_axis: bool) -> TensorS
 
 
 def _equal_parts(b: OnnxBuilder, x: Value, axis: int, size: Index) -> TensorSequence:
-    """The last may be shorter."""
+    """Splits `x` along `axis` into parts of `size`. The last may be shorter."""
     extent = x.shape[axis]
     count = ceil_div(extent, size)
 

@@ -1,4 +1,4 @@
-"""Fourier transforms, and the mel scale. The windows expand from their function bodies."""
+"""Converts fourier transforms, and the mel scale. The windows expand from their function bodies."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ _MOST_RADIX = 64
 def _basis(
     b: OnnxBuilder, rows: int, columns: int, order: int, inverse: bool, dtype: DType
 ) -> Value:
-    """Folding would leave a table of this size to be worked out in every run."""
+    """Computes a Fourier basis now, as a constant.
+
+    Folding would leave a table of this size to be worked out in every run.
+    """
     attributes = {"rows": rows, "columns": columns, "order": order, "inverse": inverse}
     return b.constant(
         evaluate(results_of(fourier_basis, (), {**attributes, "dtype": dtype}), {})[0]
@@ -34,7 +37,7 @@ def _basis(
 
 
 def _radices(n: int) -> list[int] | None:
-    """Factors of `n` that can each be one product, if it has them."""
+    """Returns factors of `n` that can each be one product, if it has them."""
     if n <= _MOST_DIRECT:
         return [n]
     divisors = [d for d in range(2, _MOST_DIRECT + 1) if n % d == 0]
@@ -53,7 +56,7 @@ def _direct(b: OnnxBuilder, x: Value, n: int, kept: int, inverse: bool) -> Value
 
 
 def _factored(b: OnnxBuilder, x: Value, n: int, radices: list[int], inverse: bool) -> Value:
-    """Cooley and Tukey: a row is a matrix, which is transformed down and then across."""
+    """Transforms each row as a matrix, down and then across, as Cooley and Tukey do."""
     if len(radices) == 1:
         return _direct(b, x, n, n, inverse)
     (rows, _, parts), height, width = x.shape, radices[0], n // radices[0]
@@ -70,7 +73,7 @@ def _factored(b: OnnxBuilder, x: Value, n: int, radices: list[int], inverse: boo
 
 
 def _transformed(b: OnnxBuilder, x: Value, kept: Index, inverse: bool) -> Value:
-    """The first `kept` elements of the unscaled transform along the last axis but one."""
+    """Returns the first `kept` elements of the unscaled transform along the last axis but one."""
     *outer, n, parts = x.shape
     x = b.reshape(x, (product(outer), n, parts))
     if not isinstance(n, int) or not isinstance(kept, int) or not (radices := _radices(n)):

@@ -1,4 +1,4 @@
-"""Operators that cut tensors down, or put a border around them."""
+"""Converts operators that cut tensors down, or put a border around them."""
 
 from __future__ import annotations
 
@@ -55,7 +55,10 @@ def slice_(
 
 
 def _clamped(b: OnnxBuilder, extent: Index, start: Index, end: Index, step: Index) -> _Range:
-    """A bound is left unclamped on the side where the range is empty, which keeps it plain."""
+    """Returns the start, step and count of a slice that is clamped to its axis.
+
+    A bound is left unclamped on the side where the range is empty, which keeps it plain.
+    """
     start, end = _from_front(b, start, extent), _from_front(b, end, extent)
     pace = minimum(maximum(step, -step), LIMIT)
     b.require(at_least(pace, 1, "a step cannot be 0"))
@@ -82,7 +85,10 @@ def _clamped(b: OnnxBuilder, extent: Index, start: Index, end: Index, step: Inde
 
 
 def _from_front(b: OnnxBuilder, bound: Index, extent: Index) -> Index:
-    """Exporters write an open end as the extreme of int64 or int32."""
+    """Returns a slice's bound, counted from the front.
+
+    Exporters write an open end as the extreme of int64 or int32.
+    """
     if not isinstance(bound, int):
         if b.is_nonnegative(bound):
             return bound
@@ -118,7 +124,10 @@ def split_18(
     axis: int,
     num_outputs: int | None = None,
 ) -> list[Value]:
-    """Given neither sizes nor a count, it splits as in opset 13, as ONNX Runtime does."""
+    """Converts Split from opset 18.
+
+    Given neither sizes nor a count, it splits as in opset 13, as ONNX Runtime does.
+    """
     if num_outputs is None:
         return split_13(b, x, split, axis=axis)
     if split and split.size != 0:
@@ -185,7 +194,7 @@ def pad(
 
 @converter("CenterCropPad")
 def center_crop_pad(b: OnnxBuilder, x: Value, shape: Value, *, axes: Sequence[int] = ()) -> Value:
-    """The function body cannot take the int32 shape that the schema allows."""
+    """Converts CenterCropPad, whose function body cannot take the int32 shape the schema allows."""
     chosen = axes_of(axes or range(x.rank), x.rank)
     wanted = b.integers(shape, "the shape", least=0)
     expect_length(wanted, "the shape", len(chosen))
@@ -197,5 +206,8 @@ def center_crop_pad(b: OnnxBuilder, x: Value, shape: Value, *, axes: Sequence[in
 
 
 def _named(b: OnnxBuilder, size: Index) -> Index:
-    """One symbol for a size from data: a product of sums of maxima would have hundreds of terms."""
+    """Names a size from data with one symbol.
+
+    A product of sums of maxima would have hundreds of terms.
+    """
     return b.define(size) if b.depends_on_data(size) else size

@@ -1,4 +1,7 @@
-"""Transposed convolution, and Col2Im. No zeros are inserted, in the input or in the weights."""
+"""Converts transposed convolution, and Col2Im.
+
+No zeros are inserted, in the input or in the weights.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ from tensorkiln.ops.window import Window
 
 
 def kernel_of(b: OnnxBuilder, x: Value, w: Value, kernel_shape: Sequence[int]) -> Value:
-    """The weight, with its window as the node states it."""
+    """Returns the weight, with its window as the node states it."""
     expect_rank(x, "the input", 3, or_more=True)
     expect_rank(w, "the weight", x.rank)
     shape = (*w.shape[:2], *(kernel_shape or w.shape[2:]))
@@ -26,7 +29,7 @@ def kernel_of(b: OnnxBuilder, x: Value, w: Value, kernel_shape: Sequence[int]) -
 
 
 def bias_of(b: OnnxBuilder, bias: Value, channels: Index, rank: int) -> Value:
-    """The bias, ready to add to (batch, channel, ...)."""
+    """Returns the bias, ready to add to (batch, channel, ...)."""
     for requirement in same_shape("the bias", bias.shape, [channels]):
         b.require(requirement)
     return b.reshape(bias, (channels, *[1] * (rank - 2)))
@@ -72,7 +75,7 @@ def conv_transpose(
 def _crop(
     x: Value, window: Window, auto_pad: str, extra: Sequence[int], stated: Sequence[int]
 ) -> tuple[Shape, Shape]:
-    """Where the output starts among the positions that the windows reach, and its size."""
+    """Returns where the output starts among the positions that the windows reach, and its size."""
     rank = x.rank - 2
     extra = extra or [0] * rank
     expect_length(extra, "output_padding", rank)
@@ -102,7 +105,10 @@ def _by_phases(
     starts: Shape,
     shape: Shape,
 ) -> Value:
-    """Where all phases of the strides have as many taps, each is an output channel of a `conv`."""
+    """Computes a transposed convolution with each phase of the strides as a channel of a `conv`.
+
+    All phases must have as many taps.
+    """
     (groups, width, depth), rank, strides = w.shape[:3], x.rank - 2, window.strides
     taps = [k // stride for k, stride in zip(window.size, strides, strict=True)]
     w = b.reshape(w, (*w.shape[:3], *(n for pair in zip(taps, strides, strict=True) for n in pair)))
@@ -138,7 +144,10 @@ def _by_phases(
 def _by_taps(
     b: OnnxBuilder, x: Value, w: Value, window: Window, starts: Shape, shape: Shape
 ) -> Value:
-    """Otherwise each tap is an output channel of a pointwise `conv`, and the windows are added."""
+    """Computes a transposed convolution with each tap as a channel of a pointwise `conv`.
+
+    The windows are then added. This serves where `_by_phases` does not.
+    """
     groups, width, depth = w.shape[:3]
     ones, zeros = (1,) * (x.rank - 2), (0,) * (x.rank - 2)
     w = b.transpose(w, (0, *range(3, w.rank), 1, 2))
@@ -192,7 +201,7 @@ def col_to_im(
 
 
 def slides(b: OnnxBuilder, x: Value, window: Window) -> Shape:
-    """How many places the window takes along each spatial axis of `x`."""
+    """Returns how many places the window takes along each spatial axis of `x`."""
     counts = []
     for axis, extent in enumerate(x.shape[2:]):
         slack = extent + window.before[axis] + window.after[axis] - window.spans[axis]

@@ -1,4 +1,4 @@
-"""Convolution and pooling."""
+"""Converts convolution and pooling."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ def window_of(
     strides: Sequence[int],
     dilations: Sequence[int],
 ) -> Window:
-    """The window that a node's attributes describe. An empty list stands for the default."""
+    """Returns the window that a node's attributes describe.
+
+    An empty list stands for the default.
+    """
     expect_rank(x, "the input", 3, or_more=True)
     rank = x.rank - 2
     strides, dilations = tuple(strides or [1] * rank), tuple(dilations or [1] * rank)
@@ -117,7 +120,7 @@ def convolution_of(
     strides: Sequence[int],
     dilations: Sequence[int],
 ) -> tuple[Value, dict[str, Shape]]:
-    """The weight in its stated shape, and the attributes that place its window."""
+    """Returns the weight in its stated shape, and the attributes that place its window."""
     expect_rank(w, "the weight", x.rank)
     if kernel_shape:
         expect_length(kernel_shape, "kernel_shape", len(w.shape[2:]))
@@ -152,7 +155,10 @@ def pool_windows(
     dilations: Sequence[int],
     ceil_mode: int,
 ) -> tuple[Window, Window]:
-    """The window as stated, and as it slides. As in ONNX Runtime, `auto_pad` overrides `pads`."""
+    """Returns the window as stated, and as it slides.
+
+    As in ONNX Runtime, `auto_pad` overrides `pads`.
+    """
     pads = pads if auto_pad in ("", "NOTSET") else ()
     stated = window_of(x, size, auto_pad, pads, strides, dilations)
     if auto_pad.startswith("SAME"):
@@ -193,7 +199,10 @@ def average_pool_7(
     strides: Sequence[int] = (),
     ceil_mode: int = 0,
 ) -> Value:
-    """In these opsets, ONNX Runtime counts as padding what a window larger than the input adds."""
+    """Converts AveragePool before opset 19.
+
+    In these opsets, ONNX Runtime counts as padding what a window larger than the input adds.
+    """
     stated, window = pool_windows(b, x, kernel_shape, auto_pad, pads, strides, (), ceil_mode)
     return averaged(b, x, window, (stated if ceil_mode else window) if count_include_pad else None)
 
@@ -216,7 +225,10 @@ def average_pool(
 
 
 def averaged(b: OnnxBuilder, x: Value, window: Window, counting: Window | None) -> Value:
-    """The pads of `counting` count as elements, but not those that `window` has beyond them."""
+    """Averages each window.
+
+    The pads of `counting` count as elements, but not those that `window` has beyond them.
+    """
     sums, counted = pooled(b, "add", x, window), x.shape[2:]
     if counting:
         counted = _padded_extents(x, counting)

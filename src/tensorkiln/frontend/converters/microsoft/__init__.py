@@ -1,1 +1,1 @@
-"""ONNX Runtime's own operators, taken apart into the standard ones that they stand for."""
+"""Takes ONNX Runtime's own operators apart into the standard ones that they stand for."""

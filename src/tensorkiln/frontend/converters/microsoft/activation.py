@@ -1,4 +1,4 @@
-"""Activations with a bias or a gate, and those that a fused layer names in an attribute."""
+"""Converts activations with a bias or a gate, and those that a fused layer's attribute names."""
 
 from __future__ import annotations
 
@@ -67,7 +67,10 @@ def gated_add(
 def bias_softmax(
     b: OnnxBuilder, x: Value, bias: Value, *, axis: int, is_inner_broadcast: int
 ) -> Value:
-    """The flag says which rows share a bias, as the shapes of the sum that was fused do too."""
+    """Converts BiasSoftmax.
+
+    The flag says which rows share a bias, as the shapes of the sum that was fused do too.
+    """
     axis, logits = axis_of(axis, x.rank), plus(b, x, bias)
     aligned = (1,) * (x.rank - bias.rank) + bias.shape
     shared = [own == 1 for own, n in zip(aligned[:axis], x.shape, strict=False) if n != 1]

@@ -1,4 +1,4 @@
-"""Attention, QAttention and MultiHeadAttention, in the form that fuses into one kernel."""
+"""Converts Attention, QAttention and MultiHeadAttention to the form that fuses into one kernel."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from tensorkiln.ir.index import Index, Shape, maximum, total
 
 @dataclass(frozen=True, kw_only=True)
 class _Heads:
-    """The attributes that all three operators have."""
+    """Holds the attributes that all three attention operators have."""
 
     num_heads: int
     scale: float

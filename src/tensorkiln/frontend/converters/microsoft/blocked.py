@@ -1,4 +1,4 @@
-"""The `com.microsoft.nchwc` operators, whose images keep their channels in blocks.
+"""Converts the `com.microsoft.nchwc` operators, whose images keep their channels in blocks.
 
 Such an image has the shape (batch, channels, rows, columns), but its elements lie as (batch,
 channels / block, rows, columns, block). Each converter undoes that, applies the standard operator
@@ -119,7 +119,10 @@ def conv(
 
 
 def _only_scales(x: Value, w: Value, attributes: Mapping[str, Any]) -> bool:
-    """Batch normalisation is saved as a 1x1 depthwise convolution, which would need a kernel."""
+    """Says whether a convolution only scales each channel.
+
+    Batch normalisation is saved as a 1x1 depthwise convolution, which would need a kernel.
+    """
     is_dense = not any(attributes.get("pads", ())) and set(attributes.get("strides", ())) <= {1}
     return is_dense and w.shape == (x.shape[1], 1, 1, 1) and attributes["group"] == x.shape[1]
 

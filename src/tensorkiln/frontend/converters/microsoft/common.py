@@ -1,4 +1,4 @@
-"""The steps that ONNX Runtime's operators share."""
+"""Holds the steps that ONNX Runtime's operators share."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Operators that ONNX Runtime had before the standard did, and that older exports still use."""
+"""Converts operators that ONNX Runtime had before the standard, and older exports still use."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Products and convolutions, with the transposes, sums and activations that were fused in."""
+"""Converts products and convolutions with transposes, sums and activations fused in."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ from tensorkiln.graph.ir import Value
 
 
 def _transposed(b: OnnxBuilder, x: Value, what: str, matrix: int, batch: int) -> Value:
-    """With `batch`, the first axis holds the matrix's rows. A vector is its own transpose."""
+    """Transposes an operand as its `matrix` and `batch` flags ask.
+
+    With `batch`, the first axis holds the matrix's rows. A vector is its own transpose.
+    """
     order = list(range(x.rank))
     if batch:
         expect_rank(x, f"with transBatch{what}, {what}", 3, or_more=True)
@@ -110,7 +113,7 @@ def nhwc_fused_conv(
 def nhwc_conv(
     b: OnnxBuilder, x: Value, w: Value, bias: Value | None = None, **window: Any
 ) -> Value:
-    """Unlike in NhwcFusedConv, the weights too have their channels last."""
+    """Converts NhwcConv, whose weights too have their channels last, unlike NhwcFusedConv's."""
     expect_rank(w, "the weight", x.rank)
     x, w = as_channels_first(b, x), as_channels_first(b, w)
     return as_channels_last(b, conv(b, x, w, bias, **window))

@@ -1,4 +1,4 @@
-"""Normalisations, with the sums and the embeddings before them."""
+"""Converts normalisations, with the sums and the embeddings before them."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def skip_simplified_layer_normalization(
     *,
     epsilon: float,
 ) -> list[Value]:
-    """It subtracts no mean, and so gives 0 as one."""
+    """Converts SkipSimplifiedLayerNormalization, which subtracts no mean, and so gives 0 as one."""
     x = plus(b, plus(b, x, bias), skip, "skip")
     y, inverse = rms_normalization(
         b, x, scale, axis=-1, epsilon=epsilon, stash_type=TensorProto.FLOAT
@@ -143,7 +143,10 @@ def embed_layer_normalization(
     epsilon: float,
     mask_index_type: int,
 ) -> list[Value]:
-    """`mask_index_type` only says whether the lengths are meant to be read."""
+    """Converts EmbedLayerNormalization.
+
+    `mask_index_type` only says whether the lengths are meant to be read.
+    """
     expect_one_of(mask_index_type, "mask_index_type", 0, 1)
     tables = words, positions, segments
     summed = _embeddings(b, ids, segment_ids, position_ids, tables, lambda _, rows: rows)
@@ -168,7 +171,10 @@ def qembed_layer_normalization(
     *parameters: Value | None,
     epsilon: float,
 ) -> list[Value]:
-    """The parameters are the scales of the three tables, gamma and beta, then their zero points."""
+    """Converts QEmbedLayerNormalization.
+
+    The parameters are the scales of the three tables, gamma and beta, then their zero points.
+    """
 
     def decoded(number: int, codes: Value) -> Value:
         step, zero = parameters[number::5]

@@ -1,4 +1,7 @@
-"""ONNX Runtime's quantised operators. Most dequantise, apply a standard operator and quantise."""
+"""Converts ONNX Runtime's quantised operators.
+
+Most dequantise, apply a standard operator and quantise.
+"""
 
 from __future__ import annotations
 
@@ -88,7 +91,10 @@ def _average_pool(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Value:
-    """Unlike AveragePool, it counts as padding whatever a window has outside the input."""
+    """Averages each window, counting all that it has outside the input as padding.
+
+    AveragePool does not.
+    """
     _, sliding = window.pool_windows(b, x, kernel_shape, auto_pad, pads, strides, (), ceil_mode)
     return window.averaged(b, x, sliding, sliding if count_include_pad else None)
 
@@ -120,7 +126,7 @@ def qlinear_softmax(
     axis: int,
     opset: int,
 ) -> Value:
-    """As in ONNX Runtime, a weight of 1 is a whole number of steps."""
+    """Converts QLinearSoftmax. As in ONNX Runtime, a weight of 1 is a whole number of steps."""
     axis = axis_of(axis, x.rank)
     axes = tuple(range(axis, x.rank)) if opset < 13 else (axis,)
     weights = b.apply("softmax", dequantize_linear(b, x, x_scale, x_zero), axes=axes)
@@ -130,7 +136,7 @@ def qlinear_softmax(
 
 @dataclass(frozen=True)
 class _Coding:
-    """A tensor's one scale and zero point, both as float32."""
+    """Holds a tensor's one scale and zero point, both as float32."""
 
     scale: Value
     zero: Value
@@ -151,9 +157,10 @@ def _qlinear_binary(
     scale: Value,
     zero: Value | None = None,
 ) -> Value:
-    """`combine` gives the unrounded code, by the same steps as ONNX Runtime.
+    """Converts a quantised operator of two operands.
 
-    Scales are often in simple ratios. Half the results can then be ties, which those steps break.
+    `combine` gives the unrounded code, by the same steps as ONNX Runtime. Scales are often in
+    simple ratios. Half the results can then be ties, which those steps break.
     """
 
     def coding(name: str, scale: Value, zero: Value | None) -> _Coding:
@@ -280,7 +287,10 @@ def dynamic_quantize_matmul(
 def dynamic_quantize_lstm(
     b: OnnxBuilder, x: Value, w: Value, r: Value, *operands: Any, **attributes: Any
 ) -> list[Value]:
-    """Its weights are transposed, and four inputs after LSTM's own say what their codes mean."""
+    """Converts DynamicQuantizeLSTM.
+
+    Its weights are transposed, and four inputs after LSTM's own say what their codes mean.
+    """
     expect_rank(w, "W", 3)
     expect_rank(r, "R", 3)
     w, r = (b.transpose(m, (0, 2, 1)) for m in (w, r))
