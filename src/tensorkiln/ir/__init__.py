@@ -1,1 +1,1 @@
-"""Symbolic integers, scalar and tensor expressions, the loop IR, and their evaluator."""
+"""Defines symbolic integers, scalar and tensor expressions, the loop IR, and their evaluator."""

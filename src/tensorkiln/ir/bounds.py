@@ -1,4 +1,4 @@
-"""What can be proven about symbolic integers. Every answer is safe; none need be the tightest."""
+"""Proves bounds on symbolic integers. Every answer is safe; none need be the tightest."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _NO_GOAL = -(1 << 200)
 
 
 def is_nonnegative(index: Index, facts: Facts = ()) -> bool:
-    """True only if that is proven."""
+    """Says whether an index is proven to be at least zero."""
     if isinstance(index, int):
         return index >= 0
     if index.low >= 0 or index.high < 0:
@@ -42,7 +42,7 @@ def is_nonnegative(index: Index, facts: Facts = ()) -> bool:
 
 
 def without_carries(term: Any, facts: Facts) -> Any:
-    """A rewrite rule: a quotient or remainder whose dividend is proven to be below its divisor.
+    """Rewrites a quotient or remainder whose dividend is proven to be below its divisor.
 
     The last tile of a split has variables whose ranges alone reach past the end.
     """
@@ -54,7 +54,7 @@ def without_carries(term: Any, facts: Facts) -> Any:
 
 
 def ceiling(index: Index) -> int:
-    """A constant that `index` never exceeds."""
+    """Returns a constant that `index` never exceeds."""
     return _ceiling(index, _NO_GOAL, (), _PROOF_STEPS)
 
 
@@ -84,7 +84,7 @@ def _ceiling(index: Index, goal: int, facts: Facts, steps: int) -> int:
 
 
 def _relaxations(index: SymInt, facts: Facts) -> Iterator[tuple[Index, int, Facts]]:
-    """Simpler indices that are each at least `scale * index`, with the facts still unused."""
+    """Yields simpler indices, each at least `scale * index`, with the facts still unused."""
     terms, _ = terms_of(index)
     for fact in facts:
         for atom, factor in terms_of(fact)[0].items():
@@ -118,7 +118,7 @@ def _relaxations(index: SymInt, facts: Facts) -> Iterator[tuple[Index, int, Fact
 
 @lru_cache(maxsize=1 << 16)
 def extreme(index: Index, var: Var, extent: Index, sign: int) -> Index:
-    """A bound of `index` as `var` runs over `range(extent)`: upper if `sign` is 1, else lower."""
+    """Bounds `index` as `var` runs over `range(extent)`: from above if `sign` is 1, else below."""
     if isinstance(index, int) or var not in index.variables:
         return index
     if index is var:

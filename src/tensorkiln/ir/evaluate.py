@@ -42,7 +42,7 @@ def evaluate(
     inputs: Mapping[Tensor, Array],
     symbols: Mapping[Any, int] | None = None,
 ) -> list[Array]:
-    """The values of `outputs`. Bad data raises `InputError`, as it would in generated code."""
+    """Computes the values of `outputs`. Bad data raises `InputError`, as in generated code."""
     arrays = dict(inputs)
     with np.errstate(all="ignore"):
         for stage in stages_of(outputs, inputs):
@@ -98,7 +98,7 @@ def _copied_by(stage: Stage) -> Tensor | None:
 
 
 def _chunks(shape: Sequence[int], work: int) -> Iterator[tuple[range, ...]]:
-    """Boxes that tile `shape`. Long axes are cut first, which keeps `choose` axes whole."""
+    """Yields boxes that tile `shape`, cutting long axes first to keep `choose` axes whole."""
     steps = list(shape)
     while math.prod(steps) * work > _CHUNK and max(steps, default=1) > 1:
         longest = steps.index(max(steps))
@@ -202,7 +202,7 @@ class _Evaluator:
         return np.asarray(array[tuple(clipped)])
 
     def _strided_view(self, array: Array, indices: Sequence[Index]) -> Array | None:
-        """An affine access that stays in range needs no copy."""
+        """Returns a view, with no copy, for an affine access that stays in range, or else None."""
         strides = dict.fromkeys(self._ranges, 0)
         corner: list[Any] = []
         for index, extent, stride in zip(indices, array.shape, array.strides, strict=True):

@@ -20,7 +20,7 @@ Evaluator: TypeAlias = Callable[[Mapping[Tensor, Array], Mapping[Any, Any]], Cal
 
 
 class TooManyStepsError(Exception):
-    """The routine is better left to generated code."""
+    """Signals that a routine is better left to generated code."""
 
 
 def execute(
@@ -29,7 +29,7 @@ def execute(
     symbols: Mapping[Any, int],
     evaluator: Evaluator,
 ) -> list[Array]:
-    """The routine's outputs. Elements that it never writes are zero."""
+    """Runs a routine and returns its outputs. Elements that it never writes are zero."""
     memory, variables, steps = dict(arrays), dict[Any, Any](symbols), 0
 
     def value(term: Any) -> Array:

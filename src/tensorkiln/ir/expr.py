@@ -1,4 +1,4 @@
-"""Scalar expressions: the value of one element, in tensor expressions and in the loop IR alike."""
+"""Defines the scalar expressions that tensor expressions and the loop IR share."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Expr(Term):
-    """A typed scalar. `==` compares structure; `equal` builds a comparison."""
+    """Represents a typed scalar. `==` compares structure; `equal` builds a comparison."""
 
     __slots__ = ("dtype",)
     dtype: DType
@@ -119,7 +119,7 @@ TRUE, FALSE = const(True, BOOL), const(False, BOOL)
 
 
 class IndexValue(Expr):
-    """An index as an int64 or int32 value."""
+    """Represents an index as an int64 or int32 value."""
 
     __slots__ = ()
 
@@ -140,7 +140,7 @@ def from_index(index: Index, dtype: DType = INT64) -> Expr:
 
 
 class Indirect(SymInt):
-    """An int64 value as an index, saturated to `LIMIT`."""
+    """Represents an int64 value as an index, saturated to `LIMIT`."""
 
     __slots__ = ()
 
@@ -155,7 +155,7 @@ class Indirect(SymInt):
 
 
 def to_index(value: Expr) -> Index:
-    """An integer value as an index. Guard or clamp it before reading a tensor there."""
+    """Converts an integer value to an index. Guard or clamp it before reading a tensor there."""
     value = cast(value, INT64)
     if isinstance(value, Const):
         return max(-LIMIT, min(int(value.value), LIMIT))
@@ -164,7 +164,7 @@ def to_index(value: Expr) -> Index:
 
 
 def known_index(value: Expr) -> Index | None:
-    """The index that an integer or bool value is equal to, if it is one."""
+    """Returns the index that an integer or bool value is equal to, if it is one."""
     if isinstance(value, Const) and not value.dtype.is_float:
         return int(value.value)
     if isinstance(value, IndexValue):
@@ -174,7 +174,7 @@ def known_index(value: Expr) -> Index | None:
 
 
 class NonNegative(Expr):
-    """Whether an index is at least zero."""
+    """Tests whether an index is at least zero."""
 
     __slots__ = ()
 
@@ -206,7 +206,7 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
 
 
 class Load(Expr):
-    """An element of a tensor. The indices must be in range wherever it is evaluated."""
+    """Reads an element of a tensor. The indices must be in range wherever it is evaluated."""
 
     __slots__ = ("tensor",)
     tensor: Tensor
@@ -233,7 +233,7 @@ _INFIX = {
 
 
 class Call(Expr):
-    """One of `SCALAR_OPS`, or `select`, `cast` or `bitcast`. Every operand is evaluated."""
+    """Applies one of `SCALAR_OPS`, or `select`, `cast` or `bitcast`. Every operand is evaluated."""
 
     __slots__ = ("op",)
     op: str
@@ -295,7 +295,7 @@ def call(op: str, *operands: Operand) -> Expr:
 
 
 def _on_indices(op: str, operands: Sequence[Index | None], dtype: DType) -> Expr | None:
-    """Integer arithmetic on sizes stays symbolic, which is how shape subgraphs fold away."""
+    """Does integer arithmetic on sizes symbolically, which is how shape subgraphs fold away."""
     a, b = operands[0], operands[-1]
     if a is None or b is None:
         return None
@@ -357,12 +357,12 @@ def cast(value: Expr, dtype: DType) -> Expr:
 
 
 def bitcast(value: Expr, dtype: DType) -> Expr:
-    """The same bits as another type of the same width."""
+    """Reinterprets a value's bits as another type of the same width."""
     return value if value.dtype is dtype else Call.intern((value,), "bitcast", dtype)
 
 
 class Guard(Expr):
-    """A choice that evaluates only the side that it takes."""
+    """Picks one of two values, and evaluates only the side that it takes."""
 
     __slots__ = ()
 
@@ -384,7 +384,7 @@ def guard(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
 
 
 class Choose(Expr):
-    """The option at a position, which is free once the position's loop is unrolled."""
+    """Picks the option at a position, which is free once the position's loop is unrolled."""
 
     __slots__ = ()
 
@@ -399,14 +399,17 @@ class Choose(Expr):
 
 
 def choose(position: Index, options: Sequence[Expr]) -> Expr:
-    """Every option must be safe to evaluate. A position out of range takes the nearest one."""
+    """Picks the option at a position.
+
+    Every option must be safe to evaluate. A position out of range takes the nearest one.
+    """
     if isinstance(position, int):
         return options[max(0, min(position, len(options) - 1))]
     return Choose.intern((position, *_typed(options)))
 
 
 class Fail(Expr):
-    """Bad data: evaluating it gives zero, and fails the run once its kernel has finished."""
+    """Reports bad data: it evaluates to zero, and fails the run once its kernel has finished."""
 
     __slots__ = ("message", "origin")
     message: tuple[str | int, ...]
@@ -429,7 +432,7 @@ class Fail(Expr):
 
 
 def fail(dtype: DType, *message: str | Expr | Index) -> Expr:
-    """Put it on one side of a `guard`. The message is text and up to four integers."""
+    """Returns a `Fail`, for one side of a `guard`. The message is text and up to four integers."""
     quoted: list[Expr] = []
     pieces: list[str | int] = []
     for piece in message:
@@ -440,7 +443,7 @@ def fail(dtype: DType, *message: str | Expr | Index) -> Expr:
 
 
 class Local(Expr):
-    """A named value: what a `Let` binds, or an operand of a reducer."""
+    """Names a value: what a `Let` binds, or an operand of a reducer."""
 
     __slots__ = ("name",)
     name: str

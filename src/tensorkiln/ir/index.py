@@ -1,4 +1,4 @@
-"""Symbolic integers: dimensions, loop variables and the index arithmetic over them.
+"""Defines symbolic integers: dimensions, loop variables and the index arithmetic over them.
 
 An `Index` is a plain `int` or a `SymInt`. A `SymInt` is always in one form, a sum of products of
 atoms, and every variable carries its range, so simplifying needs no context and happens on
@@ -22,6 +22,8 @@ LIMIT = 1 << 47
 
 
 class SymInt(Term):
+    """Represents an integer that depends on variables and lies between `low` and `high`."""
+
     __slots__ = ("high", "low")
 
     low: int
@@ -78,7 +80,7 @@ def high(index: Index) -> int:
 
 
 class Symbol(SymInt):
-    """An integer that is bound at run time and then stays fixed. Usually a dimension."""
+    """Represents an integer, usually a dimension, that is bound at run time and stays fixed."""
 
     __slots__ = ("name",)
     name: str
@@ -96,7 +98,7 @@ def symbol(name: str, least: int = 0, most: int = LIMIT) -> Symbol:
 
 
 class Var(SymInt):
-    """A variable that runs over `range(extent)`."""
+    """Represents a variable that runs over `range(extent)`."""
 
     __slots__ = ("depth", "extent", "name")
     name: str
@@ -113,7 +115,7 @@ class Var(SymInt):
 
     @property
     def value(self) -> Index:
-        """The variable, or 0 if it takes no other value."""
+        """Returns the variable, or 0 if it takes no other value."""
         return self if self.high else 0
 
     def __repr__(self) -> str:
@@ -125,7 +127,7 @@ def variable(name: str, extent: Index) -> Var:
 
 
 class Sum(SymInt):
-    """A constant plus multiples of atoms, which are any `SymInt` but a sum."""
+    """Represents a constant plus multiples of atoms, which are any `SymInt` but a sum."""
 
     __slots__ = ("constant", "factors")
     factors: tuple[int, ...]
@@ -208,7 +210,7 @@ class Mod(SymInt):
 
 
 class Extremum(SymInt):
-    """The least (`sign` is -1) or greatest (`sign` is 1) of its operands."""
+    """Represents the least (`sign` is -1) or greatest (`sign` is 1) of its operands."""
 
     __slots__ = ("sign",)
     sign: int
@@ -238,7 +240,7 @@ def _order(index: Index) -> int:
 
 
 def terms_of(index: Index) -> tuple[Terms, int]:
-    """The multiple of each atom, and the constant."""
+    """Returns the multiple of each atom, and the constant."""
     if isinstance(index, int):
         return {}, index
     if isinstance(index, Sum):
@@ -251,13 +253,13 @@ def factors_of(atom: SymInt) -> tuple[SymInt, ...]:
 
 
 def linear(parts: Iterable[tuple[Index, int]], constant: int = 0) -> Index:
-    """`constant` plus the sum of each index times its factor."""
+    """Returns `constant` plus the sum of each index times its factor."""
     return _linear(tuple(parts), constant)
 
 
 @lru_cache(maxsize=1 << 16)
 def _linear(parts: tuple[tuple[Index, int], ...], constant: int) -> Index:
-    """Unrolled copies differ mostly in their constants, so the rest is simplified only once."""
+    """Computes `linear`, sharing the work between unrolled copies that differ only in constants."""
     variable = tuple(part for part in parts if isinstance(part[0], SymInt))
     if variable and (constant or len(variable) < len(parts)):
         constant += sum(index * factor for index, factor in parts if isinstance(index, int))
@@ -344,7 +346,7 @@ def _monomial(factors: Sequence[SymInt]) -> Index:
 
 
 def _expanded(*indices: Index) -> tuple[Terms, int]:
-    """A product of sums, multiplied out and not simplified further."""
+    """Multiplies out a product of sums, and simplifies it no further."""
     monomials: list[tuple[tuple[SymInt, ...], int]] = [((), 1)]
     for index in indices:
         terms, constant = terms_of(index)
@@ -386,7 +388,7 @@ def round_up(index: Index, multiple: int) -> Index:
 
 @lru_cache(maxsize=1 << 16)
 def _divide(dividend: Index, divisor: Index) -> tuple[Index, Index]:
-    """Quotient and remainder, simplified together so that they can be joined again."""
+    """Returns the quotient and remainder, simplified together so that they can be joined again."""
     if isinstance(divisor, SymInt):
         return _divide_by_symbolic(dividend, divisor)
     if divisor == 0:
@@ -497,7 +499,7 @@ def complexity(index: Index) -> int:
 
 
 def ravel(indices: Sequence[Index], shape: Sequence[Index]) -> Index:
-    """The row-major position of an element."""
+    """Returns the row-major position of an element."""
     position: Index = 0
     for index, extent in zip(indices, shape, strict=True):
         position = position * extent + index
@@ -505,7 +507,7 @@ def ravel(indices: Sequence[Index], shape: Sequence[Index]) -> Index:
 
 
 def unravel(position: Index, shape: Sequence[Index]) -> tuple[Index, ...]:
-    """The element at a row-major position, which must be inside the shape."""
+    """Returns the indices at a row-major position, which must be inside the shape."""
     indices: list[Index] = [0] * len(shape)
     axes = [] if 0 in shape else [axis for axis, extent in enumerate(shape) if extent != 1]
     for axis in reversed(axes[1:]):
@@ -516,7 +518,7 @@ def unravel(position: Index, shape: Sequence[Index]) -> tuple[Index, ...]:
 
 
 def stride_of(index: Index, var: SymInt) -> Index | None:
-    """How much `index` grows when `var` grows by one, or None if that varies with `var`."""
+    """Returns how much `index` grows when `var` grows by one, or None if that varies with `var`."""
     parts = []
     for atom, factor in terms_of(index)[0].items():
         if var in atom.variables:

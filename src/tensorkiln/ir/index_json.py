@@ -1,4 +1,4 @@
-"""Indices as JSON: an integer, or a list that starts with the name of an operation."""
+"""Converts indices to and from JSON: an integer, or a list that starts with an operation's name."""
 
 from __future__ import annotations
 

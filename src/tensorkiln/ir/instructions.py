@@ -1,4 +1,4 @@
-"""Instructions that do the work of a small loop nest, and the matcher that `tensorise` uses.
+"""Defines instructions that do the work of a small loop nest, and the matcher for `tensorise`.
 
 An instruction is declared by its *meaning*: a tensor expression over operands just large enough for
 one execution. That says both what it computes and how those operands lie, which is row-major.
@@ -26,7 +26,7 @@ _COMMUTATIVE = ("add", "mul")
 
 @dataclass(frozen=True, kw_only=True)
 class Instruction(LoopKind, ABC):
-    """Is the kind of the loop that it replaces, along with the loops inside that one.
+    """Replaces a loop and the loops inside it, by serving as that loop's kind.
 
     One that is `within_lanes` replaces the innermost loop and a vectorised loop around it.
     """
@@ -38,7 +38,10 @@ class Instruction(LoopKind, ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class DeclaredInstruction(Instruction):
-    """Always computes the same expression. A back end's subclass adds its needs and spelling."""
+    """Declares an instruction that always computes the same expression.
+
+    A back end's subclass adds its needs and spelling.
+    """
 
     meaning: Callable[..., Tensor]
     """Gives the result of one execution, from any sizes that vary with the hardware.
@@ -83,7 +86,7 @@ def strides_of(loop: Var, offsets: Sequence[Index]) -> Strides:
 def sum_of_products(
     left: DType, right: DType, sums: DType, rows: int, columns: int, depth: int
 ) -> Tensor:
-    """Is the meaning of a dot-product or matrix instruction. Its terms are widened first."""
+    """Builds the meaning of a dot-product or matrix instruction. Its terms are widened first."""
     a, b = Tensor("left", (rows, depth), left), Tensor("right", (columns, depth), right)
 
     def term(i: tuple[Index, ...], k: tuple[Index, ...]) -> Expr:

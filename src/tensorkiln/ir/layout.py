@@ -1,4 +1,4 @@
-"""Where the elements of a tensor lie in memory."""
+"""Describes where the elements of a tensor lie in memory."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ They set the strides of the axes further out. A dense tensor has none.
 
 
 def copy_into(place: Array, array: Array) -> None:
-    """Copies an array. NumPy is slow over a short last axis, so one that fills a word is one."""
+    """Copies an array, moving a last axis of four bytes as one word.
+
+    NumPy is slow over a short last axis.
+    """
     is_word = array.ndim and array.shape[-1] > 1 and array.shape[-1] * array.itemsize == 4
     if is_word and array.strides[-1] == place.strides[-1] == array.itemsize:
         place, array = place.view(np.uint32)[..., 0], array.view(np.uint32)[..., 0]
@@ -29,7 +32,7 @@ def copy_into(place: Array, array: Array) -> None:
 
 @dataclass(frozen=True)
 class Layout:
-    """The dimensions in memory, outermost first, as (axis, block) pairs.
+    """Lists the dimensions in memory, outermost first, as (axis, block) pairs.
 
     Each axis has one pair with block 0, followed by any number of blocks cut from it. As text,
     channels-last is `0,2,3,1` and NCHW16c is `0,1,2,3,1:16`. A blocked axis is padded to whole
@@ -69,7 +72,7 @@ class Layout:
 
     @property
     def name(self) -> str:
-        """For people."""
+        """Returns a name for people to read."""
         if self == Layout.plain(self.rank):
             return "plain"
         if self.parts == (*Layout.plain(self.rank).parts, (1, self.parts[-1][1])):
@@ -79,12 +82,12 @@ class Layout:
         return "channels-last" if self == Layout.channels_last(self.rank) else str(self)
 
     def blocked(self, axis: int, block: int) -> Layout:
-        """This layout, with a block of `axis` as a new innermost dimension."""
+        """Returns this layout, with a block of `axis` as a new innermost dimension."""
         return Layout((*self.parts, (axis, block)))
 
     @property
     def order(self) -> tuple[int, ...]:
-        """The axes, outermost first."""
+        """Lists the axes, outermost first."""
         return tuple(axis for axis, block in self.parts if not block)
 
     @property
@@ -96,12 +99,12 @@ class Layout:
         return len(self.parts) > self.rank
 
     def is_row_major(self, shape: Sequence[Index]) -> bool:
-        """Whether a tensor of this shape lies exactly as it would in the plain layout."""
+        """Says whether a tensor of this shape lies exactly as it would in the plain layout."""
         order = [axis for axis in self.order if shape[axis] != 1]
         return not self.is_blocked and order == sorted(order)
 
     def _step(self, position: int) -> int:
-        """How far along its axis one step of the dimension at `position` moves."""
+        """Returns how far along its axis one step of the dimension at `position` moves."""
         axis = self.parts[position][0]
         return math.prod(block for other, block in self.parts[position + 1 :] if other == axis)
 
@@ -131,7 +134,7 @@ class Layout:
         )
 
     def pack(self, array: Array) -> Array:
-        """A view or copy of `array` whose row-major order is this layout, padded with zeros."""
+        """Returns a zero-padded view or copy of `array` whose row-major order is this layout."""
         physical = [extent for extent in self.shape(array.shape) if isinstance(extent, int)]
         by_axis = sorted(range(len(self.parts)), key=lambda position: self.parts[position][0])
         if (padded := self._padded(physical)) != array.shape:

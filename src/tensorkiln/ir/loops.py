@@ -1,4 +1,4 @@
-"""The loop IR: what kernels and the host program are lowered to, and what back ends emit."""
+"""Defines the loop IR, which kernels and the host program are lowered to and back ends emit."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from tensorkiln.ir.tensor import Indices, Tensor
 
 @dataclass(frozen=True)
 class LoopKind:
-    """How a loop's iterations run. A kind of target may offer more of these."""
+    """Says how a loop's iterations run. A kind of target may offer more of these."""
 
     name: str
     concurrent: bool = False
@@ -46,7 +46,7 @@ VECTORISED = LoopKind("vectorised", bounded=True, innermost=True)
 
 @dataclass(frozen=True)
 class Scope:
-    """A kind of memory. A kind of target may offer more of these."""
+    """Names a kind of memory. A kind of target may offer more of these."""
 
     name: str
     max_bytes: int | None = None
@@ -61,7 +61,7 @@ LOCAL = Scope("local", max_bytes=16384)
 
 @dataclass(frozen=True)
 class Storage:
-    """The box of a tensor that a buffer holds, and how it is laid out there."""
+    """Describes the box of a tensor that a buffer holds, and how it is laid out there."""
 
     origin: Indices
     shape: Shape
@@ -77,7 +77,7 @@ class Storage:
 
     @cached_property
     def _strides(self) -> Shape:
-        """The size in elements, and then the stride of each dimension in memory."""
+        """Returns the size in elements, and then the stride of each dimension in memory."""
         pitches, padding = dict(self.pitches), dict(self.padding)
         extents = self.layout.shape([pitches.get(*each) for each in enumerate(self.shape)])
         strides: list[Index] = [1]
@@ -195,7 +195,7 @@ Statement: TypeAlias = (
 
 
 class Address(Expr):
-    """Where a tensor's buffer starts, as an int64."""
+    """Gives the address of a tensor's buffer, as an int64."""
 
     __slots__ = ("tensor",)
     tensor: Tensor
@@ -214,7 +214,7 @@ def address_of(tensor: Tensor) -> Expr:
 
 @dataclass(frozen=True)
 class Function:
-    """A C function of one pointer for each buffer, and then one int64 for each symbol."""
+    """Describes a C function of one pointer for each buffer, and then one int64 for each symbol."""
 
     name: str
     buffers: tuple[tuple[Tensor, Storage], ...]
@@ -257,14 +257,14 @@ def map_children(statement: Statement, change: Callable[[Statement], Statement])
 
 
 def statements_in(statement: Statement) -> Iterator[Statement]:
-    """The statement and everything nested in it, in program order."""
+    """Yields the statement and everything nested in it, in program order."""
     yield statement
     for child in children(statement):
         yield from statements_in(child)
 
 
 def terms_in(statement: Statement) -> tuple[Any, ...]:
-    """The expressions and indices that the statement itself evaluates."""
+    """Returns the expressions and indices that the statement itself evaluates."""
     match statement:
         case Store():
             return (*statement.indices, statement.value)

@@ -1,4 +1,4 @@
-"""The interned, immutable terms that indices and scalar expressions are both made of.
+"""Defines the interned, immutable terms that indices and scalar expressions are both made of.
 
 Equal terms are one object, so comparing and hashing cost nothing and results can be memoised.
 Terms are only made by functions that simplify first, and `rebuild` goes through those again.
@@ -23,6 +23,8 @@ NO_VARIABLES: frozenset[Any] = frozenset()
 
 
 class Term:
+    """Represents one interned, immutable node of an index or a scalar expression."""
+
     __slots__ = ("__weakref__", "operands", "order", "reads", "variables")
 
     operands: tuple[Any, ...]
@@ -36,7 +38,7 @@ class Term:
 
     @classmethod
     def intern(cls, operands: tuple[Any, ...], *fields: Any) -> Self:
-        """The one term of this class with these operands and fields, unsimplified."""
+        """Returns the one term of this class with these operands and fields, unsimplified."""
         key = (cls, operands, fields)
         term: Self | None = _interned.get(key)
         if term is not None:
@@ -63,7 +65,7 @@ class Term:
         """Stores the fields, and whatever follows from them and the operands."""
 
     def rebuild(self, operands: tuple[Any, ...]) -> Any:
-        """The simplified term of the same kind over other operands."""
+        """Returns the simplified term of the same kind over other operands."""
         raise NotImplementedError
 
 
@@ -114,7 +116,7 @@ class Rewriter:
 
 
 def walk(roots: Iterable[Any]) -> Iterator[Term]:
-    """Every distinct term at or beneath the roots, parents first and left to right."""
+    """Yields every distinct term at or beneath the roots, parents first and left to right."""
     seen: set[Term] = set()
     stack = list(roots)[::-1]
     while stack:

@@ -1,4 +1,4 @@
-"""The loop IR as text, for people."""
+"""Prints the loop IR as text for people to read."""
 
 from __future__ import annotations
 

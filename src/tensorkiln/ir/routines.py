@@ -48,7 +48,7 @@ _LEAST_SHARED_STEPS = 1 << 14
 
 @dataclass(frozen=True)
 class Cell:
-    """A mutable scalar. Its value is read where a statement uses it, and not where it is named."""
+    """Holds a mutable scalar, which is read where a statement uses it and not where it is named."""
 
     _builder: RoutineBuilder
     _tensor: Tensor
@@ -66,7 +66,10 @@ class Cell:
 
 
 class RoutineBuilder:
-    """Buffers and named values last until the end of the block that they are made in."""
+    """Builds a `Routine` a statement at a time.
+
+    Buffers and named values last until the end of the block that they are made in.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -76,7 +79,7 @@ class RoutineBuilder:
         self._numbers = itertools.count()
 
     def finish(self) -> tuple[Tensor, ...]:
-        """The outputs, in the order in which they were declared."""
+        """Ends the routine, and returns its outputs in the order in which they were declared."""
         body = _closed(self._open.pop())
         terms = (term for part in loops.statements_in(body) for term in loops.terms_in(part))
         read = dict.fromkeys(load.tensor for load in loads_in(terms))
@@ -90,7 +93,7 @@ class RoutineBuilder:
         return self._outputs[-1]
 
     def scratch(self, shape: Sequence[Index], dtype: DType) -> Tensor:
-        """Its shape may depend on nothing but the operands' shapes."""
+        """Allocates a scratch buffer, whose shape may depend only on the operands' shapes."""
         return self._allocate(self._tensor("scratch", shape, dtype), loops.SCRATCH)
 
     def cell(self, initial: Expr | Index) -> Cell:
@@ -100,13 +103,13 @@ class RoutineBuilder:
         return cell
 
     def let(self, value: Expr) -> Expr:
-        """The value as it is now, whatever is stored later."""
+        """Captures the value as it is now, whatever is stored later."""
         name = local(self._fresh("v"), value.dtype)
         self._open[-1].append(Let(name, value))
         return name
 
     def index(self, value: Expr) -> Index:
-        """The same for an int64 that is known to be a position or a count."""
+        """Captures the current value of an int64 known to be a position or a count, as an index."""
         name = symbol(self._fresh("at"), 0, LIMIT)
         self._open[-1].append(Let(name, value))
         return name
@@ -132,13 +135,13 @@ class RoutineBuilder:
 
     @contextmanager
     def nest(self, shape: Sequence[Index]) -> Iterator[Indices]:
-        """Every position in a shape, in row-major order."""
+        """Loops over every position in a shape, in row-major order."""
         with ExitStack() as stack:
             yield tuple(stack.enter_context(self.loop(extent)) for extent in shape)
 
     @contextmanager
     def rows(self, shape: Sequence[Index], steps: Index) -> Iterator[Indices]:
-        """Independent positions, which take about `steps` each and may go to different threads."""
+        """Loops over independent positions of about `steps` each, on threads if that pays."""
         count = product(shape)
         work = count * steps
         is_small = count == 1 or (isinstance(work, int) and work < _LEAST_SHARED_STEPS)
@@ -147,7 +150,10 @@ class RoutineBuilder:
 
     @contextmanager
     def elements(self, shape: Sequence[Index]) -> Iterator[Indices]:
-        """Independent positions, a vector at a time. The block may hold no loop and no cell."""
+        """Loops over independent positions, a vector at a time.
+
+        The block may hold no loop and no cell.
+        """
         if not shape or shape[-1] == 1:
             with self.nest(shape) as at:
                 yield at
@@ -167,7 +173,7 @@ class RoutineBuilder:
         return self._block(lambda body: If(condition, body))
 
     def otherwise(self) -> AbstractContextManager[None]:
-        """Comes straight after a `when` block."""
+        """Opens the else branch of the `when` block that it must directly follow."""
         branch = self._open[-1].pop()
         assert isinstance(branch, If)
         return self._block(lambda body: replace(branch, otherwise=body))
@@ -193,7 +199,7 @@ class RoutineBuilder:
 
 
 def _closed(statements: Sequence[Statement]) -> Statement:
-    """One statement, in which each allocation encloses those that follow it."""
+    """Joins statements into one, in which each allocation encloses those that follow it."""
     rest: list[Statement] = []
     for statement in reversed(statements):
         if isinstance(statement, Allocate):

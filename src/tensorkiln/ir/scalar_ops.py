@@ -1,4 +1,4 @@
-"""The scalar operations, each defined by a NumPy function. Code generators must agree with these.
+"""Defines each scalar operation by a NumPy function, which code generators must agree with.
 
 Integers wrap. `div` and `rem` of integers round towards zero, and give 0 for a zero divisor.
 `min` and `max` propagate NaN. Shifts by the type's width or more shift everything out. A cast from
@@ -55,7 +55,7 @@ def _from_math(function: Callable[[float], float]) -> Callable[[Array], Any]:
 
 
 def _decay(a: Array) -> Any:
-    """`exp` of a number that is not positive, with zero in place of a subnormal float32."""
+    """Computes `exp` of a number that is not positive, with zero for a subnormal float32."""
     result = np.exp(a)
     return np.where(a < DECAY_FLOOR, 0, result) if a.dtype == np.float32 else result
 
@@ -119,12 +119,12 @@ SCALAR_OPS: dict[str, ScalarOp] = {
 
 
 def working_type(dtype: DType) -> DType:
-    """The type in which arithmetic on `dtype` is done."""
+    """Returns the type in which arithmetic on `dtype` is done."""
     return (FLOAT32 if dtype.is_float else INT32) if dtype.is_narrow else dtype
 
 
 def convert(array: Array, source: DType, target: DType) -> Array:
-    """What a cast means."""
+    """Converts an array to another type, which defines what a cast means."""
     if source.is_narrow:
         array = array.astype(working_type(source).numpy)
     if target.is_narrow and target.is_integer:

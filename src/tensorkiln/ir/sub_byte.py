@@ -1,4 +1,4 @@
-"""Elements of 1, 2 or 4 bits, several to a byte with the first in the lowest bits."""
+"""Packs elements of 1, 2 or 4 bits several to a byte, with the first in the lowest bits."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def code_in_byte(read: Callable[[Index], Expr], position: Index, dtype: DType) -
 
 
 def as_code(field: Expr, dtype: DType) -> Expr:
-    """Gives an integer the type of as many bits, which is `bool` for one."""
+    """Reinterprets an integer's low bits as `dtype`, which is `bool` for a single bit."""
     return cast(field, BOOL) if dtype is BOOL else bitcast(cast(field, UINT8), dtype)
 
 
@@ -42,7 +42,7 @@ def byte_of_codes(codes: Sequence[Expr]) -> Expr:
 
 @dataclass(frozen=True)
 class PackedArray:
-    """An array of such elements in row-major order, as ONNX stores it."""
+    """Holds an array of sub-byte elements in row-major order, as ONNX stores it."""
 
     bytes: Array
     dtype: DType

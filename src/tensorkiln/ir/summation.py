@@ -1,4 +1,4 @@
-"""Compensated addition, which keeps a long float32 sum from drifting."""
+"""Provides compensated addition, which keeps a long float32 sum from drifting."""
 
 from __future__ import annotations
 

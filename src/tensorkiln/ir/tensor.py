@@ -1,4 +1,4 @@
-"""Tensor expressions: what is computed, with nothing about how."""
+"""Defines tensor expressions, which say what is computed and nothing about how."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ Indices: TypeAlias = tuple[Index, ...]
 
 @dataclass(eq=False)
 class Tensor:
+    """Represents an input of a tensor expression, or a result of one of its stages."""
+
     name: str
     shape: Shape
     dtype: DType
@@ -42,7 +44,7 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Reducer:
-    """An associative and commutative way to combine tuples of values."""
+    """Combines tuples of values in an associative and commutative way."""
 
     name: str
     identity: Callable[[Sequence[DType]], Sequence[Expr]]
@@ -98,7 +100,7 @@ class Stage:
 
 @dataclass(eq=False)
 class Routine:
-    """A computation that no tensor expression describes (a sort, a scan), written as loops."""
+    """Holds, as loops, a computation that no tensor expression describes (a sort, a scan)."""
 
     name: str
     inputs: list[Tensor]
@@ -118,7 +120,7 @@ def _axes(names: str | None, prefix: str, extents: Sequence[Index]) -> tuple[Var
 def compute(
     name: str, shape: Sequence[Index], element: Callable[[Indices], Expr], axes: str | None = None
 ) -> Tensor:
-    """The tensor whose element `i` is `element(i)`. `axes` names its loops: `"n c h w"`."""
+    """Defines the tensor whose element `i` is `element(i)`. `axes` names its loops: `"n c h w"`."""
     variables = _axes(axes, "i", shape)
     return Stage(name, variables, (element(tuple(v.value for v in variables)),)).outputs[0]
 
@@ -132,7 +134,7 @@ def reduce_tuple(
     axes: str | None = None,
     reduce_axes: str | None = None,
 ) -> tuple[Tensor, ...]:
-    """The tensors whose elements `i` combine `terms(i, k)` for every `k` in `extents`."""
+    """Defines the tensors whose elements `i` combine `terms(i, k)` for every `k` in `extents`."""
     spatial, reduced = _axes(axes, "i", shape), _axes(reduce_axes, "k", extents)
     values = terms(tuple(v.value for v in spatial), tuple(v.value for v in reduced))
     return Stage(name, spatial, tuple(values), reduced, reducer if reduced else None).outputs
@@ -147,7 +149,7 @@ def reduce(
     axes: str | None = None,
     reduce_axes: str | None = None,
 ) -> Tensor:
-    """`reduce_tuple` for one value."""
+    """Defines the tensor whose element `i` combines `term(i, k)` for every `k` in `extents`."""
     return reduce_tuple(
         name, shape, extents, lambda i, k: [term(i, k)], reducer, axes, reduce_axes
     )[0]
@@ -168,7 +170,7 @@ def inlined(value: Expr, admits: Callable[[Stage], bool] = lambda stage: True) -
 
 
 def stages_of(outputs: Iterable[Tensor], known: Iterable[Tensor] = ()) -> list[Stage | Routine]:
-    """The stages that compute `outputs` from inputs and `known` tensors, producers first."""
+    """Lists the stages that compute `outputs` from inputs and `known` tensors, producers first."""
     ordered: list[Stage | Routine] = []
     seen = {tensor.stage for tensor in known}
 
