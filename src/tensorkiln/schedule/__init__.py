@@ -1,4 +1,4 @@
-"""How a tensor expression is computed: checked primitives, their trace, and lowering to loops."""
+"""Says how a tensor expression is computed, by checked and traced steps, and lowers it to loops."""
 
 from tensorkiln.schedule.location_steps import (
     compute_at,

@@ -1,4 +1,4 @@
-"""The iterations of a stage's loops: their extents, and the tails that splits leave."""
+"""Tracks the iterations of a stage's loops: their extents, and the tails that splits leave."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _MOST_TAILS = 16
 
 @dataclass(frozen=True)
 class Domain:
-    """What is left to iterate over, part of the way down a stage's loops."""
+    """Holds what is left to iterate over, part of the way down a stage's loops."""
 
     pending: dict[str, Var]
     """A stand-in for each loop not yet entered, with its extent before tails are cut."""
@@ -77,7 +77,7 @@ class Domain:
         return cls(pending, position, tuple(m for m in margins if not is_nonnegative(m)), facts)
 
     def enter(self, loop: str) -> tuple[Var, Expr, Domain]:
-        """A variable for the loop, the condition for its body, and what is left inside it."""
+        """Returns a variable for the loop, the condition for its body, and the domain inside."""
         stand_in = self.pending[loop]
         pending = {name: var for name, var in self.pending.items() if name != loop}
         limits, guards = [stand_in.extent], []
@@ -110,7 +110,7 @@ class Domain:
         )
 
     def without(self, loops: Collection[str]) -> Domain:
-        """The domain of the other loops, as if these had exactly one iteration."""
+        """Returns the domain of the other loops, as if these had exactly one iteration."""
         gone = [var for loop, var in self.pending.items() if loop in loops]
         return replace(
             self,
@@ -119,7 +119,7 @@ class Domain:
         )
 
     def tiles(self, loops: Collection[str]) -> list[tuple[Expr, Domain]]:
-        """Cases, to be tried in order, in each of which the tile of `loops` has a known size."""
+        """Lists cases, to be tried in order, that each give the tile of `loops` a known size."""
         tile = {self.pending[loop] for loop in loops}
         inside = set(self.pending.values())
         offset: Index = 0
@@ -146,14 +146,14 @@ class Domain:
 
 
 def _as_facts(margin: Index) -> Facts:
-    """If the least of several is not negative, then none is."""
+    """Splits a margin into facts: if the least of several is not negative, then none is."""
     if isinstance(margin, Extremum) and margin.sign < 0:
         return tuple(fact for option in margin.operands for fact in _as_facts(option))
     return (margin,) if isinstance(margin, SymInt) else ()
 
 
 def _tile_sizes(room: Index, offset: Index) -> Iterator[tuple[int, Index]]:
-    """Pairs of a least `room`, and the tile's size from there up to the previous pair's."""
+    """Yields pairs of a least `room`, and the tile's size from there up to the previous pair's."""
     span = high(offset) + 1
     if high(room) >= span:
         yield span, span

@@ -1,4 +1,4 @@
-"""The rules that tie stages together. They are checked after every step, by structure alone."""
+"""Checks the rules that tie stages together, after every step and by structure alone."""
 
 from __future__ import annotations
 
@@ -50,7 +50,10 @@ def _check_loops(s: Schedule, nest: Nest) -> None:
 
 
 def _check_bindings(s: Schedule, nest: Nest, around: tuple[str, ...]) -> None:
-    """Threads then exchange data only between thread loops, where a barrier is safe."""
+    """Checks how a stage's block and thread loops nest.
+
+    Threads then exchange data only between thread loops, where a barrier is safe.
+    """
     own = [kind for kind in map(nest.kind, nest.loops) if kind.isolated or kind.cooperative]
     if twice := [kind.name for kind in own if kind.cooperative and own.count(kind) > 1]:
         raise ScheduleError(f"{nest.name} has two {twice[0]} loops: fuse them instead")
@@ -75,7 +78,7 @@ def _is_inside(s: Schedule, nest: Nest, loop: str) -> bool:
 
 
 def top_level(s: Schedule, nest: Nest) -> Nest:
-    """The stage at the top level that `nest` runs inside, or is."""
+    """Returns the stage at the top level that `nest` runs inside, or is."""
     return top_level(s, s.owner(nest.computed_at)) if nest.computed_at else nest
 
 
@@ -128,7 +131,7 @@ def _check_follower(s: Schedule, nest: Nest) -> None:
 
 
 def followed_axes(nest: Nest, host: Nest) -> list[int]:
-    """For each axis of a follower, the axis of its host that it runs along."""
+    """Returns, for each axis of a follower, the axis of its host that it runs along."""
     reads = {load.operands for load in nest.loads if load.tensor in host.outputs}
     unused = list(range(len(host.axes)))
     axes = []
@@ -146,7 +149,7 @@ def followed_axes(nest: Nest, host: Nest) -> list[int]:
 
 
 def top_level_order(s: Schedule) -> list[Nest]:
-    """The top-level stages, each after those that it, or anything inside it, reads."""
+    """Lists the top-level stages, each after those that it, or anything inside it, reads."""
     needs: dict[str, set[str]] = {n.name: set() for n in s.nests.values() if not n.computed_at}
     for nest in s.nests.values():
         for producer in filter(None, map(s.producer, nest.inputs)):

@@ -1,4 +1,4 @@
-"""Primitives that say where a stage is computed, and where and how its result is kept."""
+"""Defines primitives that say where a stage is computed, and where and how its result is kept."""
 
 from __future__ import annotations
 

@@ -46,7 +46,7 @@ about 2% for its longer blocks, which is more than the layers of ordinary networ
 
 @dataclass(frozen=True)
 class LongSum:
-    """One stage's sum, from the point at which its accumulators start."""
+    """Lowers one stage's sum, from the point at which its accumulators start."""
 
     sums: Tensor
     totals: Tensor
@@ -55,7 +55,7 @@ class LongSum:
 
     @classmethod
     def of(cls, nest: Nest, domain: Domain) -> LongSum | None:
-        """Returns None unless the stage is a float32 sum that may be long."""
+        """Plans the blocks of a float32 sum that may be long. Returns None for any other stage."""
         sums = nest.outputs[0]
         if nest.reducer is not SUM or sums.dtype is not FLOAT32:
             return None
@@ -122,5 +122,5 @@ def _block_terms(nest: Nest) -> int | None:
 
 
 def _period(extent: Index, most: int) -> int:
-    """Prefers blocks that are all whole."""
+    """Returns a block length of at most `most`, preferring one that makes every block whole."""
     return next((size for size in range(most, most // 2, -1) if extent % size == 0), most)

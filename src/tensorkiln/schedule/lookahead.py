@@ -26,7 +26,7 @@ _MOST_LINES = 16
 
 
 def with_lookahead(body: Statement, ahead: Lookahead, storage: Storage) -> Statement:
-    """`body` is one iteration of `ahead.over`."""
+    """Adds prefetch requests to `body`, which is one iteration of `ahead.over`."""
     corners = corners_of(body, [ahead.tensor])
     if corners is None:
         return body

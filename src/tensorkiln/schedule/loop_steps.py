@@ -1,4 +1,4 @@
-"""Primitives that reshape the loops of one stage."""
+"""Defines primitives that reshape the loops of one stage."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def check_positive(what: str, value: int) -> None:
 
 
 def check_unclaimed(s: Schedule, nest: Nest, loop: str) -> None:
-    """A loop that is about to be replaced must have nothing that names it."""
+    """Raises `ScheduleError` if anything names a loop that is about to be replaced."""
     named = loop in nest.kinds or loop in nest.partitioned or loop == nest.init_loop
     for other in s.nests.values():
         named = named or loop in (other.computed_at, other.stored_at)
@@ -43,7 +43,7 @@ def _replace_loops(
 
 @Primitive
 def split(s: Schedule, loop: str, factor: int, tail: str = "guard") -> tuple[str, str]:
-    """`for i in n` becomes `for i.o in ceil(n / factor): for i.i in factor`.
+    """Turns `for i in n` into `for i.o in ceil(n / factor): for i.i in factor`.
 
     No iteration past `n` ever runs. Where `factor` may not divide `n`, `tail` says how:
 
@@ -62,7 +62,7 @@ def split(s: Schedule, loop: str, factor: int, tail: str = "guard") -> tuple[str
 
 @Primitive
 def fuse(s: Schedule, loops: Sequence[str]) -> str:
-    """`for i in m: for j in n` becomes `for i+j in m * n`."""
+    """Turns `for i in m: for j in n` into `for i+j in m * n`."""
     if not loops:
         raise ScheduleError("there are no loops to fuse")
     nest = s.owner(loops[0])

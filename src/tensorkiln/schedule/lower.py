@@ -44,7 +44,7 @@ _Visit: TypeAlias = Callable[[Indices], Statement]
 
 
 def lower(s: Schedule, name: str, symbols: Sequence[Symbol] = ()) -> Function:
-    """The function's buffers are the inputs that it reads, and then the outputs.
+    """Lowers a schedule to a function whose buffers are the inputs it reads, then the outputs.
 
     What depends on extents is refused here, as they are not known when a step is taken.
     """
@@ -88,9 +88,9 @@ class _Lowering:
         return body
 
     def _loops(self, nest: Nest, domain: Domain, visit: _Visit | None = None) -> Statement:
-        """The loops that are pending, with the reduction's initialisation if it is due.
+        """Lowers the pending loops, with the reduction's initialisation if it is due.
 
-        With `visit`, they do that to each element in place of the stage's own work.
+        With `visit`, they apply that to each element in place of the stage's own work.
         """
         depth = len(nest.loops) - len(domain.pending)
         if not nest.reducer or visit or depth != nest.init_position:
@@ -133,7 +133,7 @@ class _Lowering:
         return lowered
 
     def _ends_in_padding(self, nest: Nest) -> bool:
-        """Whether each vector of the stage is a block of a buffer that holds only its region."""
+        """Says whether each vector of a stage is a block of a buffer holding only its region."""
         parts = self._s.layout(nest.outputs[0]).parts
         if not nest.computed_at or nest.stored_at or nest.follows or nest.limits or not parts:
             return False
@@ -147,7 +147,7 @@ class _Lowering:
     def _tiles(
         self, nest: Nest, loop: str, domain: Domain, peeled: list[set[str]], visit: _Visit | None
     ) -> Statement:
-        """A copy of the loop's body for each size of each tile that is peeled here."""
+        """Lowers a copy of the loop's body for each size of each tile that is peeled here."""
         if not peeled:
             body = self._loops(nest, domain, visit)
             return body if visit else self._with_guests(nest, loop, body, domain.facts)
@@ -189,7 +189,7 @@ class _Lowering:
 
 
 def _peeled_at(nest: Nest, loop: str, inside: Domain) -> list[set[str]]:
-    """The loops of each tile whose position is settled by entering `loop`."""
+    """Lists the loops of each tile whose position is settled by entering `loop`."""
     tiles = []
     for relation in nest.relations:
         if isinstance(relation, Split) and relation.tail == "peel":

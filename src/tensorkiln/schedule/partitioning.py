@@ -26,7 +26,7 @@ MIDDLE_MARK = "="
 
 
 def partition_loop(loop: For, outer: Collection[Var]) -> Statement:
-    """`outer` are the variables of the loops around it.
+    """Cuts a loop so that its middle has no border tests. `outer` are the enclosing variables.
 
     Border tests that this loop has no say in are made once, in front of it.
     """
@@ -84,7 +84,7 @@ def _part(loop: For, mark: str, first: Index, extent: Index, body: Statement) ->
 
 
 def _likely(body: Statement) -> Iterator[tuple[Term, list[Index], Any]]:
-    """Terms that are simpler away from the borders: where no margin is negative, and as what."""
+    """Yields each term that is simpler where no margin is negative, its margins, and that form."""
     for term in walk(term for statement in statements_in(body) for term in terms_in(statement)):
         if term.reads:
             continue

@@ -44,7 +44,7 @@ class IndexBox:
         return IndexBox(self.origin, tuple(extents))
 
     def capacity(self, shape: Shape) -> IndexBox:
-        """A box around this one whose extents depend on no loop: what a buffer must hold."""
+        """Returns the box for a buffer: one around this, with extents that depend on no loop."""
         origin, extents = [], []
         for start, extent, whole in zip(self.origin, self.extents, shape, strict=True):
             most = max(ceiling(extent), 0)
@@ -57,7 +57,7 @@ class IndexBox:
 def region_of(
     statement: Statement, tensors: Collection[Tensor], facts: Facts, written: bool = False
 ) -> IndexBox | None:
-    """What the statement reads (or writes) of tensors of one shape, within that shape."""
+    """Finds the box that a statement reads (or writes) of tensors of one shape, clipped to it."""
     corners = corners_of(statement, tensors, written)
     if corners is None:
         return None
@@ -75,9 +75,9 @@ def region_of(
 
 
 def _is_unwieldy(first: Index, last: Index) -> bool:
-    """Each producer's bounds are made from its reader's, and can double with every stage.
+    """Says whether bounds that no loop moves are complex enough to give up for the whole axis.
 
-    Those that no loop moves are then given up for the whole axis.
+    Each producer's bounds are made from its reader's, and can double with every stage.
     """
     is_fixed = not any(isinstance(v, Var) for v in variables_of(first) | variables_of(last))
     return is_fixed and complexity(first) + complexity(last) > _MOST_COMPLEXITY
@@ -114,13 +114,16 @@ def corners_of(
 
 
 def _capped(last: Index, margin: Index) -> Index:
-    """A peeled tile runs only if it fits, and that test says where the whole loop ends."""
+    """Caps `last` at the end of the loop that a margin implies.
+
+    A peeled tile runs only if it fits, and that test says where the whole loop ends.
+    """
     end = distribute(last + margin)
     return last if variables_of(last) <= variables_of(end) else minimum(last, end)
 
 
 def _point(tensor: Tensor, indices: Indices) -> Corners:
-    """An index that is read from data could be anywhere."""
+    """Returns the corners of one access. An index that is read from data could be anywhere."""
     unknown = [isinstance(index, SymInt) and index.reads for index in indices]
     axes = list(zip(indices, unknown, tensor.shape, strict=True))
     return (

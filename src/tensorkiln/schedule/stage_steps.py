@@ -1,4 +1,4 @@
-"""Primitives that add and remove stages."""
+"""Defines primitives that add and remove stages."""
 
 from __future__ import annotations
 

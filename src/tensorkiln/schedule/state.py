@@ -1,4 +1,4 @@
-"""A schedule: a description of each stage's loops and place, from which `lower` makes a program.
+"""Defines a schedule: each stage's loops and place, from which `lower` makes a program.
 
 Stages and loops have stable names. A loop is `stage/axis`; splitting it gives `stage/axis.o` and
 `stage/axis.i`. Nothing here depends on extents, which are known only once regions are inferred.
@@ -53,7 +53,7 @@ def _loads(values: tuple[Expr, ...]) -> tuple[Load, ...]:
 
 @dataclass(frozen=True)
 class Nest:
-    """One stage, and everything that has been decided about it."""
+    """Holds one stage, and everything that has been decided about it."""
 
     name: str
     outputs: tuple[Tensor, ...]
@@ -99,7 +99,7 @@ class Nest:
 
     @property
     def spatial_roots(self) -> tuple[str, ...]:
-        """The loop of each axis, before any split."""
+        """Names the loop of each axis, before any split."""
         return tuple(f"{self.name}/{axis.name}" for axis in self.axes)
 
     @property
@@ -118,7 +118,7 @@ class Nest:
 
     @property
     def part_axes(self) -> tuple[Var, ...]:
-        """Holds the axis of its partial results, if it is the first stage of a split reduction."""
+        """Returns the axis of partial results, if it is the first stage of a split reduction."""
         return tuple(axis for axis in self.axes if axis.name == PART_AXIS)
 
     def kind(self, loop: str) -> LoopKind:
@@ -126,14 +126,14 @@ class Nest:
 
     @property
     def init_position(self) -> int:
-        """The position of the loop that a reduction is initialised in front of."""
+        """Returns the position of the loop that a reduction is initialised in front of."""
         if self.init_loop:
             return self.loops.index(self.init_loop)
         reducing = (p for p, loop in enumerate(self.loops) if loop in self.reduce_loops)
         return next(reducing, len(self.loops))
 
     def leaves(self, loop: str) -> set[str]:
-        """The current loops that a former one has become."""
+        """Returns the current loops that a former one has become."""
         found = {loop}
         for relation in self.relations:
             if isinstance(relation, Split) and relation.parent in found:
@@ -144,6 +144,8 @@ class Nest:
 
 
 class Schedule:
+    """Holds a `Nest` for each stage of a tensor expression, and the trace of the steps taken."""
+
     def __init__(
         self,
         inputs: Sequence[Tensor],
@@ -211,7 +213,7 @@ class Schedule:
         return any(tensor in self.outputs for tensor in nest.outputs)
 
     def is_constant(self, tensor: Tensor) -> bool:
-        """Whether it can be computed at compile time."""
+        """Says whether a tensor can be computed at compile time."""
         if tensor.stage is None or tensor in self.constants:
             return tensor in self.constants
         if not isinstance(tensor.stage, Stage) or tensor not in self.defined:
@@ -219,11 +221,11 @@ class Schedule:
         return tensor.stage.is_fixed and all(map(self.is_constant, tensor.stage.inputs))
 
     def enclosing(self, nest: Nest) -> tuple[str, ...]:
-        """The loops around a stage, outermost first."""
+        """Lists the loops around a stage, outermost first."""
         return self.down_to(nest.computed_at) if nest.computed_at else ()
 
     def down_to(self, loop: str) -> tuple[str, ...]:
-        """The loops around a loop, and then itself."""
+        """Lists the loops around a loop, and then the loop itself."""
         host = self.owner(loop)
         return self.enclosing(host) + host.loops[: host.loops.index(loop) + 1]
 

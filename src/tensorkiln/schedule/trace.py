@@ -21,7 +21,7 @@ R = TypeVar("R")
 
 
 class Primitive(Generic[P, R]):
-    """A function that edits a schedule, and whose other arguments are JSON values."""
+    """Wraps a function that edits a schedule, and whose other arguments are JSON values."""
 
     def __init__(self, step: Callable[Concatenate[Schedule, P], R]) -> None:
         self.name, self._step = step.__name__, step
