@@ -1,1 +1,1 @@
-"""From the loop IR to machine code, and the plan of the memory that it runs in."""
+"""Turns the loop IR into machine code, and plans the memory that it runs in."""

@@ -31,7 +31,7 @@ from tensorkiln.ir.tensor import Indices, Tensor
 
 
 def legalise(function: Function, native: Collection[DType] = ()) -> Function:
-    """Afterwards every tensor has one axis and is stored whole.
+    """Rewrites a function so that every tensor has one axis and is stored whole.
 
     Narrow types are then only loaded, stored, selected and bitcast, but for those in `native`,
     which the back end can also cast to and from float32.
@@ -57,7 +57,7 @@ def _expand(term: Call, native: Collection[DType]) -> Any:
 
 
 class _Scope:
-    """The buffers that are in scope. One tensor may be stored differently in different branches."""
+    """Holds the buffers in scope. One tensor may be stored differently in different branches."""
 
     def __init__(
         self, buffers: dict[Tensor, tuple[Tensor, Storage]], native: Collection[DType]

@@ -91,7 +91,7 @@ class Arenas:
 
 
 class Workspace(NamedTuple):
-    """The scratch bytes of a kernel: first the shared ones, and then each thread's."""
+    """Counts the scratch bytes of a kernel: first the shared ones, and then each thread's."""
 
     shared: Index
     per_thread: Index
@@ -102,7 +102,7 @@ def buffer_bytes(allocation: Allocate) -> Index:
 
 
 def workspace_of(statement: Statement, threaded: bool = False) -> Workspace:
-    """Buffers are stacked as they nest."""
+    """Returns the scratch bytes that a statement needs, with buffers stacked as they nest."""
     threaded = threaded or (isinstance(statement, For) and statement.kind is PARALLEL)
     inner = [workspace_of(child, threaded) for child in children(statement)]
     shared = maximum(0, *(part.shared for part in inner))

@@ -1,4 +1,4 @@
-"""Casts to and from the narrow types, as bit arithmetic that vectorises on any processor.
+"""Spells casts to and from the narrow types as bit arithmetic that vectorises on any processor.
 
 They round once, to even, and treat what is out of range as `ml_dtypes` does.
 """
@@ -48,7 +48,10 @@ def narrow_constant(value: Const) -> Expr:
 
 
 def narrow_cast(x: Expr, to: DType, native: Collection[DType]) -> Expr:
-    """`native` are the narrow types that the back end itself casts to and from float32."""
+    """Spells a cast to or from a narrow type.
+
+    `native` are the narrow types that the back end itself casts to and from float32.
+    """
     if x.dtype.is_narrow:
         x = cast(x, FLOAT32) if x.dtype in native else _widened(x)
     if not to.is_narrow:
@@ -70,7 +73,7 @@ def _from_code(code: Expr, dtype: DType) -> Expr:
 
 
 def _widened(x: Expr) -> Expr:
-    """As int32 or float32, which is exact."""
+    """Converts a narrow value to int32 or float32, which is exact."""
     dtype, code = x.dtype, cast(bitcast(x, _storage(x.dtype)), INT32)
     if dtype.kind == "uint":
         return code & dtype.highest
@@ -107,7 +110,10 @@ def _integer_code(x: Expr, dtype: DType) -> Expr:
 
 
 def _rounded_to_odd(x: Expr) -> Expr:
-    """As float32, with the last bit set if any is lost. Rounding that again is rounding once."""
+    """Converts to float32, setting the last bit if any is lost.
+
+    Rounding that again is the same as rounding once.
+    """
     if x.dtype is FLOAT32 or x.dtype is BOOL or x.dtype.bits < _MANTISSA_BITS:
         return cast(x, FLOAT32)
     if x.dtype.is_integer:

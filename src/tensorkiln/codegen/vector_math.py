@@ -1,4 +1,4 @@
-"""float32 functions as plain arithmetic, so that they vectorise. All of them let NaN through.
+"""Spells float32 functions as plain arithmetic, so that they vectorise. All let NaN through.
 
 The coefficients are minimax fits of the relative error. `ERROR_BOUNDS` is what the tests hold the
 results to, in units in the last place, rounding included.
@@ -28,7 +28,7 @@ def _float(value: float) -> Expr:
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    """The constant term comes first."""
+    """Evaluates a polynomial whose constant term comes first."""
     result = _float(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result = call("fma", result, x, coefficient)
@@ -56,7 +56,10 @@ def _decay(x: Expr) -> Expr:
 
 
 def _scaled_exp(x: Expr, rounder: Expr) -> Expr:
-    """The lowest bits of `rounder` are the biased exponent that the result has when `x` is 0."""
+    """Computes `exp(x)` times a power of two.
+
+    The lowest bits of `rounder` are the biased exponent that the result has when `x` is 0.
+    """
     shifted = call("fma", x, 1 / math.log(2), rounder)
     n = shifted - rounder
     r = call("fma", n, -_LN2_LOW, call("fma", n, -_LN2_HIGH, x))
@@ -80,7 +83,10 @@ def _log(x: Expr) -> Expr:
 
 
 def _odd_rational(x: Expr, limit: float, above: Sequence[float], below: Sequence[float]) -> Expr:
-    """At `limit` the fit has just passed 1, so large arguments give exactly 1."""
+    """Evaluates an odd rational fit, clamped to [-1, 1].
+
+    At `limit` the fit has just passed 1, so large arguments give exactly 1.
+    """
     x = _clamp(x, limit)
     square = x * x
     return _clamp(x * _polynomial(square, above) / _polynomial(square, below), 1)
@@ -99,7 +105,7 @@ def _erf(x: Expr) -> Expr:
 
 
 def _erfc(x: Expr) -> Expr:
-    """Keeps its relative precision in the tail, where `1 - erf(x)` has none."""
+    """Computes `erfc` with relative precision in the tail, where `1 - erf(x)` has none."""
     z = call("min", call("abs", x), 10.2)
     t = 2 / (2 + z)
     series = (

@@ -1,1 +1,1 @@
-"""The back end for CPUs: LLVM IR as text, compiled through llvmlite."""
+"""Generates code for CPUs, by writing LLVM IR as text and compiling it through llvmlite."""

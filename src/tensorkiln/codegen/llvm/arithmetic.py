@@ -1,4 +1,4 @@
-"""The scalar operations as LLVM instructions, on scalars or vectors. None of them can trap."""
+"""Emits the scalar operations as LLVM instructions, on scalars or vectors. None can trap."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _FLOAT_INTRINSICS = {
 
 
 def operation(w: Writer, op: str, dtype: DType, *operands: Register) -> Register:
-    """`dtype` is that of the operands, which all have the same number of lanes."""
+    """Emits a scalar operation on operands of type `dtype`, all with the same number of lanes."""
     if dtype.is_float:
         return _float_operation(w, op, dtype, operands)
     return _integer_operation(w, op, dtype, operands[0], operands[-1])
@@ -97,7 +97,7 @@ def _integer_operation(w: Writer, op: str, dtype: DType, a: Register, b: Registe
 
 
 def _divide(w: Writer, op: str, sign: str, a: Register, b: Register) -> Register:
-    """Both 0 and -1 can trap as divisors, so they are replaced by 1."""
+    """Emits an integer quotient or remainder. Divisors of 0 and -1 can trap, so 1 replaces them."""
     b = w.value(b.element, b.lanes, f"freeze {b}") if b.name.startswith("%") else b
     is_zero = unsafe = w.compare("icmp eq", b, _like(b, 0))
     if sign == "s":
@@ -109,7 +109,10 @@ def _divide(w: Writer, op: str, sign: str, a: Register, b: Register) -> Register
 
 
 def native_types(cpu: Cpu) -> tuple[DType, ...]:
-    """The narrow types that it has instructions to cast. For others, LLVM would call a library."""
+    """Lists the narrow types that a CPU has instructions to cast.
+
+    For others, LLVM would call a library.
+    """
     return (FLOAT16,) if cpu.architecture == "aarch64" or "f16c" in cpu.features else ()
 
 

@@ -21,7 +21,10 @@ from tensorkiln.ir.node import Substitution, substitute
 
 @dataclass(frozen=True, kw_only=True)
 class DotProduct(DeclaredInstruction):
-    """Has a meaning of one row, with a column for each lane. A lane's terms fill 32 bits."""
+    """Declares an instruction that adds a few products to each lane of a vector.
+
+    Its meaning has one row, with a column for each lane. A lane's terms fill 32 bits.
+    """
 
     within_lanes: bool = True
     features: tuple[str, ...]

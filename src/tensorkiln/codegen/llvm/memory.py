@@ -1,4 +1,4 @@
-"""Loads and stores: scalar, contiguous, masked, and scattered."""
+"""Emits scalar, contiguous, masked and scattered loads and stores."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from tensorkiln.codegen.llvm.writer import (
 
 @dataclass(frozen=True)
 class Access:
-    """The element or elements that one load or store touches."""
+    """Describes the element or elements that one load or store touches."""
 
     dtype: DType
     pointer: Register

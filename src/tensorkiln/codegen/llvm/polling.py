@@ -25,7 +25,7 @@ class WorkBounds:
         self._known: dict[int, tuple[int, bool]] = {}
 
     def is_long(self, loop: For | loops.While) -> bool:
-        """Whether it is a loop that counts its own work."""
+        """Says whether a loop counts its own work."""
         if isinstance(loop, loops.While):
             return True
         work, has_long = self._measure(loop.body)
@@ -33,7 +33,7 @@ class WorkBounds:
         return is_rolled and _most_trips(loop) > 1 and (has_long or _total(loop, work) >= STRETCH)
 
     def per_trip(self, loop: For | loops.While) -> int:
-        """The work of one iteration, but for the long loops in it."""
+        """Returns the work of one iteration, but for the long loops in it."""
         return min(max(self._measure(loop.body)[0], 1), STRETCH)
 
     def has_long_loop(self, statement: Statement) -> bool:
@@ -71,7 +71,7 @@ def _total(loop: For, work: int) -> int:
 
 
 class Countdown:
-    """The work that one function may still do before it polls."""
+    """Tracks the work that one function may still do before it polls."""
 
     def __init__(self, writer: Writer) -> None:
         self._w = writer
@@ -93,7 +93,10 @@ class Countdown:
             w.start(after)
 
     def return_if_stopped(self, asking: str = support.STOPPED) -> None:
-        """What follows a stage that was abandoned could take its garbage for indices."""
+        """Emits a return that is taken if the run has been stopped.
+
+        What follows a stage that was abandoned could take its garbage for indices.
+        """
         w = self._w
         leave, after = w.fresh("stopped"), w.fresh("running")
         w.fork(w.compare("icmp ne", w.call("i64", asking, CONTEXT), word(0)), leave, after)

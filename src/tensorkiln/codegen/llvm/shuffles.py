@@ -1,4 +1,4 @@
-"""Loads of lanes that are not adjacent, as plain loads and shuffles. A gather is far slower."""
+"""Loads lanes that are not adjacent by plain loads and shuffles, as a gather is far slower."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ Read: TypeAlias = Callable[[Index, int], Register]
 def column_of_square(
     w: Writer, read: Read, first: Index, side: Index, count: int, size: Index
 ) -> Register | None:
-    """A column of a small buffer of `size` elements. LLVM shares the shuffles between columns."""
+    """Loads a column of a small buffer of `size` elements.
+
+    LLVM shares the shuffles between columns.
+    """
     if not isinstance(first, int) or not isinstance(side, int):
         return None
     if not count <= side <= _WIDEST_SQUARE or side & (side - 1):
@@ -35,7 +38,7 @@ def column_of_square(
 
 
 def from_runs(w: Writer, read: Read, places: Sequence[Index]) -> Register | None:
-    """Lanes that come from a few runs of elements: a reversal, a repeat or an interleaving."""
+    """Loads lanes from a few runs of elements: a reversal, a repeat or an interleaving."""
     distances = [distance for place in places if isinstance(distance := place - places[0], int)]
     used = set(distances)
     starts = sorted(distance for distance in used if distance - 1 not in used)

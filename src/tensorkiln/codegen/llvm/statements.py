@@ -40,7 +40,7 @@ class EmittedKernel:
 
 
 def emit_kernel(function: Function, cpu: Cpu) -> EmittedKernel:
-    """Its C signature has the context and the workspace in front of the function's own."""
+    """Emits a kernel, whose C signature has the context and the workspace before its own."""
     function = legalise(function, arithmetic.native_types(cpu))
     unit = _Unit(Module(cpu), function.name, workspace_of(function.body), [], WorkBounds())
     emitter = _Emitter(unit)
@@ -52,7 +52,7 @@ def emit_kernel(function: Function, cpu: Cpu) -> EmittedKernel:
 
 
 def emit_host(function: Function, cpu: Cpu) -> str:
-    """The function returns an int64 status, which is 0 if it runs to its end."""
+    """Emits a host function, which returns an int64 status: 0 if it runs to its end."""
     function = legalise(function, arithmetic.native_types(cpu))
     unit = _Unit(Module(cpu), function.name, Workspace(0, 0), [], None)
     emitter = _Emitter(unit)
@@ -65,7 +65,7 @@ def emit_host(function: Function, cpu: Cpu) -> str:
 
 @dataclass
 class _Unit:
-    """What a function shares with the tasks that are outlined from it."""
+    """Holds what a function shares with the tasks that are outlined from it."""
 
     module: Module
     name: str

@@ -1,4 +1,4 @@
-"""The code that every package carries beside its kernels. It starts in `support.ll`."""
+"""Provides the code that every package carries beside its kernels, starting from `support.ll`."""
 
 from __future__ import annotations
 

@@ -60,7 +60,7 @@ CONTEXT = Register("ptr", "%context")
 
 @dataclass(frozen=True)
 class Lanes:
-    """The vectorised loop being emitted. At least one lane is always active."""
+    """Describes the vectorised loop being emitted. At least one lane is always active."""
 
     var: Var
     count: int
@@ -80,6 +80,8 @@ def _line(index: Index, lane: Var) -> tuple[Index, Index] | None:
 
 
 class Terms:
+    """Emits the indices and expressions of one function, reusing values that are already known."""
+
     def __init__(self, writer: Writer, check_number: Callable[[Fail], int]) -> None:
         self.w = writer
         self.pointers: dict[Tensor, Register] = {}
@@ -107,7 +109,7 @@ class Terms:
 
     @contextmanager
     def scope(self, mask: Register | None = None) -> Iterator[None]:
-        """Code that may not run, or may run for only the lanes in `mask`."""
+        """Encloses code that may not run, or may run for only the lanes in `mask`."""
         tables: tuple[dict[Any, Any], ...] = self._known, self._read, self._variables
         sizes, lanes, varying = [len(table) for table in tables], self.lanes, set(self._varying)
         if mask is not None and lanes is not None:
@@ -120,7 +122,7 @@ class Terms:
 
     @contextmanager
     def vector_scope(self) -> Iterator[None]:
-        """Code that always runs, so what needs none of its variables serves later code too."""
+        """Encloses code that always runs, so what needs none of its variables serves later code."""
         first = len(self._known)
         with self.scope():
             yield
@@ -144,7 +146,7 @@ class Terms:
         return table[term]
 
     def together(self, *terms: Any) -> list[Register]:
-        """Values with the same number of lanes."""
+        """Emits terms as values with the same number of lanes."""
         values = [self(term) for term in terms]
         lanes = max(value.lanes for value in values)
         return [self.w.splat(value, lanes) for value in values]
@@ -254,7 +256,7 @@ class Terms:
         return quotient if op == "udiv" else w.binary("sub", a, w.binary("mul", quotient, b))
 
     def _along_lanes(self, index: Index) -> tuple[Index, Index] | None:
-        """The index at the first lane and its stride, if it is linear in the lane."""
+        """Returns the index at the first lane and its stride, if it is linear in the lane."""
         assert self.lanes
         constant = terms_of(index)[1]
         line = _line(index - constant, self.lanes.var)
@@ -270,7 +272,7 @@ class Terms:
         return self.w.compare("icmp sge", value, literal("i64", 0, value.lanes))
 
     def lanes_where(self, first: Index, stride: Any) -> Register:
-        """The lanes where `first + stride * lane` is not negative, compared in 32 bits."""
+        """Returns the lanes where `first + stride * lane` is not negative, tested in 32 bits."""
         assert self.lanes
         steps = [-stride * lane for lane in range(self.lanes.count)]
         if isinstance(first, int):
@@ -279,7 +281,7 @@ class Terms:
         return self.w.compare("icmp sge", self.w.splat(narrow, len(steps)), literals("i32", steps))
 
     def narrowed(self, condition: Register) -> tuple[Register, Register | None]:
-        """Whether a condition holds for any active lane, and the mask of those, if it varies."""
+        """Returns whether a condition holds in any active lane, and their mask if it varies."""
         if not condition.lanes:
             return condition, None
         assert self.lanes
@@ -293,7 +295,7 @@ class Terms:
         return self._select(test, self._only_if(test, if_true), self._only_if(opposite, if_false))
 
     def _only_if(self, condition: Register, term: Term) -> Register:
-        """The term's value where the condition holds, and zero where no lane needs it."""
+        """Emits the term's value where the condition holds, and zero where no lane needs it."""
         w = self.w
         if not term.reads:
             return self(term)
@@ -319,7 +321,10 @@ class Terms:
         return literal(register_type(term.dtype), 0)
 
     def address(self, tensor: Tensor, offset: Index) -> Register:
-        """Unrolled copies share everything but a constant, which becomes a displacement."""
+        """Emits the address of an element.
+
+        Unrolled copies share everything but a constant, which becomes a displacement.
+        """
         element, constant = memory_type(tensor.dtype), terms_of(offset)[1]
         pointer, rest = self.pointers[tensor], offset - constant
         if isinstance(rest, SymInt):
@@ -330,7 +335,7 @@ class Terms:
         return self.w.offset(pointer, element, word(constant)) if constant else pointer
 
     def _load(self, tensor: Tensor, offset: Index) -> Register:
-        """Lanes that are not adjacent are gathered only if shuffles cannot put them in order."""
+        """Emits a load. Scattered lanes are gathered only if shuffles cannot put them in order."""
         line = self._along_lanes(offset) if self.lanes and self.varies(offset) else (offset, 1)
         if self.lanes and (line is None or line[1] != 1):
 

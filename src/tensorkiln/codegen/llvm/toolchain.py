@@ -1,4 +1,4 @@
-"""LLVM IR to object code and assembly."""
+"""Compiles lLVM IR to object code and assembly."""
 
 from __future__ import annotations
 

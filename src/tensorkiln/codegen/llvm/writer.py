@@ -54,7 +54,7 @@ def literals(element: str, numbers: Sequence[int]) -> Register:
 
 
 def mangled(value: Register) -> str:
-    """How a type is spelled in the name of an intrinsic."""
+    """Spells a value's type as it appears in the name of an intrinsic."""
     element = {"float": "f32", "double": "f64", "ptr": "p0"}.get(value.element, value.element)
     return f"v{value.lanes}{element}" if value.lanes else element
 
@@ -84,7 +84,7 @@ class Module:
 
 
 class Writer:
-    """The body of one function."""
+    """Writes the body of one function."""
 
     def __init__(self, module: Module) -> None:
         self.module = module
@@ -145,7 +145,7 @@ class Writer:
         return Register("ptr", name)
 
     def call(self, result: str, function: str, *arguments: Register, lanes: int = 0) -> Register:
-        """Declares the function too."""
+        """Emits a call, and declares the function."""
         types = ", ".join(argument.type for argument in arguments)
         returned = vector_of(result, lanes)
         self.module.declarations[function] = f"declare {returned} @{function}({types})"
@@ -156,7 +156,7 @@ class Writer:
         return Register("void", "")
 
     def intrinsic(self, name: str, *arguments: Register) -> Register:
-        """One that is overloaded on, and returns, the type of its first argument."""
+        """Calls an intrinsic that is overloaded on, and returns, the type of its first argument."""
         first = arguments[0]
         return self.call(
             first.element, f"llvm.{name}.{mangled(first)}", *arguments, lanes=first.lanes
