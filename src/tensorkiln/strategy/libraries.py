@@ -1,4 +1,4 @@
-"""Which libraries can solve a problem."""
+"""Finds the libraries that can solve a problem."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from tensorkiln.targets.common.problem import Problem
 
 
 def libraries_for(problem: Problem) -> list[str]:
-    """Those of the target that can run the whole kernel in exactly these layouts."""
+    """Lists the target's libraries that can run the whole kernel in exactly these layouts."""
     layouts, target = problem.input_layouts + problem.output_layouts, problem.target
     found = {name: coverage_of(problem.workload, name, target) for name in target.libs}
     return [name for name, x in found.items() if isinstance(x, Coverage) and x.accepts(layouts)]

@@ -28,7 +28,7 @@ from tensorkiln.targets.kind import IS_FLOAT, kind_of, patterns_of
 
 @dataclass(frozen=True)
 class DeviceRanges:
-    """The parts of a graph that the user has named for the device."""
+    """Holds the parts of a graph that the user has named for the device."""
 
     is_packed: Callable[[Node], bool] | None = None
     """None packs just what the accelerator reads and writes."""
@@ -136,7 +136,7 @@ def _node_refusal(node: Node, target: Target, ranges: DeviceRanges) -> str | Non
 
 
 def _layers(graph: Graph, eligible: Sequence[Node]) -> Iterator[tuple[Node, ...]]:
-    """Groups those nodes among themselves. A layer ends where it narrows its sums."""
+    """Groups the eligible nodes into layers. A layer ends where it narrows its sums."""
     position = {node: number for number, node in enumerate(eligible)}
     ends = list(graph.outputs)
     for node in graph.nodes:

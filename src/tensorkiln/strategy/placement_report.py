@@ -18,7 +18,7 @@ from tensorkiln.strategy.select import Selection
 
 @dataclass(frozen=True)
 class Placement:
-    """Where one node runs."""
+    """Records where one node runs."""
 
     operator: str
     nodes: tuple[str, ...]
@@ -56,7 +56,10 @@ def placements_in(selection: Selection, target: Target) -> tuple[Placement, ...]
 
 
 def _declines(kernel: Node, library: str | None, target: Target) -> dict[str, str]:
-    """A device or a graph plan decides on whole kernels, so the nodes of one share the reasons."""
+    """Returns why the device or each library did not take a kernel.
+
+    A device or a graph plan decides on whole kernels, so the nodes of one share the reasons.
+    """
     if kernel.place.reason:
         return {target.kind: kernel.place.reason}
     if kernel.place.library or kernel.place.declines:

@@ -29,6 +29,8 @@ _CALL_CYCLES = 2000
 
 
 class Choice(NamedTuple):
+    """Pairs a problem, which fixes the layouts, with the algorithm or library that solves it."""
+
     problem: Problem
     algorithm: str
 
@@ -48,7 +50,10 @@ class Estimate:
 
 @lru_cache(maxsize=1024)
 def candidates(problem: Problem, any_layout: bool) -> tuple[Estimate, ...]:
-    """The ways to solve a problem, cheapest first, with other output layouts if those are free."""
+    """Lists the ways to solve a problem, cheapest first.
+
+    With `any_layout`, each algorithm is also tried in its natural output layout.
+    """
     found = []
     for algorithm in kind_of(problem.target).algorithms:
         if algorithm.applies(problem):
@@ -66,6 +71,8 @@ def default_choice(problem: Problem) -> Choice:
 
 @dataclass
 class Selection:
+    """Holds a graph with layouts, and the choice that was made for each of its kernels."""
+
     graph: Graph
     """With layouts in its types."""
     choices: dict[Node, Choice]
@@ -75,7 +82,10 @@ class Selection:
 
 
 def select(graph: Graph, target: Target, planned: Mapping[Node, Choice] | None = None) -> Selection:
-    """The kernel nodes in `planned` get those choices, with the conversions that they need."""
+    """Chooses an algorithm and layouts for each kernel of a fused graph.
+
+    The kernel nodes in `planned` get those choices, with the conversions that they need.
+    """
     selection = Selection(graph, {}, {})
     selection.graph = _Selector(target, planned or {}, selection).run(graph)
     return selection
@@ -123,7 +133,7 @@ class _Selector:
     def _by_estimate(
         self, node: Node, inputs: list[Value], readers: list[Node] | None
     ) -> Sequence[Value]:
-        """`readers` is None if the result is needed in the plain layout."""
+        """Adds a kernel, chosen by estimate. `readers` is None if its result must be plain."""
         layouts = (tuple(x.type.layout for x in values) for values in (inputs, node.outputs))
         problem = Problem(Workload.of(node)[0], target_of(node, self._target), *layouts)
         value, is_single = node.outputs[0], len(node.outputs) == 1
@@ -158,7 +168,7 @@ class _Selector:
         return Choice(replace(choice.problem, output_layouts=layouts), choice.algorithm)
 
     def _offloaded(self, node: Node, inputs: list[Value], private: list[bool]) -> Sequence[Value]:
-        """Operands stay as they are if the library can read them so."""
+        """Adds a library's kernel. Operands stay as they are if the library can read them so."""
         library, workload = str(node.place.library), Workload.of(node)[0]
         coverage = required_coverage(workload, library, self._target)
         inputs = [
@@ -186,7 +196,10 @@ class _Selector:
         return kernel.outputs
 
     def _place(self, node: Node, choice: Choice) -> Place:
-        """A graph plan may give a kernel to a library, and a conversion has no place until now."""
+        """Returns where a kernel runs, given its choice.
+
+        A graph plan may give a kernel to a library, and a conversion has no place until now.
+        """
         if choice.algorithm in self._target.libs:
             return Place(Site.LIBRARY, choice.algorithm)
         if choice.problem.target.has_device:
@@ -198,7 +211,7 @@ class _Selector:
         )
 
     def _laid_out(self, value: Value, layout: Layout | None = None) -> Value:
-        """The value in this layout, or the plain one. Its readers share a conversion."""
+        """Returns the value in this layout, or the plain one. Its readers share a conversion."""
         layout = layout or Layout.plain(value.rank)
         if value.type.layout == layout:
             return value
@@ -214,7 +227,7 @@ class _Selector:
 
 
 def conversion(source: TensorType, layout: Layout, target: Target) -> tuple[Node, Choice]:
-    """A kernel that copies a tensor into another layout."""
+    """Builds a kernel that copies a tensor into another layout."""
     b, type = Builder(), TensorType(source.dtype, source.shape)
     body = b.finish([b.apply("copy", b.input(None, type))])
     node = b.add(KERNEL, [Value(source)], {}, [type], [body])
@@ -225,7 +238,7 @@ def conversion(source: TensorType, layout: Layout, target: Target) -> tuple[Node
 def is_alias(
     kernel: Node, layouts: Sequence[Layout], results: Container[Value], uses: Mapping[Value, int]
 ) -> bool:
-    """Whether a fused node needs no code if its operands have these layouts.
+    """Says whether a fused node needs no code if its operands have these layouts.
 
     A result can be an alias only of a value that may be written straight to its memory.
     Buffer assignment drops other such kernels, but graph plans must know of these before it runs.
@@ -243,7 +256,7 @@ def is_alias(
 
 
 def _is_private(value: Value, users: Mapping[Value, list[Node]], results: Container[Value]) -> bool:
-    """Whether only kernels read it, so that it may have any layout."""
+    """Says whether only kernels read a value, so that it may have any layout."""
     return value not in results and all(x.op is KERNEL for x in users.get(value, ()))
 
 
