@@ -1,1 +1,1 @@
-"""Each kind of target has a folder here, with its algorithms, instructions and emitter."""
+"""Holds a folder for each kind of target, with its algorithms, instructions and emitter."""

@@ -1,1 +1,1 @@
-"""The algorithms of every kind of target are written with these parts."""
+"""Provides the parts that the algorithms of every kind of target are written with."""

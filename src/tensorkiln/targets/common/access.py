@@ -1,4 +1,4 @@
-"""How a stage walks through memory as each of its axes moves."""
+"""Works out how a stage walks through memory as each of its axes moves."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ def offset_of(s: Schedule, load: Load) -> Index:
 
 
 def innermost_axis(layout: Layout, shape: Sequence[Index]) -> int | None:
-    """The axis that neighbouring elements differ along."""
+    """Returns the axis that neighbouring elements differ along."""
     return next((axis for axis, _ in reversed(layout.parts) if shape[axis] != 1), None)
 
 
 def contiguous_axis(s: Schedule, nest: Nest) -> Var | None:
-    """The axis along which most of what the stage reads lies side by side."""
+    """Returns the axis along which most of what the stage reads lies side by side."""
     scores: dict[Var, int] = {}
     for load in nest.loads:
         offset, size = offset_of(s, load), typical(product(load.tensor.shape))
@@ -33,7 +33,7 @@ def contiguous_axis(s: Schedule, nest: Nest) -> Var | None:
 
 
 def continues(s: Schedule, nest: Nest, outer: Var, inner: Var) -> bool:
-    """Whether the stage could run over two axes as one, with no division to tell them apart."""
+    """Says whether a stage could run over two axes as one, with no division to tell them apart."""
     here = nest.outputs[0][[axis.value for axis in nest.axes]]
     assert isinstance(here, Load)
     indices = [offset_of(s, load) for load in (here, *nest.loads)]
@@ -50,7 +50,7 @@ def continues(s: Schedule, nest: Nest, outer: Var, inner: Var) -> bool:
 
 
 def is_plain_read(s: Schedule, nest: Nest, along: Sequence[Var]) -> bool:
-    """Whether the stage is one load, whose address moves evenly along each of these axes."""
+    """Says whether the stage is one load, whose address moves evenly along each of these axes."""
     (value,) = nest.values
     if not isinstance(value, Load):
         return False
@@ -59,7 +59,7 @@ def is_plain_read(s: Schedule, nest: Nest, along: Sequence[Var]) -> bool:
 
 
 def channel_block(s: Schedule, nest: Nest) -> int | None:
-    """If the stage only copies an image whose channels lie in whole blocks, the size of those."""
+    """Returns the block size if the stage only copies an image with whole blocks of channels."""
     (value,) = nest.values
     if not isinstance(value, Load) or value.operands != tuple(axis.value for axis in nest.axes):
         return None

@@ -1,4 +1,4 @@
-"""One way to compute a kind of workload: an expression, and a family of schedules for it."""
+"""Defines an algorithm: an expression for a kind of workload, and a family of schedules for it."""
 
 from __future__ import annotations
 
@@ -43,11 +43,14 @@ class Algorithm(ABC):
 
     @abstractmethod
     def applies(self, problem: Problem) -> bool:
-        """It must not depend on the outputs' layouts: every algorithm can write any layout."""
+        """Says whether it can solve a problem.
+
+        It must not depend on the outputs' layouts: every algorithm can write any layout.
+        """
 
     @abstractmethod
     def estimate(self, problem: Problem) -> float:
-        """Cycles on one core. Only the order of the estimates for one workload matters."""
+        """Estimates cycles on one core. Only the order of one workload's estimates matters."""
 
     @abstractmethod
     def schedule(
@@ -64,11 +67,11 @@ class Algorithm(ABC):
         return problem.working_type
 
     def natural_layout(self, problem: Problem) -> Layout | None:
-        """The layout that it writes its one output in most cheaply. None means the plain one."""
+        """Returns the cheapest layout to write its one output in. None means the plain one."""
         return None
 
     def alternatives(self, problem: Problem) -> Mapping[str, Compute]:
-        """Other tensor expressions for operators, with the same results up to rounding."""
+        """Offers other tensor expressions for operators, with the same results up to rounding."""
         return {}
 
     def default_decisions(self, problem: Problem) -> Decisions:
@@ -79,11 +82,11 @@ class Algorithm(ABC):
         return ()
 
     def space(self, problem: Problem, size: Sizer) -> Mapping[str, Sequence[int]]:
-        """For each decision that a tuner may change, the values to try, in ascending order."""
+        """Lists the values to try, in ascending order, for each decision a tuner may change."""
         return {}
 
     def footprints(self, problem: Problem, decisions: Decisions, size: Sizer) -> Footprints | None:
-        """What a cost model should know of these decisions, worked out without scheduling.
+        """Works out, without scheduling, what a cost model should know of these decisions.
 
         None means that they are not worth a trial, as when a tile would spill.
         """
@@ -111,7 +114,7 @@ class Algorithm(ABC):
         return schedule, expression
 
     def scheduled(self, problem: Problem, decisions: Decisions) -> Schedule:
-        """Decisions that are left out take their defaults."""
+        """Returns the schedule for these decisions. Those that are left out take their defaults."""
         defaults = self.default_decisions(problem)
         if unknown := decisions.keys() - defaults.keys():
             raise ScheduleError(f"{self.name} has no decision {min(unknown)!r}")

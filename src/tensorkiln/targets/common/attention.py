@@ -45,7 +45,7 @@ class AttentionParts(NamedTuple):
 
 
 class FusedAttention(Algorithm):
-    """An algorithm that computes all of attention in one kernel."""
+    """Computes all of attention in one kernel."""
 
     def patterns(self, target: Target) -> list[Chain]:
         return [_CHAIN]

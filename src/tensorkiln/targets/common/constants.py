@@ -1,4 +1,4 @@
-"""How a schedule lays out a constant operand, which may be stored in a narrower form."""
+"""Lays out a schedule's constant operands, which may be stored in a narrower form."""
 
 from __future__ import annotations
 

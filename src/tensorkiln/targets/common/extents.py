@@ -1,4 +1,4 @@
-"""Rough arithmetic on extents, for decisions and estimates."""
+"""Does rough arithmetic on extents, for decisions and estimates."""
 
 from __future__ import annotations
 

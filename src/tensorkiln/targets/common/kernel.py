@@ -16,7 +16,7 @@ IndexJson: TypeAlias = int | list[Any]
 
 
 class KernelLaunch(NamedTuple):
-    """A device runs the function `name` once for each block."""
+    """Describes a launch, in which a device runs the function `name` once for each block."""
 
     name: str
     blocks: IndexJson = 1
@@ -25,14 +25,14 @@ class KernelLaunch(NamedTuple):
 
 
 class KernelCheck(NamedTuple):
-    """A check that fails blames this step of the workload, with a message as `Fail` has one."""
+    """Names the step of the workload that a failed check blames, with a message like a `Fail`'s."""
 
     step: int
     message: Sequence[str | int]
 
 
 class KernelOperand(NamedTuple):
-    """A kernel reads the tensor that has this name in its algorithm's expression."""
+    """Names a tensor of the algorithm's expression that a kernel reads, and its layout."""
 
     name: str
     layout: str
@@ -40,7 +40,7 @@ class KernelOperand(NamedTuple):
 
 @dataclass(frozen=True)
 class Kernel:
-    """Object code, and what the host program needs in order to call it."""
+    """Holds object code, and what the host program needs in order to call it."""
 
     code: bytes
     listings: dict[str, str] = field(default_factory=dict)

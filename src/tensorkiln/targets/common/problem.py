@@ -18,6 +18,8 @@ from tensorkiln.schedule.stored_forms import sources_of
 
 @dataclass(frozen=True)
 class Problem:
+    """Holds a workload, with the target and the layouts that its kernel is compiled for."""
+
     workload: Workload
     target: Target
     input_layouts: tuple[Layout, ...]
@@ -40,7 +42,7 @@ class Problem:
 
     @property
     def working_type(self) -> DType:
-        """Is the type of its first anchor's weights or only operand, or else of its result."""
+        """Returns the type of its first anchor's weights or only operand, or else of its result."""
         operands = (anchor.operands[:2][-1] for anchor in self.anchors)
         return next(operands, self.workload.reference.outputs[0]).dtype
 
@@ -54,7 +56,7 @@ class Problem:
         )
 
     def has_anchors(self, *operators: str) -> bool:
-        """Whether exactly these are its anchor operators."""
+        """Says whether exactly these are its anchor operators."""
         return tuple(step.op.name for step in self.anchors) == operators
 
     def computes_like(self, other: Problem) -> bool:

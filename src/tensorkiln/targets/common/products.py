@@ -1,4 +1,4 @@
-"""The form that every algorithm gives a product.
+"""Defines the form that every algorithm gives a product.
 
 It has three stages. `rows` and `columns` copy the two operands, so that a schedule can pack, stage
 or inline either. `sums` multiplies them, with the rows and the columns as its last two axes.
@@ -30,13 +30,13 @@ class ProductStages(NamedTuple):
 
 
 def can_flatten(shape: Sequence[Index]) -> bool:
-    """Whether one loop over these axes gives back its own variable as their row-major position."""
+    """Says whether one loop over these axes gives back its variable as their row-major position."""
     position = variable("position", product(shape)).value
     return ravel(unravel(position, shape), shape) == position
 
 
 def has_work(problem: Problem) -> bool:
-    """Whether no operand or result of an anchor operator is known to be empty or to go unread."""
+    """Says whether no operand or result of an anchor is known to be empty or to go unread."""
     if any(0 in x.shape for each in problem.anchors for x in each.operands + each.results):
         return False
     if not any(

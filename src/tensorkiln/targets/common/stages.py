@@ -1,4 +1,4 @@
-"""Steps that suit every target: which stages to inline, and which to compute inside another."""
+"""Decides, for any target, which stages to inline and which to compute inside another."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def inline_all_but(s: Schedule, kept: Collection[str]) -> None:
 
 
 def memory_order(s: Schedule, nest: Nest) -> list[int]:
-    """The axes that have more than one element, outermost in memory first."""
+    """Lists the axes that have more than one element, outermost in memory first."""
     layout, shape = s.layout(nest.outputs[0]), nest.outputs[0].shape
     innermost = innermost_axis(layout, shape)
     outer = [axis for axis in layout.order if shape[axis] != 1 and axis != innermost]
@@ -53,7 +53,7 @@ def arrange(s: Schedule, name: str, loops: Sequence[str]) -> None:
 
 
 def reduces_along_memory(s: Schedule, nest: Nest) -> bool:
-    """Whether its vectors should run along a reduction axis, and not along its result."""
+    """Says whether a stage's vectors should run along a reduction axis, and not its result."""
     axis = contiguous_axis(s, nest)
     return axis is not None and axis in nest.reduce_axes and typical(axis.extent) >= 4
 
@@ -86,7 +86,7 @@ def _full_loads(nest: Nest) -> int:
 
 
 def is_repeated(reader: Nest, load: Load) -> bool:
-    """Whether the reader comes back to the same element, as a broadcast does."""
+    """Says whether the reader comes back to the same element, as a broadcast does."""
     return any(a.high and a not in load.variables for a in reader.axes + reader.reduce_axes)
 
 
@@ -97,7 +97,7 @@ def work_stage(s: Schedule, name: str) -> str:
 
 
 class Family(NamedTuple):
-    """The stages to compute inside another, which is their head."""
+    """Holds the stages to compute inside another, which is their head."""
 
     members: dict[str, list[Index]]
     """Readers first, each with the extents of what one position on the shared axes needs."""
@@ -109,7 +109,10 @@ class Family(NamedTuple):
 def family(
     s: Schedule, head: Nest, earlier: list[str], admits: Callable[[Nest, set[int]], bool]
 ) -> Family:
-    """`admits` is asked about each stage, with the axes that would still be shared."""
+    """Finds the earlier stages to compute inside `head`.
+
+    `admits` is asked about each stage, with the axes that would still be shared.
+    """
     shared = set(memory_order(s, head))
     follows: dict[str, dict[int, Var]] = {head.name: {a: head.axes[a] for a in shared}}
     for name in reversed(earlier):

@@ -1,1 +1,1 @@
-"""The algorithms for CPUs know a processor only through `Machine`."""
+"""Holds the algorithms for CPUs, which know a processor only through `Machine`."""

@@ -1,4 +1,4 @@
-"""How the terms of a product are multiplied: as they are, or by a dot-product instruction.
+"""Decides how a product's terms are multiplied: as they are, or by a dot-product instruction.
 
 Integer products are exact. Bytes go to the instruction unchanged only where the right operand is
 constant and symmetric, so that the zero points leave one precomputed sum for each column.
@@ -65,18 +65,20 @@ class Arithmetic:
 
     @property
     def group(self) -> int:
-        """The terms of each sum that one instruction adds."""
+        """Counts the terms of each sum that one instruction adds."""
         return self.dot.group if self.dot else 1
 
     @property
     def adds_apart(self) -> bool:
-        """Whether products are added by a second, integer instruction. LLVM reassociates those
-        when they are unrolled, and then runs out of registers."""
+        """Says whether products are added by a second, integer instruction.
+
+        LLVM reassociates those when they are unrolled, and then runs out of registers.
+        """
         return not self.sum_type.is_float and (self.dot is None or not self.dot.accumulates)
 
     @property
     def waiting_products(self) -> int:
-        """Counts the steps whose products may wait in registers for that second instruction."""
+        """Counts the steps whose products may wait in registers to be added separately."""
         return 0 if not self.adds_apart else 1 if self.is_quantised else 2
 
     def machine(self, target: Target) -> Machine:
@@ -88,7 +90,7 @@ class Arithmetic:
         return math.gcd(wanted, self.waiting_products)
 
     def whole_groups(self, x: Tensor, axis: int) -> Tensor:
-        """`x` with zeros after its reduction axis, up to a multiple of `group`."""
+        """Pads `x` with zeros at the end of its reduction axis, up to a multiple of `group`."""
         spare = round_up(x.shape[axis], self.group) - x.shape[axis]
         return padded(x, (0,) * x.rank, replaced((0,) * x.rank, axis, spare), 0)
 
@@ -96,7 +98,7 @@ class Arithmetic:
         return cast(left, self.sum_type) * cast(right, self.sum_type)
 
     def operator(self, multiply: Multiply, column_of: ColumnOf) -> Compute:
-        """The expression for the workload's anchor operator."""
+        """Returns the expression for the workload's anchor operator."""
 
         def plain(a: Tensor, b: Tensor, **attributes: Any) -> Tensor:
             return multiply(a, b, 0, **attributes)
@@ -137,7 +139,7 @@ def _centred(q: Tensor, zero: Tensor) -> Tensor:
 
 
 def _recoded(code: Expr, dtype: DType) -> Expr:
-    """A byte of the other signedness, 128 away. Its zero point moves with it."""
+    """Converts a byte to the signedness of `dtype`, 128 away. Its zero point moves with it."""
     return code if code.dtype is dtype else cast(code, dtype) ^ 128
 
 

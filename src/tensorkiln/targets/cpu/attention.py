@@ -1,4 +1,4 @@
-"""A product, a softmax over its rows and a second product, for a few queries at a time.
+"""Computes a product, a softmax over its rows and a second product, a few queries at a time.
 
 The scores of those queries against every key stay in the first-level cache, so memory is linear in
 the sequence length.
@@ -49,7 +49,7 @@ class Attention(FusedAttention):
             return result
 
         def matmul(a: Tensor, b: Tensor) -> Tensor:
-            """Dividing the short rows of the result saves a pass over the long ones."""
+            """Multiplies, then divides the short result rows to save a pass over long ones."""
             weights, mass = fractions.get(a, (a, None))
             return multiply(weights, b) if mass is None else normalised(multiply(weights, b), mass)
 
@@ -68,7 +68,7 @@ class Attention(FusedAttention):
         return self._decisions(problem, _queries(problem))
 
     def versions(self, problem: Problem) -> Sequence[Version]:
-        """Offers one for a single query, unless there would then be a single key as well."""
+        """Offers a version for a single query, unless there would then be a single key as well."""
         *_, queries, keys = AttentionParts.of(problem).scoring.results[0].shape
         return () if queries == keys else [Version(queries, 1, self._decisions(problem, 1))]
 

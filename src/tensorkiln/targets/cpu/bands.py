@@ -1,4 +1,4 @@
-"""A depthwise convolution and the 1x1 convolutions beside it, a band of rows at a time.
+"""Computes a depthwise convolution and the 1x1 convolutions beside it, a band of rows at a time.
 
 What passes between them stays in the cache. The price is the rows that neighbouring bands of the
 depthwise window share, which a 1x1 before it computes twice.
@@ -82,7 +82,7 @@ class Bands(Algorithm):
     name = "bands"
 
     def patterns(self, target: Target) -> list[Chain]:
-        """Convolutions share a kernel only if what passes between them would leave the cache."""
+        """Offers chains of convolutions, only where what passes between would leave the cache."""
         cache_bytes = target.cpu.l2_bytes * target.cores // 2
 
         def pays(convs: Mapping[str, Node]) -> bool:

@@ -19,7 +19,7 @@ from tensorkiln.targets.cpu.machine import STRIDED_CYCLES, Machine
 
 
 def scatter_cycles(problem: Problem, vector_axis: int) -> float:
-    """What it costs to store vectors along this axis in the output's layout."""
+    """Estimates what it costs to store vectors along this axis in the output's layout."""
     shape = problem.workload.reference.outputs[0].shape
     is_adjacent = innermost_axis(problem.output_layouts[0], shape) == vector_axis
     return 0 if is_adjacent else STRIDED_CYCLES * typical(product(shape))

@@ -1,4 +1,4 @@
-"""The schedule of any product: of matrices, or of a convolution whose rows are output pixels.
+"""Schedules any product: of matrices, or of a convolution whose rows are output pixels.
 
 A task takes a block of rows and some panels of columns. The block stays in the second-level cache
 while each panel streams past it, and the next panel is prefetched meanwhile.
@@ -72,6 +72,8 @@ class TileLoops(NamedTuple):
 
 
 class Contraction(Algorithm):
+    """Computes a product in register tiles. A subclass says what its rows and columns are."""
+
     @abstractmethod
     def sizes(self, problem: Problem) -> Sizes: ...
 
@@ -79,7 +81,7 @@ class Contraction(Algorithm):
     def result_loops(
         self, s: Schedule, name: str, problem: Problem
     ) -> tuple[list[str], list[str], str]:
-        """The result's batch loops, row loops and column loop."""
+        """Returns the result's batch loops, row loops and column loop."""
 
     @abstractmethod
     def panel_layout(self, columns: Tensor, width: int) -> Layout:
@@ -280,7 +282,7 @@ class Contraction(Algorithm):
     def _blocked_run(
         self, s: Schedule, left: Tensor, sizes: Sizes, decisions: Decisions
     ) -> int | None:
-        """The block of an image's channels, if the reduction can read whole blocks in place."""
+        """Returns the block of an image's channels, if the sum can read whole blocks in place."""
         block = channel_block(s, s.nest(left.name)) if self.depth_axis(left) == 1 else None
         stretch = decisions["depth_block"] or sizes.inner_depth
         if block and stretch % block == 0 and sizes.inner_depth % stretch == 0:
@@ -331,7 +333,7 @@ class Contraction(Algorithm):
 
     @abstractmethod
     def depth_axis(self, rows: Tensor) -> int:
-        """The axis of `rows` that the innermost reduction loop runs along."""
+        """Returns the axis of `rows` that the innermost reduction loop runs along."""
 
 
 @lru_cache(maxsize=256)
@@ -350,7 +352,7 @@ def _weight_size(problem: Problem, arithmetic: Arithmetic) -> float:
 def _default_tasks(
     machine: Machine, sizes: Sizes, tile: Tile, panels: int, element: int
 ) -> Decisions:
-    """How the rows are cut into blocks, and how blocks and panels are dealt to threads."""
+    """Decides how the rows are cut into blocks, and how blocks and panels are dealt to threads."""
     batch, rows, columns = map(typical, (sizes.batch, sizes.rows, sizes.columns))
     block = max(machine.block_bytes // (typical(sizes.row_elements) * element), tile.rows)
     is_streamed = typical(sizes.depth) * columns * element > machine.block_bytes

@@ -1,4 +1,4 @@
-"""Convolution as a product whose rows are the output pixels, with no copy of its windows."""
+"""Computes a convolution as a product whose rows are output pixels, with no copy of its windows."""
 
 from __future__ import annotations
 

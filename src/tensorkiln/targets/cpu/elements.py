@@ -1,4 +1,4 @@
-"""Loops for one stage with no reuse to exploit: vectors along memory, and threads outside."""
+"""Schedules one stage with no reuse to exploit: vectors along memory, and threads outside."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def lanes_of(machine: Machine, nest: Nest) -> int:
 
 
 def element_cycles(machine: Machine, nest: Nest) -> float:
-    """Roughly, for each element of the stage's result."""
+    """Estimates the cycles for each element of the stage's result."""
     terms = typical(product(axis.extent for axis in nest.reduce_axes))
     return terms * (2 + sum(1 for _ in walk(nest.values)) / 2) / lanes_of(machine, nest)
 
@@ -41,7 +41,7 @@ def share_out(
 
 
 def map_elements(s: Schedule, machine: Machine, name: str, threaded: bool) -> None:
-    """For a stage without a reduction. Axes are merged only where it is computed whole."""
+    """Schedules a stage without a reduction. Axes are merged only where it is computed whole."""
     nest = s.nest(name)
     order, lanes = memory_order(s, nest), lanes_of(machine, nest)
     if not order:
@@ -75,7 +75,7 @@ def map_elements(s: Schedule, machine: Machine, name: str, threaded: bool) -> No
 
 
 def _is_transpose(s: Schedule, nest: Nest, along: Var, lanes: int) -> bool:
-    """Whether most of what the stage reads would have to be gathered along this axis."""
+    """Says whether most of what the stage reads would have to be gathered along this axis."""
     sizes = {True: 0, False: 0}
     for load in nest.loads:
         is_gathered = stride_of(offset_of(s, load), along) not in (0, 1)
@@ -143,7 +143,7 @@ def prepare_reduction(s: Schedule, machine: Machine, name: str) -> str | None:
 
 
 def map_inner(s: Schedule, machine: Machine, name: str, partial: str | None) -> None:
-    """For any stage inside another's loop. `partial` is what `prepare_reduction` returned."""
+    """Schedules a stage inside another's loop. `partial` is what `prepare_reduction` returned."""
     nest = s.nest(name)
     if not nest.reducer:
         map_elements(s, machine, name, threaded=False)

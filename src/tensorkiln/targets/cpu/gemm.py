@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Computes matrix products."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ from tensorkiln.targets.cpu.contraction import Contraction, Sizes
 def matmul_as_product(
     a: Tensor, b: Tensor, border: Operand = 0, *, arithmetic: Arithmetic, flatten: bool
 ) -> Tensor:
-    """With `flatten`, every axis of `a` but the last counts as rows. `b` has no batch then."""
+    """Expresses a matrix product as the stages `rows`, `columns` and `sums`.
+
+    With `flatten`, every axis of `a` but the last counts as rows. `b` has no batch then.
+    """
     shape = (*common_shape([a.shape[:-2], b.shape[:-2]]), a.shape[-2], b.shape[-1])
     a, b = arithmetic.whole_groups(a, a.rank - 1), arithmetic.whole_groups(b, b.rank - 2)
     *outer, depth = a.shape

@@ -1,4 +1,4 @@
-"""The schedule for any kernel at all: elementwise work, and reductions with what surrounds them.
+"""Schedules any kernel at all: elementwise work, and reductions with what surrounds them.
 
 Cheap stages are inlined. The rest are computed a row (or a vector of columns) at a time inside the
 stage that reads them, which makes one pass over memory of a softmax or a normalisation.
@@ -48,7 +48,7 @@ class Generic(Algorithm):
         return True
 
     def natural_layout(self, problem: Problem) -> Layout | None:
-        """Of the usual layouts and its operands', the one that leaves the least to gather."""
+        """Picks, of the usual layouts and its operands', the one with the least to gather."""
         expression = problem.workload.reference
         output, operands = (
             expression.outputs[0],
@@ -97,7 +97,7 @@ class Generic(Algorithm):
 
 
 def _gathered_elements(s: Schedule, nest: Nest, layout: Layout) -> int:
-    """How much the stage would read lane by lane, if it wrote its result in this layout."""
+    """Counts the elements that a stage would read lane by lane, if it wrote in this layout."""
     axis = innermost_axis(layout, nest.outputs[0].shape)
     if axis is None or nest.routine:
         return 0

@@ -1,4 +1,4 @@
-"""The model of a processor that default decisions and estimates come from."""
+"""Models a processor, for default decisions and estimates."""
 
 from __future__ import annotations
 
@@ -28,14 +28,14 @@ TASK_CYCLES = 8000
 
 
 def even_size(whole: int, most: int, multiple: int = 1) -> int:
-    """The size of each of the fewest near-equal parts that are no larger than `most`."""
+    """Returns the size of each of the fewest near-equal parts that are no larger than `most`."""
     units = parts(whole, multiple)
     count = 1 if whole <= most else parts(units, max(most // multiple, 1))
     return parts(units, count) * multiple
 
 
 class Tile(NamedTuple):
-    """A block of accumulators: each row is a broadcast, and each column a vector."""
+    """Describes a block of accumulators: each row is a broadcast, and each column a vector."""
 
     rows: int
     vectors: int
@@ -43,6 +43,8 @@ class Tile(NamedTuple):
 
 @dataclass(frozen=True)
 class Machine:
+    """Describes a processor's vectors, registers, caches and cores."""
+
     vector_bytes: int
     registers: int
     """Without a fused multiply-add, one is kept for the product."""
@@ -67,15 +69,15 @@ class Machine:
 
     @property
     def block_bytes(self) -> int:
-        """What one operand may keep in the second-level cache while others stream through it."""
+        """Returns the bytes of second-level cache that an operand may keep as others stream by."""
         return self.l2_bytes * 2 // 5
 
     def lanes(self, dtype: DType) -> int:
-        """Narrow types are worked on 32 bits at a time."""
+        """Counts the lanes of a vector. Narrow types are worked on 32 bits at a time."""
         return self.vector_bytes // max(dtype.size, 4)
 
     def step_cycles(self, tile: Tile) -> float:
-        """One step of a tile's reduction, with its vectors coming from the second-level cache."""
+        """Estimates one step of a tile's reduction, with its vectors in the second-level cache."""
         loads, arriving = (
             tile.rows + tile.vectors,
             tile.vectors * self.vector_bytes / _L2_BYTES_PER_CYCLE,
@@ -86,7 +88,7 @@ class Machine:
         return bound + 0.05 * loads + 0.05 * tile.vectors
 
     def sweep_cycles(self, tile: Tile, rows: int, vectors: int) -> float:
-        """One step of the reduction for every tile of a matrix, the narrower last ones too."""
+        """Estimates one reduction step for every tile of a matrix, the narrower last ones too."""
         return sum(
             down * across * self.step_cycles(Tile(height, width))
             for down, height in ((rows // tile.rows, tile.rows), (1, rows % tile.rows))
@@ -98,17 +100,17 @@ class Machine:
         )
 
     def best_tile(self, rows: Index, vectors: int, most_rows: int = 14) -> Tile:
-        """For rows that are not known, the tile that loses least over a range of counts."""
+        """Returns the best tile or, for unknown rows, the one that loses least over a range."""
         if isinstance(rows, int):
             return _best_tile(self, (max(rows, 1),), vectors, most_rows)
         return _best_tile(self, _LIKELY_ROWS, vectors, min(most_rows, MOST_TAILS))
 
     def holds(self, tile: Tile) -> bool:
-        """Whether the tile and its operands fit in the registers."""
+        """Says whether the tile and its operands fit in the registers."""
         return tile.rows * tile.vectors + (tile.vectors if tile.rows > 1 else 1) < self.registers
 
     def is_balanced(self, tasks: float) -> bool:
-        """Whether this many equal tasks, the last perhaps a fraction, keep every core busy."""
+        """Says whether so many equal tasks, the last perhaps a fraction, keep every core busy."""
         return tasks >= 0.9 * math.ceil(tasks / self.cores) * self.cores
 
 

@@ -1,4 +1,4 @@
-"""The pieces that the algorithms' search spaces and footprints are made of."""
+"""Provides the pieces that the algorithms' search spaces and footprints are made of."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def unrollings(extent: Index) -> list[int]:
 
 
 def block_sizes(count: int) -> list[int]:
-    """Sizes of block that cut `count` into near-equal parts, a few for each doubling."""
+    """Lists block sizes that cut `count` into near-equal parts, a few for each doubling."""
     pieces = (round(1.3**power) for power in range(int(math.log(max(count, 1), 1.3)) + 2))
     return sorted({parts(max(count, 1), piece) for piece in (*range(1, 9), *pieces)})
 
@@ -41,7 +41,7 @@ def is_worth_trying(machine: Machine, tile: Tile, unroll: int) -> bool:
 def tile_footprints(
     machine: Machine, tile: Tile, unroll: int, rows: int, vectors: int, prefix: str = ""
 ) -> dict[str, float]:
-    """For a tile that sweeps a matrix of so many rows and vectors."""
+    """Returns the footprints of a tile that sweeps a matrix of so many rows and vectors."""
     area = tile.rows * tile.vectors
     found = {
         "registers": (area + tile.vectors + 1) / machine.registers,
@@ -55,6 +55,6 @@ def tile_footprints(
 
 
 def task_footprints(machine: Machine, tasks: int, fill: float = 1) -> dict[str, float]:
-    """`fill` is the mean task's work over the largest one's."""
+    """Returns the footprints of so many tasks. `fill` is their mean work over the largest."""
     busy = tasks * fill / (parts(tasks, machine.cores) * machine.cores)
     return {"tasks": tasks / machine.cores, "balance": busy}

@@ -1,4 +1,4 @@
-"""Pooling and depthwise convolution: vectors along channels, and a tile of pixels along a row."""
+"""Computes pooling and depthwise convolution, with vectors along channels and tiles along a row."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _LONGEST_UNROLLED_ROW = 7
 
 
 def staged(compute_sums: Compute) -> Compute:
-    """The operator's own expression, between stages that copy its operands and its result."""
+    """Wraps an operator's own expression in stages that copy its operands and its result."""
 
     def define(x: Tensor, *others: Tensor, **attributes: Any) -> Tensor:
         image = compute("image", x.shape, lambda i: x[i])

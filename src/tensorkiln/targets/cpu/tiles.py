@@ -1,4 +1,4 @@
-"""The register tile that every product is built on."""
+"""Schedules the register tile that every product is built on."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def accumulate_tile(
 
 
 def reduction_unroll(extent: Index, tile: Tile) -> int:
-    """Enough copies to hide the loop's own work, without a remainder where that can be had."""
+    """Returns enough copies to hide the loop's own work, without a remainder where possible."""
     if not isinstance(extent, int):
         return 1
     if extent <= 4:

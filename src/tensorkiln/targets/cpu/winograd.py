@@ -1,4 +1,4 @@
-"""Fused Winograd convolution: a block of tiles is transformed, multiplied and finished in cache.
+"""Fuses Winograd convolution: a block of tiles is transformed, multiplied and finished in cache.
 
 Transformed filters are up to four times as many as the weights. Float32 ones are stored all the
 same. Narrower weights stay as they are, and each run decodes and transforms them.
@@ -101,7 +101,7 @@ class Winograd(Algorithm):
         return FLOAT32.size / MEMORY_BYTES_PER_CYCLE
 
     def _inner_steps(self, problem: Problem) -> int:
-        """Returns the extent of the innermost loop of that reduction."""
+        """Returns the extent of the innermost loop of a tile's reduction."""
         return self._sizes(problem)[1]
 
     def _grid(self, problem: Problem) -> Shape:
@@ -109,7 +109,7 @@ class Winograd(Algorithm):
         return (images, *(ceil_div(extent, self._tile) for extent in pixels))
 
     def _sizes(self, problem: Problem) -> tuple[Index, int, int]:
-        """Tiles, input channels and output channels."""
+        """Counts the tiles, the input channels and the output channels."""
         filters, channels, _, _ = problem.anchors[0].operands[1].shape
         return product(self._grid(problem)), typical(channels), typical(filters)
 

@@ -1,4 +1,4 @@
-"""A 3x3 convolution of stride 1 by Winograd's method, as a tensor expression.
+"""Expresses a 3x3 convolution of stride 1 by Winograd's method.
 
 F(m, 3) computes an m by m tile from (m + 2)**2 products for each pair of channels. It interpolates
 at zero, at pairs of opposite points, and at infinity. Each transform is written out as sums that
@@ -55,7 +55,7 @@ def _filter_transform(tile: int, g: Sequence[Expr]) -> list[Expr]:
 
 
 def _fused_filter_transform(tile: int, g: Sequence[Expr]) -> list[Expr]:
-    """Does the same in the fewest instructions, for filters that are transformed on each run."""
+    """Transforms a filter in the fewest instructions, for those transformed on each run."""
     first, *pairs, _ = _filter_matrix(tile)
     results = [g[0] * first[0]]
     for low, middle, top in pairs[::2]:
@@ -65,7 +65,10 @@ def _fused_filter_transform(tile: int, g: Sequence[Expr]) -> list[Expr]:
 
 
 def _filter_row(tile: int, row: Index, g: Sequence[Expr]) -> Expr:
-    """Gives one of those results. Choosing its factors spares a loop over rows the other ones."""
+    """Returns one row of a filter's transform.
+
+    Choosing its factors spares a loop over rows from computing the other rows.
+    """
     columns = zip(*_filter_matrix(tile), strict=True)
     low, middle, top = (choose(row, [const(x, g[0].dtype) for x in each]) for each in columns)
     return call("fma", g[2], top, call("fma", g[1], middle, g[0] * low))

@@ -1,1 +1,1 @@
-"""The algorithms and the emitter for GPUs know a device only through `Gpu`."""
+"""Holds the algorithms and the emitter for GPUs, which know a device only through `Gpu`."""

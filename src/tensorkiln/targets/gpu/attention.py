@@ -1,4 +1,4 @@
-"""A product, a softmax over its rows and a second product, with a few queries for each block.
+"""Computes a product, a softmax over its rows and a second product, a few queries to a block.
 
 Their scores against every key stay in shared memory if they fit, and else go to the workspace.
 """
@@ -38,13 +38,13 @@ def _tiles(decisions: Decisions) -> list[BlockTile]:
 
 
 def _widest(problem: Problem) -> list[int]:
-    """Of the queries, the keys and the values' features."""
+    """Returns the widest tiles along the queries, the keys and the values' features."""
     scores, result = (each.results[0].shape for each in AttentionParts.of(problem).products)
     return list(map(widest_tile, (*scores[-2:], result[-1])))
 
 
 def _staging_bytes(problem: Problem, decisions: Decisions) -> int:
-    """All the shared memory but the scores."""
+    """Counts the bytes of shared memory for everything but the scores."""
     element, (first, second) = (
         AttentionParts.of(problem).scoring.results[0].dtype.size,
         _tiles(decisions),

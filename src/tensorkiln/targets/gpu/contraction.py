@@ -1,4 +1,4 @@
-"""A matrix product or a convolution, with a tile of the result for each block."""
+"""Computes a matrix product or a convolution, with a tile of the result for each block."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _LAUNCH_COST = 400_000
 
 
 class Axes(NamedTuple):
-    """Of the result."""
+    """Says which axes of a product's result are its batch, its rows and its column."""
 
     batch: list[int]
     rows: list[int]
@@ -47,7 +47,10 @@ def _tile_of(decisions: Decisions) -> BlockTile:
 
 
 def _depth_parts(sizes: GpuProductSizes) -> list[int]:
-    """A deep product with few results fills the device only if blocks share each sum too."""
+    """Lists the numbers of blocks that may share each sum.
+
+    A deep product with few results fills the device only if blocks share each sum too.
+    """
     if not all(isinstance(x, int) for x in (sizes.batch, sizes.rows, sizes.columns, sizes.depth)):
         return [1]
     slabs = parts(typical(sizes.depth), DEPTH)
@@ -129,7 +132,7 @@ class GpuContraction(Algorithm):
         tiles.accumulate_tile(s, found, column_tiles, tile, x_is_rows, bool(decisions["unroll"]))
 
     def _result_loops(self, s: Schedule, name: str, problem: Problem) -> list[str]:
-        """Those over the batch, and then one over the rows and one over the columns."""
+        """Returns the result's batch loops, then one over the rows and one over the columns."""
         axes, roots = self.axes(problem), s.nest(name).spatial_roots
         batch, rows = ([roots[axis] for axis in each] for each in (axes.batch, axes.rows))
         column = roots[axes.column]

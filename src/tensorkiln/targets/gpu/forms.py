@@ -1,4 +1,4 @@
-"""Matrix products and convolutions as padded products. A convolution's windows are never copied."""
+"""Expresses matrix products and convolutions as padded products, never copying a window."""
 
 from __future__ import annotations
 
@@ -17,12 +17,15 @@ from tensorkiln.targets.gpu.tiles import Operand, padded_product, widest_tile
 
 
 def first_flattened(shape: Sequence[Index]) -> int:
-    """The axes from this one on can be one axis of rows. Those before it count as batch."""
+    """Returns the first axis from which the rest can be one axis of rows.
+
+    Earlier ones are batch.
+    """
     return next(axis for axis in range(len(shape)) if can_flatten(shape[axis:]))
 
 
 def first_row_axis(a: Shape, b: Shape, flatten: bool) -> int:
-    """Among the axes of the result."""
+    """Returns the first axis of a matrix product's result that counts as rows."""
     rank = max(len(a), len(b))
     if not flatten or product(b[:-2]) != 1:
         return rank - 2
@@ -53,7 +56,7 @@ def matmul_as_product(a: Tensor, b: Tensor, *, flatten: bool) -> Tensor:
 
 
 def widest_filters(filters: Index, groups: int) -> int:
-    """No tile may reach into the next group."""
+    """Returns the widest tile of filters that does not reach into the next group."""
     if groups == 1:
         return widest_tile(filters)
     assert isinstance(filters, int)
@@ -63,7 +66,10 @@ def widest_filters(filters: Index, groups: int) -> int:
 def conv_as_product(
     x: Tensor, w: Tensor, *, channels_last: bool, groups: int, **attributes: Any
 ) -> Tensor:
-    """The rows are the output pixels, and the depth runs through the image as memory does."""
+    """Expresses a convolution as a padded product.
+
+    The rows are the output pixels, and the depth runs through the image as memory does.
+    """
     window, filters = Window(w.shape[2:], **attributes), w.shape[0] // groups
     source, pixels = window.padded(x, 0), (x.shape[0], *window.output_shape(x))
     first = first_flattened(pixels)
@@ -97,7 +103,7 @@ def conv_as_product(
 
 
 def with_integers(name: str, form: Callable[..., Tensor]) -> Mapping[str, Compute]:
-    """The alternatives for an operator and for its quantised counterpart."""
+    """Returns the alternatives for an operator and for its quantised counterpart."""
 
     def quantised(
         a: Tensor, b: Tensor, a_zero: Tensor, b_zero: Tensor, **attributes: Any

@@ -1,4 +1,4 @@
-"""The schedule for any kernel at all: elementwise work, and reductions with what surrounds them.
+"""Schedules any kernel at all: elementwise work, and reductions with what surrounds them.
 
 A row that is reduced gets a block, whose threads share its terms, so a softmax or a normalisation
 is one launch. Short or strided reductions stay within a thread.
@@ -83,7 +83,10 @@ class GpuGeneric(Algorithm):
 
 
 def _is_cheaper_again(s: Schedule, nest: Nest) -> bool:
-    """A GPU computes an element a few times sooner than it stores and loads it."""
+    """Says whether each reader should compute a stage again.
+
+    A GPU computes an element a few times sooner than it stores and loads it.
+    """
     readers = s.readers(*nest.outputs)
     if nest.reducer or s.is_output(nest) or any(each.routine for each in (nest, *readers)):
         return False
@@ -97,7 +100,7 @@ def _terms(nest: Nest) -> Index:
 
 
 def _share_among_blocks(s: Schedule, nest: Nest) -> None:
-    """A long reduction to a few results first reduces to many, in a launch of its own."""
+    """Has a long reduction to a few results first reduce to many, in a launch of its own."""
     results, terms = product(nest.outputs[0].shape), _terms(nest)
     if isinstance(results, int) and results < _ENOUGH_BLOCKS and typical(terms) > _BLOCK_WORK:
         step.split_reduction(s, step.fuse_reduction(s, nest.name), _PARTS, "inner")
@@ -141,7 +144,7 @@ def one_per_thread(s: Schedule, loops: Sequence[str], threads: int) -> str:
 
 
 def map_elements(s: Schedule, name: str, threads: int, vectors: bool = False) -> None:
-    """For a stage at the top level, without a reduction."""
+    """Schedules a top-level stage that has no reduction."""
     nest = s.nest(name)
     if not (order := memory_order(s, nest)):
         return
@@ -172,7 +175,7 @@ def _is_by_blocks(s: Schedule, head: Nest, found: Family) -> bool:
 
 
 def _loops_of(s: Schedule, head: Nest, found: Family) -> tuple[list[str], list[str]]:
-    """The loops over rows, and those within one."""
+    """Orders and returns the loops over rows, and those within one."""
     order = memory_order(s, head)
     outer = [head.spatial_roots[axis] for axis in order if axis in found.shared]
     inner = [head.spatial_roots[axis] for axis in order if axis not in found.shared]

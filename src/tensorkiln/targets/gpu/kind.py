@@ -55,7 +55,10 @@ class GpuKind(TargetKind):
     vocabulary = VOCABULARY
 
     def emit(self, function: Function, target: Target, listings: bool) -> Kernel:
-        """OpenCL has no portable binary, so its source is compiled when the package is loaded."""
+        """Prints a kernel's source.
+
+        OpenCL has no portable binary, so its source is compiled when the package is loaded.
+        """
         emitted = emit_source(function, Gpu.of(target))
         return Kernel(
             emitted.text.encode(),
@@ -108,7 +111,10 @@ class CudaKind(GpuKind):
 
 @cache
 def _local_cuda_arch() -> str:
-    """Asks the driver in another process, as one that has started it cannot fork and use it."""
+    """Asks the driver for the GPU's architecture, in another process.
+
+    A process that has started the driver cannot fork and use it.
+    """
     probe = run_module("tensorkiln.targets.gpu.cuda_probe")
     if probe.returncode:
         reason = probe.stderr.strip() or "The NVIDIA driver crashed."

@@ -1,4 +1,4 @@
-"""What a GPU target allows a kernel, and how much work it takes to fill the device."""
+"""Describes what a GPU target allows a kernel, and how much work it takes to fill the device."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ _OPENCL_BUFFER_BYTES = 128 << 20
 
 @dataclass(frozen=True)
 class Gpu:
+    """Holds a GPU's limits and its number of processors."""
+
     kind: str
     arch: str | None
     max_threads: int
@@ -26,7 +28,7 @@ class Gpu:
 
     @classmethod
     def of(cls, target: Target) -> Gpu:
-        """Without options, the limits are those that every device of the kind meets."""
+        """Reads a target's limits, which default to those that every device of the kind meets."""
         kind, options = target.kind, target.to_json()
         is_cuda, arch = kind == "cuda", options.get("arch")
         return cls(

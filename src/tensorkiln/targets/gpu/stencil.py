@@ -1,4 +1,4 @@
-"""Depthwise convolution and pooling. Each thread computes a strip of results in registers.
+"""Computes depthwise convolution and pooling, a strip of results in each thread's registers.
 
 The windows of a strip overlap, so it loads each element of the image, and each weight, once.
 """

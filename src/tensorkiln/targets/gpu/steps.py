@@ -1,4 +1,4 @@
-"""What a GPU's schedules do again and again, made of the primitives.
+"""Builds, from the primitives, the steps that a GPU's schedules often take.
 
 No step places a barrier: the back end puts one wherever threads exchange data.
 """

@@ -1,4 +1,4 @@
-"""The tile that every product on a GPU is built on.
+"""Schedules the tile that every product on a GPU is built on.
 
 A block's threads load a slab of each operand into shared memory together, and each then adds its
 products to a small tile in registers. Both operands are padded with zeros to whole tiles, in the
@@ -40,7 +40,7 @@ _SHARED_COST, _GLOBAL_COST = 2, 12
 
 
 def widest_tile(extent: Index) -> int:
-    """Every tile along this extent divides it."""
+    """Returns the widest tile for this extent, which the width of every other tile divides."""
     if isinstance(extent, int) and (extent % _WIDEST == 0 or extent > 8 * _WIDEST):
         return _WIDEST
     return min(1 << (typical(extent) - 1).bit_length(), _WIDEST // 2)
@@ -63,7 +63,7 @@ class Operand(NamedTuple):
 
 
 def padded_product(batch: Shape, rows: Operand, columns: Operand, depth: Index) -> Tensor:
-    """The three stages of a `ProductStages`. Both operands have the depth as their last axis."""
+    """Builds the stages of a `ProductStages`. Both operands have the depth as their last axis."""
 
     def copy(name: str, operand: Operand) -> Tensor:
         def element(i: Indices) -> Expr:
@@ -138,7 +138,10 @@ def footprints(
     depth_parts: int,
     size: Callable[[Index], int] = typical,
 ) -> Mapping[str, float]:
-    """Among them `cost`: the time of the busiest processor, in multiply-adds of one lane."""
+    """Returns a tile's footprints.
+
+    Among them is `cost`: the time of the busiest processor, in multiply-adds of one lane.
+    """
     rows, columns = tile.rows, tile.columns
     blocks = size(sizes.batch) * depth_parts
     blocks *= parts(size(sizes.rows), rows.width) * parts(size(sizes.columns), columns.width)
@@ -212,7 +215,10 @@ def depth_major(operand: Tensor) -> Layout:
 def _stage(
     s: Schedule, operand: Tensor, reader: str, loop: str, size: int, threads: Sequence[int]
 ) -> None:
-    """Threads read along whichever axis is adjacent in the source, in vectors if all stay busy."""
+    """Has a block's threads copy a slab of an operand into shared memory.
+
+    Threads read along whichever axis is adjacent in the source, in vectors if all stay busy.
+    """
     name = operand.name if operand.name in s.nests else step.cache_read(s, operand.name, [reader])
     nest = s.nest(name)
     *_, across, depth = nest.spatial_roots

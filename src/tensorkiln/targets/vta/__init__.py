@@ -1,1 +1,1 @@
-"""The algorithm and the emitter for VTA know the hardware only through `Vta`."""
+"""Holds the algorithm and the emitter for VTA, which know the hardware only through `Vta`."""

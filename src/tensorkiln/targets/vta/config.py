@@ -26,7 +26,10 @@ def read_config(path: str) -> dict[str, OptionValue]:
 
 
 def _options_in(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Leaves out what the file says of a board, such as `TARGET`. Raises `ValueError`."""
+    """Converts a configuration to options, or raises `ValueError`.
+
+    It leaves out what the file says of a board, such as `TARGET`.
+    """
     keys = {name.upper().replace("-", "_"): name for name in DEFAULTS}
     known = [*keys, *_WIDTHS]
     for key in config:

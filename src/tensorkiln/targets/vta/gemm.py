@@ -1,4 +1,4 @@
-"""A convolution or a dense layer on VTA, a tile of the result at a time.
+"""Computes a convolution or a dense layer on VTA, a tile of the result at a time.
 
 A tile's sums are reset, grow by one step of the depth for each pair of loads, pass through the ALU
 and are stored. Two virtual threads take tiles in turn.
@@ -35,7 +35,10 @@ _NEGATED = "negated"
 
 
 def packed_layouts(workload: Workload, hardware: Vta) -> OperandLayouts | None:
-    """Of its inputs and its outputs, if VTA can run it. The schedule packs the constants."""
+    """Returns the layouts of a workload's inputs and outputs, if VTA can run it.
+
+    The schedule packs the constants.
+    """
     if isinstance(layer := layer_of(workload, hardware), str):
         return None
     expression, layout = workload.reference, layer.layout(hardware)
@@ -133,7 +136,7 @@ class VtaGemm(Algorithm):
 def _cut_into_entries(
     s: Schedule, loops: Sequence[str], layout: Layout
 ) -> tuple[list[str], list[str]]:
-    """From a loop for each axis, those over entries and those within one, as they lie in memory."""
+    """Cuts each axis's loop into those over entries and those within one, in memory order."""
     cut = {axis: step.split(s, loops[axis], block) for axis, block in layout.parts if block}
     entries = [cut[axis][0] if axis in cut else loops[axis] for axis in layout.order]
     return entries, [lane for _, lane in cut.values()]
@@ -155,7 +158,7 @@ def _load(s: Schedule, stage: str, loop: str, memory: Memory, layout: Layout) ->
 
 
 def _accumulate(s: Schedule, sums: str, loop: str, layout: Layout, depth: int, block: int) -> str:
-    """Returns the loop over the steps of the depth."""
+    """Schedules a tile's sums on the GEMM unit. Returns the loop over the steps of the depth."""
     entries, lanes = _on_chip(s, sums, loop, Memory.ACC, layout)
     channels, *taps = s.nest(sums).reduce_roots
     steps, channels = step.split(s, channels, depth * block)
@@ -178,18 +181,21 @@ def _matmul(a: Tensor, b: Tensor, *zeros: Tensor) -> Any:
 
 
 def _conv(x: Tensor, w: Tensor, *zeros: Tensor, groups: int, **attributes: Any) -> Any:
-    """The image is padded while it is still int8, as a load pads it."""
+    """Expresses a convolution whose image is padded while it is still int8, as a load pads it."""
     image = Window(w.shape[2:], **attributes).padded(x, 0)
     unpadded = attributes | dict.fromkeys(("before", "after"), (0,) * (x.rank - 2))
     return conv.compute(_widened(image), _widened(w), groups=groups, **unpadded)
 
 
 def _on_alu(op: str, layer: GemmLayer, hardware: Vta, *operands: Tensor) -> Tensor:
-    """A constant becomes an immediate, or a row of entries with its values in every batch lane."""
+    """Expresses an elementwise operation as the ALU computes it.
+
+    A constant becomes an immediate, or a row of entries with its values in every batch lane.
+    """
     shape = common_shape([x.shape for x in operands])
 
     def sign(value: Expr) -> Expr:
-        """The ALU shifts left by shifting right by a negative amount."""
+        """Negates the amount of a left shift, which the ALU does as a right shift."""
         return -value if op == "shl" else value
 
     def spread(x: Tensor) -> Tensor:

@@ -41,7 +41,7 @@ class VtaKind(TargetKind):
     tolerated_refusals = (NO_MULTIPLY,)
 
     def canonical(self, options: dict[str, Any]) -> dict[str, Any]:
-        """A file's content takes its place, so that a package or a record needs no file."""
+        """Replaces a file's name with its content, so that a package or a record needs no file."""
         if "config" in options:
             options = read_config(options.pop("config")) | options
         Vta.of(options)

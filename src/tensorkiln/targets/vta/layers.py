@@ -1,4 +1,4 @@
-"""Which workloads VTA can run, and the shapes and layouts that they then have."""
+"""Says which workloads VTA can run, and the shapes and layouts that they then have."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ NO_MULTIPLY = "this VTA's ALU cannot multiply (-alu-mul=0), and the factor is no
 
 @dataclass(frozen=True)
 class GemmLayer:
-    """A product and its epilogue. Sizes count entries."""
+    """Describes a product and its epilogue. Sizes count entries."""
 
     batch_axis: int
     channel_axis: int
@@ -47,7 +47,7 @@ class GemmLayer:
         return [axis for axis in range(len(self.sizes)) if axis != self.channel_axis]
 
     def entries(self, tile: tuple[int, ...], depth: int) -> dict[Memory, int]:
-        """What a tile of the result, and one step of its sums, take on the chip."""
+        """Counts the entries that a result tile and one step of its sums take on the chip."""
         filters = tile[self.channel_axis]
         spans = (
             self.windows[axis][0] * (tile[axis] - 1) + self.windows[axis][1]
@@ -69,7 +69,7 @@ def hardware_of(target: Target) -> Vta:
 
 
 def packed(rank: int, hardware: Vta, batch_axis: int = 0, channel_axis: int = 1) -> Layout:
-    """By default, `NCHW{b}n{c}c`."""
+    """Returns the layout that blocks the batch and the channels: by default, `NCHW{b}n{c}c`."""
     return (
         Layout.plain(rank).blocked(batch_axis, hardware.batch).blocked(channel_axis, hardware.block)
     )
@@ -82,7 +82,7 @@ def immediate_of(tensor: Tensor) -> int | None:
 
 @lru_cache(maxsize=1024)
 def layer_of(workload: Workload, hardware: Vta) -> GemmLayer | str:
-    """Or else why VTA cannot run it."""
+    """Returns a workload as a layer, or else the reason why VTA cannot run it."""
     expression = workload.reference
     if workload.symbols:
         return "a size is not known until run time; give input shapes to fix it"

@@ -35,7 +35,7 @@ class _Element(NamedTuple):
 
 @dataclass(frozen=True)
 class _Step:
-    """One kind of instruction over one nest. Its first tensor is the one on the chip."""
+    """Holds one kind of instruction over one nest. Its first tensor is the one on the chip."""
 
     kind: VtaInstruction
     tensors: tuple[Tensor, ...]
@@ -43,7 +43,7 @@ class _Step:
 
 
 def emit_program(function: Function, hardware: Vta) -> Program:
-    """Raises `ScheduleError` for a schedule that the hardware cannot run."""
+    """Converts a function to a program. Raises `ScheduleError` if the hardware cannot run it."""
     operations = list(_VtaLowering(function, hardware).run(function.body, {}, ()))
     try:
         return encode_stream(operations, hardware)
@@ -153,7 +153,10 @@ class _VtaLowering:
         memories: Sequence[Memory | None],
         inside: Expr = TRUE,
     ) -> _Step:
-        """`memories` says where each element has to be. None is DRAM."""
+        """Builds one instruction's step.
+
+        `memories` says where each element must be: None is DRAM.
+        """
         for (tensor, _), memory in zip(elements, memories, strict=True):
             if self._memory.get(tensor) is not memory:
                 place = "DRAM" if memory is None else f"the {memory.name} buffer"

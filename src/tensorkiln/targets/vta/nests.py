@@ -36,7 +36,7 @@ class StridedAccess(NamedTuple):
 
 @dataclass(frozen=True)
 class Sweep:
-    """The part of a nest that does not change with the loops around it."""
+    """Holds the part of a nest that does not change with the loops around it."""
 
     steps: tuple[tuple[For, tuple[int, ...]], ...]
     starts: tuple[StridedAccess, ...]
@@ -44,7 +44,7 @@ class Sweep:
     """An element is padding where `sign * var + rest` is negative."""
 
     def at(self, bind: Substitution) -> tuple[list[Axis], list[int], bool]:
-        """Its axes, each operand's first entry, and whether any of it is more than padding."""
+        """Returns its axes, each operand's first entry, and whether it is more than padding."""
         extents = {loop.var: number(bind(loop.extent)) for loop, _ in self.steps}
         first, end, has_data = dict.fromkeys(extents, 0), dict(extents), True
         for var, sign, rest in self.borders:
@@ -93,9 +93,10 @@ class StridedNest:
     def sweep(
         self, accesses: Sequence[StridedAccess], lanes: Mapping[Strides, int], inside: Expr = TRUE
     ) -> Sweep:
-        """`lanes` has the strides and extent of each loop that lies within one entry.
+        """Returns the nest's sweep over the entries that these accesses touch.
 
-        The hardware runs those whole. Past a tensor's end they meet only its layout's padding.
+        `lanes` has the strides and extent of each loop that lies within one entry. The hardware
+        runs those whole. Past a tensor's end they meet only its layout's padding.
         """
         steps = []
         for loop in self.loops:
@@ -127,7 +128,10 @@ class StridedNest:
 
 
 def merged(axes: Sequence[Axis]) -> list[Axis]:
-    """As few axes as cover the same entries, with the first operand's least stride first."""
+    """Merges axes into the fewest that cover the same entries, by the first operand's stride.
+
+    The least stride comes first.
+    """
     result: list[Axis] = []
     for axis in sorted((x for x in axes if x.extent > 1), key=lambda x: x.strides):
         for position, inner in enumerate(result):

@@ -19,7 +19,10 @@ _MOST_STRIDE = (1 << 16) - 1
 def transfers(
     kind: VtaInstruction, axes: Sequence[Axis], sram: int, dram: int, has_data: bool
 ) -> Iterator[VtaInstruction]:
-    """An instruction moves rows that are adjacent on the chip. Strides are SRAM's, then DRAM's."""
+    """Yields the loads or stores that cover these axes.
+
+    An instruction moves rows that are adjacent on the chip. Strides are SRAM's, then DRAM's.
+    """
     rest = merged(axes)
     x = rest.pop(0) if rest and rest[0].strides == (1, 1) else UNIT
     is_dense = rest and rest[0].strides[0] == x.extent and rest[0].strides[1] <= _MOST_STRIDE
@@ -47,7 +50,10 @@ def transfers(
 def computations(
     kind: VtaInstruction, axes: Sequence[Axis], starts: Sequence[int], capacity: int
 ) -> Iterator[tuple[VtaInstruction, tuple[MicroOp, ...]]]:
-    """Each with its micro-ops. Strides are the destination's, the source's and the weights'."""
+    """Yields the GEMM or ALU instructions that cover these axes, each with its micro-ops.
+
+    Strides are the destination's, the source's and the weights'.
+    """
     padded = tuple(Axis(axis.extent, (*axis.strides, 0, 0)[:3]) for axis in axes)
     outer, inner, runs = _micro_kernels(padded, MicroOp(*starts), capacity)
     factors = {
@@ -63,7 +69,10 @@ def computations(
 def _micro_kernels(
     axes: tuple[Axis, ...], start: MicroOp, capacity: int
 ) -> tuple[Axis, Axis, list[tuple[MicroOp, ...]]]:
-    """The instruction's loops never come back to a destination, so sums are left to micro-ops."""
+    """Picks an instruction's outer and inner loops, and covers the rest with runs of micro-ops.
+
+    The instruction's loops never come back to a destination, so sums are left to micro-ops.
+    """
     summed = [axis for axis in merged(axes) if not axis.strides[0]]
     spatial = [axis for axis in merged(axes) if axis.strides[0]]
     terms, results = (math.prod(axis.extent for axis in each) for each in (summed, spatial))

@@ -32,7 +32,10 @@ class Operation:
 
 
 def interleaved(threads: Sequence[Sequence[Operation]]) -> Iterator[Operation]:
-    """A turn loads operands and uses them, so one thread loads while the other computes."""
+    """Yields the operations of the threads in turns.
+
+    A turn loads operands and uses them, so one thread loads while the other computes.
+    """
     for turns in itertools.zip_longest(*map(_turns, threads), fillvalue=()):
         for turn in turns:
             yield from turn
@@ -52,7 +55,7 @@ def _turns(operations: Sequence[Operation]) -> Iterator[Sequence[Operation]]:
 
 
 def encode_stream(operations: Sequence[Operation], hardware: Vta) -> Program:
-    """The stream does what the operations would, one after another."""
+    """Encodes a stream that does what the operations would do one after another."""
     stores = {
         x for each in operations if each.instruction.opcode == Opcode.STORE for x in each.reads
     }
@@ -67,10 +70,10 @@ def encode_stream(operations: Sequence[Operation], hardware: Vta) -> Program:
 
 
 def _place_tokens(operations: Sequence[Operation]) -> None:
-    """Each waits for the last conflicting operation of a neighbour, unless its module already has.
+    """Has each operation wait for the last conflicting one of a neighbouring module.
 
-    Tokens therefore leave each queue in the order that they enter it, and all point forwards, so
-    the stream cannot deadlock.
+    It does not if its module already has. Tokens therefore leave each queue in the order that they
+    enter it, and all point forwards, so the stream cannot deadlock.
     """
     last_read: dict[tuple[Hashable, int], int] = {}
     last_written: dict[tuple[Hashable, int], int] = {}
@@ -94,7 +97,10 @@ def _place_tokens(operations: Sequence[Operation]) -> None:
 def _with_micro_op_loads(
     operations: Sequence[Operation], capacity: int
 ) -> tuple[list[Operation], list[MicroOp]]:
-    """A micro-kernel stays on the chip until the buffer is full. Its loads need no token."""
+    """Adds the loads of micro-ops, and returns the stream and the table that they read.
+
+    A micro-kernel stays on the chip until the buffer is full. Its loads need no token.
+    """
     stream, table = list[Operation](), list[MicroOp]()
     in_dram: dict[tuple[MicroOp, ...], int] = {}
     on_chip: dict[tuple[MicroOp, ...], int] = {}

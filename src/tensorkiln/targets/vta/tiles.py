@@ -1,4 +1,4 @@
-"""What a tiling takes on the chip, and what it is expected to cost in the cycle model."""
+"""Works out what a tiling takes on the chip, and what it is expected to cost in the cycle model."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ _STEP_COST = 20
 
 
 class Tiling(NamedTuple):
-    """In entries. The columns and rows are the last two axes that are not the channels."""
+    """Holds a tile's sizes in entries, and the number of threads.
+
+    The columns and rows are the last two axes that are not the channels.
+    """
 
     rows: int
     columns: int
@@ -30,7 +33,7 @@ class Tiling(NamedTuple):
 
 
 def choices(layer: GemmLayer, most_threads: int) -> dict[str, list[int]]:
-    """For each number of parts, the least size that gives it."""
+    """Lists each decision's values: for each number of parts, the least size that gives it."""
     *_, rows, columns = 1, *(layer.sizes[axis] for axis in layer.free_axes)
     extents = rows, columns, layer.sizes[layer.channel_axis], layer.depth
     sizes = (sorted({-(-extent // n) for n in range(1, extent + 1)}) for extent in extents)
@@ -38,7 +41,7 @@ def choices(layer: GemmLayer, most_threads: int) -> dict[str, list[int]]:
 
 
 def cycles(layer: GemmLayer, hardware: Vta, tiling: Tiling) -> float | None:
-    """None if it does not fit."""
+    """Estimates the cycles of a layer with this tiling, or returns None if it does not fit."""
     tile = tiling.tile(layer)
     count = math.prod(-(-size // part) for size, part in zip(layer.sizes, tile, strict=True))
     held, threads = layer.entries(tile, tiling.depth), min(tiling.threads, count)

@@ -1,4 +1,4 @@
-"""What VTA adds to the schedule's vocabulary: its buffers, threads and instructions."""
+"""Declares what VTA adds to the schedule's vocabulary: its buffers, threads and instructions."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ VIRTUAL_THREAD = LoopKind("vta.thread", concurrent=True, bounded=True)
 
 
 def widened_load(value: Expr) -> Load | None:
-    """The load behind a value, which the hardware extends from int8 as it reads it."""
+    """Returns the load behind a value, which the hardware extends from int8 as it reads it."""
     if isinstance(value, Call) and (value.op, value.dtype) == ("cast", INT32):
         return load if isinstance(load := value.operands[0], Load) and load.dtype is INT8 else None
     return value if isinstance(value, Load) else None

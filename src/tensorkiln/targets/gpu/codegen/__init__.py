@@ -1,1 +1,1 @@
-"""The loop IR as OpenCL C or CUDA C."""
+"""Prints the loop IR as OpenCL C or CUDA C."""

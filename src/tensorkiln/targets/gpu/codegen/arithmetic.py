@@ -1,4 +1,4 @@
-"""The scalar operations as C. None has undefined behaviour, whatever its operands are.
+"""Prints the scalar operations as C. None has undefined behaviour, whatever its operands are.
 
 Operands are names or literals, so they may be repeated. `float64.py` defines `f64` and its
 functions.
@@ -43,7 +43,10 @@ def literal(value: Scalar, dtype: DType) -> str:
 
 
 def operation(op: str, dtype: DType, *operands: str) -> str:
-    """The caller converts the result to its type. `dtype` is that of the operands."""
+    """Prints an operation on operands of type `dtype`.
+
+    The caller converts the result to its type.
+    """
     a, b = operands[0], operands[-1]
     if op in ("min", "max"):
         wins = operation("lt", dtype, *((a, b) if op == "min" else (b, a)))
@@ -101,7 +104,7 @@ def convert(x: str, source: DType, target: DType) -> str:
 
 
 def reinterpret(x: str, source: DType, target: DType) -> str:
-    """A narrow type is held as its code already."""
+    """Prints a bitcast. A narrow type is held as its code already."""
     if target in (FLOAT32, FLOAT64):
         return f"TK_AS_FLOAT({x})" if target is FLOAT32 else f"f64_of_bits({x})"
     return {FLOAT32: f"TK_FLOAT_BITS({x})", FLOAT64: f"f64_bits({x})"}.get(source, x)

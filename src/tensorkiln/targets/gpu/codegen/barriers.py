@@ -42,7 +42,10 @@ def with_barriers(body: Statement) -> Statement:
         return _Touched(frozenset(read - private), frozenset(written - private))
 
     def is_one_step(statement: Statement) -> bool:
-        """A stage's own loops give each element to the same thread every time."""
+        """Says whether a statement needs no barrier inside it.
+
+        A stage's own loops give each element to the same thread every time.
+        """
         if isinstance(statement, For) and statement.kind not in (BLOCK, *THREADS):
             return is_one_step(statement.body) and frozenset.isdisjoint(*touched(statement))
         if isinstance(statement, For):
@@ -50,7 +53,10 @@ def with_barriers(body: Statement) -> Statement:
         return not has_loop(statement, *THREADS)
 
     def place(statement: Statement, before: _Touched) -> tuple[Statement, _Touched]:
-        """`before` is what has been touched since the last barrier. So is the result, after."""
+        """Adds barriers to a statement, and returns it with what is touched after the last one.
+
+        `before` is what has been touched since the last barrier in front of it.
+        """
         if is_one_step(statement):
             own = touched(statement)
             if before.conflicts(own):
@@ -90,7 +96,7 @@ def _has_barrier(statement: Statement) -> bool:
 
 
 def _closed(body: Statement) -> tuple[Statement, _Touched]:
-    """A body that has a barrier, and that a block may skip, ends with one too.
+    """Adds a closing barrier to a body that has a barrier and that a block may skip.
 
     Otherwise a branch that only some threads take can end where the skip does, and PoCL 3.1 then
     sends every thread the way that the first one went.

@@ -1,4 +1,4 @@
-"""All that differs between OpenCL C and CUDA C. Most of it is macros, so the printer is one."""
+"""Holds all that differs between OpenCL C and CUDA C, mostly as macros, so one printer serves."""
 
 from __future__ import annotations
 

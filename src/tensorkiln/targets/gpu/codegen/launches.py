@@ -68,7 +68,7 @@ def launches_of(
 
 
 def _as_grid(loop: For) -> For:
-    """The independent rows of a routine each get a thread."""
+    """Gives each of a routine's independent rows a thread."""
     block = variable(f"{loop.var.name}.o", ceil_div(loop.extent, _ROUTINE_THREADS))
     first = block.value * _ROUTINE_THREADS
     thread = variable(f"{loop.var.name}.i", minimum(loop.extent - first, _ROUTINE_THREADS))
@@ -109,7 +109,7 @@ def _only_wraps(statement: Statement) -> bool:
 
 
 def _with_every_axis(statement: Statement, idle: tuple[LoopKind, ...]) -> Statement:
-    """What has no loop along an axis of the block is left to the first thread there."""
+    """Leaves whatever has no loop along an axis of the block to the first thread there."""
     if not idle or statement == loops.Block(()):
         return statement
     is_shared = (isinstance(x, Allocate) and x.scope is SHARED for x in statements_in(statement))

@@ -1,4 +1,4 @@
-"""CUDA C to a cubin. It needs no driver and no GPU."""
+"""Compiles CUDA C to a cubin, with no need for a driver or a GPU."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def _library() -> Any:
 
 
 def version_for(arch: str) -> str:
-    """NVRTC's version. Raises `TargetError` if it is missing or does not know the architecture."""
+    """Returns NVRTC's version. Raises `TargetError` if it is missing or does not know `arch`."""
     (_, known), (_, major, minor) = _library().nvrtcGetSupportedArchs(), _library().nvrtcVersion()
     names = [f"sm_{number}" for number in known]
     if arch not in names:

@@ -19,7 +19,7 @@ _Threads: TypeAlias = Mapping[LoopKind, Var]
 
 
 def unspread(statement: Statement, threads: Sequence[int]) -> Statement:
-    """Afterwards those buffers are local. Their indices must be flat already."""
+    """Makes each `spread` buffer local to its threads. The indices must be flat already."""
     statement = map_children(statement, lambda child: unspread(child, threads))
     if not isinstance(statement, Allocate) or statement.scope is not SPREAD:
         return statement

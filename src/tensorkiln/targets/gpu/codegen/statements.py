@@ -52,7 +52,7 @@ class EmittedSource:
 
 
 def emit_source(function: Function, gpu: Gpu) -> EmittedSource:
-    """Raises `ScheduleError` for a schedule that is past the device's limits."""
+    """Prints a function's kernels. Raises `ScheduleError` if it is past the device's limits."""
     function, dialect = legalise(function), DIALECTS[gpu.kind]
     pointers, words = 2 + len(function.buffers), 1 + len(function.symbols)
     if pointers * dialect.pointer_bytes + 8 * words > gpu.parameter_bytes:
@@ -194,7 +194,7 @@ class _Printer:
         self._statement(allocation.body)
 
     def _allocate_scratch(self, allocation: Allocate) -> None:
-        """Each block, or each thread if it is inside them, has a slice of the workspace."""
+        """Gives a slice of the workspace to each block, or to each thread if it is inside them."""
         t, launch, each = self._terms, self._launch, buffer_bytes(allocation)
         owner, owners = "(i64)block", launch.blocks
         if self._in_thread:
@@ -258,7 +258,10 @@ class _Printer:
             self._store(replace(store, indices=indices, value=substitute(value, place)))
 
     def _vector_at(self, tensor: Tensor, offset: Index, lane: Var) -> str | None:
-        """A buffer starts on a vector's boundary if its size is whole vectors."""
+        """Returns the address of an aligned float32 vector along `lane`, or else None.
+
+        A buffer starts on a vector's boundary if its size is whole vectors.
+        """
         if tensor.dtype is not FLOAT32 or tensor in self._private or stride_of(offset, lane) != 1:
             return None
         first = offset - lane
@@ -268,7 +271,7 @@ class _Printer:
 
 
 def _alike_in_lanes(term: Any, lane: Var) -> Any:
-    """A test that whole vectors pass or fail together need not mention the lane."""
+    """Drops the lane from a test that whole vectors pass or fail together."""
     if isinstance(term, NonNegative) and lane in term.variables:
         whole = term.operands[0] // VECTOR
         return term if lane in variables_of(whole) else nonnegative(whole)

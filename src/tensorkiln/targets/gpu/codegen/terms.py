@@ -45,12 +45,12 @@ def _magnitude(index: Index) -> int:
 
 
 def index_type(*indices: Index) -> str:
-    """A GPU needs several instructions for 64 bits, so they are used only where ranges ask."""
+    """Returns `i32` unless the ranges need `i64`, which costs a GPU several instructions."""
     return "i32" if max(map(_magnitude, indices)) < (1 << 31) - 1 else "i64"
 
 
 class GpuTerms:
-    """The lines of one function, and the values that they have named."""
+    """Holds the lines of one function, and the values that they have named."""
 
     def __init__(self, check_number: Callable[[Fail], int]) -> None:
         self.lines: list[str] = []
