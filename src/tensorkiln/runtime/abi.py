@@ -1,4 +1,4 @@
-"""The contract between generated code and the runtime. It is part of the package format.
+"""Defines the contract between generated code and the runtime. It is part of the package format.
 
 A package's code exports four C functions::
 
@@ -57,7 +57,7 @@ STOPPED = -2
 
 
 class Context(IntEnum):
-    """Positions of the 64-bit words of a context."""
+    """Names the positions of the 64-bit words of a context."""
 
     POOL = 0
     WEIGHTS = 1
@@ -86,7 +86,7 @@ class Context(IntEnum):
 
 
 class Watch(IntEnum):
-    """Positions of the 64-bit words through which a long call asks whether to go on."""
+    """Names the positions of the 64-bit words through which a long call asks whether to go on."""
 
     THREAD = 0
     """The `pthread_t` whose calls ask. It is 0 while `FUNCTION` runs."""

@@ -1,4 +1,4 @@
-"""The little that the runtime reads of 64-bit little-endian ELF files."""
+"""Reads the little that the runtime needs of 64-bit little-endian ELF files."""
 
 import struct
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ _SONAME = 14
 
 
 def architecture_of(path: Path) -> str | None:
-    """None if the file is missing, or is for no machine that we know."""
+    """Returns a file's architecture, or None if it is missing or for no machine that we know."""
     try:
         with path.open("rb") as file:
             header = file.read(20)
@@ -26,7 +26,7 @@ def architecture_of(path: Path) -> str | None:
 
 
 def global_symbols(image: bytes) -> Iterator[tuple[str, bool]]:
-    """Each name that an object shares with others, and whether it defines it."""
+    """Yields each name that an object shares with others, and whether it defines it."""
     sections = _sections(image)
     for kind, offset, size, link in sections:
         if kind == _SYMBOL_TABLE:
@@ -37,7 +37,7 @@ def global_symbols(image: bytes) -> Iterator[tuple[str, bool]]:
 
 
 def soname_of(path: Path) -> str | None:
-    """The name by which what links to a shared library asks for it, if it states one."""
+    """Returns the name by which other code asks for a shared library, if the library states one."""
     image = path.read_bytes()
     sections = _sections(image)
     for kind, offset, size, link in sections:

@@ -1,4 +1,4 @@
-"""A package that is linked and ready to run: the caller's side of `abi.py`."""
+"""Links a package and runs it, as the caller's side of `abi.py`."""
 
 import ctypes
 import itertools
@@ -26,7 +26,7 @@ from tensorkiln.runtime.signature import Signature
 
 
 class Runnable(Protocol):
-    """What `Executable` shares with its counterpart under an emulator."""
+    """Declares what `Executable` shares with its counterpart under an emulator."""
 
     manifest: Manifest
     threads: int
@@ -41,7 +41,7 @@ class Runnable(Protocol):
 
 
 class _Context:
-    """The native state of one call at a time, with the frame for that call."""
+    """Holds the native state of one call at a time, with the frame for that call."""
 
     def __init__(self, slots: int, frame_words: int, pool: int, weights: int) -> None:
         self.words = (ctypes.c_int64 * (abi.Context.SLOTS + 2 * slots))()
@@ -76,9 +76,10 @@ class _Output:
 
 
 class Executable:
-    """Safe to call from several threads and after `fork`: it takes no lock.
+    """Runs a package in this process, safely from several threads and after `fork`.
 
-    Each call pops a context off a list and puts it back, and both steps are atomic.
+    It takes no lock. Each call pops a context off a list and puts it back, and both steps are
+    atomic.
     """
 
     def __init__(self, package: Package, threads: int) -> None:
@@ -125,7 +126,7 @@ class Executable:
 
     @property
     def launches(self) -> int:
-        """How many kernels have run so far, over all calls and threads."""
+        """Counts the kernels that have run so far, over all calls and threads."""
         on_host = sum(context.words[abi.Context.LAUNCHES] for context in self._contexts)
         return on_host + (self.device.launches if self.device else 0)
 
@@ -186,7 +187,10 @@ class Executable:
         return results
 
     def _first_run(self, context: Any, frame: Any) -> int:
-        """Workers inherit the CPUs of the thread that starts them, which OpenMP may have pinned."""
+        """Makes a process's first call, with the calling thread unpinned.
+
+        Workers inherit the CPUs of the thread that starts them, which OpenMP may have pinned.
+        """
         with affinity.unpinned() as was_pinned:
             if was_pinned and self._library.pool_start:
                 self._library.pool_start(self._pool)
@@ -222,7 +226,7 @@ os.register_at_fork(after_in_child=_forget_first_runs)
 
 
 def failure_of(manifest: Manifest, status: int, context: Sequence[int]) -> Exception:
-    """The error for a status that `tk_run` returned, from the words that it left in its context."""
+    """Returns the error for a status of `tk_run`, from the words that it left in its context."""
     if not 1 <= status <= len(manifest.failures):
         return InternalError(f"Generated code returned the unknown status {status}.")
     return InputError(

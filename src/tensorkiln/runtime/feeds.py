@@ -1,4 +1,4 @@
-"""The inputs that a model is run or tuned on: the user's, or seeded ones."""
+"""Prepares the inputs that a model is run or tuned on: the user's, or seeded ones."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ _SEED = 0
 def checked_feeds(
     inputs: Sequence[TensorSpec], arrays: dict[str, Array], shapes: InputShapes
 ) -> dict[str, Array]:
-    """The user's arrays in the form that the model takes, so that no timed call converts them."""
+    """Returns the user's arrays as the model takes them, so that no timed call converts them."""
     signature = Signature(inputs)
     signature.check_known(shapes)
     types = {spec.name: DTYPES[spec.dtype] for spec in inputs}
@@ -32,7 +32,7 @@ def checked_feeds(
 
 
 def _typed(array: Array, dtype: DType | None) -> Array:
-    """An .npz file holds the types that NumPy lacks as raw bytes."""
+    """Gives raw bytes their type back, as that is how .npz holds the types that NumPy lacks."""
     is_raw = dtype and dtype.is_narrow and array.dtype == f"V{dtype.size}"
     return array.view(dtype.numpy) if dtype and is_raw else array
 
@@ -57,13 +57,13 @@ def _bound(inputs: Sequence[TensorSpec], shapes: InputShapes) -> dict[str, int]:
 
 
 def open_inputs(inputs: Sequence[TensorSpec], shapes: InputShapes) -> list[TensorSpec]:
-    """Those whose shape is still open. A shape for one input fixes its symbols in all."""
+    """Returns the inputs whose shape is still open. A shape for one fixes its symbols in all."""
     sizes = _bound(inputs, shapes)
     return [spec for spec in inputs if _open_symbols(spec) - sizes.keys() and not spec.default]
 
 
 def seeded_feeds(inputs: Sequence[TensorSpec], shapes: InputShapes) -> dict[str, Array]:
-    """Valid inputs, the same on every run."""
+    """Returns valid inputs, the same on every run."""
     sizes = _bound(inputs, shapes)
     if unsized := open_inputs(inputs, shapes):
         example = " ".join(

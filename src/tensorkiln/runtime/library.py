@@ -20,7 +20,7 @@ _OPENMP_PAUSE_SOFT = 1
 
 
 def host_mismatch(manifest: Manifest) -> str | None:
-    """Why this machine cannot execute the package's code, or None if it can."""
+    """Says why this machine cannot execute the package's code, or returns None if it can."""
     if manifest.architecture != host.architecture():
         problem = f"is built for {manifest.architecture}, and this machine is {host.architecture()}"
     elif missing := sorted(set(manifest.cpu_features) - host.cpu_features()):
@@ -31,12 +31,15 @@ def host_mismatch(manifest: Manifest) -> str | None:
 
 
 class Library:
-    """The functions of `abi.py`, callable until `close`. Calls release the GIL."""
+    """Holds the functions of `abi.py`, callable until `close`. Calls release the GIL."""
 
     def __init__(
         self, objects: Sequence[bytes], shared: Sequence[Path] = (), device: int | None = None
     ) -> None:
-        """`device` is the address of the function that serves a device's requests."""
+        """Links the objects.
+
+        `device` is the address of the function that serves device requests.
+        """
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         builder = llvm.JITLibraryBuilder().add_current_process()
@@ -68,7 +71,10 @@ class Library:
 
 
 def _imports(objects: Sequence[bytes], shared: Sequence[Path]) -> dict[str, int]:
-    """Libraries stay out of the global scope, where they could displace another package's copy."""
+    """Returns the address of each symbol that the objects need from shared libraries.
+
+    Libraries stay out of the global scope, where they could displace another package's copy.
+    """
     if not shared:
         return {}
     symbols = [symbol for image in objects for symbol in global_symbols(image)]

@@ -1,4 +1,4 @@
-"""What a package says about itself, and the package as it is held in memory."""
+"""Defines what a package says about itself, and the package as it is held in memory."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class StoredArray:
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """An input or output."""
+    """Describes an input or output."""
 
     name: str
     dtype: str
@@ -46,7 +46,7 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class ResultSpec:
-    """One of the model's outputs, which is made of the next few of the manifest's `outputs`."""
+    """Describes a model's output, which is made of the next few of the manifest's `outputs`."""
 
     name: str
     dtype: str
@@ -59,7 +59,7 @@ class ResultSpec:
 
 @dataclass(frozen=True)
 class Failure:
-    """A way in which a run can fail."""
+    """Describes a way in which a run can fail."""
 
     message: tuple[str | Count, ...]
     """Pieces to join: text as it is, and for a number, that word of the context's details."""
@@ -67,7 +67,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class KernelCall:
-    """One kernel launch of the host program, for reports."""
+    """Describes one kernel launch of the host program, for reports."""
 
     kernel: str
     """Its symbol. Calls share one if their workloads, layouts, pitches and schedules are equal."""
@@ -100,7 +100,7 @@ class KernelCall:
 
 @dataclass(frozen=True)
 class Transfer:
-    """A copy between the host and the device, for reports."""
+    """Describes a copy between the host and the device, for reports."""
 
     to: str
     """`host` or `device`."""
@@ -111,7 +111,7 @@ class Transfer:
 
 @dataclass(frozen=True)
 class Copy:
-    """This records, for reports, a step that moves a tensor and could not be done in place."""
+    """Describes, for reports, a step that moves a tensor and could not be done in place."""
 
     nodes: tuple[str, ...]
     """The ONNX nodes that it came from."""
@@ -121,7 +121,7 @@ class Copy:
 
 @dataclass(frozen=True)
 class QuantisedLayer:
-    """What quantising did to a layer, for reports. Errors are relative, in root mean square."""
+    """Reports what quantising did to a layer. Errors are relative, in root mean square."""
 
     node: str
     scale: float
@@ -133,7 +133,7 @@ class QuantisedLayer:
 
 @dataclass(frozen=True)
 class DeviceEntry:
-    """One function of a device's program."""
+    """Describes one function of a device's program."""
 
     name: str
     threads: tuple[Count, ...]
@@ -153,7 +153,7 @@ class DeviceEntry:
 
 @dataclass(frozen=True)
 class DeviceProgram:
-    """A kernel on a device: functions to launch in order, all with the same arguments."""
+    """Describes a kernel on a device: functions to launch in order, all with the same arguments."""
 
     entries: tuple[DeviceEntry, ...]
     pointers: Count
@@ -164,7 +164,7 @@ class DeviceProgram:
 
 @dataclass(frozen=True)
 class SharedLibrary:
-    """A library that a package's code calls."""
+    """Describes a library that a package's code calls."""
 
     soname: str
     """Its file name, as in `libdnnl.so.3`."""
@@ -180,6 +180,8 @@ class SharedLibrary:
 
 @dataclass(frozen=True)
 class Manifest:
+    """Describes a package: its target, its inputs and outputs, and what its code needs and does."""
+
     target: dict[str, Any]
     """`Target.to_json()` of the target that it was built for."""
     architecture: str
@@ -219,6 +221,8 @@ class Manifest:
 
 @dataclass(frozen=True)
 class Package:
+    """Holds a compiled model in memory: its manifest, its code and its weights."""
+
     manifest: Manifest
     objects: tuple[bytes, ...]
     """Relocatable ELF objects that link with each other, libc, libm and its `libraries`, and then

@@ -1,4 +1,4 @@
-"""A manifest as JSON. The dataclasses in `manifest.py` are the schema."""
+"""Writes and reads a manifest as JSON. The dataclasses in `manifest.py` are the schema."""
 
 import json
 import math
@@ -17,7 +17,7 @@ def encode_manifest(manifest: Manifest) -> bytes:
 
 
 def decode_manifest(data: bytes) -> Manifest:
-    """Raises `ValueError` unless the manifest is well formed and consistent."""
+    """Reads a manifest, and raises `ValueError` unless it is well formed and consistent."""
     fields = json.loads(data)
     manifest = msgspec.convert(fields, Manifest)
     if unknown := fields.keys() - vars(manifest).keys():

@@ -27,7 +27,7 @@ def address_of(array: Array) -> int:
 
 
 def weight_memory(size: int) -> Array:
-    """Zeroed bytes that start on a page."""
+    """Returns zeroed bytes that start on a page."""
     try:
         memory = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except (OSError, OverflowError):
@@ -39,7 +39,7 @@ def weight_memory(size: int) -> Array:
 
 
 def no_memory_for(output: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> InputError:
-    """The error for an output that NumPy could not allocate."""
+    """Returns the error for an output that NumPy could not allocate."""
     size = math.prod(shape) * dtype.itemsize
     return InputError(
         f"Output {output!r}: there is no memory for {size} bytes, as {dtype}{format_shape(shape)}."
@@ -47,7 +47,7 @@ def no_memory_for(output: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> 
 
 
 def adopt(allocation: int, data: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """An array over `data`, which lies in memory from the C allocator that the array will free."""
+    """Returns an array over `data`, which lies in a C `allocation` that the array will free."""
     owner = _Allocation(allocation, data, math.prod(shape) * dtype.itemsize)
     return np.ndarray(shape, dtype, np.asarray(owner))
 

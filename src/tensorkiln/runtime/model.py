@@ -1,4 +1,4 @@
-"""The compiled model that users hold."""
+"""Defines the compiled model that users hold."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -21,7 +21,7 @@ from tensorkiln.runtime.signature import Signature
 
 
 class Model:
-    """A compiled model, from `tensorkiln.compile` or `tensorkiln.load`.
+    """Runs and saves a compiled model, from `tensorkiln.compile` or `tensorkiln.load`.
 
     It may be run from several threads at once, and on a CPU after `fork`. One that was compiled
     for another machine can be saved but not run.
@@ -41,17 +41,20 @@ class Model:
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        """The `name`, `dtype` and `shape` of each input. Text in a shape is an open dimension."""
+        """Gives each input's `name`, `dtype` and `shape`. Text in a shape is an open dimension."""
         return tuple(x.as_declared() for x in self._package.manifest.inputs if not x.default)
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
-        """The same for each output, in the order that `run` returns them."""
+        """Gives each output's `name`, `dtype` and `shape`, in the order that `run` returns them.
+
+        Text in a shape is an open dimension.
+        """
         return tuple(spec.as_declared() for spec in output_specs(self._package.manifest))
 
     @property
     def metadata(self) -> dict[str, str]:
-        """The keys and values that the ONNX file has as its `metadata_props`."""
+        """Gives the keys and values that the ONNX file has as its `metadata_props`."""
         return dict(self._package.manifest.metadata)
 
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
@@ -67,11 +70,11 @@ class Model:
         write_package(self._package, Path(path))
 
     def _compiled(self) -> "Model":
-        """The model that holds the code. One that specialises gives its latest variant."""
+        """Returns the model that holds the code. One that specialises gives its latest variant."""
         return self
 
     def _variant_for(self, inputs: Mapping[str, Any]) -> "Model":
-        """The model that holds the code for these inputs, which it compiles if it must."""
+        """Returns the model that holds the code for these inputs, and compiles it if it must."""
         Signature(self._package.manifest.inputs).bind(inputs)
         return self
 
@@ -99,24 +102,24 @@ def check_threads(threads: object) -> None:
 
 
 def variant_for(model: Model, inputs: Mapping[str, Any]) -> Model:
-    """Internal: the compiled model that `run` would use."""
+    """Returns the compiled model that `run` would use. Internal use only."""
     return model._variant_for(inputs)
 
 
 def package_of(model: Model) -> Package:
-    """Internal: the model's manifest, code and weights."""
+    """Returns the model's manifest, code and weights. Internal use only."""
     return model._compiled()._package
 
 
 def open_with(model: Model, opener: Callable[[Package, int], Runnable]) -> None:
-    """Internal: gives a model that has no way to run on this machine another one."""
+    """Gives a model that has no way to run on this machine another one. Internal use only."""
     model = model._compiled()
     if model._executable is None:
         model._executable = opener(model._package, model._threads)
 
 
 def executable_of(model: Model) -> Runnable:
-    """Internal: the model's running half, which counts launches and times calls.
+    """Returns the model's running half, which counts launches and times calls. Internal use only.
 
     A device is opened only now, as compiling needs none. Raises `PackageError` or `DeviceError`
     if this machine cannot run the model.

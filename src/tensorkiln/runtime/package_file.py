@@ -47,7 +47,10 @@ def write_package(package: Package, path: Path) -> None:
 
 
 def read_package(path: Path) -> Package:
-    """Verifies the whole file. The weights are mapped from a copy, which nothing can change."""
+    """Reads a package, and verifies the whole file.
+
+    The weights are mapped from a copy, which nothing can change.
+    """
     try:
         with path.open("rb") as file:
             _check_preamble(path, file.read(_PREAMBLE.size))
@@ -62,7 +65,7 @@ def read_package(path: Path) -> Package:
 
 
 def is_package(path: Path) -> bool:
-    """Whether the file is meant as a package, by its name or its first bytes. It may be damaged."""
+    """Says whether a file, damaged or not, is meant as a package, by its name or first bytes."""
     if path.suffix == ".tkm":
         return True
     try:
@@ -95,7 +98,10 @@ def _check_preamble(path: Path, preamble: bytes) -> None:
 
 
 def _checksum_from(mapping: mmap.mmap, start: int) -> int:
-    """Lets go of each stretch after reading it: a run may never touch most rows of a table."""
+    """Returns the checksum of a mapping from `start` to its end.
+
+    It lets go of each stretch after reading it: a run may never touch most rows of a table.
+    """
     checksum = 0
     for position in range(start, len(mapping), _STRETCH_BYTES):
         checksum = zlib.crc32(memoryview(mapping)[position : position + _STRETCH_BYTES], checksum)

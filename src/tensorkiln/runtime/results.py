@@ -19,7 +19,7 @@ def _groups(
 
 
 def output_specs(manifest: Manifest) -> tuple[TensorSpec, ...]:
-    """One for each of the model's outputs."""
+    """Describes each of the model's outputs, with one spec for a whole sequence or optional."""
     if not manifest.results:
         return manifest.outputs
     kinds = {"list": "sequence", "packed": "sequence", "none": "optional", "choice": "tensor"}
@@ -46,7 +46,7 @@ def grouped(results: Sequence[ResultSpec], tensors: Sequence[Array]) -> list[Any
 
 
 def _unpacked(elements: Array, shapes: Array) -> list[Array]:
-    """Views of the elements, which do not overlap."""
+    """Cuts the elements into views of these shapes, which do not overlap."""
     start, tensors = 0, []
     for shape in shapes.tolist():
         tensors.append(elements[start : start + math.prod(shape)].reshape(shape))

@@ -16,12 +16,15 @@ SEARCH_PATH = "TENSORKILN_LIBRARY_PATH"
 
 
 def library_files(manifest: Manifest) -> list[Path]:
-    """In the order to load them. Raises `PackageError`, saying what to install."""
+    """Returns the libraries' files in load order, or raises `PackageError` with what to install."""
     return [locate(library, manifest.architecture) for library in manifest.libraries]
 
 
 def locate(library: SharedLibrary, architecture: str) -> Path:
-    """A file named by its soname. One that travels in the package is written to the cache."""
+    """Finds a library's file, named by its soname.
+
+    One that travels in the package is written to the cache.
+    """
     if library.content is not None:
         return _unpacked(library.soname, library.content)
     for path in _candidates(library, architecture):
@@ -34,7 +37,7 @@ def locate(library: SharedLibrary, architecture: str) -> Path:
 
 
 def folders_under(prefix: Path, architecture: str) -> list[Path]:
-    """Where an installation, or a source tree that has been built, keeps its libraries."""
+    """Lists the folders where an installation, or a built source tree, keeps its libraries."""
     return [prefix / name for name in (f"lib/{architecture}-linux-gnu", "lib64", "lib", "build")]
 
 

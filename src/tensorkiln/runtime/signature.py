@@ -27,7 +27,7 @@ class Signature:
         }
 
     def bind(self, feeds: Mapping[str, Any]) -> tuple[list[Array], dict[str, int]]:
-        """The inputs in order, as dense, aligned, native arrays; and the size of each symbol."""
+        """Returns the inputs in order, as dense, aligned, native arrays, and each symbol's size."""
         self.check_names(feeds)
         arrays = []
         sizes: dict[str, int] = {}
@@ -90,7 +90,7 @@ def fits(one: Sequence[int | str | None], other: Sequence[int | str | None]) -> 
 
 
 def conform(spec: TensorSpec, dtype: np.dtype[Any], value: object) -> Array:
-    """Changes how a value is stored if it must, but never the type of one that has a type."""
+    """Returns a value as a dense, aligned, native array, but never casts one that has a type."""
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:

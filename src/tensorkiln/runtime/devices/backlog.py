@@ -11,7 +11,7 @@ _MOST_REMEMBERED = 4096
 
 
 class Backlog:
-    """The launches of one context that the device may not have finished.
+    """Tracks the launches of one context that the device may not have finished.
 
     Signal handlers cannot run while a driver blocks, so another thread does the blocking. That
     costs tens of microseconds, and is left out for a backlog that has been quick before.
@@ -24,7 +24,10 @@ class Backlog:
         self._quick: set[int] = set()
 
     def add(self, launch: Hashable) -> None:
-        """`launch` holds whatever decides how long it takes."""
+        """Notes a launch, and waits if too many are queued.
+
+        `launch` holds whatever decides how long it takes.
+        """
         if not self._launches:
             self._began = time.monotonic()
         self._launches += 1
@@ -34,7 +37,7 @@ class Backlog:
             self._finish()
 
     def shorten(self) -> None:
-        """Returns once a driver's call that waits for the device would not take long."""
+        """Waits until a driver's call that waits for the device would not take long."""
         if self._launches and self._fingerprint not in self._quick:
             self._wait()
             if time.monotonic() - self._began < _QUICK_SECONDS:

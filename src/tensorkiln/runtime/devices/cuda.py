@@ -1,4 +1,4 @@
-"""An NVIDIA GPU, through the driver API in cuda-bindings."""
+"""Drives an NVIDIA GPU, through the driver API in cuda-bindings."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the runtime needs of a device."""
+"""Defines what the runtime needs of a device, and opens the driver for a target."""
 
 from __future__ import annotations
 
@@ -40,7 +40,10 @@ _opening = ForkSafeLock()
 
 
 class Driver(ABC):
-    """One device with one queue, which any thread may use. Every fault is a `DeviceError`."""
+    """Drives one device with one queue, which any thread may use.
+
+    Every fault is a `DeviceError`.
+    """
 
     name: str
     max_threads: int
@@ -50,11 +53,11 @@ class Driver(ABC):
     def load(
         self, target: Mapping[str, Any], programs: Sequence[DeviceProgram], code: Sequence[bytes]
     ) -> AbstractContextManager[Mapping[str, Any]]:
-        """Each entry's function, by name."""
+        """Loads the programs for the length of a block, and gives each entry's function by name."""
 
     @abstractmethod
     def allocate(self, size: int, starts: Sequence[int] = ()) -> int:
-        """An address, to which offsets may be added. The memory holds `POISON`.
+        """Allocates memory that holds `POISON`. Offsets may be added to the address.
 
         The caller promises that nothing but an upload reaches across any offset in `starts`.
         """
@@ -64,11 +67,11 @@ class Driver(ABC):
 
     @abstractmethod
     def upload(self, destination: int, source: int, size: int) -> None:
-        """The host may change the source as soon as it returns."""
+        """Copies bytes to the device. The host may change the source as soon as this returns."""
 
     @abstractmethod
     def download(self, destination: int, source: int, size: int) -> None:
-        """Returns once the data is there."""
+        """Copies bytes to the host, and returns once they are there."""
 
     @abstractmethod
     def copy(self, destination: int, source: int, size: int) -> None: ...
@@ -95,7 +98,7 @@ class Driver(ABC):
 
 
 class SimulatedDriver(Driver):
-    """A driver whose times are counted, and not measured."""
+    """Drives a device whose times are counted, and not measured."""
 
     cycle_nanoseconds: int
 
@@ -106,7 +109,7 @@ class SimulatedDriver(Driver):
 
 @dataclass(frozen=True)
 class DeviceKind:
-    """How to open the devices that run the packages of one kind of target."""
+    """Says how to open the devices that run the packages of one kind of target."""
 
     open: Callable[..., Driver]
     arguments: Callable[[Mapping[str, Any]], tuple[Hashable, ...]] = lambda target: ()

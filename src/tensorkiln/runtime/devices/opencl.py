@@ -1,4 +1,4 @@
-"""An OpenCL device, through pyopencl."""
+"""Drives an OpenCL device, through pyopencl."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def _devices(cl: Any, platform: Any) -> list[Any]:
 
 
 def _by_name(devices: Sequence[Any]) -> dict[str, Any]:
-    """Numbers those devices, from 1, that share a name."""
+    """Maps names to devices, and numbers from 1 those that share a name."""
     names = [f"{device.name} ({device.platform.name})" for device in devices]
     return {
         name + f" #{names[: position + 1].count(name)}" * (names.count(name) > 1): devices[position]
@@ -131,7 +131,7 @@ class _OpenCl(Driver):
 
     @_reported
     def allocate(self, size: int, starts: Sequence[int] = ()) -> int:
-        """Takes as few buffers as the device's limit on the size of one allows."""
+        """Allocates memory in as few buffers as the device's limit on the size of one allows."""
         cl, cuts, buffers = self.cl, [0], []
         for start, end in itertools.pairwise([*sorted({x for x in starts if x < size}), size]):
             if end - cuts[-1] > self.most_buffer_bytes and start > cuts[-1]:

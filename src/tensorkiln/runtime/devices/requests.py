@@ -12,13 +12,16 @@ from typing import Any
 
 
 class _Arguments(ctypes.Structure):
-    """A generator is sent one value. Both architectures pass this as they would its two fields."""
+    """Holds a request's two arguments as the one value that a generator can be sent.
+
+    Both architectures pass this as they would its two fields.
+    """
 
     _fields_ = (("context", ctypes.c_void_p), ("request", ctypes.POINTER(ctypes.c_int64)))
 
 
 class _Receiver(threading.local):
-    """Calling it calls this thread's `send`, with no Python code in between."""
+    """Forwards a call to this thread's `send`, with no Python code in between."""
 
     send: Any = None
     __call__: Any = property(operator.attrgetter("send"))

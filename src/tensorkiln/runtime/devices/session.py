@@ -25,7 +25,7 @@ _MOST_BLOCKS = (1 << 31) - 1
 
 
 class LoadedDevice:
-    """A package's programs and weights on its device, which all its calls share."""
+    """Holds a package's programs and weights on its device, which all its calls share."""
 
     def __init__(self, package: Package) -> None:
         manifest = self.manifest = package.manifest
@@ -76,7 +76,7 @@ class LoadedDevice:
 
 
 class DeviceSession:
-    """The device's side of one context."""
+    """Serves the device's side of one context."""
 
     def __init__(self, device: LoadedDevice, context: ctypes.Array[ctypes.c_int64]) -> None:
         self._device, self._driver, self._context = device, device.driver, context

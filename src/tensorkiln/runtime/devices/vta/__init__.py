@@ -1,1 +1,1 @@
-"""This is what runs a package for VTA: its instruction set, a driver and a simulator."""
+"""Runs a package for VTA, with its instruction set, a driver and a simulator."""

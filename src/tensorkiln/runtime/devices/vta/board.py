@@ -1,4 +1,4 @@
-"""All that the runtime needs of a VTA. The simulator is one, and an FPGA could be another."""
+"""Defines what the runtime needs of a VTA. The simulator is one, and an FPGA could be another."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ COUNTERS = (
 
 
 class Span(NamedTuple):
-    """The cycles for which one instruction kept its module busy."""
+    """Records the cycles for which one instruction kept its module busy."""
 
     module: int
     start: float
@@ -32,7 +32,7 @@ class Span(NamedTuple):
 
 @dataclass
 class Activity:
-    """Of one run. A board gives what it can count."""
+    """Records what a board did in one run, as far as the board can count it."""
 
     cycles: int = 0
     counters: dict[str, int] = field(default_factory=lambda: dict.fromkeys(COUNTERS, 0))
@@ -40,14 +40,20 @@ class Activity:
 
 
 class Board(ABC):
-    """Addresses are physical, and count bytes. Every fault is a `DeviceError`."""
+    """Gives access to a VTA's memory, and runs instructions on it.
+
+    Addresses are physical, and count bytes. Every fault is a `DeviceError`.
+    """
 
     name: str
     hardware: Vta
 
     @abstractmethod
     def allocate(self, size: int) -> int | None:
-        """Adjacent bytes from a multiple of `hardware.alignment`, or None if there are too few."""
+        """Allocates adjacent bytes from a multiple of `hardware.alignment`.
+
+        It returns None if there are too few.
+        """
 
     @abstractmethod
     def free(self, address: int) -> None: ...

@@ -37,7 +37,10 @@ class Core:
         self._compute = _Compute(_compiled(hardware)[1]["compute"])
 
     def compute(self, instruction: VtaInstruction) -> None:
-        """The caller has checked that it has work, and that every index is inside its buffer."""
+        """Runs a GEMM or ALU instruction.
+
+        The caller has checked that it has work, and that every index is inside its buffer.
+        """
         self._compute(*self._addresses, *(getattr(instruction, name) for name in _FIELDS))
 
 

@@ -1,4 +1,4 @@
-"""Instructions and micro-ops as text, from their bytes."""
+"""Turns the bytes of instructions and micro-ops into text."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from tensorkiln.runtime.devices.vta.program import Program
 
 
 def disassemble(program: Program, hardware: Vta, tensors: Sequence[str]) -> str:
-    """`tensors` are the names of the kernel's arguments."""
+    """Returns a program as text. `tensors` are the names of the kernel's arguments."""
     names = [f"{name}+" for name in ("micro-ops", *tensors)]
     pairs = zip(program.decoded(hardware), program.bases, strict=True)
     lines = [

@@ -1,4 +1,4 @@
-"""The simulator's memory, in which a byte outside every allocation does not exist."""
+"""Models the simulator's memory, in which a byte outside every allocation does not exist."""
 
 from __future__ import annotations
 

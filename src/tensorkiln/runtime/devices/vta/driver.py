@@ -97,7 +97,7 @@ class BoardDriver(SimulatedDriver):
         return lambda: activity.cycles * CYCLE_NANOSECONDS
 
     def finish(self) -> None:
-        """Nothing is ever queued."""
+        """Does nothing, as nothing is ever queued."""
 
     def cycles_of(self, function: Any, traffic_bytes: int) -> dict[str, Any]:
         activity: Activity = function.activity

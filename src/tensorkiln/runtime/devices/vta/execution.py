@@ -1,4 +1,4 @@
-"""What one instruction does to the simulator's memories, with every access checked first."""
+"""Applies an instruction to the simulator's memories, with every access checked first."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _LOADED = {*Memory} - {Memory.OUT}
 
 
 class Execution:
-    """For one run."""
+    """Carries out the instructions of one run."""
 
     def __init__(
         self, hardware: Vta, core: Core, dram: Dram, hazards: Hazards, counters: dict[str, int]
@@ -38,7 +38,7 @@ class Execution:
         self._hazards, self._counters = hazards, counters
 
     def execute(self, instruction: VtaInstruction) -> float:
-        """Returns the cycles that it takes if nothing else uses DRAM."""
+        """Executes an instruction, and returns the cycles it takes if nothing else uses DRAM."""
         if not instruction.is_transfer:
             return 0 if instruction.opcode == Opcode.FINISH else self._compute(instruction)
         if not instruction.x_size:
@@ -131,7 +131,7 @@ class Execution:
 def _entries(
     hardware: Vta, micro_ops: bytes, outer: int, inner: int, factors: tuple[tuple[int, int], ...]
 ) -> list[Array]:
-    """Those that each of the three indices takes, in order."""
+    """Returns the entries that each of the micro-ops' three indices takes, sorted."""
     words = np.frombuffer(micro_ops, np.uint32).tolist()
     indices = np.array([decode_micro_op(word, hardware) for word in words]).T
     if any((indices[0, gap:] == indices[0, :-gap]).any() for gap in range(1, PIPELINE)):

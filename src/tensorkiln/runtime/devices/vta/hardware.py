@@ -1,4 +1,4 @@
-"""The parameters of a VTA accelerator, and what follows from them."""
+"""Describes the parameters of a VTA accelerator, and what follows from them."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _LEAST_DEPTH = 2
 
 
 class Memory(IntEnum):
-    """As instructions name them."""
+    """Numbers the memories as instructions name them."""
 
     UOP = 0
     WGT = 1
@@ -77,12 +77,12 @@ class Vta:
         return hardware
 
     def lanes(self, memory: Memory) -> int:
-        """The elements of one entry."""
+        """Returns the number of elements in one entry."""
         rows = self.block if memory is Memory.WGT else self.batch
         return 1 if memory is Memory.UOP else rows * self.block
 
     def entry_bytes(self, memory: Memory) -> int:
-        """In DRAM."""
+        """Returns the bytes that one entry takes in DRAM."""
         return self.lanes(memory) * (4 if memory in (Memory.UOP, Memory.ACC) else 1)
 
     def entries(self, memory: Memory) -> int:
@@ -93,13 +93,16 @@ class Vta:
 
     @property
     def micro_op_bits(self) -> tuple[int, int, int]:
-        """Of its destination, its source, which an ALU finds in ACC, and its weights."""
+        """Returns the widths of a micro-op's destination, source and weight indices.
+
+        An ALU finds its source in ACC.
+        """
         acc, inp, wgt = map(self.index_bits, (Memory.ACC, Memory.INP, Memory.WGT))
         return acc, max(acc, inp), wgt
 
     @property
     def alignment(self) -> int:
-        """Addresses count entries, so a tensor has to start on a multiple of this."""
+        """Returns the multiple of bytes that a tensor must start on, as addresses count entries."""
         return max(map(self.entry_bytes, Memory))
 
     def _flaw(self) -> str | None:

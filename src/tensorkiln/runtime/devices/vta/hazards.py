@@ -24,7 +24,10 @@ _PARTNERS = {Memory.INP: VtaModule.LOAD, Memory.WGT: VtaModule.LOAD, Memory.ACC:
 
 @dataclass
 class _Moves:
-    """Those of one kind. They are mostly of one tensor, so their bounds rule out most overlaps."""
+    """Holds the transfers of one kind, and their bounds in DRAM.
+
+    They are mostly of one tensor, so the bounds rule out most overlaps.
+    """
 
     each: list[tuple[VtaModule, int, Array, int]] = field(default_factory=list)
     low: int = 1 << 64
@@ -46,7 +49,10 @@ class Hazards:
         self.clocks[module] = tuple(map(max, zip(own, *tokens, strict=True)))
 
     def touch(self, module: VtaModule, memory: Memory, entries: Array | slice) -> None:
-        """It leaves out what compute reads of ACC, which conflicts with nothing."""
+        """Checks and records a module's access to entries of a buffer.
+
+        The caller leaves out what compute reads of ACC, which conflicts with nothing.
+        """
         if memory in _PARTNERS:
             other = _PARTNERS[memory] if module is VtaModule.COMPUTE else VtaModule.COMPUTE
             touched = self._touched[memory]
@@ -54,7 +60,7 @@ class Hazards:
             touched[module, entries] = self.clocks[module][module]
 
     def move(self, module: VtaModule, memory: Memory, rows: Array, length: int) -> None:
-        """`rows` are the addresses in DRAM of runs of `length` bytes."""
+        """Checks and records a transfer of `length` bytes at each DRAM address in `rows`."""
         low, high = int(rows[0]), int(rows[-1]) + length
         for kind, moves in self._moves.items():
             if (

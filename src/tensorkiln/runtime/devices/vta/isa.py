@@ -1,4 +1,4 @@
-"""VTA's 128-bit instructions and 32-bit micro-ops, and their encoding."""
+"""Defines vTA's 128-bit instructions and 32-bit micro-ops, and their encoding."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class AluOp(IntEnum):
 
 
 class VtaModule(IntEnum):
-    """`prev` and `next` follow this order."""
+    """Numbers the modules in the order that `prev` and `next` follow."""
 
     LOAD = 0
     COMPUTE = 1
@@ -43,7 +43,7 @@ class VtaModule(IntEnum):
 
 @dataclass(slots=True)
 class VtaInstruction:
-    """The fields have VTA's names. Those that its opcode lacks stay zero."""
+    """Holds an instruction's fields, by VTA's names. Those that its opcode lacks stay zero."""
 
     opcode: int
     pop_prev: int = 0
@@ -100,7 +100,7 @@ class Field(NamedTuple):
 
 @cache
 def fields_of(hardware: Vta, opcode: int) -> tuple[Field, ...]:
-    """Raises `ValueError` for an opcode that does not exist."""
+    """Returns where an opcode's fields lie, or raises `ValueError` if it does not exist."""
     uop, acc, inp, wgt = map(hardware.index_bits, (Memory.UOP, Memory.ACC, Memory.INP, Memory.WGT))
 
     def factors(**bits: int) -> dict[str, int]:
@@ -129,7 +129,7 @@ def fields_of(hardware: Vta, opcode: int) -> tuple[Field, ...]:
 
 
 def encode(instruction: VtaInstruction, hardware: Vta) -> bytes:
-    """Raises `ValueError` if a field cannot hold its value."""
+    """Returns an instruction's bytes, or raises `ValueError` if a field cannot hold its value."""
     word = 0
     for name, position, bits in fields_of(hardware, instruction.opcode):
         value = int(getattr(instruction, name))

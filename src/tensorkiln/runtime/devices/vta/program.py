@@ -1,4 +1,4 @@
-"""A kernel's instructions and micro-ops, as a package holds them."""
+"""Holds a kernel's instructions and micro-ops, in the form that a package stores."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Program:
         return [decode(self.instructions[at : at + INSTRUCTION_BYTES], hardware) for at in starts]
 
     def relocated(self, addresses: Sequence[int], hardware: Vta) -> bytes:
-        """The instructions, for micro-ops and tensors at these byte addresses."""
+        """Returns the instructions, for micro-ops and tensors at these byte addresses."""
         if any(address % hardware.alignment for address in addresses):
             raise DeviceError(f"A tensor does not start on a multiple of {hardware.alignment}.")
         positions = {name: at for name, at, _ in fields_of(hardware, Opcode.LOAD)}

@@ -1,4 +1,4 @@
-"""A VTA in software: three modules that take their instructions in order, and wait for tokens.
+"""Simulates a VTA: three modules that take their instructions in order, and wait for tokens.
 
 docs/vta.md defines the cycle model.
 """
@@ -128,7 +128,7 @@ class _Run:
         self._busy[module] = _Work(position, self._now, cycles, instruction.is_transfer)
 
     def _advance(self) -> None:
-        """To the moment when the next instruction ends. Transfers share DRAM equally."""
+        """Moves time on to when the next instruction ends. Transfers share DRAM equally."""
         sharers = sum(work.uses_dram for work in self._busy.values())
         paces = {module: sharers if x.uses_dram else 1 for module, x in self._busy.items()}
         elapsed = min(work.left * paces[module] for module, work in self._busy.items())
