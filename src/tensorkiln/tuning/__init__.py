@@ -1,1 +1,1 @@
-"""Tasks, search, measurement, validation and the graph tuner."""
+"""Tunes kernels and whole graphs, by search and measurement, and validates the records."""

@@ -1,4 +1,4 @@
-"""`tensorkiln.tune` and `tensorkiln.validate`, behind their argument handling."""
+"""Implements `tensorkiln.tune` and `tensorkiln.validate`, behind their argument handling."""
 
 from __future__ import annotations
 

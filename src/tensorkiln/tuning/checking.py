@@ -28,7 +28,7 @@ _MOST_ROUNDED_TIES = 0.1
 
 
 def unscheduled(workload: Workload, target: Target) -> KernelRequest:
-    """The operators' own definitions as plain loops, in plain layouts, on the target's CPU."""
+    """Requests a workload's definition as plain loops, in plain layouts, on the target's CPU."""
     expression = workload.reference
     sides = (expression.inputs, expression.outputs)
     layouts = (tuple(Layout.plain(tensor.rank) for tensor in side) for side in sides)
@@ -36,7 +36,10 @@ def unscheduled(workload: Workload, target: Target) -> KernelRequest:
 
 
 def unfit_baseline(expected: Sequence[Array]) -> str | None:
-    """Two results that are both NaN agree, and show nothing."""
+    """Says why a baseline's results cannot serve, if most of one output is not finite.
+
+    Two results that are both NaN agree, and show nothing.
+    """
     for number, array in enumerate(expected):
         if dtype_of(array.dtype).is_float:
             bad = np.count_nonzero(~np.isfinite(array.astype(np.float64)))
@@ -100,7 +103,7 @@ def _are_ties(found: Array, wanted: Array, wrong: Array, share: float) -> bool:
 
 
 def _rounds_float_sums(workload: Workload) -> bool:
-    """Whether a float sum, whose order a schedule may change, is then rounded to a coarser type."""
+    """Says whether a float sum, which a schedule may reorder, is then rounded to a coarser type."""
     summed = set[object]()
     for step in workload.reference.steps:
         is_sum = (

@@ -144,6 +144,6 @@ def _workers_device() -> LocalDevice:
 
 
 def _attempt(job: bytes, seconds: float | None) -> bytes | TrialFailure:
-    """On a worker. The kernel runs in a child of it, so that a crash or a hang loses only that."""
+    """Runs a trial in a child of this worker, so that a crash or a hang loses only the child."""
     with _one_at_a_time:
         return _workers_device().attempt(job, seconds)

@@ -13,7 +13,7 @@ from tensorkiln.base.errors import DeviceError
 
 @dataclass(frozen=True)
 class Cluster:
-    """A Dask scheduler, and the resource that the workers to measure on advertise.
+    """Names a Dask scheduler, and the resource that the workers to measure on advertise.
 
     An address off loopback needs all three TLS files, unless `insecure` is true.
     """
@@ -27,7 +27,10 @@ class Cluster:
 
 
 def checked_address(cluster: Cluster) -> str:
-    """Workers run the code that they are sent, and we unpickle their replies."""
+    """Returns the scheduler's full address, or raises `DeviceError` if it is malformed or unsafe.
+
+    Workers run the code that they are sent, and we unpickle their replies.
+    """
     files = (cluster.tls_ca_file, cluster.tls_cert, cluster.tls_key)
     if any(files) and not all(files):
         raise DeviceError("Mutual TLS needs all of --tls-ca-file, --tls-cert and --tls-key.")

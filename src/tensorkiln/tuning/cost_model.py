@@ -19,7 +19,7 @@ _PARAMETERS = {"max_depth": 6, "eta": 0.15, "min_child_weight": 0.5, "colsample_
 
 
 class CostModel:
-    """One model serves every task, so that what one kernel shows helps with the next."""
+    """Scores the schedules of every task, so that what one kernel shows helps with the next."""
 
     def __init__(self, seed: int) -> None:
         try:

@@ -1,4 +1,4 @@
-"""Where trials run: in a child process here, or on a cluster's workers."""
+"""Runs trials on a device: in a child process here, or on a cluster's workers."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Hardware:
 
 
 class Device(ABC):
-    """One or more equal machines, each of which runs one trial at a time."""
+    """Stands for one or more equal machines, each of which runs one trial at a time."""
 
     hardware: Sequence[Hardware]
     advice: str
@@ -48,18 +48,18 @@ class Device(ABC):
 
     @abstractmethod
     def run(self, trials: Sequence[Trial]) -> list[Outcome]:
-        """Returns only when all have finished, so that nothing compiles while they are timed."""
+        """Runs the trials and waits for them all, so that nothing compiles while they are timed."""
 
     @abstractmethod
     def close(self) -> None: ...
 
     def lacks(self, architecture: str, features: Sequence[str], cores: int = 1) -> str | None:
-        """Why such code cannot run here on so many cores, or None if it can."""
+        """Says why such code cannot run here on so many cores, or returns None if it can."""
         reasons = (each.lacks(architecture, features, cores) for each in self.hardware)
         return next(filter(None, reasons), None)
 
     def emulates(self, architecture: str) -> bool:
-        """Whether it can give such code's results, though not its times."""
+        """Says whether it can give such code's results, though not its times."""
         return False
 
     def require(self, target: Target) -> None:
@@ -67,7 +67,7 @@ class Device(ABC):
             raise DeviceError(f"{reason}. {self.advice}")
 
     def results(self, trial: Trial) -> list[Result]:
-        """For a trial that has to succeed."""
+        """Runs a trial that has to succeed, and raises `DeviceError` if it does not."""
         (outcome,) = self.run([trial])
         if isinstance(outcome, TrialFailure):
             raise DeviceError(outcome.message if outcome.is_users else f"The run {outcome.message}")

@@ -16,7 +16,7 @@ from tensorkiln.base.npz import write_npz
 
 @dataclass
 class Evidence:
-    """What all the records of one workload, at one set of sizes, are held to."""
+    """Holds the baseline that a workload's records, at one set of sizes, are checked against."""
 
     baseline: KernelRequest
     sizes: tuple[int, ...]

@@ -44,7 +44,7 @@ Choices: TypeAlias = Mapping[Node, Candidate]
 
 @dataclass(eq=False)
 class _Group:
-    """The layers that have one default kernel, and so share their measurements."""
+    """Holds the layers that have one default kernel, and so share their measurements."""
 
     yardstick: Candidate
     candidates: list[Candidate]
@@ -55,6 +55,8 @@ class _Group:
 
 
 class GraphTuner:
+    """Chooses every layer's layouts and algorithm together, from measurements."""
+
     def __init__(
         self,
         measurer: Measurer,
@@ -64,7 +66,10 @@ class GraphTuner:
         symbols: Mapping[Index, int],
         profile: Profile,
     ) -> None:
-        """`selection` and `profile` are the default build's."""
+        """Groups the layers and lists their candidates.
+
+        `selection` and `profile` are the default build's.
+        """
         self._measurer, self._fused, self._target, self._symbols = measurer, fused, target, symbols
         self._conversions: dict[tuple[object, Layout], Candidate | None] = {}
         self._observed: dict[tuple[Node, Candidate], float] = {}
@@ -93,7 +98,10 @@ class GraphTuner:
         self._fixed_seconds = sum(x for node, x in profile.layers.items() if node not in defaults)
 
     def _offer(self, node: Node, yardstick: Candidate, images: set[Value]) -> list[Candidate]:
-        """A layout without a record of its own borrows the incumbent's decisions."""
+        """Lists a layer's candidates, with the incumbent first.
+
+        A layout without a record of its own borrows the incumbent's decisions.
+        """
         incumbent = self._best(yardstick)
         offered = [incumbent]
         for choice in choices_for(node, yardstick.problem, incumbent.algorithm, images):
@@ -109,7 +117,7 @@ class GraphTuner:
         return Candidate.stored(*won, fallback.sizes) if won else fallback
 
     def _record(self, candidate: Candidate, yardstick: Candidate) -> Record | None:
-        """Its latest, and if possible one that was timed against this yardstick."""
+        """Returns a candidate's latest record, if possible one timed against this yardstick."""
         problem, key = candidate.problem, yardstick.key
         wanted = (
             kernel_key(problem),
@@ -154,7 +162,10 @@ class GraphTuner:
         return sum(len(group.candidates) - 1 for group in self._by_weight)
 
     def unmeasured(self) -> list[tuple[Candidate, Candidate]]:
-        """Each candidate with its yardstick. First come those that pay without their neighbours."""
+        """Lists each candidate that has no record, after its yardstick.
+
+        First come those that pay without their neighbours.
+        """
         pairs = [(g.yardstick, each) for g in self._by_weight for each in g.candidates[1:]]
         pairs = [
             (yardstick, each) for yardstick, each in pairs if not self._record(each, yardstick)
@@ -162,7 +173,10 @@ class GraphTuner:
         return sorted(pairs, key=lambda pair: pair[0].problem != pair[1].problem)
 
     def measure(self, deadline: float, progress: Callable[[str, int, int], None]) -> None:
-        """Candidates that there is no time for are left out of the plan."""
+        """Times the candidates and conversions that have no record, until the deadline.
+
+        Candidates that there is no time for are left out of the plan.
+        """
         now = time.monotonic()
         self._screen("layers", self.unmeasured(), now + 0.8 * (deadline - now), progress)
         problems = {n: [x.problem for x in own] for n, own in self._options(None).items()}
@@ -223,7 +237,10 @@ class GraphTuner:
         return {node: offered[node][number] for node, number in found.options.items()}
 
     def best(self, deadline: float) -> Choices:
-        """The fastest of many noisy timings is partly lucky, so each change is timed again."""
+        """Returns the choices that make the fastest graph, once each change is timed again.
+
+        The fastest of many noisy timings is partly lucky.
+        """
         for turn in range(_MOST_RETIMINGS):
             choices = self._solve(self._options(None))
             doubts = dict.fromkeys((self._groups[node], each) for node, each in choices.items())
@@ -247,7 +264,7 @@ class GraphTuner:
             group.confirmed.add(each)
 
     def incumbents(self) -> Choices:
-        """What a build with the records and no plan has."""
+        """Returns the choices of a build with the records and no plan."""
         return {node: group.candidates[0] for node, group in self._groups.items()}
 
     def revised(self, choices: Choices, before: Profile, after: Profile) -> Choices:
@@ -270,7 +287,7 @@ class GraphTuner:
         return self._solve(self._options(lambda node, each: each == choices[node]))
 
     def fastest_alone(self) -> Choices:
-        """What taking each layer's fastest kernel gives, whatever its neighbours need."""
+        """Chooses each layer's fastest kernel, whatever its neighbours need."""
         return {
             node: min(own, key=lambda each: self._cost(node, each))
             for node, own in self._options(None).items()
@@ -280,7 +297,7 @@ class GraphTuner:
         return {node: group.yardstick for node, group in self._groups.items()}
 
     def plan(self, choices: Choices) -> tuple[Plan, list[Workload]]:
-        """With the workloads that it names. Its `run_secs` are yet to be measured."""
+        """Returns a plan, whose `run_secs` are yet to be measured, and the workloads it names."""
         kernels: dict[tuple[KernelRequest, tuple[int, ...]], int] = {}
 
         def step(candidate: Candidate, seconds: float, runner_up: str | None = None) -> PlanStep:

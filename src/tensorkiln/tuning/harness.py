@@ -39,7 +39,7 @@ _operands = lru_cache(maxsize=32)(seeded_operands)
 
 @dataclass(frozen=True)
 class BuiltKernel:
-    """A kernel that is built, and the sizes to run it at."""
+    """Holds a kernel that is built, and the sizes to run it at."""
 
     request: KernelRequest
     sizes: tuple[int, ...]
@@ -64,7 +64,7 @@ class BuiltKernel:
         )
 
     def unpack(self, outputs: Sequence[Array]) -> list[Array]:
-        """Its results in their logical shapes, from those of its `checking_trial`."""
+        """Returns its results in their logical shapes, from those of its `checking_trial`."""
         pairs = zip(self.output_types, outputs, strict=True)
         return [type.layout.unpack(flat, _fixed(type)) for type, flat in pairs]
 
@@ -77,7 +77,7 @@ def has_exact_times(target: Target) -> bool:
 def checking_trial(
     built_kernel: BuiltKernel, operands: Sequence[Array], limit: float, timing: Timing | None = None
 ) -> Trial:
-    """Runs the kernel once on these operands, into poisoned memory, and then times it."""
+    """Makes a trial that runs a kernel once on the operands, into poisoned memory, and times it."""
     bench = _Bench(built_kernel.request.problem.target)
     results = bench.launch(built_kernel, bench.operands(built_kernel, operands))
     assembly = bench.assemble([bench.alias(value, _flat(value.type)) for value in results])
@@ -87,7 +87,7 @@ def checking_trial(
 
 
 def empty_trial(target: Target) -> Trial:
-    """Runs no kernel, so it fails only where the target's device cannot be opened."""
+    """Makes a trial of no kernel, which fails only where the target's device cannot be opened."""
     assembly = _Bench(target).assemble([])
     package = Package(assembly.manifest, assembly.objects, np.zeros(0, np.uint8))
     return Trial((package,), {}, 1, None, keep_outputs=True)
@@ -96,7 +96,7 @@ def empty_trial(target: Target) -> Trial:
 def timing_trial(
     built_kernels: Sequence[BuiltKernel], model_bytes: int, timing: Timing, limit: float
 ) -> tuple[Trial, list[int]]:
-    """A model whose layers are these kernels, and the position of each among its calls.
+    """Makes a trial of a model whose layers are these kernels, and gives each one's call position.
 
     Each finds the caches as it would in a model of `model_bytes`. Its operands have just been
     written, and that much else has been read since it last saw its own weights and code.
@@ -158,7 +158,7 @@ class _Bench:
         return self._inputs[key][0]
 
     def scrub(self, built_kernel: BuiltKernel) -> None:
-        """Writes the memory that its result gets next.
+        """Adds a launch that writes the memory which the kernel's result gets next.
 
         Otherwise a kernel gains from following one that shares the result out among threads as it
         does, because each core then still holds its part.

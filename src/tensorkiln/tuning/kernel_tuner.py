@@ -38,7 +38,7 @@ class TaskState:
 
     @property
     def promise(self) -> float:
-        """The seconds that one more round is expected to take off the model's latency."""
+        """Estimates the seconds that one more round is expected to take off the model's latency."""
         rounds, idle = len(self.history) / ROUND_TRIALS, self.idle_trials / ROUND_TRIALS
         hope = _HOPE / ((1 + idle) * (1 + rounds / 4))
         return self.task.seconds * self.ratio * (hope + self.last_gain / (1 + idle) ** 2)
@@ -49,7 +49,7 @@ class TaskState:
 
     @property
     def first(self) -> Point:
-        """The yardstick's."""
+        """Returns the yardstick's point."""
         return self.space.starts[self.task.choice.algorithm]
 
     def candidate(self, point: Point) -> Candidate:
@@ -59,6 +59,8 @@ class TaskState:
 
 
 class KernelTuner:
+    """Searches the tasks' schedules a round at a time, and records the winners."""
+
     def __init__(
         self, measurer: Measurer, tasks: Sequence[Task], search: Search, start: Start = defaults
     ) -> None:

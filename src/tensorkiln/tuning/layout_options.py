@@ -1,4 +1,4 @@
-"""The layouts, algorithms and libraries that each layer could have. This needs no device."""
+"""Lists the layouts, algorithms and libraries that each layer could have, without a device."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ _WINDOWS = ("conv", "integer_conv", "pool")
 
 
 def default_choices(fused: Graph, selection: Selection, target: Target) -> dict[Node, Choice]:
-    """For each kernel node of the top level. One that became an alias counts as a copy."""
+    """Returns the default choice of each top-level kernel node.
+
+    One that became an alias counts as a copy.
+    """
     top, choices = set(fused.nodes), {}
     for node, origin in selection.origins.items():
         if origin in top:
@@ -34,7 +37,7 @@ def default_choices(fused: Graph, selection: Selection, target: Target) -> dict[
 
 
 def find_images(choices: Mapping[Node, Choice]) -> set[Value]:
-    """The tensors that windows slide over, and those that already follow them in layout."""
+    """Finds the tensors that windows slide over, and those that already follow them in layout."""
     images: set[Value] = set()
     for node, (problem, _) in choices.items():
         if any(step.op.name in _WINDOWS for step in problem.anchors):
@@ -50,7 +53,7 @@ def find_images(choices: Mapping[Node, Choice]) -> set[Value]:
 
 
 def image_layouts(image: Value, target: Target) -> list[Layout]:
-    """Channels last, and in blocks of one vector and of two."""
+    """Lists an image's layouts: channels last, and in blocks of one vector and of two."""
     lanes = kind_of(target).vector_lanes(image.dtype, target)
     channels = image.shape[1]
     blocks = [n for n in (lanes, 2 * lanes) if isinstance(channels, int) and n < channels]
@@ -61,7 +64,7 @@ def image_layouts(image: Value, target: Target) -> list[Layout]:
 
 
 def other_problems(node: Node, default: Problem, images: Collection[Value]) -> list[Problem]:
-    """The node in each pairing of an input layout with an output layout.
+    """Lists the node's problem in each other pairing of an input layout with an output layout.
 
     An operand that is read beside the result, as a residual is, takes the result's layout.
     """
@@ -87,7 +90,7 @@ def other_problems(node: Node, default: Problem, images: Collection[Value]) -> l
 
 
 def choices_for(node: Node, default: Problem, lead: str, images: Collection[Value]) -> list[Choice]:
-    """Every algorithm in the default layouts, and in the others `lead` and the libraries."""
+    """Lists each plausible algorithm in the default layouts, `lead` in others, and libraries."""
     choices = [Choice(default, name) for name in plausible_algorithms(default)]
     others = other_problems(node, default, images)
     plain = replace(default, input_layouts=_plain(node.inputs), output_layouts=_plain(node.outputs))
@@ -101,7 +104,7 @@ def _plain(values: Sequence[Value]) -> tuple[Layout, ...]:
 
 
 def _feeding(node: Node) -> set[Value]:
-    """The operands that the first anchor operator reads, or all if there is none."""
+    """Returns the operands that the first anchor operator reads, or all if there is none."""
     (body,) = node.subgraphs
     first = next((each for each in body.nodes if each.op.kind is Kind.ANCHOR), None)
     needed = set(first.inputs if first else body.inputs)

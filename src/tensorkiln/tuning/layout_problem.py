@@ -1,4 +1,4 @@
-"""The choice of one option for every kernel of a graph, as a PBQP.
+"""Poses the choice of one option for every kernel of a graph, as a PBQP.
 
 Each kernel is a variable. So is each tensor: its options are the layout that it is written in, with
 the set of layouts that it is then converted to. Readers that want the same layout thereby share a
@@ -38,14 +38,17 @@ class Conversion(NamedTuple):
 
 
 class _Ends(NamedTuple):
-    """For each option of a tensor's writer, and of each reader, its layout there."""
+    """Holds a tensor's layout under each option of its writer, and of each reader."""
 
     written: list[Layout]
     read: dict[Node | None, list[Layout]]
 
 
 def _tensors(graph: Graph, options: Mapping[Node, Sequence[Problem]]) -> dict[Value, _Ends]:
-    """The host and the caller, for which None stands, write and read only the plain layout."""
+    """Returns the layouts in which each tensor could be written and read.
+
+    The host and the caller, for which None stands, write and read only the plain layout.
+    """
     found = {x: _Ends([Layout.plain(x.rank)], {}) for x in graph.inputs}
     for node in graph.nodes:
         for position, value in enumerate(node.inputs):
@@ -62,7 +65,10 @@ def _tensors(graph: Graph, options: Mapping[Node, Sequence[Problem]]) -> dict[Va
 
 
 def conversions(graph: Graph, options: Mapping[Node, Sequence[Problem]]) -> Iterator[Conversion]:
-    """Each that these options could need. With one option for each kernel, those that it does."""
+    """Yields each conversion that these options could need.
+
+    With one option for each kernel, those are the ones that the graph does need.
+    """
     for value, ends in _tensors(graph, options).items():
         wanted = dict.fromkeys(itertools.chain(*ends.read.values()))
         for source, layout in itertools.product(dict.fromkeys(ends.written), wanted):
@@ -73,7 +79,7 @@ def conversions(graph: Graph, options: Mapping[Node, Sequence[Problem]]) -> Iter
 def choose(
     graph: Graph, options: Mapping[Node, Sequence[Option]], cost: ConversionCost, seconds: float
 ) -> LayoutSolution:
-    """The result costs no more than taking every kernel's first option."""
+    """Chooses each kernel's option, at no more cost than taking the first of every kernel."""
     problem = pbqp.Pbqp()
     variables: dict[Node | None, int] = {
         node: problem.add_variable([option.cost for option in own]) for node, own in options.items()

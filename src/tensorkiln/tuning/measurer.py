@@ -70,7 +70,7 @@ class Candidate:
 
     @property
     def key(self) -> str:
-        """Names it in the records that have it as their yardstick."""
+        """Names the candidate in the records that have it as their yardstick."""
         parts = [kernel_key(self.problem), self.algorithm, self.decisions]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:12]
 
@@ -81,14 +81,14 @@ class Candidate:
 
 
 class TimingGroup(NamedTuple):
-    """Kernels to time in turns with their yardstick, which is what they are all compared with."""
+    """Holds kernels to time in turns with the yardstick that they are all compared with."""
 
     yardstick: BuiltKernel
     built_kernels: Sequence[BuiltKernel]
 
 
 def build_candidate(job: bytes) -> bytes:
-    """What a worker process runs. It answers with the trace, and then the kernel."""
+    """Builds a candidate in a worker process, and answers with the trace and then the kernel."""
     text, decisions = json.loads(job)
     request = KernelRequest.from_text(text)
     if request.trace is None and not request.is_library:
@@ -109,7 +109,10 @@ class Measurer:
     def __init__(
         self, device: Device, database: Database, model_bytes: int, timeout: float = 10
     ) -> None:
-        """`timeout` is for one build, and for one trial on top of what its work could take."""
+        """Starts with no kernels built.
+
+        `timeout` is for one build, and for one trial on top of what its work could take.
+        """
         self.device, self.database, self.timeout = device, database, timeout
         self.trials = 0
         """Candidates that were tried for the first time."""
@@ -118,7 +121,7 @@ class Measurer:
         self._expected: dict[tuple[Workload, tuple[int, ...]], list[Array] | str] = {}
 
     def build(self, candidates: Iterable[Candidate]) -> list[BuiltKernel | None]:
-        """None for each that does not build, which is recorded as failed."""
+        """Builds the candidates. One that does not build gives None, and is recorded as failed."""
         candidates = list(candidates)
         new = [each for each in dict.fromkeys(candidates) if each not in self._built]
         requests = [KernelRequest(each.problem, each.algorithm, each.trace) for each in new]
@@ -148,7 +151,10 @@ class Measurer:
         return records
 
     def contest(self, groups: Sequence[TimingGroup]) -> dict[BuiltKernel, Record]:
-        """Times them more carefully. The caller saves the records, with its verdicts."""
+        """Times kernels more carefully than `screen` does.
+
+        The caller saves the records, with its verdicts.
+        """
         return self._time(groups, _CONTEST_COPIES, _CONTEST)
 
     def save(self, records: Mapping[BuiltKernel, Record]) -> None:
@@ -207,7 +213,7 @@ class Measurer:
         return self.timeout + operations / _SLOWEST_OPERATIONS_PER_SECOND
 
     def check(self, built_kernel: BuiltKernel) -> str | None:
-        """What is wrong with the kernel that its trace replays to, or None if nothing is."""
+        """Says what is wrong with the kernel that the trace replays to, if anything is."""
         request, problem = built_kernel.request, built_kernel.request.problem
         baseline, key = (
             unscheduled(problem.workload, problem.target),
@@ -257,7 +263,7 @@ def _records_of(
     entries: Sequence[tuple[BuiltKernel, BuiltKernel]], lineup: Sequence[BuiltKernel], laps: Array
 ) -> dict[BuiltKernel, Record]:
     def times(built_kernel: BuiltKernel) -> Array:
-        """For each pass, the mean over its copies."""
+        """Returns the kernel's time in each pass, as the mean over its copies."""
         found: Array = laps[:, [n for n, each in enumerate(lineup) if each == built_kernel]].mean(
             axis=1
         )

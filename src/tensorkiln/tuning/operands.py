@@ -1,4 +1,4 @@
-"""Seeded operands for a workload, on which its results are finite and tell right from wrong."""
+"""Seeds operands for a workload, on which its results are finite and tell right from wrong."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _BYTE_DEVIATION = 74
 
 @dataclass(frozen=True)
 class Distribution:
-    """Uniform between two bounds, or else normal with a deviation of `scale`."""
+    """Describes values: uniform between two bounds, or else normal with a deviation of `scale`."""
 
     bounds: tuple[float, float] | None = None
     scale: float = 1
@@ -77,7 +77,7 @@ def seeded_operands(workload: Workload, sizes: Sequence[int], seed: int = 0) -> 
 
 
 def _domains(steps: Sequence[Step], size: Sizer) -> dict[Tensor, Distribution]:
-    """What each tensor should hold, worked back from the operators that read it."""
+    """Works out what each tensor should hold, back from the operators that read it."""
     sums: dict[Tensor, float] = {}
     for step in steps:
         if step.op.name in ("integer_matmul", "integer_conv"):

@@ -18,7 +18,7 @@ from tensorkiln.base.dtypes import Array
 
 @dataclass
 class Pbqp:
-    """Costs are finite or infinite, and never NaN."""
+    """Holds the costs of options and of pairs of options, which may be infinite but never NaN."""
 
     costs: dict[int, Array] = field(default_factory=dict)
     edges: dict[int, dict[int, Array]] = field(default_factory=dict)
@@ -50,7 +50,10 @@ class Solution:
 
 
 def solve(problem: Pbqp, seconds: float, start: Sequence[int] | None = None) -> Solution:
-    """The answer is no worse than `start`. After one greedy pass, it takes at most `seconds`."""
+    """Finds the cheapest options that it can, which are no worse than `start`.
+
+    After one greedy pass, it takes at most `seconds`.
+    """
     deadline, root = time.monotonic() + seconds, _Reduced.of(problem)
     root.reduce(list(root.costs))
     known = [root.copy().finish_greedily(), *([list(start)] if start is not None else [])]
@@ -82,7 +85,10 @@ def solve(problem: Pbqp, seconds: float, start: Sequence[int] | None = None) -> 
 
 @dataclass
 class _Reduced(Pbqp):
-    """What is left of a problem. Arrays are replaced and never changed, so copies share them."""
+    """Holds what is left of a problem.
+
+    Arrays are replaced and never changed, so copies share them.
+    """
 
     spent: float = 0
     removed: list[tuple[int, tuple[int, ...], Array]] = field(default_factory=list)
@@ -135,7 +141,7 @@ class _Reduced(Pbqp):
         return list(edges)
 
     def outlook(self, variable: int) -> Array:
-        """For each option, its cost if every neighbour did what suits it best."""
+        """Returns each option's cost if every neighbour did what suits that option best."""
         rows = ((costs + self.costs[b]).min(axis=1) for b, costs in self.edges[variable].items())
         total: Array = sum(rows, self.costs[variable])
         return total

@@ -43,7 +43,7 @@ class Roofline:
 
 
 def measure_roofline(cpu: Cpu, threads: int) -> Roofline:
-    """With `threads` threads at once, each by the fastest tenth of its trials."""
+    """Measures both rates on `threads` threads at once, each by the fastest tenth of its trials."""
     row = _CHAINS * cpu.vector_bytes
     rows = _STREAMED_BYTES // threads // row
     multiplying = _seconds(
@@ -61,7 +61,7 @@ def _seconds(
     steps: int,
     term: Callable[[Tensor, Index, tuple[Index, Index]], Expr],
 ) -> float:
-    """How long it takes to add `steps` terms into each lane of each accumulator."""
+    """Measures how long it takes to add `steps` terms into each lane of each accumulator."""
     chain, lane = at = variable("chain", _CHAINS), variable("lane", cpu.vector_bytes // 4)
     step = variable("step", steps)
     context, data = (

@@ -30,7 +30,7 @@ class Search(Protocol):
     def learn(self, histories: Iterable[tuple[Space, History]]) -> None: ...
 
     def propose(self, space: Space, history: History, count: int) -> list[Point]:
-        """Points that are not in `history`. None at all means that the space is exhausted."""
+        """Proposes points that are not in `history`, or none if the space is exhausted."""
 
 
 def _fresh(points: Iterable[Point], history: History, count: int) -> list[Point]:
@@ -48,7 +48,7 @@ class RandomSearch:
         self._generator = random.Random(seed)
 
     def learn(self, histories: Iterable[tuple[Space, History]]) -> None:
-        """It learns nothing."""
+        """Learns nothing."""
 
     def propose(self, space: Space, history: History, count: int) -> list[Point]:
         draws = (space.draw(self._generator) for _ in range(_MOST_DRAWS))
@@ -100,7 +100,7 @@ class EvolutionarySearch:
     def _evolve(
         self, space: Space, parents: Sequence[Point], strangers: Sequence[Point]
     ) -> list[Point]:
-        """Every point that it came across, the most promising first."""
+        """Breeds points, and returns every one that it came across, the most promising first."""
         generator, scores = self._generator, dict[Point, float]()
         population = [*strangers, *filter(None, map(space.nearest, self._champions))]
         elite = [*parents, *population]
@@ -115,14 +115,14 @@ class EvolutionarySearch:
     def _ranked(
         self, points: Iterable[Point], space: Space, scores: dict[Point, float]
     ) -> list[Point]:
-        """`scores` has those that are known already, and gets the others."""
+        """Adds the new points to `scores`, and returns all that it then has, the best first."""
         new = [point for point in dict.fromkeys(points) if point not in scores]
         scores |= zip(new, self.model.predict([space.features(x) or {} for x in new]), strict=True)
         return sorted(scores, key=lambda point: -scores[point])
 
 
 def _in_turns(ranking: Iterable[Point]) -> list[Point]:
-    """The best of each algorithm, then the second best of each, and so on."""
+    """Orders points as the best of each algorithm, then the second best of each, and so on."""
     own: dict[str, list[Point]] = {}
     for point in ranking:
         own.setdefault(point.algorithm, []).append(point)
@@ -132,7 +132,10 @@ def _in_turns(ranking: Iterable[Point]) -> list[Point]:
 def _varied(
     chosen: list[Point], ranking: Iterable[Point], history: History, count: int
 ) -> list[Point]:
-    """Fills up with the best that differ enough. A model ranks one schedule's twins all alike."""
+    """Fills `chosen` up to `count` with the best points that differ enough.
+
+    A model ranks one schedule's twins all alike.
+    """
     chosen = list(chosen)
     for point in ranking:
         if len(chosen) >= count:

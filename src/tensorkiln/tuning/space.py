@@ -1,4 +1,4 @@
-"""The schedules that a tuner may try for one kernel."""
+"""Defines the schedules that a tuner may try for one kernel."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def defaults(algorithm: Algorithm, problem: Problem) -> Decisions:
 
 
 def plausible_algorithms(problem: Problem) -> list[str]:
-    """The best by estimate first."""
+    """Lists the algorithms whose estimate is near enough to the best one's, the best first."""
     found = candidates(problem, False)
     return [x.choice.algorithm for x in found if x.cycles <= _ESTIMATE_MARGIN * found[0].cycles]
 
@@ -71,7 +71,7 @@ class Space:
         )
 
     def features(self, point: Point) -> Features | None:
-        """All that a cost model sees of it, or None if it is not worth a trial."""
+        """Returns all that a cost model sees of a point, or None if it is not worth a trial."""
         if point not in self._features:
             own, first = self._own(point), self._own(self.starts[point.algorithm]) or {}
             if own is None and point not in self.starts.values():
@@ -97,7 +97,7 @@ class Space:
         return None if footprints is None else {**decisions, **footprints}
 
     def nearest(self, point: Point) -> Point | None:
-        """What another kernel's schedule comes to here, if that is worth a trial."""
+        """Returns what another kernel's schedule comes to here, if that is worth a trial."""
         values, wanted = self._values.get(point.algorithm), dict(point.decisions)
         if values is None or values.keys() != wanted.keys():
             return None
@@ -106,7 +106,7 @@ class Space:
         return None if self.features(found) is None else found
 
     def draw(self, generator: random.Random) -> Point:
-        """Uniformly, among those of one algorithm that are worth a trial."""
+        """Draws a point uniformly, among those of one random algorithm that are worth a trial."""
         name = generator.choice(list(self._values))
         for _ in range(_DRAWS):
             point = Point.of(name, {k: generator.choice(v) for k, v in self._values[name].items()})

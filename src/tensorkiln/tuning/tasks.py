@@ -17,7 +17,7 @@ from tensorkiln.targets.common.problem import Problem
 
 @dataclass(eq=False)
 class Task:
-    """A distinct kernel, as the default build has it."""
+    """Describes a distinct kernel, as the default build has it."""
 
     choice: Choice
     sizes: tuple[int, ...]
@@ -37,7 +37,7 @@ class Task:
 
 @dataclass(frozen=True)
 class Profile:
-    """Where one run of a build spent its time."""
+    """Records where one run of a build spent its time."""
 
     layers: Mapping[Node, float]
     """By fused node, which is the same in every build of a model."""
@@ -46,7 +46,7 @@ class Profile:
 
     @classmethod
     def of(cls, selection: Selection, seconds: Mapping[Node, float]) -> Profile:
-        """From the seconds of each of the selection's kernels."""
+        """Makes a profile from the seconds of each of the selection's kernels."""
         origins, choices = selection.origins, selection.choices
         copies = [(choices[node].problem, x) for node, x in seconds.items() if node not in origins]
         layers = {origins[node]: x for node, x in seconds.items() if node in origins}
@@ -54,7 +54,7 @@ class Profile:
 
 
 def extract_tasks(selection: Selection, symbols: Mapping[Index, int]) -> list[Task]:
-    """Leaves out kernels whose sizes change from one iteration of a loop to the next."""
+    """Returns a task for each distinct kernel, but for those whose sizes change within a loop."""
     tasks: dict[tuple[Choice, tuple[int, ...]], Task] = {}
     for node, choice in selection.choices.items():
         if (sizes := values_of(node.attributes["sizes"], symbols)) is not None:
@@ -83,7 +83,7 @@ def symbols_from_shapes(graph: Graph, feeds: Mapping[str, Array]) -> dict[Index,
 
 
 def with_defined(graph: Graph, symbols: Mapping[Index, int]) -> dict[Index, int]:
-    """Those symbols, and every one that the graph works out from them."""
+    """Returns these symbols, and every one that the graph works out from them."""
     known = dict(symbols)
     for node in graph.nodes:
         if node.op is DEFINE and (values := values_of([node.attributes["value"]], known)):
@@ -94,7 +94,7 @@ def with_defined(graph: Graph, symbols: Mapping[Index, int]) -> dict[Index, int]
 
 
 def size_probe(graph: Graph) -> tuple[Graph, list[Symbol]] | None:
-    """A graph whose one result holds the sizes that only a run can tell, if there are any."""
+    """Makes a graph whose one result holds the sizes that only a run can tell, if there are any."""
     binders = (node for node in graph.nodes if node.op is not DEFINE)
     symbols = [symbol for node in binders for symbol in node.defined_symbols]
     if not symbols:

@@ -1,4 +1,4 @@
-"""What a device is asked to run, and what it answers. `execute` is the device's side."""
+"""Defines what a device is asked to run, and what it answers. `execute` is the device's side."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ _NOISE_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Timing:
-    """Packages take turns. A turn has untimed runs, and then at least `runs` and `seconds`."""
+    """Says how packages are timed, in turns.
+
+    A turn has untimed runs, and then at least `runs` and `seconds`.
+    """
 
     turns: int = 1
     warmup: int = 1
@@ -47,6 +50,8 @@ class Noise:
 
 @dataclass(frozen=True)
 class Trial:
+    """Tells a device which packages to run, on what inputs, and how to time them."""
+
     packages: tuple[Package, ...]
     feeds: Mapping[str, Array]
     threads: int | None
@@ -59,7 +64,7 @@ class Trial:
 
 @dataclass
 class Result:
-    """Of one package."""
+    """Holds what a trial found for one package."""
 
     threads: int
     outputs: list[Array] = field(default_factory=list)
@@ -70,7 +75,7 @@ class Result:
 
     @property
     def laps(self) -> Array:
-        """Seconds, by run and by call."""
+        """Gives the seconds, by run and by call."""
         return np.asarray(np.maximum(np.array(self.clocks)[:, :, 0], 1) / 1e9)
 
 
@@ -85,7 +90,10 @@ Outcome: TypeAlias = list[Result] | TrialFailure
 
 
 def execute(job: bytes) -> bytes:
-    """Runs in a process that may be lost. The pickles never leave our own processes and workers."""
+    """Runs a pickled trial, in a process that may be lost, and returns its pickled results.
+
+    The pickles never leave our own processes and workers.
+    """
     trial: Trial = pickle.loads(job)
     threads = trial.threads or host.usable_cores()
     executables = [open_executable(_with_weights(x, trial.noise), threads) for x in trial.packages]
@@ -120,14 +128,14 @@ def _take_turn(
 
 
 def _poisoned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """All ones is NaN in every float type, and no valid bool."""
+    """Returns an array with every bit set, which is NaN in every float type and no valid bool."""
     array = np.empty(shape, dtype)
     array.reshape(-1).view(np.uint8)[:] = 0xFF
     return array
 
 
 def _with_weights(package: Package, noise: Noise | None) -> Package:
-    """In memory like that of a model which has just been compiled."""
+    """Gives a package its weights, or noise, in memory like that of a model just compiled."""
     if noise is None:
         weights = weight_memory(package.weights.nbytes)
         weights[:] = package.weights

@@ -1,4 +1,4 @@
-"""The model that is being tuned: its graph, its inputs, and races between its builds."""
+"""Holds the model that is being tuned: its graph, its inputs, and races between its builds."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ _RUNS_PER_TURN = 2
 
 @dataclass(frozen=True)
 class Standing:
-    """How one build did in a race."""
+    """Records how one build did in a race."""
 
     seconds: float
     laps: Array
@@ -116,14 +116,14 @@ class TunedModel:
 
     @property
     def model_bytes(self) -> int:
-        """What one run touches. Of a table, that is only the rows that it gathers."""
+        """Returns the bytes that one run touches. Of a table, only the gathered rows count."""
         package = self.native.package
         traffic = [call.traffic_bytes for call in package.manifest.calls]
         held = package.weights.nbytes + package.manifest.arena_bytes
         return held if None in traffic else min(held, sum(filter(None, traffic)))
 
     def build_default(self, database: Database | None = None) -> Compiled:
-        """What `compile` gives where there is no plan."""
+        """Builds what `compile` gives where there is no plan."""
         if database:
             database = copy.copy(database)
             database.plans = []
@@ -137,7 +137,7 @@ class TunedModel:
         return build_package(self.fused, self.target, history)
 
     def race_seconds(self, builds: int) -> float:
-        """The least that a race of so many builds takes."""
+        """Returns the least time that a race of so many builds takes."""
         racing = (
             2 * self._run_seconds
             if has_exact_times(self.target)
@@ -176,7 +176,7 @@ class TunedModel:
 
 @lru_cache(maxsize=4096)
 def _spelled_out(request: KernelRequest) -> KernelRequest:
-    """A record may hold the default schedule, and is then the same kernel."""
+    """Gives a request its trace, as a record that holds the default schedule is the same kernel."""
     if request.trace is not None or request.is_library:
         return request
     return replace(request, trace=trace_text(schedule_of(request).trace))

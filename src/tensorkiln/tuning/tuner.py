@@ -1,4 +1,4 @@
-"""The stages of tuning a model, in order, and how they share the time."""
+"""Runs the stages of tuning a model in order, and shares the time out among them."""
 
 from __future__ import annotations
 
@@ -67,6 +67,8 @@ class Settings:
 
 
 class Tuner:
+    """Tunes one model's kernels and then its graph, within a budget."""
+
     def __init__(
         self,
         tuned_model: TunedModel,
@@ -77,7 +79,7 @@ class Tuner:
         started: float,
         observer: Observer = lambda stage, tasks: None,
     ) -> None:
-        """`started` is when the time budget began, by `time.monotonic`."""
+        """Profiles the model. `started` is when the time budget began, by `time.monotonic`."""
         self._tuned_model, self._database, self._settings = tuned_model, database, settings
         self._started, self._observer = started, observer
         budget = settings.time_budget or (math.inf if settings.trials else DEFAULT_SECONDS)
@@ -117,7 +119,7 @@ class Tuner:
 
     @property
     def _build_seconds(self) -> float:
-        """For a build in which many kernels are new."""
+        """Estimates the time of a build in which many kernels are new."""
         return max(self._tuned_model.build_seconds, 0.1 * len(self._tuned_model.tasks))
 
     @property

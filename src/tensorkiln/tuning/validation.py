@@ -56,7 +56,7 @@ class Checks:
 
 @dataclass(eq=False)
 class _Case:
-    """A record, or one kernel of a plan."""
+    """Holds a record, or one kernel of a plan, and its verdict."""
 
     entry: Record | Plan
     kernel: Scheduled
@@ -85,7 +85,7 @@ class _Case:
 
 class Validator:
     def __init__(self, database: Database, checks: Checks, device: Device, local: Device) -> None:
-        """Records run on `device`, and baselines on `local`."""
+        """Lists the cases. Records will run on `device`, and baselines on `local`."""
         self._database, self._checks, self._device, self._local = database, checks, device, local
         self._phases = dict.fromkeys(PHASES, 0.0)
         self._targets: dict[object, Target | TensorkilnError] = {}
@@ -122,7 +122,10 @@ class Validator:
         }
 
     def sound_entries(self) -> list[Record | Plan]:
-        """After `run`, all but the failures. A plan goes whole if one of its kernels fails."""
+        """Returns the entries that did not fail in `run`.
+
+        A plan goes whole if one of its kernels fails.
+        """
         failed = {id(case.entry) for case in self._cases if case.verdict in (WRONG, ERROR)}
         entries: list[Record | Plan] = [*self._database.records, *self._database.plans]
         return [entry for entry in entries if id(entry) not in failed]
@@ -158,7 +161,10 @@ class Validator:
                     case.settle(SKIPPED, f"it is not among its workload's best {checks.top_k}")
 
     def _missing_device(self, target: Target) -> str | None:
-        """A record is no worse for a GPU that is not here, and must not be pruned for that."""
+        """Says why the target's device cannot be opened, if it cannot.
+
+        A record is no worse for a GPU that is not here, and must not be pruned for that.
+        """
         if target.has_device and target not in self._missing:
             (outcome,) = self._device.run([empty_trial(target)])
             self._missing[target] = outcome.message if isinstance(outcome, TrialFailure) else None
@@ -192,7 +198,7 @@ class Validator:
                 yield from distinct[request]
 
     def _baseline(self, key: str, sizes: tuple[int, ...]) -> Evidence | str:
-        """The operands and the expected results, or why there are none."""
+        """Returns the operands and the expected results, or why there are none."""
         if (workload := self._database.workloads.get(key)) is None:
             return "its workload is not in the database"
         with self._phase("inputs"):
@@ -224,7 +230,7 @@ class Validator:
     def _attempt(
         self, requests: Sequence[KernelRequest], common: Evidence, is_baseline: bool = False
     ) -> Iterator[tuple[KernelRequest, tuple[list[Array], float] | TrialFailure]]:
-        """Builds each afresh, without the kernel cache, and gives its results and its time."""
+        """Builds each request afresh, without the kernel cache, and yields its results and time."""
         checks, built_kernels, trials = self._checks, [], []
         timing = Timing(warmup=0) if is_baseline else checks.timing
         limit = checks.timeout + timing.turns * timing.seconds
@@ -284,7 +290,7 @@ class Validator:
 
 
 def _rank(case: _Case) -> tuple[bool, float]:
-    """Those that `compile` would apply come first."""
+    """Returns a sort key that puts first the cases that `compile` would apply."""
     if not isinstance(case.entry, Record):
         return False, 0
     return case.entry.status != "won", case.entry.seconds
