@@ -1,1 +1,1 @@
-"""What every other layer shares: errors, element types and targets."""
+"""Holds what every other layer shares: errors, element types and targets."""

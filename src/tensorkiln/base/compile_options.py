@@ -11,7 +11,7 @@ from tensorkiln.base.errors import TensorkilnError
 
 @dataclass(frozen=True, eq=False)
 class CompileOptions:
-    """The fields are the arguments of `tensorkiln.compile`."""
+    """Holds the arguments of `tensorkiln.compile` that have the same names as its fields."""
 
     calibration: Iterable[Mapping[str, Any]] | Mapping[str, Any] | None = None
     float_layers: Sequence[str] | None = None

@@ -18,7 +18,10 @@ _KIB = 1024
 
 @dataclass(frozen=True)
 class Cpu:
-    """Plain data. Code is compiled for `baseline` plus exactly `features`, and tuned for `name`."""
+    """Describes a processor, as plain data.
+
+    Code is compiled for `baseline` plus exactly `features`, and tuned for `name`.
+    """
 
     architecture: str
     triple: str
@@ -71,7 +74,7 @@ _NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
 
 @cache
 def resolve_cpu(mtriple: str | None, mcpu: str | None, mattr: tuple[str, ...]) -> Cpu:
-    """The processor that a target's options describe. With no triple and no name it is this one."""
+    """Returns the processor that a target's options describe: this one, with no triple or name."""
     architecture = _architecture_of(mtriple)
     for attribute in mattr:
         if not re.fullmatch(f"[+-]{_NAME}", attribute):
@@ -137,7 +140,7 @@ def _describe(
 
 
 def _probe(architecture: _Architecture, name: str, mattr: tuple[str, ...]) -> frozenset[str]:
-    """The usable features of the CPU `name`, after `mattr` and all that it implies."""
+    """Returns the usable features of the CPU `name`, after `mattr` and all that it implies."""
     # LLVM reads these two words as a request for its list of names.
     if name == "help" or not re.fullmatch(_NAME, name):
         raise _unknown_cpu(architecture, name)
@@ -173,7 +176,7 @@ def _ask_llvm(
 
 @cache
 def _known_names(architecture: _Architecture) -> tuple[list[str], list[str]]:
-    """Every CPU and every feature that LLVM knows."""
+    """Lists every CPU and every feature that LLVM knows."""
     listing = _ask_llvm(architecture, "help", ()).stderr
     cpus, _, features = listing.partition("Available features")
     entry = re.compile(r"^  (\S+) +- ", re.MULTILINE)

@@ -15,9 +15,10 @@ import llvmlite.binding as llvm
 
 
 def present_features(triple: str, cpu: str, attributes: str, features: list[str]) -> list[str]:
-    """llvmlite cannot list features, but the inliner shows them.
+    """Returns those of `features` that the CPU has once the attributes are applied.
 
-    It inlines a function only into a caller that has every feature which the function asks for.
+    llvmlite cannot list features, but the inliner shows them. It inlines a function only into a
+    caller that has every feature which the function asks for.
     """
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()

@@ -1,4 +1,4 @@
-"""Element types. Types narrower than a byte take a whole byte each, as in NumPy."""
+"""Defines the element types. Those narrower than a byte take a whole byte each, as in NumPy."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ Scalar: TypeAlias = bool | int | float
 
 @dataclass(frozen=True, eq=False)
 class DType:
-    """An element type. There is one instance of each, so `is` and `==` agree."""
+    """Describes an element type. There is one instance of each, so `is` and `==` agree."""
 
     name: str
     kind: Literal["bool", "int", "uint", "float"]
@@ -35,7 +35,7 @@ class DType:
 
     @property
     def size(self) -> int:
-        """Bytes per element."""
+        """Gives the bytes per element."""
         return max(1, self.bits // 8)
 
     @property
@@ -48,19 +48,19 @@ class DType:
 
     @property
     def is_narrow(self) -> bool:
-        """Whether it is only stored, and widened to float32 or int32 for any arithmetic."""
+        """Says whether it is only stored, and widened to float32 or int32 for any arithmetic."""
         return self.bits < 32 if self.is_float else self.is_integer and self.bits < 8
 
     @property
     def lowest(self) -> Scalar:
-        """The identity of `max`."""
+        """Gives the identity of `max`."""
         if self.is_float:
             return float("-inf")
         return -(1 << (self.bits - 1)) if self.kind == "int" else 0
 
     @property
     def highest(self) -> Scalar:
-        """The identity of `min`."""
+        """Gives the identity of `min`."""
         if self.is_float:
             return float("inf")
         return (1 << (self.bits - (self.kind == "int"))) - 1
@@ -99,5 +99,5 @@ DTYPES: dict[str, DType] = {
 
 
 def dtype_of(numpy_type: DTypeLike) -> DType:
-    """The element type for a NumPy one. Raises `KeyError` if there is none."""
+    """Returns the element type for a NumPy one, or raises `KeyError` if there is none."""
     return DTYPES[np.dtype(numpy_type).name]

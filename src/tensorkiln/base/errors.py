@@ -1,55 +1,55 @@
-"""The errors that a user can cause, and the one that only a compiler fault can."""
+"""Defines the errors that a user can cause, and the one that only a compiler fault can."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 
 class TensorkilnError(Exception):
-    """The base of every error that a user can cause."""
+    """Serves as the base of every error that a user can cause."""
 
 
 class ModelError(TensorkilnError):
-    """The model cannot be read, or breaks the ONNX specification."""
+    """Reports that the model cannot be read, or breaks the ONNX specification."""
 
 
 class UnsupportedError(ModelError):
-    """The model is valid, but uses something that Tensorkiln does not offer."""
+    """Reports that the model is valid, but uses something that Tensorkiln does not offer."""
 
 
 class InputError(TensorkilnError):
-    """The inputs, or the shapes given for them, do not fit the model."""
+    """Reports that the inputs, or the shapes given for them, do not fit the model."""
 
 
 class SignatureError(InputError):
-    """The inputs' names or shapes are not those that the model was compiled for."""
+    """Reports that the inputs' names or shapes are not those that the model was compiled for."""
 
 
 class TargetError(TensorkilnError):
-    """The target is malformed, unknown or unavailable."""
+    """Reports that the target is malformed, unknown or unavailable."""
 
 
 class PackageError(TensorkilnError):
-    """The package is damaged, or cannot run on this machine."""
+    """Reports that the package is damaged, or cannot run on this machine."""
 
 
 class ScheduleError(TensorkilnError):
-    """A schedule step is illegal."""
+    """Reports that a schedule step is illegal."""
 
 
 class DatabaseError(TensorkilnError):
-    """A tuning database is missing, cannot be written, or is from a newer release."""
+    """Reports that a tuning database is missing, cannot be written, or is from a newer release."""
 
 
 class DeviceError(TensorkilnError):
-    """A device, or the machine to measure on, cannot be reached or cannot run the target."""
+    """Reports that a device or a measuring machine cannot be reached, or cannot run the target."""
 
 
 class ToolError(TensorkilnError):
-    """A program that the work needs, such as a linker or an emulator, is missing or has failed."""
+    """Reports that a needed program, such as a linker or an emulator, is missing or has failed."""
 
 
 class InternalError(Exception):
-    """The compiler broke one of its own invariants."""
+    """Reports that the compiler broke one of its own invariants."""
 
 
 @contextmanager

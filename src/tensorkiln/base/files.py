@@ -1,4 +1,4 @@
-"""Where Tensorkiln keeps its files, and how it writes them."""
+"""Says where Tensorkiln keeps its files, and writes files atomically."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ _DESCRIPTORS = Path("/proc/self/fd")
 
 
 def cache_folder() -> Path:
-    """The root of all that is kept between runs. It may not exist yet."""
+    """Returns the root of all that is kept between runs. It may not exist yet."""
     import platformdirs
 
     folder = os.environ.get("TENSORKILN_CACHE_DIR") or platformdirs.user_cache_dir("tensorkiln")
@@ -52,7 +52,10 @@ def atomic_write(path: Path, *, durable: bool = False) -> Iterator[BinaryIO]:
 
 
 def _nameless_file(folder: Path) -> BinaryIO | None:
-    """A file that vanishes with a process that is killed. None where there are none, as on NFS."""
+    """Opens a file that vanishes with a process that is killed.
+
+    It returns None where there are no such files, as on NFS.
+    """
     if not _DESCRIPTORS.is_dir():
         return None
     try:

@@ -31,7 +31,7 @@ def hold_across_fork(lock: "threading.RLock") -> "threading.RLock":
 
 
 class ForkSafeLock:
-    """A re-entrant lock that is free in a forked child, unless the forking thread holds it."""
+    """Acts as a re-entrant lock, free in a forked child unless the forking thread holds it."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -77,7 +77,10 @@ def _before_fork() -> None:
 
 
 def _is_importing_elsewhere() -> bool:
-    """Python leaves a half-imported module locked in the child, and we import on first use."""
+    """Says whether another thread is in an import that involves our code.
+
+    Python leaves a half-imported module locked in the child, and we import on first use.
+    """
     own = threading.get_ident()
     stacks = (_modules_of(top) for thread, top in sys._current_frames().items() if thread != own)
     return any({_PACKAGE, "importlib"} <= modules for modules in stacks)

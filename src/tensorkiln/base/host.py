@@ -1,4 +1,4 @@
-"""What this machine has: its processor, its caches, and the cores that this process may use."""
+"""Finds this machine's processor, its caches, and the cores that this process may use."""
 
 import ctypes
 import math
@@ -27,7 +27,7 @@ def architecture() -> str:
 
 @cache
 def cpu_name() -> str:
-    """LLVM's name for this processor."""
+    """Returns LLVM's name for this processor."""
     from tensorkiln.base.llvm import llvm
 
     return str(llvm.get_host_cpu_name())
@@ -35,7 +35,7 @@ def cpu_name() -> str:
 
 @cache
 def cpu_features() -> frozenset[str]:
-    """What this processor and its operating system can execute, by LLVM's names."""
+    """Returns what this processor and its operating system can execute, by LLVM's names."""
     if architecture() == "aarch64":
         return _aarch64_features()
     from tensorkiln.base.llvm import llvm
@@ -53,7 +53,7 @@ def _aarch64_features() -> frozenset[str]:
 
 @cache
 def data_cache_bytes(level: int) -> int | None:
-    """The size of a core's data cache at `level`, if the kernel tells it."""
+    """Returns the size of a core's data cache at `level`, if the kernel tells it."""
     for folder in Path(f"/sys/devices/system/cpu/cpu{min(allowed_cpus())}/cache").glob("index*"):
         if _read(folder / "level") == str(level) and _read(folder / "type") != "Instruction":
             kibibytes = _read(folder / "size").removesuffix("K")
@@ -63,7 +63,7 @@ def data_cache_bytes(level: int) -> int | None:
 
 
 def usable_cores() -> int:
-    """How many cores this process can keep busy, given its CPU affinity and its CPU quota."""
+    """Counts the cores that this process can keep busy, given its CPU affinity and CPU quota."""
     cores, quota = physical_cores(allowed_cpus()), cgroup_quota()
     return cores if quota is None else max(1, min(cores, math.ceil(quota)))
 
@@ -80,7 +80,7 @@ def _siblings(cpu: int, root: Path) -> str:
 
 
 def cgroup_quota(root: Path = Path("/")) -> float | None:
-    """The tightest CPU quota, in cores, of this process's control group and those above it."""
+    """Returns the tightest CPU quota, in cores, of this process's control group and those above."""
     quotas = (_quota_of(folder) for folder in _cgroup_folders(root))
     return min((quota for quota in quotas if quota is not None), default=None)
 

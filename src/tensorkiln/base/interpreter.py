@@ -9,13 +9,13 @@ _PACKAGE_ROOT = str(Path(__file__).absolute().parents[2])
 
 
 def python_command(module: str) -> list[str]:
-    """The command that runs `module`. Use it with `python_environment`."""
+    """Returns the command that runs `module`. Use it with `python_environment`."""
     # -P keeps the current folder off the front of the import path.
     return [sys.executable, "-P", "-m", module]
 
 
 def python_environment() -> dict[str, str]:
-    """This process's environment and import path, with the current folder searched last."""
+    """Returns this process's environment and import path, with the current folder searched last."""
     folders = [folder for folder in map(str, sys.path) if Path(folder).is_absolute()]
     if _PACKAGE_ROOT not in folders:
         folders.append(_PACKAGE_ROOT)

@@ -1,4 +1,4 @@
-"""llvmlite's bindings, made safe to fork. Import them from here."""
+"""Provides llvmlite's bindings, made safe to fork. Import them from here."""
 
 import llvmlite.binding as llvm
 

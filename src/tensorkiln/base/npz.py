@@ -1,4 +1,4 @@
-"""`.npz` files whose arrays may have any name, even one that `numpy.savez` takes for an option."""
+"""Reads and writes `.npz` files with any array names, even those of `numpy.savez`'s options."""
 
 import zipfile
 import zlib
@@ -30,7 +30,7 @@ def read_npz(path: Path) -> dict[str, Array]:
 
 
 def _storable(array: Array) -> Array:
-    """The format has no names for the types of `ml_dtypes`, so they are stored as raw bytes."""
+    """Views an array of an `ml_dtypes` type as raw bytes, as the format has no name for that."""
     return array.view(f"V{array.itemsize}") if array.dtype.type.__module__ == "ml_dtypes" else array
 
 

@@ -17,7 +17,7 @@ from tensorkiln.base.dtypes import Array
 
 
 class _Copy(mmap.mmap):
-    """A read-only mapping of a nameless file, whose pages can be dropped and read again."""
+    """Maps a nameless file read-only, so that its pages can be dropped and read again."""
 
 
 def snapshot(file: BinaryIO) -> mmap.mmap:

@@ -1,4 +1,4 @@
-"""The machine that a model is compiled for."""
+"""Describes the machine that a model is compiled for."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ __all__ = ["Cpu", "Target"]
 
 @dataclass(frozen=True, init=False, repr=False)
 class Target:
-    """A parsed, immutable target. `Target()` is this CPU with all its usable cores.
+    """Holds a parsed, immutable target. `Target()` is this CPU with all its usable cores.
 
     The description is a string such as `llvm -mcpu=skylake-avx512 -num-cores=4`, the same as JSON
     text or as a dict, or another target. One that cannot be met raises `TargetError`.
@@ -57,12 +57,12 @@ class Target:
 
     @property
     def has_device(self) -> bool:
-        """Says whether there is a device beside the host. This is not public."""
+        """Says whether there is a device beside the host. Internal use only."""
         return has_device({"kind": self.kind})
 
     @property
     def host(self) -> Target:
-        """Internal: the target of the kernels that are left to its CPU."""
+        """Gives the target of the kernels that are left to its CPU. Internal use only."""
         if not self.has_device:
             return self
         options = {name: value for name, value in self._options if name in CPU_OPTIONS}
@@ -74,21 +74,24 @@ class Target:
 
     @property
     def num_cores(self) -> int | None:
-        """`-num-cores` as it was given."""
+        """Gives `-num-cores`, or None if it was not given."""
         return self.cores if "num-cores" in dict(self._options) else None
 
     @property
     def libs(self) -> tuple[str, ...]:
-        """The libraries to offload to, in priority order. They are looked up when compiling."""
+        """Lists the libraries to offload to, in priority order. Only compiling looks them up."""
         return tuple(dict.fromkeys(dict(self._options).get("libs", ())))
 
     @property
     def is_fast(self) -> bool:
-        """Internal: says whether `-precision=fast` allows products in 16 bits."""
+        """Says whether `-precision=fast` allows products in 16 bits. Internal use only."""
         return dict(self._options).get("precision") == "fast"
 
     def for_half_model(self) -> Target:
-        """Internal: returns the target for a 16-bit model, which is fast unless told otherwise."""
+        """Returns the target for a 16-bit model: fast, unless told otherwise. Internal use only.
+
+        A target with a device is returned as it is.
+        """
         if self.has_device or "precision" in dict(self._options):
             return self
         options = dict(sorted([*self._options, ("precision", "fast")]))
@@ -103,19 +106,22 @@ class Target:
         return f"Target({str(self)!r})"
 
     def to_json(self) -> dict[str, Any]:
-        """The kind and options as one flat object, which `Target` accepts again."""
+        """Returns the kind and options as one flat object, which `Target` accepts again."""
         fields: dict[str, Any] = {"kind": self.kind}
         for option, value in self._options:
             fields[option] = list(value) if isinstance(value, tuple) else value
         return fields
 
     def to_resolved_json(self) -> dict[str, Any]:
-        """Internal: the target with all that was found out about it, for keys and for workers."""
+        """Returns the target with all that was found out about it, for keys and for workers.
+
+        Internal use only.
+        """
         return {"target": self.to_json(), "cpu": self.cpu.to_json(), "cores": self.cores}
 
     @classmethod
     def from_resolved_json(cls, data: Mapping[str, Any]) -> Target:
-        """Internal: undoes `to_resolved_json` without asking LLVM or this machine anything."""
+        """Undoes `to_resolved_json` without asking LLVM or this machine. Internal use only."""
         target = cls.__new__(cls)
         kind, options = parse_target(data["target"])
         target._initialise(kind, options, Cpu.from_json(data["cpu"]), data["cores"])

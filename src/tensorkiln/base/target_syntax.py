@@ -84,7 +84,7 @@ CPU_OPTIONS: OptionReaders = {
 
 
 class TargetSyntax:
-    """The part of a `TargetKind` that says how its targets are spelled."""
+    """Says how the targets of a `TargetKind` are spelled."""
 
     options: ClassVar[OptionReaders] = CPU_OPTIONS
     """A kind without `-mcpu` has the baseline CPU as its host, so that a package loads on any."""
@@ -112,7 +112,7 @@ def has_device(fields: Mapping[str, Any]) -> bool:
 
 
 def parse_target(description: str | Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
-    """The kind of a target, and its options sorted by name."""
+    """Returns the kind of a target, and its options sorted by name."""
     if isinstance(description, str) and not description.lstrip().startswith("{"):
         kind, *words = _split_words(description)
         return kind, _read_options(kind, _pair_words(words))
@@ -125,7 +125,7 @@ def parse_target(description: str | Mapping[str, Any]) -> tuple[str, dict[str, A
 
 
 def format_target(fields: Mapping[str, Any]) -> str:
-    """The canonical string for a target's JSON form."""
+    """Returns the canonical string for a target's JSON form."""
     words = [fields["kind"]]
     for option, value in sorted(fields.items()):
         if option != "kind":

@@ -1,17 +1,17 @@
-"""Pieces of the messages that users read."""
+"""Formats pieces of the messages that users read."""
 
 import difflib
 from collections.abc import Iterable
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence to append that suggests the closest choices, or nothing if none is close."""
+    """Returns a sentence to append that suggests the closest choices, or "" if none is close."""
     close = difflib.get_close_matches(word, list(choices), n=3)
     return f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
 
 
 def format_shape(shape: Iterable[int | str | None]) -> str:
-    """A dimension's name comes from the model, so one that could break the line is quoted."""
+    """Formats a shape, and quotes any name from the model that could break the line."""
     extents = (text if text.isprintable() else repr(text) for text in map(str, shape))
     return f"[{', '.join(extents)}]"
 
