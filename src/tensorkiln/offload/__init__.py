@@ -1,4 +1,4 @@
-"""The public interface through which a library takes over parts of a model: docs/offload.md."""
+"""Exports the public interface by which a library takes over parts of a model: docs/offload.md."""
 
 from tensorkiln.graph.pattern import Pattern, anything, constant, op
 from tensorkiln.offload.interface import Backend, Code, Match, Region, Tensor

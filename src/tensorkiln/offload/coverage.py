@@ -1,4 +1,4 @@
-"""A kernel's workload as a back end sees it: the matches that cover it, and its boundary."""
+"""Shows a kernel's workload as a back end sees it: the matches that cover it, and its boundary."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from tensorkiln.offload.registry import backend_for
 
 @dataclass(frozen=True)
 class Port:
-    """An input or an output of a region."""
+    """Describes an input or an output of a region."""
 
     tensor: Tensor
     layouts: tuple[Layout, ...]
@@ -29,7 +29,7 @@ class Port:
         return self.tensor.is_constant or self.spelling(layout) is not None
 
     def spelling(self, layout: Layout) -> Layout | None:
-        """The back end's layout that puts every element where this one does."""
+        """Returns the back end's layout that puts every element where this one does."""
         if layout in self.layouts:
             return layout
         same = (x for x in self.layouts if self._varying(x) == self._varying(layout))
@@ -47,7 +47,7 @@ class Coverage:
     outputs: tuple[Port, ...]
 
     def accepts(self, layouts: Sequence[Layout]) -> bool:
-        """`layouts` are those of the inputs, and then of the outputs."""
+        """Says whether the region can take these layouts, of its inputs and then of its outputs."""
         return all(map(Port.accepts, self.inputs + self.outputs, layouts))
 
     def region(self, symbol: str, layouts: Sequence[Layout]) -> Region:
@@ -61,7 +61,7 @@ class Coverage:
 
 @lru_cache(maxsize=1024)
 def coverage_of(workload: Workload, library: str, target: Target) -> Coverage | str:
-    """Or the reason why the library cannot run all of the workload as one region."""
+    """Returns how a library covers a workload, or why it cannot run all of it as one region."""
     backend, graph = backend_for(library, target), _with_constants(workload)
     claims = claim_nodes(graph, {library: backend})
     if left := [node for node in graph.nodes if node not in claims.of]:
@@ -88,7 +88,10 @@ def coverage_of(workload: Workload, library: str, target: Target) -> Coverage | 
 
 
 def _with_constants(workload: Workload) -> Graph:
-    """Its body as patterns expect it. Weights are zeros here, which no back end is shown."""
+    """Returns a workload's body as patterns expect it.
+
+    Weights are zeros here, which no back end is shown.
+    """
     body, expression = workload.body, workload.reference
     new = {value: value for value in body.inputs}
     for value, tensor in zip(body.inputs, expression.inputs, strict=True):

@@ -14,13 +14,16 @@ _CONTEXT, _SITE, _NULL = (
 
 
 def failures_of(library: str, code: Code) -> list[list[str | int]]:
-    """The message of each check that the kernel can fail."""
+    """Returns the message of each check that the kernel can fail."""
     known: list[list[str | int]] = [[f"{library} failed: {text}"] for text in code.errors.values()]
     return [[f"{library} failed with status ", 0], *known]
 
 
 def kernel_ir(region: Region, code: Code, cpu: Cpu) -> str:
-    """In place of a workspace, the kernel is given its call site's entry: see `sites.ll`."""
+    """Returns the LLVM IR of the kernel that calls a back end's code for a region.
+
+    In place of a workspace, the kernel is given its call site's entry: see `sites.ll`.
+    """
     module = Module(cpu)
     w, count = Writer(module), len(region.inputs + region.outputs)
     buffers = [Register("ptr", f"%buffer{number}") for number in range(count)]

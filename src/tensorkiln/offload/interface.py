@@ -1,4 +1,7 @@
-"""What a back end gives, and what it is shown. All of it is public, and holds no internal type."""
+"""Defines what a back end gives, and what it is shown.
+
+All of it is public, and holds no internal type.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from tensorkiln.runtime.manifest import SharedLibrary
 
 @dataclass(frozen=True)
 class Tensor:
-    """A value of the graph. It compares equal in every match of a region that touches it."""
+    """Describes a value of the graph. It is equal in every match of a region that touches it."""
 
     number: int
     dtype: str = field(compare=False)
@@ -32,7 +35,7 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Match:
-    """An expression that has the form of a pattern. Only its result is read from outside it."""
+    """Holds an expression that fits a pattern. Only its result is read from outside it."""
 
     pattern: str
     result: Tensor
@@ -42,7 +45,7 @@ class Match:
 
 @dataclass(frozen=True)
 class Region:
-    """Accepted matches that run as one kernel."""
+    """Holds accepted matches that run as one kernel."""
 
     symbol: str
     """A prefix for global names that no other region uses."""
@@ -57,7 +60,7 @@ class Region:
 
 @dataclass(frozen=True)
 class Code:
-    """The names of C functions that run a region, defined in `llvm_ir` or in a shared library::
+    """Names the C functions that run a region, defined in `llvm_ir` or in a shared library::
 
         int64_t prepare(void **state, const void *description, void **tensors, int64_t threads);
         int64_t run(void *state, void **tensors, int64_t threads);
@@ -82,7 +85,7 @@ class Code:
 
 
 class Backend(ABC):
-    """A library that `-libs` can name. It is constructed once for each target in a process.
+    """Adapts a library that `-libs` can name. It is constructed once for each target in a process.
 
     The constructor raises `TensorkilnError`, saying what to install, if it cannot serve the target.
     """
@@ -97,18 +100,18 @@ class Backend(ABC):
 
     @abstractmethod
     def decline(self, match: Match) -> str | None:
-        """The reason why it cannot run this match, or None to accept it."""
+        """Returns the reason why it cannot run this match, or None to accept it."""
 
     @abstractmethod
     def generate(self, region: Region) -> Code: ...
 
     def layouts(self, match: Match, tensor: Tensor) -> Sequence[str]:
-        """Those in which an accepted match can read an operand or write its result, best first.
+        """Lists the layouts in which an accepted match can read or write a tensor, best first.
 
         A constant is always stored in the first. The default is row-major, as in `0,1,2,3`.
         """
         return [",".join(map(str, range(len(tensor.shape))))]
 
     def shared_libraries(self) -> Sequence[SharedLibrary]:
-        """What its code needs at run time, each after those that it depends on."""
+        """Lists the libraries that its code needs at run time, each after those it depends on."""
         return ()

@@ -20,7 +20,7 @@ _INSIDE, _LEAF = "#inside", "#leaf"
 
 @dataclass(frozen=True, eq=False)
 class Claim:
-    """A match that a back end has accepted."""
+    """Holds a match that a back end has accepted."""
 
     library: str
     nodes: tuple[Node, ...]
@@ -40,7 +40,7 @@ class Claims:
 
 
 def claim_nodes(graph: Graph, backends: Mapping[str, Backend]) -> Claims:
-    """Each back end in turn takes what it accepts of what is left."""
+    """Lets each back end in turn take what it accepts of the nodes that are left."""
     matcher = _Matcher(graph)
     for library, backend in backends.items():
         # From the end, so that an operator is met together with all that follows it.
@@ -85,7 +85,7 @@ class _Matcher:
                     yield name, named, tuple(sorted(inside, key=self._position.__getitem__))
 
     def _is_free(self, nodes: set[Node], root: Node) -> bool:
-        """Whether they can be replaced together, leaving only the root's result."""
+        """Says whether the nodes can be replaced together, leaving only the root's result."""
         for node in nodes:
             if node in self.claims.of or node.op.kind is Kind.HOST or len(node.outputs) != 1:
                 return False
@@ -130,7 +130,7 @@ def _beyond_any_library(nodes: tuple[Node, ...]) -> str | None:
 
 @lru_cache(maxsize=256)
 def _labelled(pattern: Pattern) -> Pattern:
-    """The pattern with a name on every part, so that a match tells which nodes it covers."""
+    """Names every part of a pattern, so that a match tells which nodes it covers."""
     numbers = itertools.count()
 
     def label(part: Pattern) -> Pattern:

@@ -24,7 +24,10 @@ LIBRARIES = Plugins(
 
 
 def backends_of(target: Target) -> dict[str, Backend]:
-    """In priority order. Raises `TargetError` for one that is unknown, missing or does not fit."""
+    """Returns the target's back ends, in priority order.
+
+    It raises `TargetError` for one that is unknown, missing or does not fit.
+    """
     return {name: backend_for(name, target) for name in target.libs}
 
 

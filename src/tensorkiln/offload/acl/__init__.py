@@ -1,1 +1,1 @@
-"""Arm Compute Library, through a C++ shim: docs/acl.md."""
+"""Offloads layers to Arm Compute Library, through a C++ shim: docs/acl.md."""

@@ -1,4 +1,4 @@
-"""What the library is offered, and the code that calls it."""
+"""Says what the library is offered, and generates the code that calls it."""
 
 from __future__ import annotations
 

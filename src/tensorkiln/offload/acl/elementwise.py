@@ -1,4 +1,4 @@
-"""Addition and reshaping."""
+"""Turns additions and reshapes into the library's layers."""
 
 from __future__ import annotations
 

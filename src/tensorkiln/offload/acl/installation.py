@@ -34,7 +34,7 @@ class Installation:
 
     @property
     def libraries(self) -> list[Path]:
-        """Later releases have the core inside the main library."""
+        """Lists the library's files. Later releases have the core inside the main one."""
         paths = (self.library_folder / f"libarm_compute{part}.so" for part in ("_core", ""))
         return [path for path in paths if path.exists()]
 
@@ -52,7 +52,10 @@ class Installation:
 
 
 def find_installation() -> Installation:
-    """A folder that the user names is the only one searched."""
+    """Finds the library, or raises `TargetError`.
+
+    If the user names a folder, it looks only there.
+    """
     named = os.environ.get(ROOT_VARIABLE)
     prefixes = (Path(named).expanduser().absolute(),) if named else SYSTEM_PREFIXES
     problem = f"Arm Compute Library is not in {' or '.join(map(str, prefixes))}."
@@ -82,7 +85,10 @@ def _holds_library_headers(folder: Path) -> bool:
 
 
 def _version_in(library: Path) -> tuple[int, int] | None:
-    """From the text of `build_information()`, which cannot be called when cross-compiling."""
+    """Reads the release from the text of `build_information()` in the library's file.
+
+    That function cannot be called when cross-compiling.
+    """
     with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as image:
         found = re.search(rb"arm_compute_version=v(\d+)\.(\d+)", image)
         return (int(found[1]), int(found[2])) if found else None

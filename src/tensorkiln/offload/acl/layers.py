@@ -1,4 +1,4 @@
-"""What the shim can be asked to run: one function of the library, and its tensors."""
+"""Describes what the shim can be asked to run: one function of the library, and its tensors."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class LayerKind(IntEnum):
 
 @dataclass(frozen=True)
 class LayerOperand:
-    """A dense tensor. A code `q` in it stands for `(q - zero) * scale`."""
+    """Describes a dense tensor. A code `q` in it stands for `(q - zero) * scale`."""
 
     tensor: Tensor
     shape: tuple[int, ...]

@@ -15,7 +15,7 @@ MOST_BYTES = 2**31 - 1
 
 
 def order_of(tensor: Tensor) -> tuple[int, ...]:
-    """Its axes as they lie in memory, everywhere in a region: an image is channels-last."""
+    """Returns a tensor's axes in memory order throughout a region: an image is channels-last."""
     rank = len(tensor.shape)
     return (0, 2, 3, 1) if rank == 4 else tuple(range(rank))
 
@@ -36,13 +36,16 @@ def operand(tensor: Tensor) -> LayerOperand:
 
 
 def rows(tensor: Tensor) -> LayerOperand:
-    """As a matrix, with the same innermost dimension."""
+    """Returns a tensor as a matrix, with the same innermost dimension."""
     whole = operand(tensor)
     return replace(whole, shape=(math.prod(whole.shape[:-1]), *(whole.shape[-1:] or (1,))))
 
 
 def floats(name: str) -> Pattern:
-    """Our own code reads codes in place, so it is no gain to expand them for the library."""
+    """Returns a pattern for any value that is not dequantised from codes.
+
+    Our own code reads codes in place, so it is no gain to expand them for the library.
+    """
     return Pattern(name=name, accepts=lambda value: not value.producer("dequantise"))
 
 
@@ -69,7 +72,7 @@ def scale_of(scale: Tensor) -> float:
 
 
 def coded(codes: LayerOperand, match: Match, name: str) -> LayerOperand:
-    """`codes` with the meaning that the match gives them under this name."""
+    """Returns `codes` with the scale and zero point that the match gives them under this name."""
     if codes.tensor.dtype != "uint8":
         raise Unsuitable(f"its codes are {codes.tensor.dtype}, not uint8")
     scale, zero = match.named.get(f"{name}_scale"), match.named[f"{name}_zero"]

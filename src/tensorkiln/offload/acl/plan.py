@@ -26,7 +26,10 @@ _FAULTS = (
 
 
 def region_plan(layers: Sequence[AclLayer], arguments: Sequence[Tensor], winograd: bool) -> bytes:
-    """`arguments` are the tensors that the caller passes. All others go in the region's scratch."""
+    """Encodes a region's layers for the shim.
+
+    `arguments` are the tensors that the caller passes. All others go in the region's scratch.
+    """
     positions = {tensor: number for number, tensor in enumerate(arguments)}
     offsets, scratch_bytes = _scratch_offsets(layers, positions)
 
@@ -54,7 +57,7 @@ def region_plan(layers: Sequence[AclLayer], arguments: Sequence[Tensor], winogra
 
 
 def statuses(layers: Sequence[AclLayer]) -> dict[int, str]:
-    """The shim has a status for each fault in each layer."""
+    """Returns the message for each of the shim's statuses: one for each fault in each layer."""
     messages = (
         f"{layer.kind.name.lower()} from {list(layer.input.shape)} to {list(layer.output.shape)} "
         f"{fault}. Compile without -libs=acl"

@@ -1,4 +1,4 @@
-"""Maximum and average pooling, over a window or over the whole image."""
+"""Makes layers of maximum and average pooling, over a window or over the whole image."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def maximum(match: Match) -> AclLayer:
 
 
 def average(match: Match) -> AclLayer:
-    """The graph has a sum and a divisor, from which this finds out whether padding counts."""
+    """Makes an average's layer, and finds from the graph's divisor whether padding counts."""
     named = match.named
     require_float(named["pooled"])
     layer = _pooling(LayerKind.AVERAGE_POOL, match)
@@ -94,7 +94,7 @@ def _pooling(kind: LayerKind, match: Match) -> AclLayer:
 
 
 def _seen(layer: AclLayer, axis: int) -> set[int]:
-    """How many rows, or columns, the window can see of the image without its padding."""
+    """Returns each count of rows, or columns, that the window can see of the unpadded image."""
     window, extent = layer.window, layer.input.shape[axis + 1]
     steps = range(layer.output.shape[axis + 1])
     starts = (step * window.strides[axis] - window.before[axis] for step in steps)

@@ -1,4 +1,4 @@
-"""Convolutions and dense layers, with their pad, bias, ReLU and requantising."""
+"""Matches convolutions and dense layers, with their pad, bias, ReLU and requantising."""
 
 from __future__ import annotations
 
@@ -45,7 +45,10 @@ def _activated(inner: Pattern) -> Pattern:
 
 
 def _layer(operator: str, codes: Pattern) -> Pattern:
-    """QLinear operators add their bias to the integer sums, and QDQ models to the scaled ones."""
+    """Returns the pattern of a product and what follows it, in floats or quantised.
+
+    QLinear operators add their bias to the integer sums, and QDQ models to the scaled ones.
+    """
     in_floats = op(operator, _X, _W).named("layer")
     sums = op(f"integer_{operator}", codes, _W, anything("x_zero"), anything("w_zero"))
     reals = op("cast", _plus(sums.named("layer"), "bias")).named("reals") * constant("factor")
@@ -129,7 +132,7 @@ def _with_pad(window: LayerWindow, match: Match) -> LayerWindow:
 
 
 def _finished(layer: AclLayer, match: Match, axis: int) -> AclLayer:
-    """With everything that follows the sums. `axis` is that of the result's channels."""
+    """Adds to a layer all that follows its sums. `axis` is that of the result's channels."""
     named, result = match.named, match.result
     require_shape(result, named["layer"])
     bias, shift = (_per_channel(named.get(name), result, axis) for name in ("bias", "shift"))
@@ -157,7 +160,10 @@ def _per_channel(bias: Tensor | None, result: Tensor, axis: int) -> Numbers:
 
 
 def _requantised(layer: AclLayer, match: Match) -> AclLayer:
-    """The graph has only the ratio of the scales left. The weights get it, and the rest are 1."""
+    """Gives a quantised layer its scales and zero points.
+
+    The graph has only the ratio of the scales left. The weights get it, and the rest are 1.
+    """
     assert layer.other
     named = match.named
     require_float(named["reals"])

@@ -1,4 +1,4 @@
-"""oneDNN: float32 convolution, matrix products and pooling, with fused post-operations."""
+"""Offloads float32 convolution, matrix products and pooling to oneDNN, with fused post-ops."""
 
 from __future__ import annotations
 

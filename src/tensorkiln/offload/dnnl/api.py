@@ -1,4 +1,4 @@
-"""The constants of oneDNN 3's C interface that we use, by their names in `dnnl_types.h`."""
+"""Holds the constants of oneDNN 3's C interface that we use, by their names in `dnnl_types.h`."""
 
 CPU = 1
 STREAM_IN_ORDER = 1

@@ -1,4 +1,4 @@
-"""What oneDNN is asked to run: each match as one primitive with its post-operations."""
+"""Turns each match into what oneDNN is asked to run: one primitive with its post-operations."""
 
 from __future__ import annotations
 
@@ -56,12 +56,12 @@ class DnnlLayer:
 
 
 def aligned(shape: tuple[int, ...], rank: int) -> tuple[int, ...]:
-    """The shape as it broadcasts against one of this rank."""
+    """Returns the shape as it broadcasts against one of this rank."""
     return (1,) * (rank - len(shape)) + shape
 
 
 def layer_of(match: Match) -> DnnlLayer | str:
-    """Or the reason to decline."""
+    """Returns the layer that runs a match, or the reason to decline."""
     anchor, source, weights = match.named["anchor"], match.named["x"], match.named.get("w")
     tensors = [x for x in (source, weights, anchor) if x]
     if other := next((x.dtype for x in tensors if x.dtype != "float32"), None):
@@ -112,7 +112,10 @@ def layer_of(match: Match) -> DnnlLayer | str:
 
 
 def keeping_nan(layer: DnnlLayer) -> list[DnnlLayer]:
-    """oneDNN's max pooling passes over NaN, so it is given those of each window's average."""
+    """Returns the layers that compute this one without losing NaN.
+
+    oneDNN's max pooling passes over NaN, so it is given those of each window's average.
+    """
     if layer.attributes.get("op") != "max":
         return [layer]
     found = replace(layer.anchor, number=-1 - layer.anchor.number)
@@ -142,7 +145,7 @@ def _misfit(kind: str, anchor: Tensor, window: Mapping[str, Any]) -> str | None:
 
 
 def _steps(result: Tensor, anchor: Tensor) -> list[tuple[str, Tensor]]:
-    """Each operator after the anchor, with its other operand."""
+    """Lists each operator after the anchor, with its other operand."""
     steps: list[tuple[str, Tensor]] = []
     while result != anchor:
         assert result.operator

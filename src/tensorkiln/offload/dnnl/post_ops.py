@@ -1,4 +1,4 @@
-"""Elementwise operators as oneDNN's post-operations, in forms that keep NaN.
+"""Expresses elementwise operators as oneDNN's post-operations, in forms that keep NaN.
 
 Its own ReLU and clip turn NaN into their lower bound, which would hide a fault in the data.
 """
@@ -43,7 +43,7 @@ ONLY_NAN = (_RELU[0], linear(-1), _RELU[0])
 
 
 def by_number(operator: str, number: float, earlier: Sequence[PostOp]) -> Sequence[PostOp] | str:
-    """Or the reason to decline."""
+    """Returns the post-operations for an operator with a number, or the reason to decline."""
     match operator:
         case "max" if number == 0:
             return _RELU
@@ -61,9 +61,10 @@ def by_number(operator: str, number: float, earlier: Sequence[PostOp]) -> Sequen
 
 
 def _capped(limit: float) -> list[PostOp]:
-    """After a ReLU, only NaN is clipped to -1, and a leaky ReLU with a slope of NaN restores it.
+    """Returns the post-operations that cap a ReLU's result at `limit`, and keep NaN.
 
-    Zeros are lifted clear of that slope meanwhile.
+    After a ReLU, only NaN is clipped to -1, and a leaky ReLU with a slope of NaN restores it. Zeros
+    are lifted clear of that slope meanwhile.
     """
     return [
         Eltwise(api.ELTWISE_CLIP, -1, limit),

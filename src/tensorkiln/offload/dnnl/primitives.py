@@ -23,7 +23,7 @@ Dims: TypeAlias = tuple[int, ...]
 
 
 class _Held(NamedTuple):
-    """A tensor in one layout."""
+    """Holds a tensor in one layout."""
 
     memory: Register
     descriptor: Register
@@ -129,7 +129,7 @@ class _Network:
         return "pooling_forward", [*fields, *_borders(layer)], {api.ARG_SRC: source.shape}
 
     def _read(self, tensor: Tensor, dims: Dims, wanted: Register) -> Register:
-        """Its memory in the wanted layout. A constant is reordered only once."""
+        """Returns a tensor's memory in the wanted layout. A constant is reordered only once."""
         p, held = self.program, self._viewed(tensor, dims)
         differs = self._differ(held.descriptor, wanted)
         with p.when(differs):
@@ -164,7 +164,7 @@ class _Network:
         self._computed[result] = _Held(written, chosen), [buffer]
 
     def _viewed(self, tensor: Tensor, dims: Dims) -> _Held:
-        """The tensor as it is, or reshaped to other dimensions."""
+        """Returns the tensor as it is, or reshaped to other dimensions."""
         p = self.program
         if tensor in self._computed:
             held = self._computed[tensor][0]
@@ -235,7 +235,10 @@ class _Network:
 
     @cached_property
     def _post_op_base(self) -> Register:
-        """Asks a primitive with one post-operation for that operand, by the newer number."""
+        """Finds the number from which the installed oneDNN counts post-operations' arguments.
+
+        It asks a primitive with one post-operation for that operand, by the newer number.
+        """
         p, matrix = self.program, self._described((2, 2))
         post_ops = p.load(p.create("post_ops", "post_ops"))
         p.call("post_ops_append_binary", post_ops, api.BINARY["add"], matrix)
@@ -246,6 +249,6 @@ class _Network:
 
 
 def _borders(layer: DnnlLayer) -> list[Argument]:
-    """The gaps between a window's taps, and the padding before and after."""
+    """Returns the gaps between a window's taps, and the padding before and after."""
     window = layer.attributes
     return [tuple(n - 1 for n in window["dilations"]), window["before"], window["after"]]

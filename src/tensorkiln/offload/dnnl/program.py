@@ -28,7 +28,7 @@ Argument: TypeAlias = Register | int | tuple[int, ...]
 
 @dataclass(eq=False)
 class ReusedBuffer:
-    """Memory that tensors take turns in. It is as large as the largest."""
+    """Stands for memory that tensors take turns in. It is as large as the largest."""
 
     size: int
     """The word that holds its size."""
@@ -43,7 +43,10 @@ class _Execution:
 
 
 class DnnlProgram:
-    """Methods add to `build`. An object that outlives it is known by its word in the state."""
+    """Writes a region's LLVM IR, with methods that add to its `build` function.
+
+    An object that outlives `build` is known by its word in the state.
+    """
 
     def __init__(self, cpu: Cpu) -> None:
         self._module = Module(cpu)
@@ -119,7 +122,7 @@ class DnnlProgram:
         return buffer.memories[-1]
 
     def memory_at(self, position: int, descriptor: Register) -> int:
-        """Over one of the region's inputs or outputs."""
+        """Creates a memory over one of the region's inputs or outputs, and returns its word."""
         word = self.create("memory", "memory", descriptor, self.engine, self._tensor(position))
         self._boundary.append((word, position))
         return word
@@ -133,7 +136,7 @@ class DnnlProgram:
         return self.w.value("ptr", 0, f"load ptr, {at}")
 
     def wanted(self, description: Register, argument: Register | int) -> Register:
-        """The memory descriptor that a primitive has chosen for an argument."""
+        """Returns the memory descriptor that a primitive has chosen for an argument."""
         query = "primitive_desc_query_md"
         return self.ask("ptr", query, description, api.QUERY_EXEC_ARG_MD, argument)
 
@@ -143,7 +146,7 @@ class DnnlProgram:
         arguments: Sequence[tuple[Register | int, Register]],
         once: bool = False,
     ) -> None:
-        """A primitive, and the memory for each argument. It runs `once`, or else in every run."""
+        """Adds a primitive and each argument's memory, to run `once` or else in every run."""
         scratch = self.memory_in(self._scratchpad, self.wanted(description, api.ARG_SCRATCHPAD))
         arguments = [*arguments, (api.ARG_SCRATCHPAD, self.load(scratch))]
         first = self._reserve(2 * len(arguments))
