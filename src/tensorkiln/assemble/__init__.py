@@ -1,1 +1,1 @@
-"""Turns workloads into object code: the kernel cache and the worker processes."""
+"""Turns workloads into object code, with the kernel cache and the worker processes."""

@@ -1,4 +1,4 @@
-"""The disk cache of compiled kernels. Any number of processes may share it, with no lock."""
+"""Caches compiled kernels on disk. Any number of processes may share the cache, with no lock."""
 
 import contextlib
 import hashlib
@@ -94,7 +94,7 @@ class KernelCache:
 
 @cache
 def compiler_fingerprint() -> str:
-    """Changes whenever the compiler's source or LLVM does."""
+    """Returns a text that changes whenever the compiler's source or LLVM does."""
     from tensorkiln.base.llvm import llvm
 
     return f"{source_fingerprint()} {llvmlite.__version__} {llvm.llvm_version_info}"

@@ -43,7 +43,7 @@ _THREADS = symbol("#threads", 1)
 
 
 class HostProgram:
-    """After construction, `function` is the program, and the rest describes it."""
+    """Writes the host program when constructed, as `function`. The other attributes describe it."""
 
     def __init__(
         self,
@@ -114,7 +114,10 @@ class HostProgram:
         memory.trim_slots()
 
     def _run(self, graph: Graph) -> None:
-        """Afterwards the graph's results have buffers, and its other values have let theirs go."""
+        """Writes the code of a graph's nodes.
+
+        Afterwards the graph's results have buffers, and its other values have let theirs go.
+        """
         uses, buffers = graph.use_counts(), self.memory.buffers
         for node in graph.nodes:
             self.memory.user = node

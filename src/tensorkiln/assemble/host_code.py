@@ -1,4 +1,4 @@
-"""The statements of a host program as it is written, and the steps that can fail a run."""
+"""Collects the statements of a host program, and the steps that can fail a run."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class HostCode:
         return self.context[int(position)]
 
     def named(self, hint: str, value: Expr) -> Expr:
-        """The value as it is now, whatever happens to the memory that it was read from."""
+        """Names a value as it is now, whatever happens to the memory that it was read from."""
         name = local(f"{hint}{next(self._numbers)}", value.dtype)
         self.add(Let(name, value))
         return name
@@ -83,7 +83,7 @@ class HostCode:
         self.return_unless_zero(self.word(status))
 
     def failure(self, sources: Sequence[str], message: Sequence[str | int]) -> int:
-        """The status that reports a new way to fail."""
+        """Adds a way to fail, and returns the status that reports it."""
         self.failures.append(Failure((*(f"{source}: " for source in sources[-1:]), *message)))
         return len(self.failures)
 
@@ -101,7 +101,7 @@ class HostCode:
         self.add(branch(~holds, Block(tuple(report))))
 
     def reserve(self, slot: int, size: Index, sources: Sequence[str]) -> Expr:
-        """The address of a slot, which now holds `size` bytes but may have lost its data."""
+        """Makes a slot hold `size` bytes, which may lose its data, and returns its address."""
         if slot in self.device_slots:
             words = self.slot(slot)
             with self.nested() as grow:
@@ -113,7 +113,7 @@ class HostCode:
         return address
 
     def slot(self, slot: int) -> Tensor:
-        """A slot's address and capacity."""
+        """Returns the two words that hold a slot's address and capacity."""
         words = Context.SLOTS + 2 * slot
         return self.mapped("slot", address_of(self.context) + words * INT64.size, 2)
 

@@ -1,4 +1,4 @@
-"""Branches and loops of the host program.
+"""Writes the branches and loops of the host program.
 
 A subgraph's kernels write its results straight to where they are wanted next. What has to outlive
 a block, such as a size that a branch decides, is kept in a few words of the arena.
@@ -48,7 +48,7 @@ _Sizes = dict[Symbol, _Variable]
 
 @dataclass(frozen=True)
 class _Growing:
-    """A stack whose final size is not known before its loop."""
+    """Tracks a stack whose final size is not known before its loop."""
 
     slot: int
     used: _Variable
@@ -57,7 +57,7 @@ class _Growing:
 
 class ControlFlow:
     def __init__(self, code: HostCode, memory: HostMemory, run: Callable[[Graph], None]) -> None:
-        """`run` writes the code of a graph whose inputs have buffers."""
+        """Takes as `run` the function that writes the code of a graph whose inputs have buffers."""
         self._code, self._memory, self._run = code, memory, run
         self._space = memory.control_flow_space
 
@@ -210,7 +210,7 @@ class ControlFlow:
             self._code.add(place.set(address))
 
     def _append(self, stack: _Growing, part: Value, sources: Sequence[str]) -> None:
-        """The stack at least doubles when it is full, so that appending takes linear time."""
+        """Appends to a stack, which at least doubles when full, so that the time stays linear."""
         code, memory, width = self._code, self._memory, part.dtype.size
         used = to_index(code.named("used", stack.used.value))
         needed = (used + part.size) * width

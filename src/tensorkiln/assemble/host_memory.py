@@ -1,4 +1,4 @@
-"""Where the host program keeps tensors, and the copies that take them to and from a device.
+"""Decides where the host program keeps tensors, and copies them to and from a device.
 
 The host and the device each have a space. In each, tensors of fixed size share one planned arena,
 and the others share slots of the context, which grow at run time. A value with a view takes no
@@ -59,6 +59,8 @@ class Buffer:
 
 
 class HostMemory:
+    """Gives each value of the host program a buffer, and copies it between host and device."""
+
     def __init__(self, code: HostCode, plan: BufferPlan, target: Target) -> None:
         alignment, buffer_bytes = kind_of(target).memory(target)
         self.weights = Weights(alignment)
@@ -94,7 +96,7 @@ class HostMemory:
         self._space_of(slot).free_slots.append(slot)
 
     def trim_slots(self) -> None:
-        """Ends the program: the host's slots give back what runs no longer need."""
+        """Has the host's slots give back what runs no longer need, at the end of the program."""
         context = address_of(self._code.context)
         for slot in range(self.slots):
             if slot not in self.device_slots:
@@ -108,7 +110,7 @@ class HostMemory:
         return Buffer(space.arena_address(number) + offset, space, offset=(number, offset))
 
     def release(self, buffer: Buffer) -> None:
-        """One holder lets go of it."""
+        """Drops one holder of a buffer, and discards the buffer if that was the last."""
         buffer.holders -= 1
         if buffer.holders == 0:
             self.discard(buffer)
@@ -141,7 +143,10 @@ class HostMemory:
         self._given_slots[carried] = slot
 
     def allocate(self, value: Value, sources: Sequence[str], space: MemorySpace) -> Expr:
-        """The address to write a value to. If it is a graph's result, `copy_back` it afterwards."""
+        """Returns the address to write a value to.
+
+        If it is a graph's result, `copy_back` it afterwards.
+        """
         if view := self._plan.written_in_place.get(value):
             address = self.allocate(view.base, sources, space) + view.offset
             self.buffers[value] = _sub_buffer(self.buffers[view.base], address, space)
@@ -206,7 +211,7 @@ class HostMemory:
         return Buffer(self._code.reserve(slot, size, sources), space, slot=slot)
 
     def address(self, value: Value, space: MemorySpace, layout: Layout | None = None) -> Expr:
-        """Where to read a value. A constant is stored in whichever layout is asked for.
+        """Returns where to read a value. A constant is stored in whichever layout is asked for.
 
         The first reader in another space has it copied, so ask where that copy should happen.
         """

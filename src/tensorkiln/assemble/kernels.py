@@ -33,6 +33,8 @@ BUILD_SECONDS = 60
 
 @dataclass(frozen=True)
 class KernelRequest:
+    """Says which kernel to build: a problem, an algorithm for it, and a schedule."""
+
     problem: Problem
     algorithm: str
     trace: str | None = None
@@ -60,7 +62,7 @@ class KernelRequest:
 
     @property
     def operand_type(self) -> DType:
-        """Is the type that the kernel multiplies in, or else that of its result."""
+        """Gives the type that the kernel multiplies in, or else that of its result."""
         if self.is_library:
             return self.problem.working_type
         return algorithms_of(self.problem.target)[self.algorithm].operand_type(self.problem)
@@ -113,7 +115,7 @@ def _build_region(request: KernelRequest, listings: bool) -> Kernel:
 
 
 def build_schedule(request: KernelRequest, schedule: Schedule, listings: bool = False) -> Kernel:
-    """`schedule` must be the one that the request stands for."""
+    """Lowers and emits a schedule, which must be the one that the request stands for."""
     target = request.problem.target
     with deep_recursion():
         function = lower(schedule, request.symbol, request.problem.symbols)
@@ -126,12 +128,15 @@ def build_schedule(request: KernelRequest, schedule: Schedule, listings: bool = 
 
 @cache
 def toolchain_of(target: Target) -> str:
-    """Changes with anything that the target's code depends on. Raises if a part is missing."""
+    """Returns a text that changes with anything that the target's code depends on.
+
+    It raises if a part is missing.
+    """
     return compiler_fingerprint() + kind_of(target).toolchain(target)
 
 
 def run_job(job: bytes) -> bytes:
-    """What a worker process runs."""
+    """Builds the kernel that a job requests, as a worker process does, and returns its bytes."""
     text, listings = json.loads(job)
     return build_kernel(KernelRequest.from_text(text), listings).to_bytes()
 
@@ -149,7 +154,7 @@ def attempt_kernels(
     listings: bool = False,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> tuple[dict[KernelRequest, Kernel], dict[KernelRequest, Exception]]:
-    """For traces from outside, which may fail in any way: what was built, and what was not."""
+    """Builds traces from outside, which may fail in any way, and returns the kernels and errors."""
     return _build(requests, listings, progress, partial(attempt_jobs, seconds=BUILD_SECONDS))
 
 
@@ -191,7 +196,10 @@ def _build(
 
 
 def _is_cached(request: KernelRequest) -> bool:
-    """Our fingerprint does not cover the source of a kind that another distribution adds."""
+    """Says whether a kernel may be cached, which it may if its kind of target is built in.
+
+    Our fingerprint does not cover the source of a kind that another distribution adds.
+    """
     return request.problem.target.kind in KINDS.built_in
 
 

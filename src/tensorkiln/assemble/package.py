@@ -30,7 +30,7 @@ from tensorkiln.targets.common.kernel import Kernel
 
 @dataclass(frozen=True)
 class Assembly:
-    """All of a package but the weights, which `program.weights` can pack."""
+    """Holds all of a package but the weights, which `program.weights` can pack."""
 
     manifest: Manifest
     objects: tuple[bytes, ...]

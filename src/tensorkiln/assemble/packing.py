@@ -51,7 +51,7 @@ def pack_into(
 
 
 class _Slabs:
-    """A tensor as one expression over known ones, of which any part can be computed alone."""
+    """Holds a tensor as one expression over known ones, of which any part can be computed alone."""
 
     def __init__(self, tensor: Tensor, known: Mapping[Tensor, Array]) -> None:
         self._shape, self._known = tensor.shape, known

@@ -32,12 +32,12 @@ class _Entry:
 
     @property
     def sources(self) -> list[tuple[Tensor, int]]:
-        """Is equal for the operands that one launch computes from the same constants."""
+        """Gives a key shared by the operands that one launch computes from the same constants."""
         return [(tensor, id(array)) for tensor, array in self.known.items()]
 
 
 class Weights:
-    """Offsets are given out first and data is written last, so that nothing is held twice."""
+    """Places constants first and writes their data last, so that nothing is held twice."""
 
     def __init__(self, alignment: int = ALIGNMENT) -> None:
         self._alignment = alignment
@@ -85,7 +85,7 @@ class Weights:
         return tuple(entry.offset for entry in self._entries.values())
 
     def integers(self) -> list[tuple[int, bytes]]:
-        """The offset and content of each constant that could hold indices."""
+        """Returns the offset and content of each constant that could hold indices."""
         return [
             (entry.offset, entry.layout.pack(*evaluate([entry.tensor], entry.known)).tobytes())
             for entry in self._entries.values()

@@ -1,4 +1,4 @@
-"""The program that a worker process runs, and what it says to its parent.
+"""Serves a parent's jobs, as the program that a worker process runs.
 
 The parent sends the name of a function. An empty message answers that it is imported, and only
 then comes its argument, so that a worker which hangs at its start cannot block the parent. The
@@ -26,7 +26,7 @@ def name_of(definition: Any) -> bytes:
 
 
 def find(name: bytes) -> Any:
-    """The function or class that `name_of` gave this name."""
+    """Returns the function or class that `name_of` gave this name."""
     return pkgutil.resolve_name(name.decode())
 
 
@@ -53,7 +53,10 @@ def _reply(parent: Connection, function: bytes) -> tuple[bytes, bytes]:
 
 
 def _exit_with_parent(descriptor: int) -> None:
-    """However the parent ends, its socket closes. That is seen here even in the middle of a job."""
+    """Ends this process when the parent's socket closes, even in the middle of a job.
+
+    The socket closes however the parent ends.
+    """
     hang_up = select.poll()
     hang_up.register(descriptor, select.POLLHUP)
     hang_up.poll()

@@ -36,7 +36,7 @@ _spawning = hold_across_fork(threading.RLock())
 
 
 class TimeLimitError(Exception):
-    """A job was stopped because it took too long."""
+    """Reports that a job was stopped because it took too long."""
 
 
 def run_jobs(
@@ -59,7 +59,10 @@ def run_jobs(
 def attempt_jobs(
     function: Callable[[bytes], bytes], jobs: Sequence[bytes], seconds: float | None = None
 ) -> Generator[tuple[int, bytes | Exception], None, None]:
-    """The same, always in workers. A job that fails, crashes or takes `seconds` gives its error."""
+    """Yields each job's position and its result or error as it finishes, always from a worker.
+
+    A job gives an error if it fails, crashes or takes `seconds`. `function` is as for `run_jobs`.
+    """
     size, name = min(host.usable_cores(), MAX_WORKERS), worker_main.name_of(function)
     waiting = deque(range(len(jobs)))
     busy: dict[Worker, int] = {}
@@ -182,7 +185,7 @@ class Worker:
         self._process.wait()
 
     def disown(self) -> None:
-        """In a forked child: lets go of the parent's worker without disturbing it."""
+        """Lets go of the parent's worker in a forked child, without disturbing it."""
         self._process.poll()  # Finds that it is no child of ours, and takes it for finished.
         self._close_files()
 
@@ -212,7 +215,10 @@ class _Pool:
         os.register_at_fork(after_in_child=self._start_afresh)
 
     def acquire(self, size: int, *, insist: bool) -> Worker | None:
-        """A free worker. A caller that has none insists, and may exceed `size` rather than wait."""
+        """Returns a free worker, or None if all `size` are busy.
+
+        A caller that has none insists, and may exceed `size` rather than wait.
+        """
         with self._lock:
             while self._idle:
                 worker = self._idle.pop()

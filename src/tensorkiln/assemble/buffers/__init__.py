@@ -1,1 +1,1 @@
-"""This stage decides which values share a buffer, so that moving them needs no copy."""
+"""Decides which values share a buffer, so that moving them needs no copy."""

@@ -1,4 +1,4 @@
-"""This pass gives values views, wherever that saves a copy and is sure to be safe.
+"""Gives values views, wherever that saves a copy and is sure to be safe.
 
 It first goes backwards through a graph. The parts of a concatenation, and the operand of an
 update, are put where the result lies, so nested concatenations end up in the outermost one. It then
@@ -53,7 +53,7 @@ def assign_buffers(
 
 class _Assignment:
     def __init__(self, graph: Graph, plan: BufferPlan, target: Target, parent: Node | None) -> None:
-        """`parent` is the branch or loop that the graph is a body of."""
+        """Indexes a graph's reads. `parent` is the branch or loop that the graph is a body of."""
         self._graph, self._plan, self._target, self._parent = graph, plan, target, parent
         self._requests = {node: plan.requests[node] for node in graph.nodes if node.op is KERNEL}
         self._position = {node: position for position, node in enumerate(graph.nodes)}
@@ -100,7 +100,10 @@ class _Assignment:
                 _Assignment(subgraph, self._plan, self._target, node).run()
 
     def _attempt(self, saving: Callable[[Node], None], node: Node) -> None:
-        """Each way to save a copy raises before it changes the plan, or not at all."""
+        """Tries one way to save a copy, and notes the reason if it is refused.
+
+        Each way raises before it changes the plan, or not at all.
+        """
         try:
             saving(node)
         except MustCopy as refusal:

@@ -1,4 +1,4 @@
-"""These rules say whether a node can read or write a value that lies in another's buffer."""
+"""Says whether a node can read or write a value that lies in another's buffer."""
 
 from __future__ import annotations
 

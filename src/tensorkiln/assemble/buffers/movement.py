@@ -1,4 +1,4 @@
-"""This module follows elements through a kernel that only moves them, as offsets and strides."""
+"""Follows elements through a kernel that only moves them, as offsets and strides."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ _MOVEMENTS = frozenset({"concat", "slice", "reshape", "transpose", "copy"})
 
 
 class MustCopy(Exception):
-    """A value cannot be shown to be safe, or as fast, in place. The message tells users why."""
+    """Tells users why a value cannot be shown to be safe, or as fast, in place."""
 
 
 class Box(NamedTuple):
-    """A tensor's elements lie at `offset` plus each index times its stride, counted in elements."""
+    """Places a tensor's elements at `offset` plus each index times its stride, all in elements."""
 
     offset: Index
     shape: Shape
@@ -81,7 +81,7 @@ class Box(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """`size` elements of an operand would need no moving, if the whole of it lay in `box`."""
+    """Says that `size` elements of an operand would need no moving, if all of it lay in `box`."""
 
     operand: Value
     box: Box

@@ -1,4 +1,4 @@
-"""This step tells each kernel the pitches of its operands, without multiplying the kernels."""
+"""Tells each kernel the pitches of its operands, without multiplying the kernels."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The verifier checks that no node writes where a value that is still needed lies.
+"""Checks that no node writes where a value that is still needed lies.
 
 It shares no reasoning with the stages that it checks. It counts uses for itself, and compares the
 bytes that the host program really hands out to values, and to their mirrors across a device's link.
@@ -28,7 +28,7 @@ _SAMPLE_SIZE = 101
 
 
 class Allotment(NamedTuple):
-    """A buffer has these bytes of an arena, or else the whole of some other memory."""
+    """Says which bytes of an arena a buffer has, or else that it has all of some other memory."""
 
     memory: Hashable
     start: float = 0
@@ -36,7 +36,7 @@ class Allotment(NamedTuple):
 
 
 class Mirror(NamedTuple):
-    """A value's copy in another memory is needed from its first user until its last has ended.
+    """Describes a value's copy in another memory, needed from its first user until its last ends.
 
     A graph is a user when its results are read, after all its nodes.
     """
@@ -49,7 +49,7 @@ class Mirror(NamedTuple):
 
 @dataclass(frozen=True)
 class Footprint:
-    """These are the bytes `start` plus any sum of steps, with fewer than `count` of each step."""
+    """Covers the bytes at `start` plus any sum of steps, with fewer than `count` of each step."""
 
     start: int
     steps: tuple[tuple[int, int], ...]
@@ -133,7 +133,10 @@ class _Verifier:
             self._end(value)
 
     def _check_bodies(self, node: Node) -> None:
-        """A body fills most results of its branch or loop, so they have their memory already."""
+        """Checks the bodies of a branch or a loop.
+
+        A body fills most results of its branch or loop, so they have their memory already.
+        """
         carried = node.subgraphs[0].inputs[: node.attributes.get("carried", 0)]
         pairs = zip(carried, node.outputs, strict=False)
         filled = [final for x, final in pairs if x in self._plan.written_in_place]

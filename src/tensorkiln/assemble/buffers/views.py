@@ -1,4 +1,4 @@
-"""A view says where a value lies in another's memory, and a plan holds every view of a model."""
+"""Defines views, which say where a value lies in another's memory, and a model's plan of them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from tensorkiln.runtime.manifest import Copy
 
 
 class View(NamedTuple):
-    """A value starts `offset` bytes after `base` does. Its layout and pitches give its strides."""
+    """Places a value `offset` bytes after the start of `base`.
+
+    The value's layout and pitches give its strides.
+    """
 
     base: Value
     offset: Index = 0
@@ -24,7 +27,7 @@ class View(NamedTuple):
 
 @dataclass
 class BufferPlan:
-    """The plan says where each value lies. One without a view has a dense buffer of its own."""
+    """Says where each value lies. One without a view has a dense buffer of its own."""
 
     requests: dict[Node, KernelRequest]
     """The kernels to launch. A kernel node that is not here has nothing left to do."""
