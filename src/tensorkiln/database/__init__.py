@@ -1,1 +1,4 @@
-"""Workloads, tuning records and graph plans on disk. docs/database-format.md has the format."""
+"""Keeps workloads, tuning records and graph plans on disk.
+
+docs/database-format.md has the format.
+"""

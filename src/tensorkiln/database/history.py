@@ -26,7 +26,7 @@ _PLAN_OPTIONS = {"libs": [], "winograd": 1}
 
 @dataclass(frozen=True)
 class ChosenKernel:
-    """The kernel to build for a node, and whether an estimate, a record or a plan chose it."""
+    """Holds a node's kernel to build, and whether an estimate, a record or a plan chose it."""
 
     request: KernelRequest
     chosen_by: str = "estimate"
@@ -40,7 +40,7 @@ class ChosenKernel:
 
 @dataclass(frozen=True)
 class TuningHistory:
-    """The records of a database, and the one of its plans that fits the graph, if any does."""
+    """Holds a database's records, and the one of its plans that fits the graph, if any does."""
 
     database: Database = field(default_factory=Database)
     plan: Plan | None = None
@@ -50,7 +50,10 @@ class TuningHistory:
     def following(
         cls, plan: Plan, database: Database, fused: Graph, target: Target
     ) -> TuningHistory:
-        """Raises `DatabaseError` if the plan does not fit the graph."""
+        """Makes a history that follows a plan.
+
+        Raises `DatabaseError` if the plan does not fit the graph.
+        """
         planned = {}
         for node, key in structural_keys(fused)[1].items():
             workload, step = Workload.of(node)[0], plan.steps.get(key)
@@ -63,7 +66,10 @@ class TuningHistory:
 
     @classmethod
     def from_database(cls, database: Database, fused: Graph, target: Target) -> TuningHistory:
-        """With the latest plan for this graph and target. It warns of any that it cannot use."""
+        """Makes a history with the latest plan for this graph and target.
+
+        It warns if the database has plans and none can be used.
+        """
         if not database.plans:
             return cls(database)
         key = structural_keys(fused)[0]
@@ -95,7 +101,10 @@ class TuningHistory:
         return {node: Choice(request.problem, request.algorithm) for node, request in requests}
 
     def choose(self, selection: Selection) -> dict[Node, ChosenKernel]:
-        """The schedule of each kernel. A record that won after the plan was made overrides it."""
+        """Chooses each kernel's schedule.
+
+        A record that won after the plan was made overrides it.
+        """
         best: dict[Problem, tuple[Record, KernelRequest] | None] = {}
         chosen = {}
         for node, choice in selection.choices.items():
@@ -129,7 +138,7 @@ def has_plan_for(database: Database, target: Target) -> bool:
 
 
 def best_record(database: Database, problem: Problem) -> tuple[Record, KernelRequest] | None:
-    """The fastest winner that the target allows."""
+    """Returns the fastest winner that the target allows."""
     for record in database.winners(problem):
         try:
             return record, record.kernel.request(problem.workload, problem.target)

@@ -1,4 +1,4 @@
-"""Append-only files with one JSON object on each line, which any number of processes may share."""
+"""Reads and appends to files of one JSON object a line, which any number of processes may share."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tensorkiln.base.errors import DatabaseError
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, bytes]]:
-    """The number and content of each line that is not blank. A missing file has none."""
+    """Yields the number and content of each line that is not blank. A missing file has none."""
     try:
         with path.open("rb", buffering=1 << 20) as file:
             fcntl.flock(file, fcntl.LOCK_SH)  # Or the last line could be half written.
@@ -27,7 +27,7 @@ def read_lines(path: Path) -> Iterator[tuple[int, bytes]]:
 
 
 def append_lines(path: Path, lines: Iterable[bytes]) -> None:
-    """They start on a fresh line, even after a writer that was killed in the middle of one."""
+    """Appends lines, starting on a fresh one even after a writer that was killed in mid-line."""
     data = b"".join(line + b"\n" for line in lines)
     try:
         with path.open("a+b") as file:

@@ -1,4 +1,4 @@
-"""What the lines of a database hold. These classes are the schema."""
+"""Defines what the lines of a database hold. These classes are the schema."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class StoredWorkload(Line, gc=False):
 
 
 class MeasuredMachine(Struct, frozen=True, gc=False):
-    """What a target came to where it was tuned: `llvm` is another CPU on every machine."""
+    """Records what a target came to where it was tuned: `llvm` is another CPU on every machine."""
 
     triple: str
     cpu: str
@@ -57,11 +57,11 @@ class MeasuredLine(Line, gc=False):
 
     @property
     def device(self) -> Hashable:
-        """Equal wherever one measurement of a kernel can stand for another."""
+        """Gives a key that is equal wherever one measurement of a kernel can stand for another."""
         return _device(self.machine, self.target)
 
     def resolved_target(self) -> Target:
-        """Its target, with the CPU spelled out if the options alone mean another one here."""
+        """Returns its target, with the CPU spelled out if the options alone mean another here."""
         target, machine = Target(self.target), self.machine
         if MeasuredMachine.of(target) == machine:
             return target
@@ -84,7 +84,7 @@ def _device(machine: MeasuredMachine, target: dict[str, Any]) -> Hashable:
 
 
 class Scheduled(Struct, gc=False):
-    """One way to compute a workload."""
+    """Describes one way to compute a workload."""
 
     workload: str
     input_layouts: tuple[str, ...]
@@ -102,7 +102,11 @@ class Scheduled(Struct, gc=False):
         return cls(key, inputs, outputs, request.algorithm, trace, tuple(sizes))
 
     def request(self, workload: Workload, target: Target) -> KernelRequest:
-        """Raises `DatabaseError` if it does not fit the workload, or the target rules it out."""
+        """Returns the request that builds this kernel.
+
+        It raises `DatabaseError` if the kernel does not fit the workload, or the target rules it
+        out.
+        """
         expression, layouts = workload.reference, []
         for texts, tensors in (
             (self.input_layouts, expression.inputs),
@@ -140,7 +144,7 @@ def kernel_key(problem: Problem) -> KernelKey:
 
 
 class Record(MeasuredLine, gc=False, omit_defaults=True):
-    """One measurement of one kernel."""
+    """Holds one measurement of one kernel."""
 
     workload: str
     input_layouts: tuple[str, ...]
@@ -174,14 +178,14 @@ class Record(MeasuredLine, gc=False, omit_defaults=True):
 
     @property
     def ratio(self) -> float:
-        """Its time over its yardstick's, which a busier moment or another day does not change."""
+        """Gives its time over its yardstick's, which a busier moment or day does not change."""
         return (
             self.seconds / (self.yardstick_secs or self.seconds) if self.run_secs else float("inf")
         )
 
 
 class PlanStep(Struct, gc=False, omit_defaults=True):
-    """What a plan has for one fused node."""
+    """Holds what a plan has for one fused node."""
 
     kernel: int
     """A position in the plan's `kernels`."""
@@ -190,7 +194,7 @@ class PlanStep(Struct, gc=False, omit_defaults=True):
 
 
 class Plan(MeasuredLine, gc=False):
-    """The choice for every kernel of one graph."""
+    """Holds the choice for every kernel of one graph."""
 
     graph: str
     kernels: list[Scheduled]

@@ -1,4 +1,4 @@
-"""A tuning database: a folder of three files, all of it held in memory."""
+"""Reads and writes a tuning database: a folder of three files, all of it held in memory."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _MOST_WARNINGS = 20
 
 
 class Database:
-    """One without a folder lives only in memory."""
+    """Holds workloads, records and plans. One without a folder lives only in memory."""
 
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder
@@ -69,7 +69,7 @@ class Database:
 
     @classmethod
     def of(cls, entries: Iterable[Mapping[str, Any]]) -> Database:
-        """From the objects that the files' lines would hold, in any order."""
+        """Makes a database from the objects that the files' lines would hold, in any order."""
         database = cls()
         for number, entry in enumerate(entries, 1):
             try:
@@ -116,12 +116,15 @@ class Database:
             warnings.warn(f"Skipped {more:,} more lines. `validate` lists them.", stacklevel=3)
 
     def source_of(self, entry: Record | Plan) -> str:
-        """Its file and line, if it was read from one."""
+        """Returns an entry's file and line, if it was read from one."""
         source, number = self._sources.get(id(entry), ("new", 0))
         return f"{Path(source).name}:{number}"
 
     def add(self, entries: Sequence[Record | Plan], workloads: Iterable[Workload]) -> None:
-        """`workloads` must include every one that the entries name and the database lacks."""
+        """Adds entries, and appends them to the files if there is a folder.
+
+        `workloads` must include every one that the entries name and the database lacks.
+        """
         new = dict.fromkeys(each for each in workloads if each.key not in self.workloads)
         lines: list[Line] = [*map(_stored, new), *entries]
         for kind, name in FILES.items():
@@ -136,7 +139,7 @@ class Database:
         return [each for each in self._by_workload.get(workload.key, ()) if each.device == device]
 
     def winners(self, problem: Problem) -> list[Record]:
-        """The schedules for it that won a contest and have not lost or failed since.
+        """Returns a problem's records that won a contest and have not lost or failed since.
 
         The fastest is first.
         """

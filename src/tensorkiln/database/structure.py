@@ -1,4 +1,4 @@
-"""Keys for a fused graph and its nodes, which depend on neither names, order nor weight values."""
+"""Computes keys for a fused graph and its nodes, which ignore names, order and weight values."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def _own_key(node: Node) -> str:
 
 
 def structural_keys(graph: Graph) -> tuple[str, dict[Node, str]]:
-    """The graph's key, and each kernel's, which covers all that comes before it and after it."""
+    """Returns the graph's key, and each kernel's, which covers all that is before and after it."""
     own = {node: _own_key(node) for node in graph.nodes}
     before: dict[Value, str] = {}
     for node in graph.nodes:
