@@ -52,12 +52,12 @@ class Exported:
 
     @property
     def paths(self) -> tuple[Path, ...]:
-        """The library comes after what it needs."""
+        """Lists the files, with the library after what it needs."""
         return (*self.dependencies, self.library, self.header, self.example_source, self.example)
 
 
 def check_export(target: Mapping[str, Any], architecture: str, folder: Path, name: str) -> None:
-    """Raises whatever is known before the model is compiled to stand in the way."""
+    """Raises an error for any obstacle to an export that is known before the model is compiled."""
     if has_device(target):
         raise UnsupportedError(
             f"A model for the target {target['kind']!r} cannot be exported, as Python drives its "
@@ -75,7 +75,10 @@ def check_export(target: Mapping[str, Any], architecture: str, folder: Path, nam
 
 
 def export_package(package: Package, folder: Path, name: str) -> Exported:
-    """Nothing in `folder` changes until all is built. Other files there stay."""
+    """Writes a package into `folder` as a shared library, a header and an example.
+
+    Nothing in `folder` changes until all is built. Other files there stay.
+    """
     manifest = package.manifest
     check_export(manifest.target, manifest.architecture, folder, name)
     if others := [spec.name for spec in output_specs(manifest) if spec.kind != "tensor"]:

@@ -1,4 +1,4 @@
-"""A manifest as the C tables that `c/library.c` reads."""
+"""Writes a manifest as the C tables that `c/library.c` reads."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -47,7 +47,10 @@ _FEATURE_PLACES: dict[str, dict[str, tuple[int, ...]]] = {
 
 
 def describe(manifest: Manifest, name: str) -> str:
-    """Each table has a spare last entry, as C has no empty arrays."""
+    """Returns the C source that describes a manifest.
+
+    Each table has a spare last entry, as C has no empty arrays.
+    """
     inputs, outputs = manifest.inputs, manifest.outputs
     first_inputs: dict[int | str, int] = {}
     for number, spec in enumerate(inputs):
@@ -97,7 +100,7 @@ def describe(manifest: Manifest, name: str) -> str:
 
 
 def string_literal(text: str) -> str:
-    """Any text as a C string. A NUL would end it, so that is spelled out."""
+    """Quotes any text as a C string. A NUL would end it, so that is spelled out."""
     encoded = text.replace("\0", "\\x00").encode(errors="backslashreplace")
     # Octal escapes have a fixed length, and a question mark could start a trigraph.
     is_plain = set(range(32, 127)).difference(b'"\\?').__contains__

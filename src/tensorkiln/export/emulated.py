@@ -24,7 +24,7 @@ def needs_emulation(manifest: Manifest) -> bool:
 
 
 def open_executable(package: Package, threads: int) -> Runnable:
-    """The package in this process or, if it `needs_emulation`, under qemu.
+    """Opens the package in this process or, if it `needs_emulation`, under qemu.
 
     Raises `PackageError` if neither can run it, and `ToolError` if something must be installed.
     """
@@ -40,7 +40,10 @@ def emulate_if_foreign(model: Model) -> Model:
 
 
 class EmulatedExecutable:
-    """The counterpart of `Executable`. Calls take turns, and one after a crash starts afresh."""
+    """Runs a package under qemu, as the counterpart of `Executable`.
+
+    Calls take turns, and one after a crash starts afresh.
+    """
 
     def __init__(self, package: Package, threads: int) -> None:
         self.manifest = package.manifest
@@ -89,7 +92,7 @@ class EmulatedExecutable:
 
 
 class _Instance:
-    """An emulated process with the weights, a pool and one context."""
+    """Holds an emulated process with the weights, a pool and one context."""
 
     def __init__(self, package: Package, threads: int) -> None:
         self.emulator = emulator = Emulator(package)
@@ -104,7 +107,10 @@ class _Instance:
         self._context_address = emulator.allocate(self.context.nbytes)
 
     def call(self, inputs: list[Array], results: list[Any], clock: Array | None) -> int:
-        """Fills in `results`, where None stands for one that the code allocates."""
+        """Runs the code, fills in `results` and returns the status.
+
+        A None in `results` stands for one that the code allocates.
+        """
         emulator = self.emulator
         lent: list[tuple[int, int]] = []
 

@@ -1,4 +1,4 @@
-"""A package's code in a process under qemu: the caller's side of `c/emulated_main.c`."""
+"""Runs a package's code in a process under qemu, as the caller's side of `c/emulated_main.c`."""
 
 import os
 import signal
@@ -34,7 +34,7 @@ class _Request(IntEnum):
 
 
 class Emulator:
-    """One caller at a time. Addresses are those of the emulated process."""
+    """Drives an emulated process, for one caller at a time. Addresses are those of that process."""
 
     def __init__(self, package: Package) -> None:
         command = qemu_command(package.manifest.cpu_features)
@@ -56,7 +56,7 @@ class Emulator:
         self._has_started = True
 
     def allocate(self, size: int) -> int:
-        """Zeroed memory that ends on a page boundary."""
+        """Allocates zeroed memory that ends on a page boundary."""
         return _or_out_of_memory(self._ask(_Request.ALLOCATE, 0, size))
 
     def release(self, address: int, size: int) -> None:

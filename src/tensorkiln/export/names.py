@@ -1,4 +1,4 @@
-"""The name of an exported model, which starts the names of its files and its C functions."""
+"""Makes and checks an exported model's name, which starts those of its files and C functions."""
 
 import ctypes
 import re
@@ -15,7 +15,7 @@ def public_symbols(name: str) -> list[str]:
 
 
 def name_from(text: str) -> str:
-    """A valid name that resembles any text, such as a file's stem."""
+    """Returns a valid name that resembles any text, such as a file's stem."""
     name = re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")[: _LONGEST // 2]
     return name if _problem(name) is None else f"model_{name}".rstrip("_")
 

@@ -1,4 +1,4 @@
-"""The command that runs an AArch64 program on a machine of another architecture."""
+"""Builds the command that runs an AArch64 program on a machine of another architecture."""
 
 import os
 import shutil
@@ -18,7 +18,10 @@ _CPUS = {
 
 
 def qemu_command(features: Collection[str]) -> list[str]:
-    """It emulates the least CPU with these features, so that a stray instruction faults."""
+    """Returns the command that starts qemu.
+
+    It emulates the least CPU with these features, so that a stray instruction faults.
+    """
     program = shutil.which("qemu-aarch64") or shutil.which("qemu-aarch64-static")
     if program is None:
         raise ToolError(

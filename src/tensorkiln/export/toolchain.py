@@ -25,13 +25,13 @@ _DIAGNOSTIC_LINES = 20
 
 @dataclass(frozen=True)
 class Compiler:
-    """A C compiler that takes GCC's flags, and links."""
+    """Runs a C compiler that takes GCC's flags, and links."""
 
     name: str
     command: tuple[str, ...]
 
     def run(self, folder: Path, *arguments: str) -> None:
-        """Runs in `folder`, so that no path of the user's has to survive a compiler's quoting."""
+        """Runs the compiler in `folder`, so that no user's path has to survive its quoting."""
         # Zig's own cache would keep a copy of the weights, and not notice when they change.
         environment = {**os.environ, "ZIG_LOCAL_CACHE_DIR": str(folder.absolute() / "zig-cache")}
         try:
@@ -63,7 +63,7 @@ def system_compiler(architecture: str) -> Compiler | None:
 
 
 def find_compiler(architecture: str) -> Compiler:
-    """The system's, else the one in the `export` extra."""
+    """Returns the system's compiler, or else the one in the `export` extra."""
     if compiler := system_compiler(architecture):
         return compiler
     if importlib.util.find_spec("ziglang"):
@@ -100,6 +100,6 @@ def link_arguments(package: Package, folder: Path) -> Sequence[str]:
 
 
 def linked_libraries(manifest: Manifest) -> dict[str, Path]:
-    """The file of each by soname, but for the parts of glibc that every link has."""
+    """Returns each library's file by soname, but for the parts of glibc that every link has."""
     others = [library for library in manifest.libraries if library.soname not in _ALWAYS_LINKED]
     return {library.soname: locate(library, manifest.architecture) for library in others}
