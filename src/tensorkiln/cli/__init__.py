@@ -1,4 +1,4 @@
-"""The `tensorkiln` command."""
+"""Implements the `tensorkiln` command."""
 
 import os
 import traceback
@@ -15,7 +15,10 @@ _INTERNAL_ERROR = 3
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    """Exits with 0 on success, 1 on a failed check, 2 on bad input and 3 on a fault of our own."""
+    """Runs a command, and exits.
+
+    The status is 0 on success, 1 on a failed check, 2 on bad input and 3 on a fault of our own.
+    """
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning

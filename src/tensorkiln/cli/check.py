@@ -1,4 +1,4 @@
-"""`run --check`: compares a model's outputs with those of an independent engine."""
+"""Compares a model's outputs with those of an independent engine, for `run --check`."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -46,7 +46,7 @@ def compare(actual: Array, expected: Array, tolerance: float) -> Comparison:
 
 
 def reference_outputs(model: Path, feeds: Mapping[str, Array]) -> tuple[str, list[Array]]:
-    """The name of the first engine that is installed and can run the model, and its outputs."""
+    """Returns the name and outputs of the first engine that is installed and can run the model."""
     refusals = []
     for name, engine in (("ONNX Runtime", _onnx_runtime), ("onnx.reference", _onnx_reference)):
         try:

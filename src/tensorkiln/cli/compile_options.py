@@ -1,4 +1,4 @@
-"""The flags that ask for quantising, packing and placement, which several commands share."""
+"""Defines the flags for quantising, packing and placement, which several commands share."""
 
 import functools
 import inspect

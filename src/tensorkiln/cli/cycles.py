@@ -19,7 +19,10 @@ _SHADES = " .:=#"
 
 
 def profile_cycles(session: Session) -> Report:
-    """One run is enough, as cycles depend on nothing but the instructions."""
+    """Reports each layer's cycles.
+
+    One timed run is enough, as only the instructions decide them.
+    """
     executable = executable_of(session.model)
     assert isinstance(executable, Executable) and executable.device
     driver, functions = executable.device.driver, executable.device.functions
@@ -70,7 +73,7 @@ def show_cycles(report: Report) -> None:
 
 
 def _shaded(spans: list[list[Any]], cycles: int) -> str:
-    """Darker where the module was busier."""
+    """Draws a module's timeline as a row of characters, darker where it was busier."""
     edges, busy = np.linspace(0, cycles, _WIDTH + 1), np.zeros(_WIDTH + 1)
     for start, end, _ in spans:
         busy += np.clip(edges, start, end) - start
@@ -79,7 +82,7 @@ def _shaded(spans: list[list[Any]], cycles: int) -> str:
 
 
 def cycle_trace(report: Report) -> dict[str, Any]:
-    """Every instruction, with a track for each module, in the Trace Event Format."""
+    """Returns every instruction, with a track for each module, in the Trace Event Format."""
 
     def events() -> Iterator[Report]:
         first, scale = 0, report["cycle_ns"] / 1e3

@@ -1,4 +1,4 @@
-"""The report of `inspect --offloads`: where each node runs, and why no library took it."""
+"""Reports where each node runs, and why no library took it, for `inspect --offloads`."""
 
 from dataclasses import asdict
 from pathlib import Path

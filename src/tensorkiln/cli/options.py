@@ -1,4 +1,4 @@
-"""The flags that commands share, and how they are read."""
+"""Defines and reads the flags that commands share."""
 
 import os
 from collections.abc import Callable
@@ -102,7 +102,7 @@ def code_forms(text: str | None) -> list[str]:
 
 
 def check_destination(destination: Path, *sources: Path | None) -> None:
-    """Fails before the long work that would be lost, and before an input would be."""
+    """Refuses a path that cannot be written or is an input, before any work or input is lost."""
     if destination.is_dir():
         problem = "it is a folder"
     elif not destination.parent.is_dir():

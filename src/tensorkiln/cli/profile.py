@@ -1,4 +1,4 @@
-"""Where a model's time goes, kernel by kernel."""
+"""Reports where a model's time goes, kernel by kernel."""
 
 from __future__ import annotations
 
@@ -101,7 +101,7 @@ def show_profile(report: Report) -> None:
 
 
 def chrome_trace(report: Report) -> dict[str, Any]:
-    """The calls end to end, in program order, in the Trace Event Format that Perfetto opens."""
+    """Lays the calls end to end, in program order, in the Trace Event Format, for Perfetto."""
     events, start = [], 0.0
     for call in report["calls"]:
         name, duration = " ".join(call["operators"]), call["ms"] * 1e3

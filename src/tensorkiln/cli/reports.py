@@ -1,4 +1,4 @@
-"""What each command reports: plain data for `--json`, and the same data as text."""
+"""Makes each command's report: plain data for `--json`, and the same data as text."""
 
 import math
 from dataclasses import asdict

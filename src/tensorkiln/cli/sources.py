@@ -1,4 +1,4 @@
-"""From a command's model argument, ONNX or compiled, to a package."""
+"""Turns a command's model argument, ONNX or compiled, into a package."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class Prepared:
 
 @dataclass(frozen=True)
 class Session:
-    """A model that is ready to run, and what to run it on."""
+    """Holds a model that is ready to run, and what to run it on."""
 
     model: Model
     feeds: dict[str, Array]
@@ -39,7 +39,7 @@ class Session:
 
 
 def make_target(description: str | None, threads: int | None = None) -> Target:
-    """`--threads` is another way to say `-num-cores`, so that the schedules know of it too."""
+    """Parses a target, with `--threads` as its `-num-cores` so that schedules know of it too."""
     target = Target() if description is None else Target(description)
     if threads is None:
         return target
@@ -99,7 +99,7 @@ def _package_for(
     database: Path | None,
     options: CompileOptions,
 ) -> Package:
-    """A model whose ranks or axes depend on its inputs is specialised on these."""
+    """Compiles a model, specialised on `arrays` if its ranks or axes depend on its inputs."""
     from tensorkiln.database.store import Database
     from tensorkiln.frontend import NeedsSpecialisingError
     from tensorkiln.frontend.loading import load_model
@@ -128,7 +128,7 @@ def prepare(
     database: Path | None,
     options: CompileOptions = NO_OPTIONS,
 ) -> Prepared:
-    """A package, and what to run it on."""
+    """Reads or compiles a package, and returns it with what to run it on."""
     arrays = None if inputs is None else read_npz(inputs)
     if is_package(path):
         refuse_for_package(path, {"--target": target, "--database": database}, options)

@@ -1,4 +1,4 @@
-"""Everything that the commands print goes through here.
+"""Prints everything that the commands show.
 
 Names come from models and from users, so no text is read as markup or reaches the terminal as a
 control sequence.

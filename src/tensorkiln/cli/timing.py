@@ -88,7 +88,7 @@ def time_runs(
     seconds: float = 0,
     progress: Callable[[str, int, int], None] | None = None,
 ) -> list[float]:
-    """The milliseconds of each of `at_least` runs, and of more until `seconds` have passed."""
+    """Returns the milliseconds of each of `at_least` runs, and of more until `seconds` pass."""
     times: list[float] = []
     deadline = time.perf_counter() + seconds
     while len(times) < at_least or time.perf_counter() < deadline:

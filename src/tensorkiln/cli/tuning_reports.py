@@ -1,4 +1,4 @@
-"""What `tune` and `validate` show, while they run and afterwards."""
+"""Shows the reports of `tune` and `validate`, while they run and afterwards."""
 
 import contextlib
 import sys
@@ -27,7 +27,10 @@ def _task_row(task: Report) -> list[object]:
 
 @contextlib.contextmanager
 def live_tasks() -> Iterator[Callable[[str, list[Report]], None]]:
-    """On a terminal, a table that is redrawn between trials. Elsewhere, a line for each change."""
+    """Gives an observer that shows how the tasks stand.
+
+    On a terminal, it redraws a table between trials. Elsewhere, it prints a line for each change.
+    """
     console, start, shown = Console(stderr=True), time.monotonic(), list[list[object]]()
 
     def log(stage: str, tasks: list[Report]) -> None:

@@ -1,4 +1,4 @@
-"""The commands."""
+"""Gathers the commands into one application."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""`compile` and `inspect`."""
+"""Defines the commands `compile` and `inspect`."""
 
 import time
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`export`."""
+"""Defines the command `export`."""
 
 from dataclasses import replace
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`run`, `bench` and `profile`."""
+"""Defines the commands `run`, `bench` and `profile`."""
 
 import json
 from dataclasses import asdict

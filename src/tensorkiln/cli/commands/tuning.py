@@ -1,4 +1,4 @@
-"""`tune` and `validate`."""
+"""Defines the commands `tune` and `validate`."""
 
 from pathlib import Path
 from typing import Annotated
