@@ -1,4 +1,4 @@
-"""Tensorkiln compiles ONNX models to fast native code.
+"""Compiles ONNX models to fast native code.
 
     import tensorkiln as tk
 

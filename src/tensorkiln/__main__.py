@@ -1,4 +1,4 @@
-"""`python -m tensorkiln`."""
+"""Runs the command line for `python -m tensorkiln`."""
 
 from tensorkiln.cli import main
 

@@ -1,4 +1,4 @@
-"""The functions that `tensorkiln` exports."""
+"""Defines the functions that `tensorkiln` exports."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Models that are compiled for the usual inputs, and again if a run gives others.
+"""Compiles models for the usual inputs, and again if a run gives others.
 
 The usual inputs leave each initialiser as it is, and give equal sizes to dimensions of one name.
 """
@@ -47,7 +47,7 @@ class Assumptions:
         return bool(self._optional or self._repeated)
 
     def needed_for(self, inputs: Mapping[str, Any]) -> InputAllowances:
-        """Returns no allowances for usual inputs, or for what is not a dict at all."""
+        """Returns the allowances that the inputs need: none if they are usual, or not a dict."""
         if not isinstance(inputs, Mapping):
             return _USUAL
         pairs = []

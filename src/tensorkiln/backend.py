@@ -1,4 +1,4 @@
-"""Tensorkiln as an ONNX back end. The module itself can be given to `onnx.backend.test`."""
+"""Makes Tensorkiln an ONNX back end. The module itself can be given to `onnx.backend.test`."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class BackendRep(base.BackendRep):
         self._inputs, self._outputs = inputs, base.namedtupledict("Outputs", outputs)
 
     def run(self, inputs: Inputs, **options: Any) -> tuple[Any, ...]:
-        """The outputs, as a tuple that can also be indexed by name."""
+        """Runs the model, and returns its outputs as a tuple that can also be indexed by name."""
         _refuse(options)
         return self._outputs(*self.model.run(_by_name(inputs, self._inputs)))
 
@@ -39,7 +39,10 @@ class Backend(base.Backend):
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **options: Any) -> BackendRep:
-        """The options are `target` and `input_shapes`, as for `tensorkiln.compile`."""
+        """Compiles a model.
+
+        The options are `target` and `input_shapes`, as for `tensorkiln.compile`.
+        """
         if not cls.supports_device(device):
             raise TargetError(f"The device {device!r} is not supported. Use 'CPU'.")
         known = {name: options.pop(name) for name in ("target", "input_shapes") if name in options}

@@ -31,6 +31,8 @@ from tensorkiln.targets.kind import kind_of
 
 @dataclass(frozen=True)
 class PreparedModel:
+    """Holds a model's graph, ready for placement, and the interface that its package will have."""
+
     graph: Graph
     """It is optimised, and quantised if there was calibration data."""
     target: Target
@@ -53,7 +55,10 @@ def compile_model(
     progress: Progress = no_progress,
     dump: Collection[str] = (),
 ) -> Compiled:
-    """`dump` names the listings to keep: `graph`, `loops`, `source`, `ll` and `asm`."""
+    """Compiles an ONNX model to a package.
+
+    `dump` names the listings to keep: `graph`, `loops`, `source`, `ll` and `asm`.
+    """
     toolchain_of(target)  # A tool or a library that is missing is reported before any work is done.
     backends_of(target)
     loaded = load_model(source)

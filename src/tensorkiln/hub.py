@@ -89,7 +89,10 @@ def _download(address: HfUri) -> Path:
 
 
 def _external_data_files(path: Path) -> list[PurePosixPath]:
-    """The files that a model refers to. What is malformed is left for the front end to report."""
+    """Lists the files that a model refers to.
+
+    What is malformed is left for the front end to report.
+    """
     if path.suffix == ".tkm" or not _contains(path, _LOCATION_KEY):
         return []
     import onnx
@@ -105,7 +108,7 @@ def _external_data_files(path: Path) -> list[PurePosixPath]:
 
 
 def _contains(path: Path, text: bytes) -> bool:
-    """Several times cheaper than parsing a model that has its weights inside."""
+    """Searches a file's bytes, which is several times cheaper than parsing a model with weights."""
     if path.stat().st_size == 0:
         return False
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:

@@ -20,7 +20,7 @@ from tensorkiln.targets.kind import TargetKind, kind_of
 def resolve(
     options: CompileOptions, model: LoadedModel, target: Target
 ) -> tuple[DeviceRanges, Callable[[Node], bool] | None]:
-    """The ranges, and which layers stay float if the user has said."""
+    """Returns the device's ranges, and a test of which layers stay float if the user has said."""
     if not options:
         return DeviceRanges(), None
     if options.graph_pack is not None and kind_of(target).runs_any_kernel:

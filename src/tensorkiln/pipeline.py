@@ -69,11 +69,13 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
 
 
 def no_progress(stage: str, done: int, total: int) -> None:
-    """The `Progress` that shows nothing."""
+    """Serves as the `Progress` that shows nothing."""
 
 
 @dataclass(frozen=True)
 class Compiled:
+    """Holds a package, with the selection, kernels and listings that it came from."""
+
     package: Package
     target: Target
     dumps: dict[str, str]

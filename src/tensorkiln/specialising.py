@@ -1,4 +1,4 @@
-"""Models that cannot be compiled until a run shows more about their inputs."""
+"""Defers compiling a model until a run shows enough about its inputs."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ class Recipe:
         return replace(self, source=set_aside(self.source, is_borrowed), input_shapes=shapes)
 
     def compile(self, allowances: InputAllowances) -> Model:
-        """Returns a model that specialises, if it cannot be compiled yet."""
+        """Compiles the model, or returns one that specialises if it cannot be compiled yet."""
         try:
             return self.compile_for(self.input_shapes, InputFacts(allowances=allowances))
         except NeedsSpecialisingError as error:
@@ -113,7 +113,7 @@ def refuse_options(options: CompileOptions, error: NeedsSpecialisingError) -> No
 
 @dataclass(frozen=True)
 class _Needs:
-    """The tensors whose values, and those whose shapes, a variant was compiled for."""
+    """Names the tensors whose values, and those whose shapes, a variant was compiled for."""
 
     values: tuple[str, ...] = ()
     shapes: tuple[str, ...] = ()
@@ -130,7 +130,7 @@ class _Feeds:
     allowances: InputAllowances
 
     def key(self, needs: _Needs) -> Hashable:
-        """Equal for the feeds that one variant serves."""
+        """Returns a key that is equal for the feeds that one variant serves."""
         shapes = (self.tensors[name].shape for name in needs.shapes if name in self.tensors)
         values = (self.tensors[name].tobytes() for name in needs.values if name in self.tensors)
         return needs, self.allowances, *self.tensors, *self.forms.values(), *shapes, *values
@@ -289,7 +289,7 @@ _models: weakref.WeakSet[SpecialisingModel] = weakref.WeakSet()
 
 
 def _after_fork() -> None:
-    """The thread that held a lock does not exist in the child."""
+    """Resets every model's locks, as a thread that held one does not exist in the child."""
     for model in _models:
         model.reset_locks()
 
