@@ -244,6 +244,16 @@ def test_a_16_bit_model_is_fast_unless_the_target_says_full(dtype):
     assert [call.arithmetic for call in calls_of(model, f"{target} -precision=full")] == ["float32"]
 
 
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_a_16_bit_model_keeps_the_tolerance(dtype, target):
+    x, w = random(8, 256).astype(dtype), random(256, 192).astype(dtype)
+    nodes = [node("MatMul", "x w", "p"), node("Cast", "p", "y", to=TensorProto.FLOAT)]
+    compiled = tk.compile(make_model(nodes, {"x": x}, constants={"w": w}), target)
+    assert_is_narrow(compiled, target)
+    expected = x.astype(np.float32) @ w.astype(np.float32)
+    assert_matches(run_anywhere(compiled, {"x": x}), [expected], FAST_TOLERANCE)
+
+
 def test_a_float32_model_that_stores_16_bit_weights_stays_float32():
     nodes = [node("Cast", "stored", "w", to=TensorProto.FLOAT), node("MatMul", "x w", "y")]
     stored = random(256, 192).astype(np.float16)

@@ -30,6 +30,7 @@ from tensorkiln.targets.common.stages import arrange, inline_all_but
 from tensorkiln.targets.cpu import spaces
 from tensorkiln.targets.cpu.channels import scatter_cycles, stage_channels_last
 from tensorkiln.targets.cpu.machine import Machine, Tile, even_size
+from tensorkiln.targets.cpu.rounded_steps import pair_product
 from tensorkiln.targets.cpu.stencil import accumulate_window, staged
 from tensorkiln.targets.cpu.tiles import accumulate_tile, reduction_unroll, store_tile
 
@@ -91,8 +92,10 @@ class Bands(Algorithm):
             weights = (conv.inputs[1] for conv in convs.values())
             # A band multiplies in float32, which costs a wide layer more than the cache saves.
             ends = (conv for name, conv in convs.items() if name != "depthwise")
-            if target.is_fast and any(
-                low(min(x.inputs[1].shape[:2], key=low)) >= _WIDE for x in ends
+            if (
+                target.is_fast
+                and pair_product(target)
+                and any(low(min(x.inputs[1].shape[:2], key=low)) >= _WIDE for x in ends)
             ):
                 return False
             return is_large and all(w.data is not None or is_encoded_constant(w) for w in weights)

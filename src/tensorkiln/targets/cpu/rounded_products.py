@@ -12,6 +12,7 @@ from tensorkiln import schedule as step
 from tensorkiln.base.dtypes import FLOAT32
 from tensorkiln.graph.operator import Compute
 from tensorkiln.graph.workload import Expression
+from tensorkiln.ir.expr import Expr
 from tensorkiln.ir.index import Index, Shape, product, ravel, unravel
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.tensor import Indices, Tensor, compute
@@ -206,7 +207,7 @@ def _rounded_conv(x: Tensor, w: Tensor, *, groups: int, **attributes: Any) -> Te
         return window.tap(unravel(pixel, pixels), tap)
 
     # A window of one pixel rounds only the pixels that its strides land on.
-    def row_element(i: Indices) -> Any:
+    def row_element(i: Indices) -> Expr:
         at = read_by(i[2], (0,) * len(pixels)) if is_pointwise else i[2:-1]
         return source[(i[0], i[1] * depth + i[-1], *at)]
 
