@@ -100,7 +100,16 @@ def page() -> str:
         _paragraph(
             "These options are refused by name: `do_rotary`, `rotary_embedding_dim`, "
             "`past_present_share_buffer`, `past_sequence_length`, `cache_indirection` and a mask "
-            "of rank 4 in attention, and `gate_weight` in `GatedAdd`."
+            "of rank 4 in `Attention`, `QAttention` and `MultiHeadAttention`, and `gate_weight` in "
+            "`GatedAdd`."
+        ),
+        _paragraph(
+            "ONNX Runtime GenAI's model builder writes `GroupQueryAttention`, `MatMulNBits`, "
+            "`GatherBlockQuantized` and `RotaryEmbedding`. `GroupQueryAttention` refuses quantised "
+            "caches, `query_seqlens`, `qk_output`, keys of another length than the queries, and "
+            "`attention_bias` together with `sliding_window_cache`. `MatMulNBits` refuses "
+            "`weight_prepacked` and an empty `B`. `RotaryEmbedding` refuses `is_packed_batching` "
+            "and a `scale` other than 1. [Numbers](numbers.md#edge-cases) has their edge cases."
         ),
         _paragraph(
             f"A file with `{BLOCKED_DOMAIN}` operators was saved above `ORT_ENABLE_EXTENDED`, and "

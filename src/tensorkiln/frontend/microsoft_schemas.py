@@ -1,4 +1,4 @@
-"""Declares schemas for the operators that ONNX Runtime's quantisers and optimisers write."""
+"""Declares schemas for the operators that ONNX Runtime's quantisers and other tools write."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ BLOCKED_DOMAIN = "com.microsoft.nchwc"
 
 _FLOATS, _BYTES = ("float", "double", "float16", "bfloat16"), ("uint8", "int8")
 _CODES = (*_BYTES, "uint16", "int16", "uint4", "int4")
+_FLOAT_CODES = ("float8e4m3fn", "float8e4m3fnuz", "float8e5m2", "float8e5m2fnuz", "float4e2m1")
 _TYPES = {
     "T": _FLOATS,
     "M": _FLOATS,
@@ -24,6 +25,10 @@ _TYPES = {
     "Y": ("float", *_BYTES),
     "Q": _CODES,
     "D": (*_CODES, "int32"),
+    "U": ("uint8",),
+    "Z": ("uint8", *_FLOATS),
+    "G": ("uint8", "uint4", "int4", *_FLOAT_CODES),
+    "H": (*_FLOATS, *_BYTES, "float8e4m3fn"),
     "J": ("int32", "int64"),
     "N": ("float", "double", "int16", "int32", "int64"),
     "E": (*_FLOATS, *_BYTES, "bool", *(f"{u}int{n}" for u in ("", "u") for n in (16, 32, 64))),
@@ -178,6 +183,61 @@ _QUANTISED_OPERATORS: dict[str, Signature] = {
     ),
     "QuantizeLinear": ("x:T y_scale:T y_zero_point:Q?", "y:Q", {"axis": 1}),
 }
+_DECODER_OPERATORS: dict[str, Signature] = {
+    "GatherBlockQuantized": (
+        "data:G indices:J scales:T zero_points:G?",
+        "output:T",
+        {"bits": 4, "block_size": 128, "gather_axis": 0, "quantize_axis": 1},
+    ),
+    "GroupQueryAttention": (
+        "query:T key:T? value:T? past_key:H? past_value:H? seqlens_k:I total_sequence_length:I "
+        "cos_cache:T? sin_cache:T? position_ids:K? attention_bias:T? head_sink:T? k_scale:F? "
+        "v_scale:F? q_norm_weight:T? k_norm_weight:T? query_seqlens:I?",
+        "output:T present_key:H? present_value:H? output_qk:T?",
+        {
+            "num_heads!": AttrType.INT,
+            "kv_num_heads!": AttrType.INT,
+            "scale": 0.0,
+            "softcap": 0.0,
+            "causal": 1,
+            "local_window_size": -1,
+            "sliding_window_cache": 0,
+            "do_rotary": 0,
+            "rotary_interleaved": 0,
+            "smooth_softmax": 0,
+            "qk_output": 0,
+            "qk_norm_epsilon": 1e-6,
+            "q_norm_epsilon": AttrType.FLOAT,
+            "k_norm_epsilon": AttrType.FLOAT,
+            "k_quant_type": "NONE",
+            "v_quant_type": "NONE",
+            "kv_cache_bit_width": 0,
+        },
+    ),
+    "MatMulNBits": (
+        "A:T B:U scales:T zero_points:Z? g_idx:I? bias:T?",
+        "Y:T",
+        {
+            "K!": AttrType.INT,
+            "N!": AttrType.INT,
+            "block_size!": AttrType.INT,
+            "bits": 4,
+            "accuracy_level": 0,
+            "weight_prepacked": 0,
+        },
+    ),
+    "RotaryEmbedding": (
+        "input:T position_ids:K cos_cache:T sin_cache:T",
+        "output:T",
+        {
+            "interleaved": 0,
+            "num_heads": 0,
+            "rotary_embedding_dim": 0,
+            "is_packed_batching": 0,
+            "scale": 1.0,
+        },
+    ),
+}
 _FORERUNNERS: dict[str, Signature] = {
     "ExpandDims": ("X:E axis:I", "Y:E", {}),
     "GatherND": ("data:E indices:J", "output:E", {}),
@@ -208,7 +268,7 @@ _BLOCKED_OPERATORS: dict[str, Signature] = {
     ),
 }
 SIGNATURES = {
-    DOMAIN: _FLOAT_OPERATORS | _QUANTISED_OPERATORS | _FORERUNNERS,
+    DOMAIN: _FLOAT_OPERATORS | _QUANTISED_OPERATORS | _DECODER_OPERATORS | _FORERUNNERS,
     BLOCKED_DOMAIN: _BLOCKED_OPERATORS,
 }
 """By domain, then by operator."""

@@ -4,7 +4,8 @@ MODULES = (
     "activation", "arithmetic", "attention", "branch", "casting", "creation", "cumulative",
     "einsum", "gather", "legacy", "loop", "loss", "matmul", "microsoft.activation",
     "microsoft.attention", "microsoft.blocked", "microsoft.common", "microsoft.forerunners",
-    "microsoft.layers", "microsoft.normalisation", "microsoft.quantised", "normalisation", "packed",
+    "microsoft.grouped_attention", "microsoft.layers", "microsoft.low_bit",
+    "microsoft.normalisation", "microsoft.quantised", "microsoft.rotary", "normalisation", "packed",
     "power", "quantised", "random", "recurrent", "reduction", "reshaping", "resize", "sampling",
     "scan_loop", "scatter", "selection", "sequence", "signal", "slicing", "transposed", "window",
 )  # fmt: skip

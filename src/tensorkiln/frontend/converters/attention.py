@@ -50,7 +50,12 @@ def scaled_scores(b: OnnxBuilder, queries: Value, keys: Value, scale: float | No
     return b.apply("mul", b.apply("matmul", queries, b.transpose(keys, (0, 1, 3, 2))), factor)
 
 
-def _for_each_query_head(b: OnnxBuilder, x: Value, what: str, queries: Value) -> Value:
+def soft_capped(b: OnnxBuilder, scores: Value, cap: float) -> Value:
+    """Squeezes the scores smoothly to within `cap` of zero, if that is positive."""
+    return b.scaled(b.apply("tanh", b.apply("div", scores, cap)), cap) if cap > 0 else scores
+
+
+def for_each_query_head(b: OnnxBuilder, x: Value, what: str, queries: Value) -> Value:
     """Repeats each head for the group that shares it. That is only addressing."""
     (batch, own, *rest), (wanted, heads) = x.shape, queries.shape[:2]
     b.require(equal(batch, wanted, f"{what} has a batch of ", batch, " but Q has ", wanted))
@@ -133,9 +138,8 @@ def _attention(
         expect_rank(past_v, "past_value", 4)
         k, v = b.apply("concat", past_k, k, axis=2), b.apply("concat", past_v, v, axis=2)
 
-    scores = capped = scaled_scores(b, queries, _for_each_query_head(b, k, "K", queries), scale)
-    if softcap > 0:
-        capped = b.scaled(b.apply("tanh", b.apply("div", scores, softcap)), softcap)
+    scores = scaled_scores(b, queries, for_each_query_head(b, k, "K", queries), scale)
+    capped = soft_capped(b, scores, softcap)
 
     biases = [_mask_bias(b, mask, scores, pads_one=opset >= 24)] if mask else []
     past, right = past_k.shape[2] if past_k else 0, 0 if is_causal else right_window_size
@@ -149,7 +153,7 @@ def _attention(
         is_blind = b.apply("eq", b.reduce("max", bias, [bias.rank - 1]), -math.inf)
         weights = b.apply("select", is_blind, 0, weights)
 
-    y = b.apply("matmul", weights, b.cast(_for_each_query_head(b, v, "V", queries), q.dtype))
+    y = b.apply("matmul", weights, b.cast(for_each_query_head(b, v, "V", queries), q.dtype))
     if q.rank == 3:
         y = heads_joined(b, y)
     return [y, k, v, (scores, capped, logits, weights)[qk_matmul_output_mode]]

@@ -100,7 +100,7 @@ def _kept(b: OnnxBuilder, mask: Value, scores: Shape) -> Value:
     return b.apply("and", b.apply("le", starts, key), b.apply("lt", key, ends))
 
 
-def _parts(b: OnnxBuilder, x: Value | None, what: str, sizes: Shape) -> list[Value | None]:
+def qkv_parts(b: OnnxBuilder, x: Value | None, what: str, sizes: Shape) -> list[Value | None]:
     """Cuts the last axis into the columns of Q, K and V."""
     if x is None:
         return [None] * len(sizes)
@@ -125,7 +125,7 @@ def _self_attention(
 
     Three products leave each operand dense in memory, as it was before they were merged.
     """
-    shares = zip(*(_parts(b, x, what, sizes) for what, x in columns.items()), strict=True)
+    shares = zip(*(qkv_parts(b, x, what, sizes) for what, x in columns.items()), strict=True)
     operands, before = [projected(*share) for share in shares], []
     if past:
         expect_rank(past, "past", 5)
@@ -255,7 +255,7 @@ def multi_head_attention(
     # Keys and values that are already split into heads come from a cache, and have their bias.
     operands = [
         x if x.rank == 4 else plus(b, x, part)
-        for x, part in zip(operands, _parts(b, bias, "the bias", sizes), strict=True)
+        for x, part in zip(operands, qkv_parts(b, bias, "the bias", sizes), strict=True)
     ]
     past = [past_k, past_v] if past_k and past_v else []
     return _Heads(**heads).attended(b, operands, past, mask, attention_bias)
