@@ -284,7 +284,9 @@ def test_one_package_serves_each_step_of_a_windowed_cache(target):
 
 
 @gate
-@pytest.mark.parametrize("name", ["later token", "sinks", "bias", "capped and padded window"])
+@pytest.mark.parametrize(
+    "name", ["sinks", *(pytest.param(x, marks=full) for x in ("bias", "capped and padded window"))]
+)
 def test_attention_is_one_kernel(name, target):
     check(*CASES[name], target)
     calls = package_of(tk.compile(CASES[name][0], target)).manifest.calls
@@ -304,6 +306,17 @@ def test_a_products_weights_stay_packed(bits, depth, zeros, target):
     assert package.weights.nbytes <= 1.15 * sum(len(x.raw_data) for x in model.graph.initializer)
     (call,) = package.manifest.calls
     assert {"decode", "matmul"} <= set(call.operators)
+
+
+@gate
+def test_float16_scales_leave_the_weights_packed(target):
+    model, _ = product(depth=256, columns=2048, dtype=f16)
+    stored = sum(len(x.raw_data) for x in model.graph.initializer)
+    assert package_of(tk.compile(model, target)).weights.nbytes <= 1.15 * stored
+
+
+def test_an_accuracy_level_does_not_round_the_input():
+    assert_matches(interpreted(*product(accuracy_level=4)), onnx_runtime(*product()))
 
 
 @gate

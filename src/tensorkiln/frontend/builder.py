@@ -59,7 +59,7 @@ class OnnxBuilder(Builder):
         self._from_data: set[SymInt] = parent._from_data if parent else set()
         self._unrounded: dict[Value, Value] = parent._unrounded if parent else {}
         self.weight_types: set[DType] = parent.weight_types if parent else set()
-        """The float types of the large constants that the model has computed with so far."""
+        """The types of the large float constants and low-bit weights computed with so far."""
 
     def _add_folded(
         self, op: Operator, inputs: tuple[Value, ...], attributes: Mapping[str, Any]
