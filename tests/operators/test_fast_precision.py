@@ -254,6 +254,15 @@ def test_a_16_bit_model_keeps_the_tolerance(dtype, target):
     assert_matches(run_anywhere(compiled, {"x": x}), [expected], FAST_TOLERANCE)
 
 
+def test_weights_of_fewer_bits_do_not_grow():
+    nodes = [node("LayerNormalization", "x gain", "n"), node("DequantizeLinear", "q scale", "w")]
+    nodes.append(node("MatMul", "n w", "y"))
+    constants = {"gain": random(256), "q": random(256, 192, dtype=np.int8), "scale": random(192)}
+    model = make_model(nodes, {"x": random(8, 256)}, constants=constants)
+    package = compile_model(model, Target(f"{X86} -mcpu=haswell")).package
+    assert package.weights.nbytes < 1.1 * constants["q"].nbytes
+
+
 def test_a_float32_model_that_stores_16_bit_weights_stays_float32():
     nodes = [node("Cast", "stored", "w", to=TensorProto.FLOAT), node("MatMul", "x w", "y")]
     stored = random(256, 192).astype(np.float16)

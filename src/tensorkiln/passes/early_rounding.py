@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tensorkiln.base.dtypes import FLOAT32
+from tensorkiln.base.dtypes import FLOAT32, INT16
 from tensorkiln.graph.encoding import constants_behind
 from tensorkiln.graph.ir import Graph, Node, Value
 from tensorkiln.graph.operator import Kind
 from tensorkiln.graph.pattern import anything, op
+from tensorkiln.ir.index import high
 from tensorkiln.passes.rewrite import Rewriting, Rule, rewrite
 
 _LEAST_SIDE = 64
@@ -52,7 +53,8 @@ def _is_dense_layer(node: Node) -> bool:
         and w.rank == 2
         and all(isinstance(side, int) and side >= _LEAST_SIDE for side in w.shape)
         and x.shape[-1] == w.shape[0]
-        and constants_behind([w]) is not None
+        and sum(high(x.type.bytes) for x in constants_behind([w]) or ())
+        >= INT16.size * high(w.size)
     )
 
 

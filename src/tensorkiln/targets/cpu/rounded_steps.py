@@ -21,6 +21,7 @@ from tensorkiln.ops.rounding import (
     Chunks,
 )
 from tensorkiln.schedule import Schedule
+from tensorkiln.targets.common.constants import stored_size
 from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.cpu.arithmetic import Arithmetic
 from tensorkiln.targets.cpu.elements import map_inner, prepare_reduction
@@ -54,14 +55,16 @@ def may_round(problem: Problem) -> bool:
     """Says whether the target allows a product to be rounded, and its weights are known.
 
     Two computed operands are never rounded, since either may be a mask that mixes 1e9 with 1.
+    Nor are weights that the model stores in fewer bits, which would grow.
     """
-    weights = problem.anchors[0].operands[1]
+    weights, is_rounded = problem.anchors[0].operands[1], problem.has_anchors("rounded_matmul")
     return (
         problem.target.is_fast
         and pair_product(problem.target) is not None
         and weights.dtype is FLOAT32
         and problem.is_constant(weights)
         and high(product(weights.shape)) >= _FEWEST_WEIGHTS
+        and (stored_size(problem.workload, weights) >= INT16.size or is_rounded)
     )
 
 

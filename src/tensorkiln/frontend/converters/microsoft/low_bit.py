@@ -89,8 +89,6 @@ def matmul_n_bits(
     if packed.size == 0:
         raise UnsupportedError("an empty B is not supported")
 
-    # Float16 scales alone would make it a 16-bit model, whose weights are widened to 16 bits.
-    b.weight_types.add(_CODE_TYPES[bits])
     blocks = ceil_div(K, block_size)
     codes = b.slice(_codes(b, packed, "B", bits, (N, blocks * block_size)), {1: (0, 1, K)})
     scales = _shaped(b, scales, "scales", (N, blocks))
