@@ -246,7 +246,7 @@ def test_a_16_bit_model_is_fast_unless_the_target_says_full(dtype):
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_a_16_bit_model_keeps_the_tolerance(dtype, target):
-    x, w = random(8, 256).astype(dtype), random(256, 192).astype(dtype)
+    x, w = random(12, 256).astype(dtype), random(256, 192).astype(dtype)
     nodes = [node("MatMul", "x w", "p"), node("Cast", "p", "y", to=TensorProto.FLOAT)]
     compiled = tk.compile(make_model(nodes, {"x": x}, constants={"w": w}), target)
     assert_is_narrow(compiled, target)

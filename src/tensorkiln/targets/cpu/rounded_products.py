@@ -30,6 +30,7 @@ from tensorkiln.ops.window import Window
 from tensorkiln.schedule import Schedule
 from tensorkiln.targets.common.access import contiguous_axis, is_plain_read
 from tensorkiln.targets.common.algorithm import Decisions
+from tensorkiln.targets.common.constants import stored_size
 from tensorkiln.targets.common.extents import typical
 from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.common.products import has_work
@@ -40,7 +41,7 @@ from tensorkiln.targets.cpu.contraction import Contraction, Sizes
 from tensorkiln.targets.cpu.direct_conv import DirectConv
 from tensorkiln.targets.cpu.elements import map_elements, share_out
 from tensorkiln.targets.cpu.gemm import Gemm
-from tensorkiln.targets.cpu.machine import Machine
+from tensorkiln.targets.cpu.machine import MEMORY_BYTES_PER_CYCLE, Machine
 from tensorkiln.targets.cpu.rounded_steps import (
     WEIGHT_CYCLES,
     accumulate_chunks,
@@ -76,7 +77,10 @@ class RoundedContraction(Contraction):
         sizes, chunks = self.sizes(problem), self.chunks(problem)
         taps = typical(sizes.depth) // chunks.depth
         steps = taps * reduction_steps(self.arithmetic(problem), chunks)
-        streaming = typical(sizes.depth * sizes.columns) * WEIGHT_CYCLES
+        # Its float32 twin reads at least as many bytes, so it must not seem to wait less for them.
+        stored = stored_size(problem.workload, problem.anchors[0].operands[1])
+        each = min(WEIGHT_CYCLES, stored / MEMORY_BYTES_PER_CYCLE)
+        streaming = typical(sizes.depth * sizes.columns) * each
         rows = typical(sizes.batch * sizes.rows * sizes.row_elements) / chunks.depth
         rows *= not problem.has_anchors("rounded_matmul")
         return (
