@@ -80,7 +80,7 @@ def _last_rows(b: OnnxBuilder, cache: Value, ends: Value, counts: Value, rows: I
 
 
 @dataclass(frozen=True)
-class _Step:
+class _NewTokens:
     """Holds where the new tokens lie in the sequence of each row of the batch."""
 
     length: Index
@@ -93,7 +93,7 @@ class _Step:
     """For each row, the position after its last token that is no padding."""
 
     @classmethod
-    def of(cls, b: OnnxBuilder, q: Value, seqlens: Value, total_length: Value) -> _Step:
+    def of(cls, b: OnnxBuilder, q: Value, seqlens: Value, total_length: Value) -> _NewTokens:
         batch, _, length, _ = q.shape
         what = "total_sequence_length"
         (total,) = b.integers(b.scalar(total_length, what), what, least=0)
@@ -125,7 +125,7 @@ class _Step:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Heads:
+class _GroupedHeads:
     """Holds the attributes that say how to split, normalise and weigh the operands."""
 
     num_heads: int
@@ -212,7 +212,7 @@ def _expect_together(**operands: Value | None) -> None:
         raise ModelError(f"{' and '.join(operands)} go together")
 
 
-@microsoft("GroupQueryAttention", passes_on=[_Heads])
+@microsoft("GroupQueryAttention", passes_on=[_GroupedHeads])
 def group_query_attention(
     b: OnnxBuilder,
     q: Value,
@@ -264,9 +264,9 @@ def group_query_attention(
     if (window := local_window_size) != -1 and (window < 1 or not causal):
         raise ModelError(f"local_window_size cannot be {window} where causal is {causal}")
 
-    heads = _Heads(**attributes)
+    heads = _GroupedHeads(**attributes)
     q, k, v = heads.split(b, q, k, v)
-    step = _Step.of(b, q, seqlens, total_length)
+    step = _NewTokens.of(b, q, seqlens, total_length)
     if q_norm and k_norm:
         q = heads.normalised(b, q, q_norm, heads.q_norm_epsilon)
         k = heads.normalised(b, k, k_norm, heads.k_norm_epsilon)
