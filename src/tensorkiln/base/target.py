@@ -94,10 +94,8 @@ class Target:
         """
         if self.has_device or "precision" in dict(self._options):
             return self
-        options = dict(sorted([*self._options, ("precision", "fast")]))
-        found = Target.__new__(Target)
-        found._initialise(self.kind, options, self.cpu, self.cores)
-        return found
+        fast = {**self.to_json(), "precision": "fast"}
+        return Target.from_resolved_json({**self.to_resolved_json(), "target": fast})
 
     def __str__(self) -> str:
         return format_target(self.to_json())

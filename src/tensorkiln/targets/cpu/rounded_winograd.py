@@ -35,7 +35,7 @@ from tensorkiln.targets.cpu.rounded_steps import (
     rounding_cycles,
     schedule_rounding,
 )
-from tensorkiln.targets.cpu.winograd import Winograd, finish_in_registers
+from tensorkiln.targets.cpu.winograd import Winograd, transform_input
 
 _STAGED = ("image", "half_spread", "spread", ROW_SCALES, ROW_CODES, "products", "half_tiles")
 
@@ -110,8 +110,4 @@ class RoundedWinograd(Winograd):
         # A tile is rounded as soon as it is transformed, so a block holds only the codes.
         step.compute_at(s, "spread", tiles)
         step.store_at(s, "spread", padding=[[2, lanes]])
-        y, x, tile, channels = s.nest("spread").loops
-        vector, lane = step.split(s, channels, lanes)
-        arrange(s, "spread", [tile, vector, y, x, lane])
-        step.partition(s, vector)
-        finish_in_registers(s, [y, x, lane], "half_spread", vector, lanes)
+        transform_input(s, lanes)

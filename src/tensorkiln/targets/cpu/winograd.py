@@ -232,13 +232,9 @@ class Winograd(Algorithm):
         if not decisions["share_input"]:
             step.compute_at(s, "spread", task)
         step.store_at(s, "spread", padding=[[1, lanes], [2, lanes]])
-        y, x, tiles, channels = s.nest("spread").loops
-        vector, lane = step.split(s, channels, lanes)
-        arrange(s, "spread", [tiles, vector, y, x, lane])
+        tiles = transform_input(s, lanes)
         if decisions["share_input"] and machine.is_threaded:
             step.parallel(s, tiles)
-        step.partition(s, vector)
-        finish_in_registers(s, [y, x, lane], "half_spread", vector, lanes)
 
     def _tile_result(
         self, s: Schedule, expression: Expression, machine: Machine, decisions: Decisions
@@ -261,7 +257,7 @@ class Winograd(Algorithm):
             task = block
         if machine.is_threaded:
             step.parallel(s, task)
-        finish_in_registers(s, [y, x, lane], "half_tiles", vector, lanes)
+        _finish_in_registers(s, [y, x, lane], "half_tiles", vector, lanes)
 
         step.compute_at(s, "products", panel)
         step.transform_layout(s, "products", str(Layout.permuted((2, 0, 1, 3)).blocked(3, width)))
@@ -295,7 +291,17 @@ def _transform_filters(s: Schedule, machine: Machine, panels: Layout, at: str | 
     step.vectorise(s, lane)
 
 
-def finish_in_registers(s: Schedule, loops: list[str], half: str, at: str, lanes: int) -> None:
+def transform_input(s: Schedule, lanes: int) -> str:
+    """Transforms each input tile a vector of channels at a time. Returns the loop over tiles."""
+    y, x, tiles, channels = s.nest("spread").loops
+    vector, lane = step.split(s, channels, lanes)
+    arrange(s, "spread", [tiles, vector, y, x, lane])
+    step.partition(s, vector)
+    _finish_in_registers(s, [y, x, lane], "half_spread", vector, lanes)
+    return tiles
+
+
+def _finish_in_registers(s: Schedule, loops: list[str], half: str, at: str, lanes: int) -> None:
     """Unrolls both halves of a transform, for one vector of channels of one tile."""
     step.compute_at(s, half, at)
     step.transform_layout(s, half, str(Layout.plain(4).blocked(3, lanes)))
