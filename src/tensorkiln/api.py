@@ -28,6 +28,7 @@ def compile(
     database: str | os.PathLike[str] | None = None,
     *,
     threads: int | None = None,
+    state: Mapping[str, str] | str | None = None,
     calibration: Iterable[Mapping[str, Any]] | Mapping[str, Any] | None = None,
     float_layers: Sequence[str] | None = None,
     graph_pack: tuple[str | None, str | None] | None = None,
@@ -46,6 +47,8 @@ def compile(
             None or -1 leaves one open. An input that is named here is never folded.
         database: A folder that `tune` wrote. Its best records, and its graph plan, are applied.
         threads: How many threads a call may use, as for `load`.
+        state: For `Model.stream`, the output that feeds each of some inputs in the next run.
+            "auto" pairs them by their usual names.
         calibration: Sample inputs, each a dict as `run` takes. The model is quantised to int8.
         float_layers: The layers that stay float, in place of the first convolution and the
             classifier. A name is a type (`Conv`), a type and an index (`Conv:3`), or a node's own.
@@ -67,7 +70,7 @@ def compile(
     from tensorkiln.specialising import compile_or_defer
 
     records = None if database is None else Database.open(_folder(database))
-    return compile_or_defer(source, parsed_target, input_shapes, records, options, threads)
+    return compile_or_defer(source, parsed_target, input_shapes, records, options, threads, state)
 
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:

@@ -18,7 +18,7 @@ from tensorkiln.base.errors import ModelError, SignatureError
 from tensorkiln.frontend.dimension_names import is_a_name
 from tensorkiln.frontend.inputs import sizes_by_name
 from tensorkiln.frontend.interface import InputAllowances, declared_spec, optional_inputs
-from tensorkiln.runtime.manifest import TensorSpec
+from tensorkiln.runtime.manifest import StateSpec, TensorSpec
 from tensorkiln.runtime.model import Model
 from tensorkiln.runtime.signature import InputShapes
 
@@ -92,6 +92,9 @@ class AssumingModel(Model):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._proven.__reduce__()
+
+    def _state_specs(self) -> tuple[StateSpec, ...]:
+        return self._usual._state_specs()
 
     def _compiled(self) -> Model:
         return self._proven._compiled()

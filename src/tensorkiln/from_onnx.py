@@ -16,6 +16,8 @@ from tensorkiln.frontend import read_model
 from tensorkiln.frontend.importer import Imported
 from tensorkiln.frontend.interface import InputFacts, metadata_of
 from tensorkiln.frontend.loading import LoadedModel, Source, load_model
+from tensorkiln.frontend.state_pairs import StateOption, state_pairs
+from tensorkiln.frontend.state_shapes import describe_state, sizes_fixed_by_the_model
 from tensorkiln.graph.ir import Graph
 from tensorkiln.named_nodes import resolve
 from tensorkiln.offload.registry import backends_of
@@ -24,6 +26,7 @@ from tensorkiln.pipeline import Compiled, Progress, compile_graph, no_progress, 
 from tensorkiln.quantise.calibration import calibration_feeds
 from tensorkiln.runtime.feeds import open_inputs
 from tensorkiln.runtime.manifest import QuantisedLayer, ResultSpec, StoredArray, TensorSpec
+from tensorkiln.runtime.results import output_specs
 from tensorkiln.runtime.signature import InputShapes
 from tensorkiln.strategy.place import DeviceRanges
 from tensorkiln.targets.kind import kind_of
@@ -54,6 +57,7 @@ def compile_model(
     database: Database | None = None,
     progress: Progress = no_progress,
     dump: Collection[str] = (),
+    state: StateOption = None,
 ) -> Compiled:
     """Compiles an ONNX model to a package.
 
@@ -62,7 +66,8 @@ def compile_model(
     toolchain_of(target)  # A tool or a library that is missing is reported before any work is done.
     backends_of(target)
     loaded = load_model(source)
-    model = prepare_model(loaded, target, input_shapes, known, options, progress)
+    pairs = state_pairs(loaded.proto.graph, state)
+    model = prepare_model(loaded, target, input_shapes, known, options, progress, pairs)
     compiled = compile_graph(
         model.graph, model.target, model.ranges, database=database, progress=progress, dump=dump
     )
@@ -74,6 +79,10 @@ def compile_model(
         metadata=metadata_of(loaded.proto),
         quantised=model.quantised,
     )
+    inputs, outputs = (
+        [x.as_declared() for x in xs] for xs in (model.inputs, output_specs(manifest))
+    )
+    manifest = replace(manifest, state=describe_state(pairs, inputs, outputs, model.graph))
     problems = (request.problem for _, request in compiled.launches)
     is_untuned = all(call.chosen_by == "estimate" for call in manifest.calls)
     if (
@@ -97,11 +106,12 @@ def prepare_model(
     known: InputFacts | None = None,
     options: CompileOptions = NO_OPTIONS,
     progress: Progress = no_progress,
+    state: Mapping[str, str] | None = None,
 ) -> PreparedModel:
     """Runs the stages before placement. The graph as it was read is freed when this returns."""
     progress("Reading the model", 0, 1)
     loaded = load_model(source)
-    imported = read_model(loaded, input_shapes, known)
+    imported = _read_with_state(loaded, input_shapes, known, state or {})
     ranges, stays_float = resolve(options, loaded, target)
     feeds = []
     if options.calibration is not None:
@@ -121,6 +131,19 @@ def prepare_model(
         imported.dimension_names,
         quantised,
     )
+
+
+def _read_with_state(
+    loaded: LoadedModel,
+    shapes: InputShapes | None,
+    known: InputFacts | None,
+    state: Mapping[str, str],
+) -> Imported:
+    """Reads a model, and again if it turns out to fix sizes of its state that it declares open."""
+    imported = read_model(loaded, shapes, known)
+    if not (fixed := sizes_fixed_by_the_model(imported.graph, state)):
+        return imported
+    return read_model(loaded, {**(shapes or {}), **fixed}, known)
 
 
 def input_specs(imported: Imported) -> tuple[TensorSpec, ...]:

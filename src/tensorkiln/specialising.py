@@ -6,8 +6,8 @@ import os
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import onnx
@@ -33,7 +33,9 @@ from tensorkiln.frontend.interface import (
     optional_inputs,
 )
 from tensorkiln.frontend.loading import LoadedModel, Source, load_model, set_aside
-from tensorkiln.runtime.manifest import TensorSpec
+from tensorkiln.frontend.state_pairs import StateOption, state_pairs
+from tensorkiln.frontend.state_shapes import describe_state
+from tensorkiln.runtime.manifest import StateSpec, TensorSpec
 from tensorkiln.runtime.model import Model, variant_for
 from tensorkiln.runtime.signature import InputShapes, Signature, conform, fits
 
@@ -52,6 +54,7 @@ class Recipe:
     input_shapes: InputShapes
     database: Database | None = None
     threads: int | None = None
+    state: Mapping[str, str] = field(default_factory=dict)
 
     def kept(self, is_borrowed: bool = False) -> Recipe:
         """Returns a recipe that later changes to the caller's files and objects do not reach."""
@@ -79,6 +82,7 @@ class Recipe:
             known=known,
             options=options,
             database=self.database,
+            state=self.state,
         )
         return Model(compiled.package, self.threads)
 
@@ -90,9 +94,11 @@ def compile_or_defer(
     database: Database | None = None,
     options: CompileOptions = NO_OPTIONS,
     threads: int | None = None,
+    state: StateOption = None,
 ) -> Model:
     loaded, shapes = load_model(source), {} if input_shapes is None else input_shapes
-    recipe, is_borrowed = Recipe(loaded, target, shapes, database, threads), loaded.proto is source
+    pairs, is_borrowed = state_pairs(loaded.proto.graph, state), loaded.proto is source
+    recipe = Recipe(loaded, target, shapes, database, threads, pairs)
     try:
         usual = recipe.compile_for(shapes, InputFacts(), options)
     except NeedsSpecialisingError as error:
@@ -150,6 +156,8 @@ class SpecialisingModel(Model):
         self._outputs = tuple(map(_declared_output, graph.output))
         self._signature = Signature(self._inputs)
         self._assumptions = Assumptions(graph, recipe.input_shapes)
+        shaped = [_with_shape(x, recipe.input_shapes.get(x.name)) for x in self._inputs]
+        self._state = describe_state(recipe.state, shaped, self._outputs)
         self._variants: OrderedDict[Hashable, Model] = OrderedDict()
         self._needs: tuple[_Needs, ...] = ()
         self._latest: Model | None = None
@@ -184,6 +192,9 @@ class SpecialisingModel(Model):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         raise UnsupportedError(f"The model cannot be saved until this is fixed: {self._reason}.")
+
+    def _state_specs(self) -> tuple[StateSpec, ...]:
+        return self._state
 
     def _compiled(self) -> Model:
         if self._latest is None:
@@ -275,7 +286,17 @@ class SpecialisingModel(Model):
                 )
         shapes = fixed | {name: feeds.tensors[name].shape for name in needs.shapes}
         values = {name: feeds.tensors[name].copy() for name in needs.values}
-        return self._recipe.compile_for(shapes, InputFacts(feeds.forms, values, feeds.allowances))
+        # Streams feed the state back through `run`, so a variant need not know of it.
+        recipe = replace(self._recipe, state={})
+        return recipe.compile_for(shapes, InputFacts(feeds.forms, values, feeds.allowances))
+
+
+def _with_shape(spec: TensorSpec, given: Sequence[int | None] | None) -> TensorSpec:
+    if given is None:
+        return spec
+    declared = ("?",) * len(given) if spec.shape == ("...",) else spec.shape
+    sizes = zip(declared, given, strict=False)
+    return replace(spec, shape=tuple(own if size is None else size for own, size in sizes))
 
 
 def _declared_output(info: onnx.ValueInfoProto) -> TensorSpec:

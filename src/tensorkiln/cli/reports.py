@@ -24,6 +24,7 @@ def describe_package(package: Package) -> Report:
         "calls": [asdict(call) for call in manifest.calls],
         "transfers": [asdict(transfer) for transfer in manifest.transfers],
         "copies": [asdict(copy) for copy in manifest.copies],
+        "state": [asdict(state) for state in manifest.state],
         **describe_quantising(manifest),
         "memory": {
             "code_bytes": sum(map(len, package.objects)),
@@ -113,6 +114,7 @@ def show_inspect(report: Report) -> None:
     for heading, tensors in (("Input", report["inputs"]), ("Output", report["outputs"])):
         say_listing([heading, "Type", "Shape"], map(_tensor_row, tensors))
         say()
+    _show_state(report["state"])
     _show_quantising(report)
     _show_kernels(report["calls"])
     if report["transfers"]:
@@ -126,6 +128,12 @@ def show_inspect(report: Report) -> None:
     say(f"Intermediate tensors: {memory['arena_bytes']} ({memory['unplanned_bytes']} unshared)")
     for form, code in report.get("code", {}).items():
         say(f"\n==== {form} ====\n{code}")
+
+
+def _show_state(state: list[Report]) -> None:
+    if state:
+        say_listing(["State", "Fed from"], ([each["input"], each["output"]] for each in state))
+        say()
 
 
 def _show_kernels(calls: list[Report]) -> None:

@@ -55,6 +55,7 @@ def compile_file(
     dump: Collection[str] = (),
     database: Path | None = None,
     options: CompileOptions = NO_OPTIONS,
+    state: Mapping[str, str] | str | None = None,
 ) -> tuple[Package, dict[str, str]]:
     with progress_bar() as progress:
         from tensorkiln.database.store import Database
@@ -69,6 +70,7 @@ def compile_file(
             database=records,
             progress=progress,
             dump=dump,
+            state=state,
         )
     return compiled.package, compiled.dumps
 

@@ -58,6 +58,22 @@ class ResultSpec:
 
 
 @dataclass(frozen=True)
+class InputAxis:
+    input: str
+    axis: Count
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """Describes an input that a stream feeds from an output of the run before."""
+
+    input: str
+    output: str
+    start: tuple[Count | InputAxis, ...]
+    """The shape of a new stream's zeros. It takes some sizes from the inputs of its first run."""
+
+
+@dataclass(frozen=True)
 class Failure:
     """Describes a way in which a run can fail."""
 
@@ -213,6 +229,7 @@ class Manifest:
     quantised: tuple[QuantisedLayer, ...] = ()
     metadata: dict[str, str] = field(default_factory=dict)
     """The model's `metadata_props`."""
+    state: tuple[StateSpec, ...] = ()
 
     @property
     def has_device(self) -> bool:

@@ -54,6 +54,12 @@ def check_manifest(manifest: Manifest) -> None:
     if manifest.results and sum(x.tensors for x in manifest.results) != len(manifest.outputs):
         raise ValueError("the results do not account for the outputs")
 
+    ranks = {spec.name: len(spec.shape) for spec in manifest.inputs}
+    outputs = {spec.name for spec in manifest.results or manifest.outputs}
+    for state in manifest.state:
+        if ranks.get(state.input) != len(state.start) or state.output not in outputs:
+            raise ValueError(f"the state {state.input!r} does not fit the inputs and outputs")
+
     if any(slot >= manifest.slots or slot in slots for slot in manifest.device_slots):
         raise ValueError("a slot of the device does not exist, or holds an output")
     if any(len(entry.threads) != 2 for each in manifest.programs for entry in each.entries):

@@ -12,12 +12,13 @@ from tensorkiln.base.errors import InternalError, TensorkilnError
 from tensorkiln.base.target_syntax import MAX_CORES
 from tensorkiln.runtime.executable import Executable, Runnable
 from tensorkiln.runtime.library import host_mismatch
-from tensorkiln.runtime.manifest import Package, TensorSpec
+from tensorkiln.runtime.manifest import Package, StateSpec, TensorSpec
 from tensorkiln.runtime.manifest_json import check_manifest
 from tensorkiln.runtime.memory import weight_memory
 from tensorkiln.runtime.package_file import write_package
 from tensorkiln.runtime.results import grouped, output_specs
 from tensorkiln.runtime.signature import Signature
+from tensorkiln.runtime.stream import Stream
 
 
 class Model:
@@ -65,9 +66,20 @@ class Model:
         tensors, results = executable_of(self).run(inputs), self._package.manifest.results
         return grouped(results, tensors) if results else tensors
 
+    def stream(self, state: Mapping[str, Any] | None = None) -> Stream:
+        """Starts a series of runs, each of which gets the state that the one before it left.
+
+        The state starts empty along an axis that grows and otherwise as zeros, but for the arrays
+        that `state` gives by their inputs' names.
+        """
+        return Stream(self, self._state_specs(), state)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a self-contained package for `tensorkiln.load`, all at once or not at all."""
         write_package(self._package, Path(path))
+
+    def _state_specs(self) -> tuple[StateSpec, ...]:
+        return self._package.manifest.state
 
     def _compiled(self) -> "Model":
         """Returns the model that holds the code. One that specialises gives its latest variant."""

@@ -31,6 +31,24 @@ from tensorkiln.cli.sources import compile_file, make_target, refuse_for_package
 from tensorkiln.hub import local_path
 from tensorkiln.runtime.package_file import is_package, read_package, write_package
 
+StateOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--state",
+        metavar="INPUT=OUTPUT",
+        help="For streams, an input and the output that feeds it next; may be repeated. "
+        "Or auto, to pair them by their usual names.",
+    ),
+]
+
+
+def _pairs(flags: list[str] | None) -> dict[str, str] | str | None:
+    if not flags or flags == ["auto"]:
+        return "auto" if flags else None
+    if wrong := [flag for flag in flags if "=" not in flag]:
+        raise TensorkilnError(f"--state takes INPUT=OUTPUT, or auto alone, not {wrong[0]!r}.")
+    return {input: output for input, _, output in (flag.partition("=") for flag in flags)}
+
 
 @with_compile_options
 def compile(
@@ -44,6 +62,7 @@ def compile(
     threads: ThreadsOption = None,
     database: DatabaseOption = None,
     dump_code: DumpOption = None,
+    state: StateOption = None,
     as_json: JsonOption = False,
     options: CompileOptions = NO_OPTIONS,
 ) -> None:
@@ -59,7 +78,9 @@ def compile(
         check_destination(destination, path)
 
     start = time.perf_counter()
-    package, dumps = compile_file(path, parsed_target, shapes, forms, database, options)
+    package, dumps = compile_file(
+        path, parsed_target, shapes, forms, database, options, _pairs(state)
+    )
     write_package(package, output)
     for form, destination in dump_paths.items():
         with atomic_write(destination) as file:
@@ -84,6 +105,7 @@ def inspect(
     input_shapes: ShapesOption = None,
     database: DatabaseOption = None,
     dump_code: DumpOption = None,
+    state: StateOption = None,
     offloads: Annotated[
         bool, typer.Option("--offloads", help="Instead, show where each node runs, and why.")
     ] = False,
@@ -95,14 +117,17 @@ def inspect(
     path = local_path(model)
     if is_package(path):
         flags = {"--target": target, "--input-shapes": input_shapes, "--dump-code": dump_code}
-        refuse_for_package(path, flags | {"--database": database, "--offloads": offloads}, options)
+        more = {"--database": database, "--offloads": offloads, "--state": state or None}
+        refuse_for_package(path, flags | more, options)
         report = reports.describe_package(read_package(path))
     elif offloads:
         if forms:
             raise TensorkilnError("--offloads and --dump-code are two reports. Ask for one.")
         report = describe_offloads(path, make_target(target), shapes, database, options)
     else:
-        package, dumps = compile_file(path, make_target(target), shapes, forms, database, options)
+        package, dumps = compile_file(
+            path, make_target(target), shapes, forms, database, options, _pairs(state)
+        )
         report = reports.describe_package(package)
         if forms:
             report["code"] = {form: dumps[form] for form in forms}
