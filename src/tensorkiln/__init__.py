@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from tensorkiln.api import compile, load, tune, validate
     from tensorkiln.base.errors import TensorkilnError
     from tensorkiln.base.target import Target
+    from tensorkiln.generation.generator import Generator
     from tensorkiln.runtime.model import Model
     from tensorkiln.tuning.cluster_address import Cluster
 
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Cluster",
+    "Generator",
     "Model",
     "Target",
     "TensorkilnError",
@@ -38,6 +40,7 @@ __all__ = [
 
 _HOMES = {
     "Cluster": "tensorkiln.tuning.cluster_address",
+    "Generator": "tensorkiln.generation.generator",
     "Model": "tensorkiln.runtime.model",
     "Target": "tensorkiln.base.target",
     "TensorkilnError": "tensorkiln.base.errors",

@@ -22,6 +22,7 @@ from tensorkiln.graph.ir import Graph
 from tensorkiln.named_nodes import resolve
 from tensorkiln.offload.registry import backends_of
 from tensorkiln.passes.index_limits import index_limits
+from tensorkiln.passes.last_logits import last_logits
 from tensorkiln.pipeline import Compiled, Progress, compile_graph, no_progress, prepare_graph
 from tensorkiln.quantise.calibration import calibration_feeds
 from tensorkiln.runtime.feeds import open_inputs
@@ -58,16 +59,20 @@ def compile_model(
     progress: Progress = no_progress,
     dump: Collection[str] = (),
     state: StateOption = None,
+    last_logits_of: str | None = None,
 ) -> Compiled:
     """Compiles an ONNX model to a package.
 
     `dump` names the listings to keep: `graph`, `loops`, `source`, `ll` and `asm`.
+    `last_logits_of` names an output of which only the last row is wanted, in float32.
     """
     toolchain_of(target)  # A tool or a library that is missing is reported before any work is done.
     backends_of(target)
     loaded = load_model(source)
     pairs = state_pairs(loaded.proto.graph, state)
-    model = prepare_model(loaded, target, input_shapes, known, options, progress, pairs)
+    model = prepare_model(
+        loaded, target, input_shapes, known, options, progress, pairs, last_logits_of
+    )
     compiled = compile_graph(
         model.graph, model.target, model.ranges, database=database, progress=progress, dump=dump
     )
@@ -107,6 +112,7 @@ def prepare_model(
     options: CompileOptions = NO_OPTIONS,
     progress: Progress = no_progress,
     state: Mapping[str, str] | None = None,
+    last_logits_of: str | None = None,
 ) -> PreparedModel:
     """Runs the stages before placement. The graph as it was read is freed when this returns."""
     progress("Reading the model", 0, 1)
@@ -120,6 +126,8 @@ def prepare_model(
             shapes = {name: array.shape for name, array in feeds[0].items()}
             imported = read_model(loaded, shapes, known)
             feeds = calibration_feeds(feeds, input_specs(imported))
+    if last_logits_of is not None:
+        imported = replace(imported, graph=last_logits(imported.graph, last_logits_of))
     target = target.for_half_model() if imported.is_half else target
     graph, quantised = prepare_graph(imported.graph, target, feeds, stays_float, progress)
     return PreparedModel(

@@ -23,17 +23,59 @@ _LOCATION_KEY = b"\n\x08location"
 
 
 def local_path(source: str | os.PathLike[str]) -> Path:
-    if not isinstance(source, str) or not source.startswith(_SCHEME):
+    if not is_on_hub(source):
         return Path(source)
+    repository = HubRepository(str(source), needs_file=True)
+    return repository.model(repository.path)
 
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    address = _parsed(source)
-    path, file = _download(address), PurePosixPath(address.path_in_repo)
-    # A snapshot is named for its commit. A branch could move between the model and its data.
-    commit = path.parents[len(file.parts) - 1].name
-    for data_file in _external_data_files(path):
-        _download(replace(address, revision=commit, path_in_repo=str(file.parent / data_file)))
-    return path
+
+def is_on_hub(source: str | os.PathLike[str]) -> bool:
+    return isinstance(source, str) and source.startswith(_SCHEME)
+
+
+class HubRepository:
+    """Downloads files of one repository as they are asked for, all from one commit."""
+
+    def __init__(self, source: str, needs_file: bool = False) -> None:
+        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+        self._address = _parsed(source, needs_file)
+        self.path = PurePosixPath(self._address.path_in_repo)
+        """The file or folder that the address names."""
+
+    def model(self, file: PurePosixPath) -> Path:
+        """Downloads a model with its external data."""
+        path = self._file(file)
+        for data_file in _external_data_files(path):
+            self._file(file.parent / data_file)
+        return path
+
+    def find(self, file: PurePosixPath) -> Path | None:
+        """Downloads a file that the repository need not have."""
+        from huggingface_hub import _CACHED_NO_EXIST, constants, try_to_load_from_cache
+
+        try:
+            return self._file(file)
+        except _NoSuchFileError:
+            return None
+        except ModelError:
+            # A broken connection must not pass for an absent file, which would change the result.
+            address = self._address
+            cached = try_to_load_from_cache(
+                address.id, str(file), revision=address.revision, repo_type=address.type
+            )
+            if constants.HF_HUB_OFFLINE or cached is _CACHED_NO_EXIST:
+                return None
+            raise
+
+    def _file(self, file: PurePosixPath) -> Path:
+        path = _download(replace(self._address, path_in_repo=str(file)))
+        # A snapshot is named for its commit. A branch could move between one file and the next.
+        self._address = replace(self._address, revision=path.parents[len(file.parts) - 1].name)
+        return path
+
+
+class _NoSuchFileError(ModelError):
+    """Reports that a repository is there, and lacks a file."""
 
 
 @contextmanager
@@ -53,15 +95,17 @@ def without_links(model: Path) -> Iterator[Path]:
         yield Path(folder, model.name)
 
 
-def _parsed(source: str) -> HfUri:
+def _parsed(source: str, needs_file: bool) -> HfUri:
     from huggingface_hub import errors, parse_hf_uri
 
-    expected = f"Expected hf://OWNER/REPO/FILE or hf://OWNER/REPO@REVISION/FILE, not {source!r}"
+    rest = "/FILE" if needs_file else "[/PATH]"
+    expected = f"Expected hf://OWNER/REPO{rest} or hf://OWNER/REPO@REVISION{rest}, not {source!r}"
     try:
         address = parse_hf_uri(source)
     except errors.HfUriError as error:
         raise ModelError(f"{expected}: {error.msg}") from None
-    if address.is_bucket or {"", ".", ".."}.intersection(address.path_in_repo.split("/")):
+    parts = address.path_in_repo.split("/") if address.path_in_repo or needs_file else []
+    if address.is_bucket or {"", ".", ".."}.intersection(parts):
         raise ModelError(f"{expected}.")
     return address
 
@@ -69,6 +113,7 @@ def _parsed(source: str) -> HfUri:
 def _download(address: HfUri) -> Path:
     from huggingface_hub import errors, hf_hub_download
 
+    kind = ModelError
     try:
         return Path(
             hf_hub_download(
@@ -78,14 +123,14 @@ def _download(address: HfUri) -> Path:
     except errors.LocalEntryNotFoundError:
         reason = "it is not in the cache, and Hugging Face is out of reach or refused the request"
     except errors.EntryNotFoundError:
-        reason = "the repository has no such file"
+        kind, reason = _NoSuchFileError, "the repository has no such file"
     except errors.RevisionNotFoundError:
         reason = "the repository has no such branch, tag or commit"
     except errors.RepositoryNotFoundError:
         reason = "the repository does not exist, or needs a token (set HF_TOKEN)"
     except Exception as error:  # Its HTTP client's errors, which vary by release, come through too.
         reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-    raise ModelError(f"Cannot download {address.to_uri()}: {reason}.")
+    raise kind(f"Cannot download {address.to_uri()}: {reason}.")
 
 
 def _external_data_files(path: Path) -> list[PurePosixPath]:

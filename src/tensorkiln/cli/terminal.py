@@ -22,10 +22,23 @@ _LONGEST_LINE = 100
 _WIDEST_COLUMN = 40
 """A longer cell pushes the rest of its own row aside, and not the other rows."""
 _HANGING_INDENT = " " * 4
+_CONTROLS = {
+    code: chr(code).encode("unicode_escape").decode()
+    for code in (*range(0x20), *range(0x7F, 0xA0))
+    if chr(code) not in "\n\t"
+}
 
 
 def say(text: str = "") -> None:
     _write(sys.stdout, _printable(text, keep="\n\t"))
+
+
+def say_prose(piece: str) -> bool:
+    """Prints a part of a text with no newline after it, and says whether anyone is still reading.
+
+    Only control characters are escaped, as prose needs its joiners and its other kinds of space.
+    """
+    return _write(sys.stdout, piece.translate(_CONTROLS), end="")
 
 
 def say_wrapped(text: str, indent: str = "") -> None:
@@ -113,10 +126,13 @@ def _printable(text: str, keep: str = "") -> str:
     return text.translate(escapes)
 
 
-def _write(stream: TextIO, text: str) -> None:
+def _write(stream: TextIO, text: str, end: str = "\n") -> bool:
     encoding = stream.encoding or "utf-8"
+    text = text.encode(encoding, "backslashreplace").decode(encoding)
     try:
-        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+        print(text, end=end, file=stream, flush=True)
     except BrokenPipeError:
-        # The reader, such as `head`, has seen enough. That changes neither our work nor our status.
+        # The reader, such as `head`, has seen enough. That does not change our status.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return False
+    return True

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import tensorkiln
-from tensorkiln.cli.commands import building, exporting, running, tuning
+from tensorkiln.cli.commands import building, exporting, generating, running, tuning
 from tensorkiln.cli.terminal import say
 
 app = typer.Typer(
@@ -36,6 +36,7 @@ def _main(
 for _command in (
     building.compile,
     running.run,
+    generating.generate,
     running.bench,
     running.profile,
     building.inspect,
