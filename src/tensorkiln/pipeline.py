@@ -107,8 +107,8 @@ def prepare_graph(
             graph, feeds, stays_float, lambda x: Model(compile_graph(x, Target()).package).run
         )
         graph = _verified(graph, "quantise")
-    if target.is_fast:
-        graph = _verified(kind_of(target).lower_precision(graph, target), "lower_precision")
+    if (lowered := kind_of(target).lower_precision(graph, target)) is not graph:
+        graph = _verified(lowered, "lower_precision")
     return graph, layers
 
 

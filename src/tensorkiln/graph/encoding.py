@@ -20,7 +20,7 @@ from tensorkiln.ir.index import high
 if TYPE_CHECKING:
     from tensorkiln.graph.builder import Builder
 
-_DECODERS = ("unpack", "decode")
+_DECODERS = ("unpack", "decode", "block_weights")
 _MOVERS = ("reshape", "transpose", "slice", "concat", "pad", "extend", "gather")
 _BLOCK_DECODERS = ("decode_blocks",)
 _MOST_VIEWS = 24

@@ -1,6 +1,7 @@
 """Defines the graph operators, each once and for no target."""
 
 MODULES = (
+    "blocks",
     "channels", "creation", "cumulative", "decoding", "determinant", "elementwise", "extremum",
     "gather", "host", "matmul", "movement", "narrowing", "packed", "quantised", "random",
     "reduction", "regions", "resize", "rounding", "sampling", "scatter", "selection", "signal",

@@ -32,7 +32,7 @@ LEAST_SCALE = 2.0**-120
 """Its reciprocal is finite."""
 
 _VECTOR = 16
-_TO_INTEGER = 1.5 * 2**23
+TO_INTEGER = 1.5 * 2**23
 """Adding this rounds a float32 to an integer, which its lowest bits then hold."""
 
 Element: TypeAlias = Callable[[Indices], Expr]
@@ -79,9 +79,7 @@ def rounded_rows(x: Tensor) -> Tensor:
 
     def word(i: Indices) -> Expr:
         at, k = i[:-1], i[-1]
-        code = _low_bits(
-            call("fma", chunks.term(x.__getitem__, at, k), 1 / scales[at], _TO_INTEGER)
-        )
+        code = _low_bits(call("fma", chunks.term(x.__getitem__, at, k), 1 / scales[at], TO_INTEGER))
         upper_half = cast(call("shr", bitcast(scales[at], INT32), 16), INT16)
         return guard(nonnegative(chunks.length - 1 - k), code, upper_half)
 
@@ -141,7 +139,7 @@ def rounded_columns(shape: Shape, element: Element) -> RoundedColumns:
     codes = compute(
         COLUMN_CODES,
         (*shape, chunks.length),
-        lambda i: _low_bits(chunks.term(element, i[:-1], i[-1]) / scales[i[:-1]] + _TO_INTEGER),
+        lambda i: _low_bits(chunks.term(element, i[:-1], i[-1]) / scales[i[:-1]] + TO_INTEGER),
     )
     return RoundedColumns(codes, scales)
 

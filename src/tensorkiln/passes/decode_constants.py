@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from tensorkiln.graph.encoding import decoded
+from tensorkiln.graph.encoding import constants_behind, decoded
 from tensorkiln.graph.ir import Graph, Value
 from tensorkiln.graph.pattern import result_of
 from tensorkiln.passes.fold_scales import fold_scales
 from tensorkiln.passes.rewrite import Rewriting, Rule, rewrite, rule
 
 RULES: list[Rule] = []
+_DECODERS = ("decode", "block_weights")
 
 
 def decode_constants(graph: Graph) -> Graph:
@@ -17,9 +18,9 @@ def decode_constants(graph: Graph) -> Graph:
 
 
 def _decodes(graph: Graph) -> bool:
-    return any(x.op.name == "decode" or any(map(_decodes, x.subgraphs)) for x in graph.nodes)
+    return any(x.op.name in _DECODERS or any(map(_decodes, x.subgraphs)) for x in graph.nodes)
 
 
-@rule(RULES, result_of("decode"))
-def plain_constant(b: Rewriting, result: Value) -> Value:
-    return b.constant(decoded(result))
+@rule(RULES, result_of(*_DECODERS))
+def plain_constant(b: Rewriting, result: Value) -> Value | None:
+    return None if constants_behind([result]) is None else b.constant(decoded(result))

@@ -73,7 +73,7 @@ class TargetKind(TargetSyntax, ABC):
         return 1
 
     def lower_precision(self, graph: Graph, target: Target) -> Graph:
-        """Changes the graph as `-precision=fast` allows. Its algorithms may do more."""
+        """Changes the graph as the model and `-precision` allow. Its algorithms may do more."""
         return graph
 
     def legalise(self, graph: Graph, target: Target) -> Graph:

@@ -7,6 +7,7 @@ from typing import Any
 
 from tensorkiln.base.dtypes import BOOL, FLOAT8_E8M0, FLOAT32, FLOAT64, INT32, UINT8, DType
 from tensorkiln.base.errors import ModelError
+from tensorkiln.frontend.blocks import dequantised_matrix
 from tensorkiln.frontend.builder import OnnxBuilder
 from tensorkiln.frontend.checks import axis_of, expect_at_least, expect_rank
 from tensorkiln.frontend.converters.casting import narrowed
@@ -129,6 +130,8 @@ def dequantize_linear(
     dtype = element_type(output_dtype) if output_dtype else scale.dtype
     if not dtype.is_float or dtype.bits not in (16, 32):
         raise ModelError(f"the result cannot be {dtype}: set output_dtype to a wider float type")
+    if axis in range(-2, 2) and (matrix := dequantised_matrix(b, q, scale, zero, axis, block_size)):
+        return b.cast(matrix, dtype)
     scale, zero = _parameters(b, q, scale, _or_zero(b, zero, q.dtype), axis, block_size)
     return b.cast(dequantised(b, q, scale, zero), dtype)
 

@@ -3,17 +3,41 @@
 from collections.abc import Callable
 
 from tensorkiln.base.dtypes import INT8, INT16, INT32, UINT8, DType
-from tensorkiln.codegen.llvm.dot_products import DotProduct
+from tensorkiln.codegen.llvm.dot_products import DotProduct, NibbleProduct
+from tensorkiln.ir.expr import Expr, cast
 from tensorkiln.ir.instructions import sum_of_products
-from tensorkiln.ir.tensor import Tensor
+from tensorkiln.ir.tensor import Indices, Tensor, reduce
 
 _VNNI = "avx512vnni", "avxvnni"
 _PMADDWD = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+_PMADDUBSW = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
 
 
 def _dot(left: DType, right: DType, terms: int) -> Callable[..., Tensor]:
     return lambda lanes=4: sum_of_products(left, right, INT32, 1, lanes, terms)
 
+
+def low_nibble(code: Expr) -> Expr:
+    return cast(code & 15, INT32)
+
+
+def _nibble_dot(lanes: int = 4) -> Tensor:
+    """Sums 32 terms. Each half of a lane gets 16 of at most 15 * 128, which fit in 16 bits."""
+    codes, row = Tensor("codes", (8, lanes, 4), UINT8), Tensor("row", (32,), INT8)
+
+    def term(i: Indices, k: Indices) -> Expr:
+        return low_nibble(codes[k[0] // 4, i[1], k[0] % 4]) * cast(row[k], INT32)
+
+    return reduce("sums", (1, lanes), (32,), term, axes="row column", reduce_axes="k")
+
+
+NIBBLE_PRODUCT = NibbleProduct(
+    "vpmaddubsw",
+    meaning=_nibble_dot,
+    features=("avx512bw", "avx2", "ssse3"),
+    intrinsic=lambda lanes: f"llvm.x86.{_PMADDUBSW[lanes]}",
+    widening=lambda lanes: f"llvm.x86.{_PMADDWD[lanes]}",
+)
 
 DOT_PRODUCTS = (
     DotProduct(
@@ -42,4 +66,6 @@ DOT_PRODUCTS = (
         accumulates=False,
     ),
 )
-"""The fastest come first."""
+"""Those that take any values of their types. The fastest come first."""
+
+INSTRUCTIONS = (*DOT_PRODUCTS, NIBBLE_PRODUCT)

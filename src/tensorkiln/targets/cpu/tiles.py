@@ -48,7 +48,7 @@ def accumulate_tile(
     if run:
         (_, depth), extent = step.split(s, depth, run), run
     if dot:
-        (depth, group), extent = step.split(s, depth, dot.group), extent // dot.group
+        (depth, group), extent = step.split(s, depth, dot.terms), extent // dot.terms
         step.tensorise(s, _unroll_tile(s, rows, columns, lanes, group), dot.name)
     else:
         store_tile(s, rows, columns, lanes)

@@ -1,24 +1,27 @@
 """Converts operators whose weights have a few bits each, and a scale for each block.
 
-Both become a blocked DequantizeLinear and its reader, so the weights stay packed.
+Both become a view that decodes the weights and its reader, so the weights stay packed.
 """
 
 from __future__ import annotations
 
 import numpy as np
 
-from tensorkiln.base.dtypes import FLOAT32, INT64, UINT2, UINT4, UINT8
+from tensorkiln.base.dtypes import INT64, UINT8
 from tensorkiln.base.errors import ModelError, UnsupportedError
+from tensorkiln.frontend.blocks import block_weights
 from tensorkiln.frontend.builder import OnnxBuilder
 from tensorkiln.frontend.checks import axis_of, expect_at_least, expect_one_of, expect_rank
 from tensorkiln.frontend.converters.matmul import matmul
-from tensorkiln.frontend.converters.microsoft.common import microsoft, plus, refuse
+from tensorkiln.frontend.converters.microsoft.common import microsoft, plus, refuse, sized
 from tensorkiln.frontend.converters.quantised import dequantize_linear
 from tensorkiln.graph.ir import Value
 from tensorkiln.graph.operator import equal
 from tensorkiln.ir.index import Shape, ceil_div, product, replaced
+from tensorkiln.ops.blocks import CODE_TYPES, BlockFormat
 
-_CODE_TYPES = {2: UINT2, 4: UINT4, 8: UINT8}
+_ROW_BITS = {0: 32, 1: 32, 2: 16, 3: 16, 4: 8}
+"""The least precision that each `accuracy_level` allows for the activations."""
 
 
 def _expect_block_size(block_size: int) -> None:
@@ -41,15 +44,8 @@ def _codes(b: OnnxBuilder, packed: Value, what: str, bits: int, shape: Shape) ->
     codes = _shaped(b, packed, what, (*rows, width))
     if per_byte > 1:
         flat, padded = b.reshape(codes, (codes.size,)), (*rows, width * per_byte)
-        codes = b.apply("unpack", flat, dtype=_CODE_TYPES[bits], shape=padded)
+        codes = b.apply("unpack", flat, dtype=CODE_TYPES[bits], shape=padded)
     return b.slice(codes, {len(rows): (0, 1, length)})
-
-
-def _zero_codes(b: OnnxBuilder, packed: Value | None, bits: int, shape: Shape) -> Value:
-    """Reads packed zero points, or gives the middle code if there are none."""
-    if packed is None:
-        return b.constant(1 << (bits - 1), _CODE_TYPES[bits])
-    return _codes(b, packed, "zero_points", bits, shape)
 
 
 def _are_in_order(groups: Value, block_size: int) -> bool:
@@ -75,13 +71,9 @@ def matmul_n_bits(
     accuracy_level: int,
     weight_prepacked: int,
 ) -> Value:
-    """Converts MatMulNBits.
-
-    `accuracy_level` is the least precision that will do for `x`, so float32 meets every level.
-    """
     refuse(weight_prepacked=weight_prepacked)
-    expect_one_of(bits, "bits", *_CODE_TYPES)
-    expect_one_of(accuracy_level, "accuracy_level", 0, 1, 2, 3, 4)
+    expect_one_of(bits, "bits", *CODE_TYPES)
+    expect_one_of(accuracy_level, "accuracy_level", *_ROW_BITS)
     expect_at_least(1, "K and N", K, N)
     _expect_block_size(block_size)
     expect_rank(x, "A", 1, or_more=True)
@@ -90,21 +82,18 @@ def matmul_n_bits(
         raise UnsupportedError("an empty B is not supported")
 
     blocks = ceil_div(K, block_size)
-    codes = b.slice(_codes(b, packed, "B", bits, (N, blocks * block_size)), {1: (0, 1, K)})
+    packed = _shaped(b, packed, "B", (N, blocks * block_size * bits // 8))
     scales = _shaped(b, scales, "scales", (N, blocks))
     if zeros and zeros.dtype.is_float:
-        # They need not be whole numbers, so the codes are centred as floats.
-        zeros = b.cast(_shaped(b, zeros, "zero_points", (N, blocks)), FLOAT32)
-        codes = b.cast(codes, FLOAT32)
-    else:
-        zeros = _zero_codes(b, zeros, bits, (N, blocks))
-
-    operands = [b.transpose(each, (1, 0)) if each.rank else each for each in (codes, scales, zeros)]
+        zeros = _shaped(b, zeros, "zero_points", (N, blocks))
+    elif zeros:
+        zeros = _codes(b, zeros, "zero_points", bits, (N, blocks))
     if groups and not _are_in_order(groups := _shaped(b, groups, "g_idx", (K,)), block_size):
-        operands[1:] = (b.apply("gather", p, groups, axis=0) if p.rank else p for p in operands[1:])
+        scales, zeros = (x and b.apply("gather", x, groups, axis=1) for x in (scales, zeros))
         block_size = 1
-    weights = dequantize_linear(b, *operands, axis=0, block_size=block_size)
-    return plus(b, matmul(b, x, weights), bias)
+    form = BlockFormat(bits, block_size, _ROW_BITS[accuracy_level])
+    weights = block_weights(b, packed, scales, zeros, form, K)
+    return plus(b, matmul(b, x, b.transpose(b.cast(weights, x.dtype), (1, 0))), bias)
 
 
 def _gathered_or_zero(b: OnnxBuilder, table: Value, indices: Value, axis: int) -> Value:
@@ -115,6 +104,20 @@ def _gathered_or_zero(b: OnnxBuilder, table: Value, indices: Value, axis: int) -
     found = b.apply("gather", table, b.apply("select", is_inside, indices, 0), axis=axis)
     is_inside = b.reshape(is_inside, indices.shape + (1,) * (table.rank - 1 - axis))
     return b.apply("select", is_inside, found, 0)
+
+
+def _table(
+    b: OnnxBuilder, packed: Value, scales: Value, zeros: Value | None, bits: int, block: int
+) -> Value:
+    """Decodes bytes along their last axis, as a product would decode the same weights."""
+    *rows, width = packed.shape
+    depth = width * (8 // bits)
+    shape = (product(rows), ceil_div(depth, block))
+    scales = b.reshape(sized(b, scales, "scales", (*rows, shape[1])), shape)
+    zeros = zeros and _codes(b, zeros, "zero_points", bits, shape)
+    packed = b.reshape(packed, (shape[0], width))
+    table = block_weights(b, packed, scales, zeros, BlockFormat(bits, block, 32), depth)
+    return b.reshape(b.cast(table, scales.dtype), (*rows, depth))
 
 
 @microsoft("GatherBlockQuantized")
@@ -136,12 +139,11 @@ def gather_block_quantized(
     if block_size or not data.dtype.is_float:
         _expect_block_size(block_size)
     if data.dtype is UINT8:
-        expect_one_of(bits, "bits", *_CODE_TYPES)
+        expect_one_of(bits, "bits", *CODE_TYPES)
         if gather_axis != 0 or not 0 < axis == data.rank - 1:
             raise ModelError("uint8 data needs gather_axis 0, and a later, last quantize_axis")
-        data = _codes(b, data, "data", bits, (*data.shape[:-1], data.shape[-1] * (8 // bits)))
-        zeros = _zero_codes(b, zeros, bits, scales.shape)
-    elif data.dtype.is_float:
+        return _gathered_or_zero(b, _table(b, data, scales, zeros, bits, block_size), indices, 0)
+    if data.dtype.is_float:
         if zeros:
             raise ModelError(f"{data.dtype} data cannot have zero_points")
         block_size = block_size or max(1, *b.fixed_shape((data.shape[axis],), "a block's size"))

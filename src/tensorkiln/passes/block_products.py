@@ -1,0 +1,36 @@
+"""Has products with block-quantised weights round their rows, and multiply in integers."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from tensorkiln.graph.ir import Graph, Value
+from tensorkiln.graph.pattern import anything, op, result_of
+from tensorkiln.ops.blocks import SHORTEST_BLOCK
+from tensorkiln.passes.rewrite import Rewriting, Rule, rewrite
+
+_PRODUCT = op("matmul", anything("x"), op("transpose", result_of("block_weights").named("w")))
+
+
+def round_for_blocks(graph: Graph, widths: Collection[int], most_bits: int) -> Graph:
+    """Rewrites the products whose codes have one of these widths.
+
+    Rows keep the bits that the model asks for, up to `most_bits`. With 32 they are not rounded.
+    """
+
+    def in_integers(b: Rewriting, result: Value, x: Value, w: Value) -> Value | None:
+        assert w.node and result.node
+        bits, block = w.node.attributes["bits"], w.node.attributes["block"]
+        row_bits = min(w.node.attributes["row_bits"], most_bits)
+        if bits not in widths or block < SHORTEST_BLOCK or row_bits == 32:
+            return None
+        if any(each.data is None for each in w.node.inputs) or x.shape[-1] != w.shape[1]:
+            return None
+        return b.apply("block_matmul", x, *w.node.inputs, bits=bits, block=block, row_bits=row_bits)
+
+    return rewrite(graph, [Rule(_PRODUCT, in_integers)]) if _has_blocks(graph) else graph
+
+
+def _has_blocks(graph: Graph) -> bool:
+    nodes = graph.nodes
+    return any(x.op.name == "block_weights" or any(map(_has_blocks, x.subgraphs)) for x in nodes)
