@@ -20,6 +20,7 @@ from tensorkiln.assemble.kernels import (
     build_kernels,
 )
 from tensorkiln.assemble.package import assemble
+from tensorkiln.assemble.tables import share_tables
 from tensorkiln.assemble.versions import offered_versions
 from tensorkiln.base.errors import InternalError, within_memory
 from tensorkiln.base.recursion import deep_recursion
@@ -176,6 +177,9 @@ def build_package(
     chosen = {node: chosen[node].adapted(request) for node, request in buffers.requests.items()}
     chosen, kernels = _build_kernels(chosen, listings, partial(progress, "Compiling kernels"))
     requests = {node: wanted.request for node, wanted in chosen.items()}
+    sharing, table_bytes = share_tables(requests, kernels)
+    kernels |= build_kernels(list(sharing.values()), listings, partial(progress, "Sharing tables"))
+    requests |= sharing
     assembly = assemble(
         selection.graph, target, replace(buffers, requests=requests), kernels, listings
     )
@@ -186,7 +190,8 @@ def build_package(
         _described(call, chosen[node], node not in selection.origins)
         for call, node in zip(assembly.manifest.calls, launched, strict=True)
     )
-    package = Package(replace(assembly.manifest, calls=tuple(calls)), assembly.objects, weights)
+    manifest = replace(assembly.manifest, calls=tuple(calls), table_bytes=table_bytes)
+    package = Package(manifest, assembly.objects, weights)
     dumps = {"graph": format_graph(selection.graph)} if "graph" in dump else {}
     parts = [*(kernel.listings for kernel in kernels.values()), assembly.listings]
     for kind in (kind for kind in dump if kind != "graph"):

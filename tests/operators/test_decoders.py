@@ -305,7 +305,7 @@ def test_a_products_weights_stay_packed(bits, depth, zeros, target):
     package = package_of(tk.compile(model, target))
     assert package.weights.nbytes <= 1.15 * sum(len(x.raw_data) for x in model.graph.initializer)
     (call,) = package.manifest.calls
-    assert {"decode", "matmul"} <= set(call.operators)
+    assert {"block_weights", "matmul"} <= set(call.operators)
 
 
 @gate
@@ -315,7 +315,7 @@ def test_float16_scales_leave_the_weights_packed(target):
     assert package_of(tk.compile(model, target)).weights.nbytes <= 1.15 * stored
 
 
-def test_an_accuracy_level_does_not_round_the_input():
+def test_an_accuracy_level_leaves_rounding_to_the_target():
     assert_matches(interpreted(*product(accuracy_level=4)), onnx_runtime(*product()))
 
 
@@ -324,17 +324,17 @@ def test_a_table_stays_packed(target):
     model, _ = lookup(rows=512, width=128, zeros=True)
     package = package_of(tk.compile(model, target))
     assert package.weights.nbytes <= 1.15 * sum(len(x.raw_data) for x in model.graph.initializer)
-    assert all("gather" in x.operators for x in package.manifest.calls if "decode" in x.operators)
+    assert all(
+        "gather" in x.operators for x in package.manifest.calls if "block_weights" in x.operators
+    )
 
 
 def test_a_product_is_the_graph_of_its_standard_spelling():
-    """The two differ only in the views through which they read the stored bytes."""
-
     def outline(model):
         graph = import_model(model)
         (matmul,) = (x for x in graph.nodes if x.op.name == "matmul")
-        weights = matmul.inputs[1].node
-        return weights.op.name, [x.type for x in weights.inputs]
+        weights = matmul.inputs[1].node.inputs[0].node
+        return weights.op.name, [x.data.tolist() for x in weights.inputs]
 
     model, feeds = product(depth=256, columns=64, zeros="packed")
     packed, scales, zeros = (to_array(x) for x in model.graph.initializer)

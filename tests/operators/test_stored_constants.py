@@ -28,6 +28,9 @@ def codes(*shape, dtype, seed=0):
     return rng.integers(limits.min, limits.max + 1, shape).astype(dtype)
 
 
+DECODERS = {"decode", "block_weights", "block_matmul"}
+
+
 def stored(model, target):
     return package_of(tk.compile(model, target=target))
 
@@ -40,7 +43,7 @@ def check_stored(model, feeds, target, most_bytes, readers=1, others=(), toleran
     check(model, feeds, target, oracle=reference, tolerance=tolerance)
     package = stored(model, target)
     assert package.weights.nbytes <= most_bytes
-    decoding = [call for call in package.manifest.calls if "decode" in call.operators]
+    decoding = [call for call in package.manifest.calls if DECODERS & set(call.operators)]
     assert len(decoding) == readers
     assert all({"matmul", "conv", "gather"} & set(call.operators) for call in decoding)
     rest = [call.operators for call in package.manifest.calls if call not in decoding]

@@ -22,7 +22,7 @@ from tensorkiln.runtime.devices.vta.core import Core
 from tensorkiln.runtime.devices.vta.hardware import Memory, Vta
 from tensorkiln.runtime.devices.vta.isa import Opcode, VtaInstruction
 from tensorkiln.schedule import Schedule, lower
-from tensorkiln.targets.cpu.instructions import DOT_PRODUCTS
+from tensorkiln.targets.cpu.instructions import INSTRUCTIONS
 from tensorkiln.targets.cpu.kind import LLVM
 from tensorkiln.targets.vta.vocabulary import GEMM, GEMM_MEMORIES
 from tests.support.kernels import Native, assembly
@@ -34,7 +34,7 @@ TARGETS = [X86 + cpu for cpu in ("x86-64", "haswell", "alderlake", "cascadelake"
 PAIRS = [
     pytest.param(dot, target, id=f"{dot.name} {target.cpu.name}")
     for target in map(tk.Target, TARGETS)
-    for dot in DOT_PRODUCTS
+    for dot in INSTRUCTIONS
     if dot.runs_on(target.cpu)
 ]
 MAIN = """

@@ -7,18 +7,24 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
 
+import numpy as np
+
 from tensorkiln.assemble.kernels import KernelRequest
 from tensorkiln.assemble.packing import pack_into, with_shared
 from tensorkiln.base.dtypes import Array
+from tensorkiln.base.snapshot import drop_pages
 from tensorkiln.graph.ir import TensorType, Value
 from tensorkiln.ir.evaluate import evaluate
+from tensorkiln.ir.index import variable
 from tensorkiln.ir.layout import Layout
-from tensorkiln.ir.tensor import Tensor
+from tensorkiln.ir.tensor import Tensor, inlined
 from tensorkiln.runtime.abi import ALIGNMENT
 from tensorkiln.runtime.memory import weight_memory
 from tensorkiln.schedule.stored_forms import precomputed
 from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.kind import algorithms_of
+
+_COMPARED_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,30 @@ class _Entry:
         return [(tensor, id(array)) for tensor, array in self.known.items()]
 
 
+class Contents:
+    """Equals another if the two arrays, each in its layout, would be the same bytes."""
+
+    def __init__(self, array: Array, layout: Layout) -> None:
+        self._bits = array.transpose(layout.order).view(f"u{array.itemsize}")
+        parts = tuple((layout.order.index(axis), block) for axis, block in layout.parts)
+        self._form = array.dtype, self._bits.shape, parts, self._bits.flat[:16].tobytes()
+
+    def __hash__(self) -> int:
+        return hash(self._form)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Contents) or self._form != other._form:
+            return False
+        ours, theirs = map(np.atleast_1d, (self._bits, other._bits))
+        if ours.__array_interface__ == theirs.__array_interface__:
+            return True
+        rows = max(_COMPARED_BYTES * len(ours) // max(ours.nbytes, 1), 1)
+        slabs = (slice(start, start + rows) for start in range(0, len(ours), rows))
+        is_same = all(np.array_equal(ours[slab], theirs[slab]) for slab in slabs)
+        drop_pages([ours, theirs])
+        return is_same
+
+
 class Weights:
     """Places constants first and writes their data last, so that nothing is held twice."""
 
@@ -47,7 +77,7 @@ class Weights:
     def add(self, constant: Value, layout: Layout) -> int:
         assert constant.data is not None
         tensor = Tensor("constant", constant.shape, constant.dtype)
-        return self._place((constant, layout), tensor, layout, {tensor: constant.data})
+        return self._place(Contents(constant.data, layout), tensor, layout, {tensor: constant.data})
 
     def add_computed(
         self, request: KernelRequest, operands: Sequence[Value], name: str, layout: Layout
@@ -56,7 +86,9 @@ class Weights:
         inputs, tensors = _tensors_of(request.problem, request.algorithm)
         tensor = precomputed(name, layout, tensors)
         known = {t: x.data for t, x in zip(inputs, operands, strict=True) if x.data is not None}
-        key = (request, name, *(value for value in operands if value.data is not None))
+        key: Hashable = (request, name, *(value for value in operands if value.data is not None))
+        if (copied := copied_constant(request, operands, name, layout)) is not None:
+            key = Contents(copied, layout)
         return self._place(key, tensor, layout, known)
 
     def _place(
@@ -91,6 +123,25 @@ class Weights:
             for entry in self._entries.values()
             if entry.tensor.dtype.is_integer
         ]
+
+
+def copied_constant(
+    request: KernelRequest, operands: Sequence[Value], name: str, layout: Layout
+) -> Array | None:
+    """Returns the constant that a kernel's operand is, if packing changes only its layout."""
+    source = _copied_input(request.problem, request.algorithm, name, layout)
+    return None if source is None else operands[source].data
+
+
+@lru_cache(maxsize=1024)
+def _copied_input(problem: Problem, algorithm: str, name: str, layout: Layout) -> int | None:
+    inputs, tensors = _tensors_of(problem, algorithm)
+    tensor = precomputed(name, layout, tensors)
+    here = [variable(f"i{n}", extent).value for n, extent in enumerate(tensor.shape)]
+    value = inlined(tensor[here])
+    return next(
+        (n for n, x in enumerate(inputs) if x.shape == tensor.shape and x[here] is value), None
+    )
 
 
 @lru_cache(maxsize=256)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tensorkiln.base.dtypes import FLOAT16, FLOAT32, UINT8
+from tensorkiln.frontend.checks import axis_of
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.encoding import constants_behind, decoded
 from tensorkiln.graph.ir import Value
@@ -46,7 +47,7 @@ def dequantised_matrix(
         return None
     if any(x.rank != 2 or x.size == 0 for x in operands) or constants_behind(operands) is None:
         return None
-    turn = (1, 0) if axis % 2 == 0 else (0, 1)
+    turn = (1, 0) if axis_of(axis, 2) == 0 else (0, 1)
     codes, scales, *given = (decoded(x).transpose(turn) for x in operands)
     columns, depth = codes.shape
     if any(x.shape != (columns, -(-depth // block)) for x in (scales, *given)):

@@ -226,6 +226,8 @@ class Manifest:
     copies: tuple[Copy, ...] = ()
     weight_starts: tuple[Count, ...] = ()
     """With a device, the offset of each tensor in the weights, where a driver may divide them."""
+    table_bytes: Count | None = None
+    """How much of the weights is tables, of which a run reads only a few rows. None if unknown."""
     quantised: tuple[QuantisedLayer, ...] = ()
     metadata: dict[str, str] = field(default_factory=dict)
     """The model's `metadata_props`."""

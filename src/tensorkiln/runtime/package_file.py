@@ -1,8 +1,11 @@
 """Reads and writes `.tkm` files. docs/package-format.md describes the layout."""
 
 import mmap
+import os
 import struct
 import zlib
+from io import BufferedReader
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -10,14 +13,16 @@ import numpy as np
 from tensorkiln.base.errors import PackageError
 from tensorkiln.base.files import atomic_write
 from tensorkiln.base.snapshot import snapshot
-from tensorkiln.runtime.manifest import Package
+from tensorkiln.runtime.manifest import Manifest, Package
 from tensorkiln.runtime.manifest_json import decode_manifest, encode_manifest
+from tensorkiln.runtime.memory import weight_memory
 
 MAGIC = b"\x89TKM\r\n\x1a\n"
 FORMAT_VERSION = 2
 
 _PAGE_BYTES = 4096
 _STRETCH_BYTES = 4 << 20
+_MOST_TABLES = 0.2
 _PREAMBLE = struct.Struct("<8sII")
 """The magic, the format version, and the checksum of all that lies between it and the weights."""
 _LAYOUT = struct.Struct("<QQIIQ")
@@ -49,13 +54,15 @@ def write_package(package: Package, path: Path) -> None:
 def read_package(path: Path) -> Package:
     """Reads a package, and verifies the whole file.
 
-    The weights are mapped from a copy, which nothing can change.
+    The weights are a copy, which nothing can change. It is on huge pages if runs stream through it.
+    If much of it is tables, it is mapped, so that the rows which no run reads take no memory.
     """
     try:
         with path.open("rb") as file:
-            _check_preamble(path, file.read(_PREAMBLE.size))
-            content = snapshot(file)
-        return _parse(content)
+            _check_preamble(path, preamble := file.read(_PREAMBLE.size))
+            return _read(file, _PREAMBLE.unpack(preamble)[2])
+    except MemoryError as error:
+        raise PackageError(f"There is no memory to load the package {path}. {error}") from None
     except OSError as error:
         raise PackageError(f"Cannot read the package {path}: {error.strerror}.") from None
     except (ValueError, struct.error) as error:
@@ -109,30 +116,38 @@ def _checksum_from(mapping: mmap.mmap, start: int) -> int:
     return checksum
 
 
-def _parse(mapping: mmap.mmap) -> Package:
-    content = memoryview(mapping)
-    if len(content) < _HEADER_BYTES:
+def _read(file: BufferedReader, checksum: int) -> Package:
+    layout, size = file.read(_LAYOUT.size), os.fstat(file.fileno()).st_size
+    if len(layout) < _LAYOUT.size:
         raise ValueError("it ends inside its header")
-    _, _, checksum = _PREAMBLE.unpack_from(content)
-    weights_offset, weights_bytes, weights_checksum, object_count, manifest_bytes = (
-        _LAYOUT.unpack_from(content, _PREAMBLE.size)
-    )
-    if len(content) != weights_offset + weights_bytes:
-        raise ValueError(
-            f"it has {len(content):,} bytes, and its header says {weights_offset + weights_bytes:,}"
-        )
-    if zlib.crc32(content[_PREAMBLE.size : weights_offset]) != checksum:
+    start, weights_bytes, weights_checksum, object_count, manifest_bytes = _LAYOUT.unpack(layout)
+    if size != start + weights_bytes:
+        raise ValueError(f"it has {size:,} bytes, and its header says {start + weights_bytes:,}")
+    body = file.read(max(start - _HEADER_BYTES, 0))
+    if zlib.crc32(layout + body) != checksum:
         raise ValueError("its manifest and code do not match their checksum")
-    if _checksum_from(mapping, weights_offset) != weights_checksum:
-        raise ValueError("its weights do not match their checksum")
 
     sizes = struct.Struct(f"<{object_count}Q")
-    position = _HEADER_BYTES + sizes.size
-    sections = []
-    for size in (manifest_bytes, *sizes.unpack_from(content, _HEADER_BYTES)):
-        sections.append(bytes(content[position : position + size]))
-        position += size
-    if position > weights_offset or weights_offset % _PAGE_BYTES:
+    ends = list(accumulate((sizes.size, manifest_bytes, *sizes.unpack_from(body))))
+    if ends[-1] > len(body) or start % _PAGE_BYTES:
         raise ValueError("its weights are misplaced")
-    weights = np.frombuffer(content[weights_offset:], np.uint8)
-    return Package(decode_manifest(sections[0]), tuple(sections[1:]), weights)
+    text, *objects = (body[first:end] for first, end in pairwise(ends))
+    manifest = decode_manifest(text)
+
+    if _is_streamed(manifest, weights_bytes):
+        weights = weight_memory(weights_bytes)
+        found = zlib.crc32(weights.data) if file.readinto(weights.data) == weights_bytes else None
+    else:
+        mapping = snapshot(file)
+        weights = np.frombuffer(memoryview(mapping)[start:], np.uint8)
+        found = _checksum_from(mapping, start) if weights.size == weights_bytes else None
+    if found != weights_checksum:
+        raise ValueError("its weights do not match their checksum")
+    return Package(manifest, tuple(objects), weights)
+
+
+def _is_streamed(manifest: Manifest, weights_bytes: int) -> bool:
+    """Says whether each run on this CPU reads nearly all the weights."""
+    if manifest.table_bytes is None or manifest.has_device:
+        return False
+    return manifest.table_bytes <= _MOST_TABLES * weights_bytes

@@ -120,6 +120,12 @@ def _demands(
         if operands[1].dtype.is_float and not is_average(operands[0]):
             yield operands[1], Distribution(scale=1 / math.sqrt(_fan_in(step, size)))
         yield from ((zero, Distribution(is_zero_point=True)) for zero in operands[2:])
+    elif name in ("block_weights", "block_matmul"):
+        x, (_, scales, *zeros) = step.results[0], operands[name == "block_matmul" :]
+        depth = size((operands[0] if name == "block_matmul" else x).shape[-1])
+        codes = 1 << step.attributes["bits"]
+        yield scales, Distribution(scale=1 / (codes * math.sqrt(max(depth, 1))))
+        yield from ((zero, Distribution((0, codes - 1))) for zero in zeros)
     elif name in ("quantise", "dequantise"):
         unit = 1 / (magnitude or _BYTE_DEVIATION / 2)
         yield operands[1], Distribution((unit / 2, unit * 1.5))

@@ -130,7 +130,7 @@ def dequantize_linear(
     dtype = element_type(output_dtype) if output_dtype else scale.dtype
     if not dtype.is_float or dtype.bits not in (16, 32):
         raise ModelError(f"the result cannot be {dtype}: set output_dtype to a wider float type")
-    if axis in range(-2, 2) and (matrix := dequantised_matrix(b, q, scale, zero, axis, block_size)):
+    if axis is not None and (matrix := dequantised_matrix(b, q, scale, zero, axis, block_size)):
         return b.cast(matrix, dtype)
     scale, zero = _parameters(b, q, scale, _or_zero(b, zero, q.dtype), axis, block_size)
     return b.cast(dequantised(b, q, scale, zero), dtype)

@@ -89,8 +89,8 @@ def matmul_n_bits(
     elif zeros:
         zeros = _codes(b, zeros, "zero_points", bits, (N, blocks))
     if groups and not _are_in_order(groups := _shaped(b, groups, "g_idx", (K,)), block_size):
-        scales, zeros = (x and b.apply("gather", x, groups, axis=1) for x in (scales, zeros))
-        block_size = 1
+        scales, block_size = b.apply("gather", scales, groups, axis=1), 1
+        zeros = zeros and b.apply("gather", zeros, groups, axis=1)
     form = BlockFormat(bits, block_size, _ROW_BITS[accuracy_level])
     weights = block_weights(b, packed, scales, zeros, form, K)
     return plus(b, matmul(b, x, b.transpose(b.cast(weights, x.dtype), (1, 0))), bias)
