@@ -103,7 +103,13 @@ def test_rounding_is_as_coarse_as_onnx_runtimes_and_spares_other_rows(target):
 @gate
 @pytest.mark.parametrize(
     ("level", "option", "in_integers"),
-    [(0, "", False), (1, "", False), (2, "", True), (0, " -precision=fast", True)],
+    [
+        (0, "", False),
+        (1, "", False),
+        (2, "", True),
+        (0, " -precision=fast", True),
+        (4, " -precision=full", False),
+    ],
 )
 def test_finer_levels_keep_their_precision(level, option, in_integers):
     model, feeds = product(4, 96, 48, accuracy_level=level)

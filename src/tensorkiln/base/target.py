@@ -87,6 +87,11 @@ class Target:
         """Says whether `-precision=fast` allows products in 16 bits. Internal use only."""
         return dict(self._options).get("precision") == "fast"
 
+    @property
+    def insists_on_full(self) -> bool:
+        """Says whether `-precision=full` was given, which overrules a model. Internal use only."""
+        return dict(self._options).get("precision") == "full"
+
     def for_half_model(self) -> Target:
         """Returns the target for a 16-bit model: fast, unless told otherwise. Internal use only.
 

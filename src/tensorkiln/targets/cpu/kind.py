@@ -63,6 +63,8 @@ class CpuKind(TargetKind):
 
         With `-precision=fast` it halves the tables, and any weights that no algorithm can round.
         """
+        if target.insists_on_full:
+            return graph
         widths = [bits for bits in CODE_TYPES if byte_product(target, bits)]
         graph = round_for_blocks(graph, widths, 16 if target.is_fast else 32)
         if not target.is_fast:
