@@ -10,12 +10,10 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import onnx
-
 from tensorkiln.assumptions import AssumingModel, Assumptions
 from tensorkiln.base.compile_options import NO_OPTIONS, CompileOptions
 from tensorkiln.base.dtypes import DTYPES, Array
-from tensorkiln.base.errors import InputError, ModelError, TensorkilnError, UnsupportedError
+from tensorkiln.base.errors import InputError, TensorkilnError, UnsupportedError
 from tensorkiln.base.target import Target
 from tensorkiln.base.text import format_shape
 from tensorkiln.database.store import Database
@@ -27,6 +25,7 @@ from tensorkiln.frontend.interface import (
     Form,
     InputAllowances,
     InputFacts,
+    declared_output,
     declared_spec,
     fed_inputs,
     metadata_of,
@@ -153,7 +152,7 @@ class SpecialisingModel(Model):
         graph = recipe.source.proto.graph
         self._optional = {info.name: info for info in optional_inputs(graph)}
         self._inputs = tuple(map(declared_spec, fed_inputs(graph)))
-        self._outputs = tuple(map(_declared_output, graph.output))
+        self._outputs = tuple(map(declared_output, graph.output))
         self._signature = Signature(self._inputs)
         self._assumptions = Assumptions(graph, recipe.input_shapes)
         shaped = [_with_shape(x, recipe.input_shapes.get(x.name)) for x in self._inputs]
@@ -297,13 +296,6 @@ def _with_shape(spec: TensorSpec, given: Sequence[int | None] | None) -> TensorS
     declared = ("?",) * len(given) if spec.shape == ("...",) else spec.shape
     sizes = zip(declared, given, strict=False)
     return replace(spec, shape=tuple(own if size is None else size for own, size in sizes))
-
-
-def _declared_output(info: onnx.ValueInfoProto) -> TensorSpec:
-    try:
-        return declared_spec(info)
-    except ModelError:  # Types are inferred, so an output need not declare one.
-        return TensorSpec(info.name, "?", ("...",))
 
 
 _models: weakref.WeakSet[SpecialisingModel] = weakref.WeakSet()

@@ -1,8 +1,10 @@
 """Prints everything that the commands show.
 
 Names come from models and from users, so no text is read as markup or reaches the terminal as a
-control sequence.
+control sequence. `rich` is imported where it is used, as `generate` should start without it.
 """
+
+from __future__ import annotations
 
 import contextlib
 import json
@@ -10,12 +12,10 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
-from rich.cells import cell_len
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+if TYPE_CHECKING:
+    from rich.table import Table
 
 _UNLIMITED_WIDTH = 100_000
 _LONGEST_LINE = 100
@@ -43,6 +43,9 @@ def say_prose(piece: str) -> bool:
 
 def say_wrapped(text: str, indent: str = "") -> None:
     """Prints text in lines that fit the terminal, with a hanging indent."""
+    from rich.console import Console
+    from rich.text import Text
+
     columns = shutil.get_terminal_size((_LONGEST_LINE, 0)).columns
     width = min(max(columns, 20), _LONGEST_LINE) - len(_HANGING_INDENT)
     lines = Text(_printable(text)).wrap(Console(), width, overflow="fold")
@@ -57,6 +60,8 @@ def say_listing(
     A row has a cell for each heading, and then one for each of `notes`. Those are for long text,
     which goes under the row with its label, unless it is empty.
     """
+    from rich.cells import cell_len
+
     table = [[_printable(str(cell)) for cell in row] for row in (headings, *rows)]
     widths = [
         max(size for row in table if (size := cell_len(row[column])) <= _WIDEST_COLUMN)
@@ -80,6 +85,9 @@ def say_json(report: dict[str, Any]) -> None:
 
 
 def make_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    from rich.table import Table
+    from rich.text import Text
+
     table = Table(box=None, pad_edge=False)
     for heading in headings:
         table.add_column(heading, overflow="fold")
@@ -89,6 +97,8 @@ def make_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Tab
 
 
 def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich.console import Console
+
     table = make_table(headings, rows)
     # In a pipe, a row stays on one line so that it can be searched for.
     console = Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH)
@@ -103,6 +113,7 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
     if not sys.stderr.isatty():
         yield lambda stage, done, total: None
         return
+    from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()

@@ -5,9 +5,6 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from rich.console import Console
-from rich.live import Live
-
 from tensorkiln.cli.reports import Report
 from tensorkiln.cli.terminal import complain, make_table, say, say_table
 
@@ -31,6 +28,9 @@ def live_tasks() -> Iterator[Callable[[str, list[Report]], None]]:
 
     On a terminal, it redraws a table between trials. Elsewhere, it prints a line for each change.
     """
+    from rich.console import Console
+    from rich.live import Live
+
     console, start, shown = Console(stderr=True), time.monotonic(), list[list[object]]()
 
     def log(stage: str, tasks: list[Report]) -> None:

@@ -108,6 +108,13 @@ def declared_spec(info: ValueInfoProto) -> TensorSpec:
     )
 
 
+def declared_output(info: ValueInfoProto) -> TensorSpec:
+    try:
+        return declared_spec(info)
+    except ModelError:  # Types are inferred, so an output need not declare one.
+        return TensorSpec(info.name, "?", ("...",))
+
+
 def tensor_inputs(infos: Sequence[ValueInfoProto], known: InputFacts) -> list[ValueInfoProto]:
     """Returns the declaration of each tensor among the inputs.
 

@@ -9,7 +9,13 @@ from tensorkiln.base.errors import DatabaseError
 from tensorkiln.base.target import Target
 from tensorkiln.database.store import Database
 from tensorkiln.from_onnx import compile_model
-from tensorkiln.frontend.interface import InputAllowances, InputFacts, declared_spec, fed_inputs
+from tensorkiln.frontend.interface import (
+    InputAllowances,
+    InputFacts,
+    declared_output,
+    declared_spec,
+    fed_inputs,
+)
 from tensorkiln.frontend.loading import load_model
 from tensorkiln.generation.config import DecoderConfig
 from tensorkiln.generation.roles import DecoderRoles, cache_shape, roles_of
@@ -28,8 +34,8 @@ def compile_decoder(
         raise DatabaseError(f"A folder is given as a path, not as {type(database).__name__}.")
     loaded = load_model(path)
     graph = loaded.proto.graph
-    inputs, outputs = (list(map(declared_spec, x)) for x in (fed_inputs(graph), graph.output))
-    roles = roles_of(inputs, outputs, config)
+    inputs = [declared_spec(info) for info in fed_inputs(graph)]
+    roles = roles_of(inputs, [declared_output(info) for info in graph.output], config)
     shapes = {spec.name: cache_shape(spec, config) for spec in roles.cache}
     for spec in filter(None, (roles.ids, roles.mask, *roles.positions)):
         if len(spec.shape) == 2:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -21,6 +22,9 @@ from tensorkiln.runtime.manifest import Package, StateSpec
 from tensorkiln.runtime.model import Model, check_threads
 from tensorkiln.runtime.package_file import is_package, read_package
 from tensorkiln.runtime.results import output_specs
+
+if TYPE_CHECKING:
+    from tensorkiln.pipeline import Progress
 
 PROMPT_CHUNK = 128
 """How many tokens of a prompt one run reads, which bounds the memory of its activations."""
@@ -121,9 +125,9 @@ def open_decoder(
     target: str | Mapping[str, Any] | Target,
     threads: int | None,
     database: str | os.PathLike[str] | None,
-    progress: Callable[[str, int, int], None] | None = None,
+    watch: Callable[[], AbstractContextManager[Progress | None]] = nullcontext,
 ) -> CompiledDecoder:
-    """Loads the decoder's package, or else compiles its ONNX file."""
+    """Loads the decoder's package, or else compiles its ONNX file inside `watch`."""
     check_threads(threads)
     # Parsing a target imports a part of the compiler.
     must_compile = database is not None or (target != "llvm" and Target(target) != Target())
@@ -141,7 +145,8 @@ def open_decoder(
     parsed = Target(target)
     if threads is not None and parsed.num_cores is None and not parsed.has_device:
         parsed = Target({**parsed.to_json(), "num-cores": int(threads)})
-    package = compile_decoder(path, config, parsed, database, progress)
+    with watch() as progress:
+        package = compile_decoder(path, config, parsed, database, progress)
     return CompiledDecoder(package, config, threads)
 
 

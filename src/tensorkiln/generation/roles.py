@@ -58,7 +58,7 @@ def roles_of(
         raise _no_decoder("it has no cache, as in inputs named past and outputs named present")
     if rest:
         raise _no_decoder(f"besides tokens and a cache, it needs {quote_all(rest)}")
-    if not logits or "float" not in logits.dtype:
+    if not (logits and logits.shape and ("float" in logits.dtype or logits.dtype == "?")):
         raise _no_decoder("it has no floating-point output named 'logits'")
     for spec in filter(None, (ids, mask, *positions)):
         takes_one_token = spec is not mask and spec.shape[-1:] == (1,)

@@ -64,7 +64,8 @@ def generate(
     if stop and no_stop:
         raise TensorkilnError("--stop and --no-stop contradict each other.")
     # What can be wrong without the model is found before the compile.
-    parsed_target = "llvm" if target is None else make_target(target, threads)
+    if target is not None:
+        make_target(target, threads)
     files = DecoderFiles(model)
     config = read_config(files.configs)
     sampler = TokenSampler(config, temperature, top_k, top_p, seed)
@@ -72,8 +73,7 @@ def generate(
     ids, continued = codec.encode(_with_system(prompt, system), chat)
     stops = () if no_stop else stop or config.stop or codec.end_of_text
     request = GenerationRequest(config, ids, max_new_tokens, sampler, stops)
-    with progress_bar() as progress:
-        decoder = open_decoder(files, config, parsed_target, threads, database, progress)
+    decoder = open_decoder(files, config, target or "llvm", threads, database, progress_bar)
 
     record, pieces = GenerationRecord([]), []
     try:
