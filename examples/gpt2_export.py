@@ -1,9 +1,8 @@
 """Exports DistilGPT2 with its key-value cache: `python gpt2_export.py FOLDER`.
 
-It needs the dependency group `export-models`, and not Tensorkiln. `gpt2_greedy.py` runs it.
+It needs the dependency group `export-models`, and not Tensorkiln. `tk.Generator` runs the folder.
 """
 
-import json
 import os
 import sys
 from pathlib import Path
@@ -59,9 +58,9 @@ def export(folder: Path) -> None:
         output_names=["logits", *(f"present.{name}" for name in names)],
         dynamic_shapes=({1: "new"}, [{2: "seen"} for _ in names]),
     )
+    AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
     # Written last, so that it marks a finished export.
-    vocabulary = AutoTokenizer.from_pretrained(MODEL).get_vocab()
-    (folder / "vocabulary.json").write_text(json.dumps(vocabulary))
+    config.save_pretrained(folder)
 
 
 if __name__ == "__main__":

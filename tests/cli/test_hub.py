@@ -13,6 +13,7 @@ from huggingface_hub import constants
 
 import tensorkiln as tk
 from tensorkiln.base.errors import ModelError
+from tensorkiln.generation.files import DecoderFiles
 from tensorkiln.hub import local_path
 from tests.cli.models import INPUT, WEIGHT, dense_model
 from tests.support.models import import_model
@@ -41,6 +42,12 @@ class Hub(BaseHTTPRequestHandler):
             "escaping.onnx": with_data_in("../weights.bin"),
             "onnx/model.onnx": with_data_in("./data/weights.bin"),
             "onnx/data/weights.bin": (WEIGHT * (1 + (commit == NEW))).tobytes(),
+            "decoder/onnx/model.onnx": with_data_in("weights.bin"),
+            "decoder/onnx/weights.bin": WEIGHT.tobytes(),
+            "decoder/onnx/model_q4.onnx": dense_model().SerializeToString(),
+            "decoder/config.json": b"{}",
+            "decoder/tokenizer.json": b"[]",
+            "decoder/model.tkm": b"native code",
         }
         found = {
             "RepoNotFound": repository == "/owner/repo",
@@ -178,6 +185,32 @@ def test_data_that_is_not_the_repositorys_is_refused(hub, tmp_path, way):
     link.symlink_to(other)
     with pytest.raises(ModelError, match="outside the model's folder"):
         import_model(path)
+
+
+@pytest.mark.parametrize(
+    ("path", "model"),
+    [
+        ("decoder", ["model.onnx", "weights.bin"]),
+        ("decoder/onnx", ["model.onnx", "weights.bin"]),
+        ("decoder/onnx/model_q4.onnx", ["model_q4.onnx"]),
+    ],
+)
+def test_only_the_files_that_a_decoder_needs_are_fetched(hub, tmp_path, monkeypatch, path, model):
+    def found():
+        files = DecoderFiles(f"hf://owner/repo/{path}")
+        return [files.model(None, must_compile=False).name, *files.configs, *files.tokenizer]
+
+    assert found() == [model[0], "config.json", "tokenizer.json"]
+    fetched = {x.name for x in tmp_path.glob("hub/*/snapshots/**/*") if x.is_file()}
+    assert fetched == {*model, "config.json", "tokenizer.json"}
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert found() == [model[0], "config.json", "tokenizer.json"]
+
+
+def test_a_whole_repository_can_be_a_decoders_folder(hub):
+    assert DecoderFiles("hf://owner/repo").model(None, must_compile=False).name == "model.onnx"
+    with pytest.raises(ModelError, match="does not exist, or needs a token"):
+        tk.Generator("hf://owner/absent")
 
 
 def test_external_data_outside_the_models_folder_is_not_fetched(hub):
