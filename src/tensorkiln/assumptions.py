@@ -18,6 +18,7 @@ from tensorkiln.base.errors import ModelError, SignatureError
 from tensorkiln.frontend.dimension_names import is_a_name
 from tensorkiln.frontend.inputs import sizes_by_name
 from tensorkiln.frontend.interface import InputAllowances, declared_spec, optional_inputs
+from tensorkiln.runtime.executable import Executable
 from tensorkiln.runtime.manifest import StateSpec, TensorSpec
 from tensorkiln.runtime.model import Model
 from tensorkiln.runtime.signature import InputShapes
@@ -95,6 +96,9 @@ class AssumingModel(Model):
 
     def _state_specs(self) -> tuple[StateSpec, ...]:
         return self._usual._state_specs()
+
+    def _native_executable(self) -> Executable | None:
+        return self._usual._native_executable()
 
     def _compiled(self) -> Model:
         return self._proven._compiled()

@@ -21,12 +21,19 @@ from tensorkiln.frontend.state_shapes import describe_state, sizes_fixed_by_the_
 from tensorkiln.graph.ir import Graph
 from tensorkiln.named_nodes import resolve
 from tensorkiln.offload.registry import backends_of
+from tensorkiln.passes.grow_state import GrownGraph, grow_state
 from tensorkiln.passes.index_limits import index_limits
 from tensorkiln.passes.last_logits import last_logits
 from tensorkiln.pipeline import Compiled, Progress, compile_graph, no_progress, prepare_graph
 from tensorkiln.quantise.calibration import calibration_feeds
 from tensorkiln.runtime.feeds import open_inputs
-from tensorkiln.runtime.manifest import QuantisedLayer, ResultSpec, StoredArray, TensorSpec
+from tensorkiln.runtime.manifest import (
+    QuantisedLayer,
+    ResultSpec,
+    StateSpec,
+    StoredArray,
+    TensorSpec,
+)
 from tensorkiln.runtime.results import output_specs
 from tensorkiln.runtime.signature import InputShapes
 from tensorkiln.strategy.place import DeviceRanges
@@ -73,8 +80,9 @@ def compile_model(
     model = prepare_model(
         loaded, target, input_shapes, known, options, progress, pairs, last_logits_of
     )
+    grown = grow_state(model.graph, pairs, target.has_device)
     compiled = compile_graph(
-        model.graph, model.target, model.ranges, database=database, progress=progress, dump=dump
+        grown.graph, model.target, model.ranges, database=database, progress=progress, dump=dump
     )
     manifest = replace(
         compiled.package.manifest,
@@ -87,7 +95,8 @@ def compile_model(
     inputs, outputs = (
         [x.as_declared() for x in xs] for xs in (model.inputs, output_specs(manifest))
     )
-    manifest = replace(manifest, state=describe_state(pairs, inputs, outputs, model.graph))
+    specs = describe_state(pairs, inputs, outputs, model.graph)
+    manifest = replace(manifest, state=tuple(_with_growth(spec, grown) for spec in specs))
     problems = (request.problem for _, request in compiled.launches)
     is_untuned = all(call.chosen_by == "estimate" for call in manifest.calls)
     if (
@@ -163,6 +172,12 @@ def input_specs(imported: Imported) -> tuple[TensorSpec, ...]:
             spec = replace(spec, default=StoredArray(default.shape, default.tobytes()))
         specs.append(spec)
     return tuple(specs)
+
+
+def _with_growth(spec: StateSpec, grown: GrownGraph) -> StateSpec:
+    if layout := grown.layouts.get(spec.input):
+        return replace(spec, layout=str(layout))
+    return replace(spec, copied_because=grown.refusals[spec.input]) if 0 in spec.start else spec
 
 
 def _named(spec: TensorSpec, names: Mapping[str, str]) -> TensorSpec:

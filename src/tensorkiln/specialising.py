@@ -195,6 +195,9 @@ class SpecialisingModel(Model):
     def _state_specs(self) -> tuple[StateSpec, ...]:
         return self._state
 
+    def _native_executable(self) -> None:
+        return None
+
     def _compiled(self) -> Model:
         if self._latest is None:
             raise TensorkilnError(f"The model is not compiled until it is run: {self._reason}.")

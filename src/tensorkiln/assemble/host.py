@@ -16,7 +16,7 @@ from tensorkiln.base.errors import InternalError
 from tensorkiln.base.target import Target
 from tensorkiln.codegen.llvm import support
 from tensorkiln.graph import work
-from tensorkiln.graph.ir import Graph, Node
+from tensorkiln.graph.ir import Graph, Node, Value
 from tensorkiln.ir.expr import Expr, all_of, const, from_index, nonnegative, to_index
 from tensorkiln.ir.index import LIMIT, Index, Shape, Symbol, maximum, symbol
 from tensorkiln.ir.index_json import index_from_json
@@ -67,6 +67,7 @@ class HostProgram:
         self._plan, self._kernels = plan, kernels
         offloaded = (node for node, request in plan.requests.items() if request.is_library)
         self._sites = {node: number for number, node in enumerate(offloaded)}
+        self._holders: dict[Value, Expr] = {}
         self._control = ControlFlow(self._code, self.memory, self._run)
 
         code = self._code
@@ -100,7 +101,10 @@ class HostProgram:
                     code.add(Let(extent, frame[axis]))
         results = list(zip(graph.outputs, starts[len(graph.inputs) :], strict=False))
         for value, start in results:
-            if all(isinstance(extent, int) or extent in given for extent in value.shape):
+            is_known = all(isinstance(extent, int) or extent in given for extent in value.shape)
+            if value.node in self._plan.grown:
+                self._holders[value] = frame[start]
+            if is_known and value not in self._holders:
                 memory.send_to_address(value, frame[start], memory.host)
                 self.output_slots.append(None)
             else:
@@ -171,6 +175,8 @@ class HostProgram:
 
     def _kernel(self, node: Node) -> None:
         plan, memory = self._plan, self.memory
+        if growth := plan.grown.get(node):
+            memory.grow(node.outputs[0], growth, self._holders[node.outputs[0]], node.sources)
         kernel = plan.remainders.get(node, node)
         self._launch(kernel, plan.requests[node], plan.pitch_sizes.get(node, ()))
         self.launched.append(node)

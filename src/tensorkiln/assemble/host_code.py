@@ -63,9 +63,10 @@ class HostCode:
         self.add(Map(tensor, address))
         return tensor
 
-    def invoke(self, function: str, *arguments: Index) -> Expr:
+    def invoke(self, function: str, *arguments: Expr | Index) -> Expr:
         result = local(f"{function.removeprefix('tk_')}{next(self._numbers)}", INT64)
-        self.add(Invoke(function, (address_of(self.context), *map(from_index, arguments)), result))
+        words = (x if isinstance(x, Expr) else from_index(x) for x in arguments)
+        self.add(Invoke(function, (address_of(self.context), *words), result))
         return result
 
     def return_unless_zero(self, status: Expr) -> None:

@@ -8,7 +8,7 @@ memory, but keeps the buffer that it lies in.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tensorkiln.assemble.buffers.verifier import Allotment, Mirror
 from tensorkiln.assemble.buffers.views import BufferPlan
@@ -19,9 +19,10 @@ from tensorkiln.base.errors import UnsupportedError
 from tensorkiln.base.target import Target
 from tensorkiln.codegen.llvm import support
 from tensorkiln.codegen.memory_plan import Arenas
+from tensorkiln.graph.growth import StateGrowth
 from tensorkiln.graph.ir import Graph, Node, Value
-from tensorkiln.ir.expr import Expr, Local, const, from_index, local
-from tensorkiln.ir.index import LIMIT, Index, high
+from tensorkiln.ir.expr import Expr, Local, const, from_index, local, nonnegative, select
+from tensorkiln.ir.index import LIMIT, Index, high, maximum, replaced
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.loops import Invoke, address_of
 from tensorkiln.runtime.abi import Context, Request
@@ -160,6 +161,25 @@ class HostMemory:
         buffer.mirror = buffer.mirror or self._new_buffer(value, sources, space)
         return self._use_mirror(value, buffer.mirror)
 
+    def grow(self, value: Value, growth: StateGrowth, holder: Expr, sources: Sequence[str]) -> None:
+        """Gives a state's output memory that starts with its input. `holder` is as in `abi.py`."""
+        past, axis, size = growth.past, growth.axis, value.type.bytes
+        self._check_size(value, sources)
+        block, rows = growth.layout.block_of(axis), past.shape[axis]
+        block_bytes = replace(past.type, shape=replaced(past.shape, axis, block)).bytes
+        # Where every old row stays, the last block is as safe as the others, though it gains rows.
+        kept = select(
+            nonnegative(growth.kept - rows),
+            from_index(past.type.bytes),
+            from_index(maximum(growth.kept, 0) // block * block_bytes),
+        )
+        source, slot = self.buffers[past].address, self._given_slots[value]
+        address = self._code.invoke(support.GROW, slot, holder, source, kept, past.type.bytes, size)
+        self._code.fail_unless(
+            ~address.equal(0), sources, "there is no memory for ", size, " bytes"
+        )
+        self.buffers[value] = Buffer(address, self.host)
+
     def locate(self, value: Value) -> None:
         """Finds a value that no kernel writes: its operands already hold all of it."""
         if view := self._plan.read_in_place.get(value):
@@ -199,16 +219,21 @@ class HostMemory:
             )
         if isinstance(size, int) and slot is None:
             return self.take_bytes(size, space)
-        if high(size) >> 63:  # The true size could wrap, so it is first worked out roughly.
+        self._check_size(value, sources)
+        if slot is not None:
+            return Buffer(self._code.reserve(slot, size, sources), self._space_of(slot))
+        slot = self.take_slot(space)
+        return Buffer(self._code.reserve(slot, size, sources), space, slot=slot)
+
+    def _check_size(self, value: Value, sources: Sequence[str]) -> None:
+        if (
+            high(value.type.bytes) >> 63
+        ):  # The true size could wrap, so it is first worked out roughly.
             rough: Expr = const(1, FLOAT64)
             for extent in value.shape:
                 rough = rough * extent
             message = "the result is too large to fit in memory"
             self._code.fail_unless(rough <= LIMIT, sources, message)
-        if slot is not None:
-            return Buffer(self._code.reserve(slot, size, sources), self._space_of(slot))
-        slot = self.take_slot(space)
-        return Buffer(self._code.reserve(slot, size, sources), space, slot=slot)
 
     def address(self, value: Value, space: MemorySpace, layout: Layout | None = None) -> Expr:
         """Returns where to read a value. A constant is stored in whichever layout is asked for.

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any, TypeAlias
 
 from tensorkiln.base.target_syntax import format_target
-from tensorkiln.base.text import format_shape
+from tensorkiln.base.text import format_shape, quote_all
 from tensorkiln.cli.terminal import say, say_listing, say_table, say_wrapped
 from tensorkiln.runtime.manifest import Manifest, Package, TensorSpec
 
@@ -132,7 +132,11 @@ def show_inspect(report: Report) -> None:
 
 def _show_state(state: list[Report]) -> None:
     if state:
-        say_listing(["State", "Fed from"], ([each["input"], each["output"]] for each in state))
+        rows = ([each["input"], each["output"], each["layout"] or "-"] for each in state)
+        say_listing(["State", "Fed from", "Grows in place as"], rows)
+        for reason in dict.fromkeys(filter(None, (each["copied_because"] for each in state))):
+            names = quote_all(each["input"] for each in state if each["copied_because"] == reason)
+            say_wrapped(f"Each run copies {names}, because {reason}.")
         say()
 
 

@@ -91,6 +91,11 @@ def export_package(package: Package, folder: Path, name: str) -> Exported:
             f"The C interface has only fixed ranks, but that of {quote_all(others)} depends on "
             "data. Run this model from Python."
         )
+    if others := [state.input for state in manifest.state if state.layout]:
+        raise UnsupportedError(
+            f"The C interface has only dense tensors, but the state {quote_all(others)} lies in "
+            "blocks, for streams. Export the ONNX model, or a package compiled without state."
+        )
 
     libraries = linked_libraries(manifest)
     copied = {

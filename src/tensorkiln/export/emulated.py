@@ -17,6 +17,7 @@ from tensorkiln.runtime.manifest import Manifest, Package
 from tensorkiln.runtime.memory import no_memory_for
 from tensorkiln.runtime.model import Model, open_with, package_of
 from tensorkiln.runtime.signature import Signature
+from tensorkiln.runtime.state_layout import StateLayouts
 
 
 def needs_emulation(manifest: Manifest) -> bool:
@@ -97,6 +98,7 @@ class _Instance:
     def __init__(self, package: Package, threads: int) -> None:
         self.emulator = emulator = Emulator(package)
         self._outputs = package.manifest.outputs
+        self._layouts = StateLayouts(package.manifest)
         size = package.weights.nbytes
         weights = emulator.allocate(size + -size % abi.ALIGNMENT)
         emulator.write(weights, package.weights)
@@ -120,7 +122,8 @@ class _Instance:
             lent.append((address, array.nbytes))
             return address
 
-        words = [word for array in inputs for word in (lend(array), *array.shape)]
+        stored = zip(inputs, self._layouts.packed(inputs), strict=True)
+        words = [word for array, data in stored for word in (lend(data), *array.shape)]
         starts = []
         for spec, result in zip(self._outputs, results, strict=True):
             starts.append(len(words))
@@ -139,9 +142,13 @@ class _Instance:
             emulator.read(frame_address, frame)
             for number, (spec, start) in enumerate(zip(self._outputs, starts, strict=True)):
                 address, *shape = frame[start : start + 1 + len(spec.shape)].tolist()
+                layout = self._layouts.outputs.get(number)
                 if results[number] is None:
-                    results[number] = np.empty(shape, DTYPES[spec.dtype].numpy)
+                    whole = layout.stored_shape(shape) if layout else shape
+                    results[number] = np.empty(whole, DTYPES[spec.dtype].numpy)
                 emulator.read(address, results[number])
+                if layout:
+                    results[number] = layout.unpack(results[number], shape)
             if clock is not None:
                 emulator.read(clock_address, clock)
         for address, size in lent:

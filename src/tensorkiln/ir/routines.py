@@ -96,6 +96,10 @@ class RoutineBuilder:
         """Allocates a scratch buffer, whose shape may depend only on the operands' shapes."""
         return self._allocate(self._tensor("scratch", shape, dtype), loops.SCRATCH)
 
+    def local(self, shape: Sequence[int], dtype: DType) -> Tensor:
+        """Allocates a buffer that is small enough for registers or the stack."""
+        return self._allocate(self._tensor("local", shape, dtype), loops.LOCAL)
+
     def cell(self, initial: Expr | Index) -> Cell:
         value = initial if isinstance(initial, Expr) else from_index(initial)
         cell = Cell(self, self._allocate(self._tensor("cell", (), value.dtype), loops.LOCAL))

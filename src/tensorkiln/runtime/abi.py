@@ -26,6 +26,11 @@ The caller fills in the inputs, and the pointer of each output that has no `slot
 with a slot, `tk_run` fills in the pointer and dimensions, and the caller may take the memory over
 by zeroing that slot's two words.
 
+State that grows in place is the exception. Its input and its output lie in the `layout` that the
+manifest gives, padded to whole blocks. If the caller puts the address of a `Holder` in the output's
+pointer, the input's data is the holder's, and is extended there. With a null pointer, it is copied
+to the output's slot.
+
 A package for a device imports one function from the runtime::
 
     void tk_device(int64_t *context, int64_t *request);
@@ -83,6 +88,19 @@ class Context(IntEnum):
     WATCH = 15
     """Null, or the address of a `Watch`. Code of format 1 ignores it."""
     SLOTS = 16
+
+
+class Holder(IntEnum):
+    """Names the positions of the 64-bit words through which a caller keeps a growing tensor."""
+
+    ADDRESS = 0
+    CAPACITY = 1
+    """Zeros, or a private anonymous mapping. A call may replace it, and the caller unmaps it."""
+    SAVED = 2
+    ORIGIN = 3
+    COPY = 4
+    """A call that overwrites old rows first copies `SAVED` bytes from the offset `ORIGIN` to the
+    offset `COPY`, so that the caller can put them back if it fails."""
 
 
 class Watch(IntEnum):

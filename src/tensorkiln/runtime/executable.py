@@ -17,12 +17,14 @@ from tensorkiln.base.errors import InputError, InternalError, PackageError
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.devices.requests import SERVER_ADDRESS
 from tensorkiln.runtime.devices.session import DeviceSession, LoadedDevice
+from tensorkiln.runtime.grown_state import GrownState, StateFrame
 from tensorkiln.runtime.library import Library, host_mismatch
 from tensorkiln.runtime.manifest import Manifest, Package, TensorSpec
 from tensorkiln.runtime.memory import address_of, adopt, free, no_memory_for
 from tensorkiln.runtime.shared_libraries import library_files
 from tensorkiln.runtime.signals import watch
 from tensorkiln.runtime.signature import Signature
+from tensorkiln.runtime.state_layout import StateLayout, StateLayouts
 
 
 class Runnable(Protocol):
@@ -65,7 +67,10 @@ class _Context:
 
 
 class _Output:
-    def __init__(self, spec: TensorSpec, frame_position: int) -> None:
+    def __init__(
+        self, spec: TensorSpec, index: int, frame_position: int, layout: StateLayout | None
+    ) -> None:
+        self.index, self.layout = index, layout
         self.name = spec.name
         self.dtype = DTYPES[spec.dtype].numpy
         self.slot = spec.slot
@@ -95,15 +100,16 @@ class Executable:
 
         self._frame_words = sum(1 + len(spec.shape) for spec in manifest.inputs)
         self._outputs: list[_Output] = []
-        for spec in manifest.outputs:
-            self._outputs.append(_Output(spec, self._frame_words))
+        self._layouts = layouts = StateLayouts(manifest)
+        for index, spec in enumerate(manifest.outputs):
+            self._outputs.append(
+                _Output(spec, index, self._frame_words, layouts.outputs.get(index))
+            )
             self._frame_words += 1 + len(spec.shape)
         self._fill_frame = struct.Struct(f"{self._frame_words}q").pack_into
-        self._slot_outputs = [
-            (index, output.slot, output)
-            for index, output in enumerate(self._outputs)
-            if output.slot is not None
-        ]
+        self._other_outputs = [output for output in self._outputs if output.layout is None]
+        self.state_frame = StateFrame(manifest, layouts) if layouts.inputs else None
+        """For making a `GrownState`, if any state grows in place."""
 
         self.device = device = LoadedDevice(package) if manifest.has_device else None
         if device:
@@ -136,19 +142,27 @@ class Executable:
         self.run(feeds, address_of(clock))
         return clock
 
-    def run(self, feeds: Mapping[str, Any], clock: int = 0) -> list[Array]:
-        # `inputs` holds any copies that were made, and must outlive the native call.
+    def run(
+        self, feeds: Mapping[str, Any], clock: int = 0, state: GrownState | None = None
+    ) -> list[Array]:
+        """Runs once. Tensors that `state` holds are not fed, and their results are None."""
+        # `stored` holds any copies that were made, and must outlive the native call.
         try:
-            inputs, sizes = self._signature.bind(feeds)
+            if state and self.state_frame:
+                inputs, sizes = self.state_frame.other_inputs.bind(feeds, state.symbols())
+                stored, outputs = inputs, self._other_outputs
+            else:
+                inputs, sizes = self._signature.bind(feeds)
+                stored, outputs = self._layouts.packed(inputs), self._outputs
         except MemoryError as error:
             raise InputError(f"There is no memory for a dense copy of an input. {error}") from None
         words: list[int] = []
-        for array in inputs:
-            words.append(address_of(array))
+        for number, array in enumerate(inputs):
+            words.append(address_of(stored[number]))
             words += array.shape
 
-        results: list[Any] = []
-        for output in self._outputs:
+        results: list[Any] = [None] * len(self._outputs)
+        for output in outputs:
             if output.slot is None:
                 shape = output.shape
                 if output.is_symbolic:
@@ -159,10 +173,9 @@ class Executable:
                     raise no_memory_for(output.name, shape, output.dtype) from None
                 words.append(address_of(result))
                 words += shape
-                results.append(result)
+                results[output.index] = result
             else:
                 words += output.blank_words
-                results.append(None)
 
         if self.device:
             self.device.check_process()
@@ -172,16 +185,20 @@ class Executable:
             context = self._new_context()
         try:
             context.words[abi.Context.CLOCK] = clock
-            self._fill_frame(context.frame, 0, *words)
+            if state:
+                frame = state.frame(words)
+            else:
+                self._fill_frame(frame := context.frame, 0, *words)
             native_run = self._native_run or self._first_run
             if context.session:
-                status = context.session.call(partial(native_run, context.words, context.frame))
+                status = context.session.call(partial(native_run, context.words, frame))
             else:
-                status = native_run(context.words, context.frame)
+                status = native_run(context.words, frame)
             if status:
                 raise self._failure(context, status)
-            for index, slot, output in self._slot_outputs:
-                results[index] = _take_output(context, slot, output)
+            for output in outputs:
+                if output.slot is not None:
+                    results[output.index] = _take_output(context, frame, output.slot, output)
         finally:
             self._idle_contexts.append(context)
         return results
@@ -237,11 +254,17 @@ def failure_of(manifest: Manifest, status: int, context: Sequence[int]) -> Excep
     )
 
 
-def _take_output(context: _Context, slot: int, output: _Output) -> Array:
-    data, *shape = context.frame[output.words]
+def _take_output(context: _Context, frame: Any, slot: int, output: _Output) -> Array:
+    data, *shape = frame[output.words]
     if 0 in shape:
         return np.empty(shape, output.dtype)
-    return adopt(context.take_slot(slot), data, tuple(shape), output.dtype)
+    if not (layout := output.layout):
+        return adopt(context.take_slot(slot), data, tuple(shape), output.dtype)
+    stored = adopt(context.take_slot(slot), data, layout.stored_shape(shape), output.dtype)
+    try:
+        return layout.unpack(stored, shape)
+    except MemoryError:
+        raise no_memory_for(output.name, tuple(shape), output.dtype) from None
 
 
 def _release(

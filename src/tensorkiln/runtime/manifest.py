@@ -71,6 +71,10 @@ class StateSpec:
     output: str
     start: tuple[Count | InputAxis, ...]
     """The shape of a new stream's zeros. It takes some sizes from the inputs of its first run."""
+    layout: str | None = None
+    """If it grows in place, how the code stores the input and the output."""
+    copied_because: str | None = None
+    """Otherwise, if it starts empty, why each run writes all of it."""
 
 
 @dataclass(frozen=True)

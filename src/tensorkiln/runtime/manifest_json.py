@@ -9,6 +9,7 @@ import msgspec
 from tensorkiln.base.dtypes import DTYPES
 from tensorkiln.runtime.abi import DETAIL_WORDS
 from tensorkiln.runtime.manifest import Manifest
+from tensorkiln.runtime.state_layout import StateLayout
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
@@ -56,9 +57,14 @@ def check_manifest(manifest: Manifest) -> None:
 
     ranks = {spec.name: len(spec.shape) for spec in manifest.inputs}
     outputs = {spec.name for spec in manifest.results or manifest.outputs}
+    slotted = {spec.name: len(spec.shape) for spec in manifest.outputs if spec.slot is not None}
     for state in manifest.state:
         if ranks.get(state.input) != len(state.start) or state.output not in outputs:
             raise ValueError(f"the state {state.input!r} does not fit the inputs and outputs")
+        if state.layout is not None:
+            StateLayout.parse(state.layout, len(state.start))
+            if slotted.get(state.output) != len(state.start) or manifest.has_device:
+                raise ValueError(f"the state {state.input!r} cannot grow in place")
 
     if any(slot >= manifest.slots or slot in slots for slot in manifest.device_slots):
         raise ValueError("a slot of the device does not exist, or holds an output")

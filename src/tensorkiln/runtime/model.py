@@ -72,7 +72,7 @@ class Model:
         The state starts empty along an axis that grows and otherwise as zeros, but for the arrays
         that `state` gives by their inputs' names.
         """
-        return Stream(self, self._state_specs(), state)
+        return Stream(self, self._state_specs(), state, self._native_executable())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a self-contained package for `tensorkiln.load`, all at once or not at all."""
@@ -80,6 +80,10 @@ class Model:
 
     def _state_specs(self) -> tuple[StateSpec, ...]:
         return self._package.manifest.state
+
+    def _native_executable(self) -> Executable | None:
+        """Returns the code that runs in this process for the usual inputs, if there is any yet."""
+        return self._executable if isinstance(self._executable, Executable) else None
 
     def _compiled(self) -> "Model":
         """Returns the model that holds the code. One that specialises gives its latest variant."""

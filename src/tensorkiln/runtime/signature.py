@@ -26,11 +26,16 @@ class Signature:
             if spec.default
         }
 
-    def bind(self, feeds: Mapping[str, Any]) -> tuple[list[Array], dict[str, int]]:
-        """Returns the inputs in order, as dense, aligned, native arrays, and each symbol's size."""
+    def bind(
+        self, feeds: Mapping[str, Any], known: Mapping[str, int] | None = None
+    ) -> tuple[list[Array], dict[str, int]]:
+        """Returns the inputs in order, as dense, aligned, native arrays, and each symbol's size.
+
+        `known` has the sizes of any symbols that something else has fixed.
+        """
         self.check_names(feeds)
         arrays = []
-        sizes: dict[str, int] = {}
+        sizes = dict(known) if known else {}
         for spec, dtype in self._inputs:
             array = feeds[spec.name] if spec.name in feeds else self._defaults[spec.name]
             if type(array) is not np.ndarray or array.dtype is not dtype or not array.flags.carray:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -11,7 +11,10 @@ from tensorkiln.base.dtypes import DTYPES, Array
 from tensorkiln.base.errors import InputError, SignatureError, TensorkilnError
 from tensorkiln.base.forking import ForkSafeLock
 from tensorkiln.base.text import quote_all
+from tensorkiln.runtime.executable import Executable
+from tensorkiln.runtime.grown_state import GrownState
 from tensorkiln.runtime.manifest import InputAxis, StateSpec
+from tensorkiln.runtime.results import grouped
 from tensorkiln.runtime.signature import Signature, conform
 
 if TYPE_CHECKING:
@@ -25,7 +28,11 @@ class Stream:
     """
 
     def __init__(
-        self, model: Model, specs: Sequence[StateSpec], state: Mapping[str, Any] | None
+        self,
+        model: Model,
+        specs: Sequence[StateSpec],
+        state: Mapping[str, Any] | None,
+        executable: Executable | None,
     ) -> None:
         if not specs:
             raise TensorkilnError(
@@ -42,7 +49,11 @@ class Stream:
         self._first = self._checked({} if state is None else state)
         self._arrays = self._first
         """Replaced whole, so that a run that fails leaves it as it was."""
-        self._turn = ForkSafeLock()
+        self._grown: GrownState | None = None
+        """From the first run on, it has the state that grows in place, and the arrays the rest."""
+        self._executable = executable
+        self._copied = [spec.input for spec in specs if spec.layout is None]
+        self._turn, self._is_running = ForkSafeLock(), False
 
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
         """Computes the outputs that are not state, from the inputs that are not state."""
@@ -54,24 +65,68 @@ class Stream:
                 "with it."
             )
         with self._turn:
-            state = self._completed(inputs)
-            outputs = self._model.run({**inputs, **state})
-            self._arrays = {
-                name: _next(self._specs[name], state[name], outputs[position])
-                for name, position in self._fed_back.items()
-            }
+            self._check_idle()
+            try:
+                self._is_running = True
+                outputs = self._run_in_place(inputs) or self._run_and_feed_back(inputs)
+            finally:
+                self._is_running = False
         return [outputs[position] for position in self._returned]
 
     def reset(self) -> None:
         """Goes back to the state that the stream started with."""
         with self._turn:
-            self._arrays = self._first
+            self._check_idle()
+            self._arrays, self._grown = self._first, None
 
     @property
     def state(self) -> dict[str, Array]:
         """Gives a copy of the state, by the inputs' names. Before a run, an open batch is 1."""
         with self._turn:
-            return {name: array.copy() for name, array in self._completed({}).items()}
+            self._check_idle()
+            arrays = {name: array.copy() for name, array in self._completed({}).items()}
+            arrays |= self._grown.arrays() if self._grown else {}
+        return {name: arrays[name] for name in self._specs}
+
+    def _check_idle(self) -> None:
+        """Refuses a signal handler, or a forked child, that finds a run half done."""
+        if self._is_running:
+            raise TensorkilnError("The stream is in the middle of a run.")
+
+    def _run_in_place(self, inputs: Mapping[str, Any]) -> list[Any] | None:
+        """Runs without a copy of the state that grows, or returns None if that cannot be done."""
+        executable = self._executable
+        if not (executable and executable.state_frame):
+            return None
+        state = self._completed(inputs)
+        fed = {name: state[name] for name in self._copied}
+        try:
+            grown = self._grown or GrownState(executable.state_frame, state)
+            grown.begin()
+            try:
+                outputs = executable.run({**inputs, **fed}, state=grown)
+                if results := executable.manifest.results:
+                    outputs = grouped(results, outputs)
+                arrays, sizes = self._following(fed, outputs), grown.sizes_after_call()
+            except BaseException:
+                grown.undo()
+                raise
+        except SignatureError:  # The model says what is wrong, or has a more general build.
+            return None
+        self._arrays, self._grown, grown.sizes = arrays, grown, sizes
+        return outputs
+
+    def _run_and_feed_back(self, inputs: Mapping[str, Any]) -> list[Any]:
+        state = self._completed(inputs) | (self._grown.arrays() if self._grown else {})
+        outputs = self._model.run({**inputs, **state})
+        self._arrays, self._grown = self._following(state, outputs), None
+        return outputs
+
+    def _following(self, state: Mapping[str, Array], outputs: list[Any]) -> dict[str, Array]:
+        return {
+            name: _next(self._specs[name], array, outputs[self._fed_back[name]])
+            for name, array in state.items()
+        }
 
     def _checked(self, state: Mapping[str, Any]) -> dict[str, Array]:
         if not isinstance(state, Mapping):
@@ -88,8 +143,8 @@ class Stream:
         return arrays
 
     def _completed(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        """Returns the state, with zeros that suit these inputs for any that has no value yet."""
-        if len(self._arrays) == len(self._specs):
+        """Returns the arrays, with zeros that suit these inputs for any state that has no value."""
+        if self._grown or len(self._arrays) == len(self._specs):
             return self._arrays
         return {
             name: self._arrays[name] if name in self._arrays else self._zeros(spec, inputs)
@@ -99,6 +154,11 @@ class Stream:
     def _zeros(self, spec: StateSpec, inputs: Mapping[str, Any]) -> Array:
         shape = [size if isinstance(size, int) else _size(size, inputs) for size in spec.start]
         return np.zeros(shape, DTYPES[self._inputs[spec.input].dtype].numpy)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A stream cannot be copied. Start another with `model.stream(stream.state)`."
+        )
 
     def __repr__(self) -> str:
         return f"<tensorkiln stream with the state {quote_all(self._specs)}>"

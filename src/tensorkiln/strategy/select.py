@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from tensorkiln.base.target import Target
 from tensorkiln.graph.builder import Builder
+from tensorkiln.graph.growth import growth_of
 from tensorkiln.graph.ir import Graph, Node, TensorType, Value
 from tensorkiln.graph.place import ON_DEVICE, Place, Site
 from tensorkiln.graph.workload import Workload
@@ -99,7 +100,10 @@ class _Selector:
 
     def run(self, graph: Graph) -> Graph:
         b = self._b
-        new = {value: b.input(value.name, value.type) for value in graph.inputs}
+        state = {
+            x.past: x.past.type.with_layout(x.layout) for x in map(growth_of, graph.nodes) if x
+        }
+        new = {value: b.input(value.name, state.get(value, value.type)) for value in graph.inputs}
         users, uses, results = graph.users(), graph.use_counts(), set(graph.outputs)
         made: Sequence[Value]
         for node in graph.nodes:
@@ -113,6 +117,10 @@ class _Selector:
                 ]
                 operands = list(map(self._laid_out, inputs))
                 made = b.add(node.op, operands, node.attributes, types, subgraphs).outputs
+            elif growth := growth_of(node):
+                read = tuple(x.type.layout for x in inputs)
+                problem = Problem(Workload.of(node)[0], self._target, read, (growth.layout,))
+                made = self._add_kernel(node, inputs, default_choice(problem))
             elif node.place.library:
                 made = self._offloaded(
                     node, inputs, [_is_private(x, users, results) for x in node.outputs]
@@ -128,7 +136,8 @@ class _Selector:
                 is_private = _is_private(value := node.outputs[0], users, results)
                 made = self._by_estimate(node, inputs, users.get(value, []) if is_private else None)
             new.update(zip(node.outputs, made, strict=True))
-        return b.finish([self._laid_out(new[x]) for x in graph.outputs], graph.output_names)
+        outputs = [new[x] if growth_of(x.node) else self._laid_out(new[x]) for x in graph.outputs]
+        return b.finish(outputs, graph.output_names)
 
     def _by_estimate(
         self, node: Node, inputs: list[Value], readers: list[Node] | None

@@ -26,6 +26,7 @@ from tensorkiln.assemble.buffers.pitches import specialise_pitches
 from tensorkiln.assemble.buffers.views import BufferPlan, View
 from tensorkiln.assemble.kernels import KernelRequest
 from tensorkiln.base.target import Target
+from tensorkiln.graph.growth import growth_of
 from tensorkiln.graph.ir import Graph, Node, Value
 from tensorkiln.graph.workload import Workload
 from tensorkiln.ir.index import total
@@ -78,7 +79,10 @@ class _Assignment:
         for node in reversed(kernels):
             (body,), (result,) = node.subgraphs, node.outputs
             (made,), moved = body.outputs, moved_values(body)
-            if made.node and made.node.op.in_place:
+            if growth := growth_of(node):
+                self._plan.grown[node] = growth
+                self._use_in_place_form(node)
+            elif made.node and made.node.op.in_place:
                 self._attempt(self._update_in_place, node)
             elif concat := made.producer("concat"):
                 if not moved.isdisjoint(concat.inputs):
@@ -110,7 +114,7 @@ class _Assignment:
             self._reasons[node] = str(refusal)
 
     def _update_in_place(self, node: Node) -> None:
-        (body,), request = node.subgraphs, self._requests[node]
+        (body,) = node.subgraphs
         update = body.outputs[0].node
         assert update
         old = update.inputs[0]
@@ -128,7 +132,11 @@ class _Assignment:
             raise MustCopy("the tensor that it updates is still needed")
         self._plan.written_in_place[written], self._plan.updated[node] = view, operand
         self._overwritten_at[written] = self._position[node]
+        self._use_in_place_form(node)
+
+    def _use_in_place_form(self, node: Node) -> None:
         # A stored trace is for the kernel that copies, and this is another.
+        request = self._requests[node]
         problem = replace(request.problem, in_place=True)
         self._plan.requests[node] = KernelRequest(problem, request.algorithm)
 

@@ -104,6 +104,7 @@ class _Verifier:
 
     def check(self, graph: Graph) -> None:
         plan, uses = self._plan, graph.use_counts()
+        all_uses = uses.copy()
         for value in graph.inputs:
             self._begin(value, "an input")
         for node in graph.nodes:
@@ -114,6 +115,8 @@ class _Verifier:
                 if plan.location(old) != plan.location(node.outputs[0]):
                     raise InternalError(f"{node} updates {old}, but its result lies elsewhere")
                 self._end(old)
+            if growth := plan.grown.get(node):
+                self._check_growth(graph, node, growth.past, all_uses[growth.past])
             kernel = plan.remainders.get(node, node)
             is_idle = node.op is KERNEL and node not in plan.requests
             for value in kernel.outputs:
@@ -131,6 +134,16 @@ class _Verifier:
         self._end_mirrors(graph)
         for value in graph.inputs + graph.outputs:
             self._end(value)
+
+    def _check_growth(self, graph: Graph, node: Node, past: Value, reads: int) -> None:
+        """Checks that a state's memory, which may move and change, has no other user."""
+        (result,) = node.outputs
+        if past not in graph.inputs or reads != 1:
+            raise InternalError(f"{node} grows {past}, which something else needs")
+        if result not in graph.outputs or self._plan.location(result).base is not result:
+            raise InternalError(f"{node} grows {past} into {result}, which is no output of its own")
+        if past.type.layout != result.type.layout:
+            raise InternalError(f"{node} grows {past}, but its result has another layout")
 
     def _check_bodies(self, node: Node) -> None:
         """Checks the bodies of a branch or a loop.

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tensorkiln.assemble.kernels import KernelRequest
+from tensorkiln.graph.growth import StateGrowth
 from tensorkiln.graph.ir import Graph, Node, Value
 from tensorkiln.ir.index import Index
 from tensorkiln.ir.layout import Pitches
@@ -42,6 +43,8 @@ class BufferPlan:
     """For a concatenation with only some parts in place, the kernel that writes the others."""
     updated: dict[Node, Value] = field(default_factory=dict)
     """For an update in place, the operand that its result replaces."""
+    grown: dict[Node, StateGrowth] = field(default_factory=dict)
+    """The kernels that extend a state. In a stream, the result takes over the input's memory."""
     pitch_sizes: dict[Node, tuple[Index, ...]] = field(default_factory=dict)
     """The values of the symbols in a kernel's pitches."""
     copies: list[Copy] = field(default_factory=list)

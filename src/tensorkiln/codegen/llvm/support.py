@@ -14,6 +14,7 @@ from tensorkiln.runtime.abi import ALIGNMENT, Context
 MAIN = "tk_main"
 """The host program, which `tk_run` calls with its own arguments."""
 RESERVE = "tk_reserve"
+GROW = "tk_grow"
 TRIM = "tk_trim"
 LAP = "tk_lap"
 POLL = "tk_poll"
@@ -31,11 +32,24 @@ _LARGE_BYTES = 1 << 20
 _KEEP_NANOSECONDS = 2_000_000_000
 """Several times what it takes to fault a gigabyte in again."""
 _LARGEST_PAGE_BYTES = 1 << 16
-_LINUX = {"FINE_CLOCK": 1, "COARSE_CLOCK": 6, "MADV_DONTNEED": 4}
+_HUGE_PAGE_BYTES = 1 << 21
+_HUGE_STATE_BYTES = 8 * _HUGE_PAGE_BYTES
+"""A model has many tensors of state, and a smaller one would waste too much of its last page."""
+_LINUX = {
+    "FINE_CLOCK": 1,
+    "COARSE_CLOCK": 6,
+    "MADV_DONTNEED": 4,
+    "MADV_HUGEPAGE": 14,
+    "MADV_NOHUGEPAGE": 15,
+    "MADV_POPULATE_WRITE": 23,
+    "MREMAP_MAYMOVE": 1,
+    "PRIVATE_ANONYMOUS": 0x22,
+    "READ_WRITE": 3,
+}
 
 
 def support_ir(cpu: Cpu, openmp: bool = False) -> str:
-    parts = ("support", "slots", "stopping", "sites", cpu.architecture)
+    parts = ("support", "slots", "growing", "stopping", "sites", cpu.architecture)
     text = "".join(files(__package__).joinpath(f"{part}.ll").read_text() for part in parts)
     module = Module(cpu)
     module.definitions.append(
@@ -48,6 +62,8 @@ def support_ir(cpu: Cpu, openmp: bool = False) -> str:
             LARGE_BYTES=_LARGE_BYTES,
             KEEP_NANOSECONDS=_KEEP_NANOSECONDS,
             PAGE_MASK=_LARGEST_PAGE_BYTES - 1,
+            HUGE_PAGE_MASK=_HUGE_PAGE_BYTES - 1,
+            HUGE_STATE_BYTES=_HUGE_STATE_BYTES,
             OPENMP=str(openmp).lower(),
             ALIGNMENT=ALIGNMENT,
             ALIGNMENT_MASK=ALIGNMENT - 1,

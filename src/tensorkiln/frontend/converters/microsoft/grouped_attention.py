@@ -58,8 +58,8 @@ def _appended(b: OnnxBuilder, past: Value | None, new: Value, starts: Value, row
     """Returns a cache of so many rows: those of `past` before `starts`, then `new`, then zeros."""
     if past is None:
         return _resized(b, new, 2, rows)
-    kept = _first_rows(b, _resized(b, past, 2, rows), starts)
-    return b.apply("overwrite", kept, new, starts, axis=2, circular=False)
+    shape, kept = replaced(new.shape, 2, rows), extreme(b, "min", starts)
+    return b.apply("append", past, new, starts, axis=2, shape=shape, kept=kept)
 
 
 def _resident(b: OnnxBuilder, tokens: Value, capacity: Index, window: int) -> Value:

@@ -26,18 +26,23 @@ def rotated(
     rows = b.reshape(positions, (positions.shape[0], 1, positions.shape[1]))
     cos, sin = (b.apply("gather", cache, rows, axis=0) for cache in (cos, sin))
 
-    step, starts = (2, (0, 1)) if interleaved else (1, (0, width))
-    real, imaginary = (b.slice(x, {3: (start, step, width)}) for start in starts)
-    parts = [
-        b.apply("sub", b.apply("mul", real, cos), b.apply("mul", imaginary, sin)),
-        b.apply("add", b.apply("mul", imaginary, cos), b.apply("mul", real, sin)),
-    ]
-    if interleaved:
-        pairs = b.apply("concat", *(b.reshape(part, (*lead, width, 1)) for part in parts), axis=4)
-        parts = [b.reshape(pairs, (*lead, 2 * width))]
-    if size != 2 * width:
-        parts.append(b.slice(x, {3: (2 * width, 1, size - 2 * width)}))
-    return b.apply("concat", *parts, axis=3) if len(parts) > 1 else parts[0]
+    # Each feature becomes itself times a cosine, plus its partner times a signed sine. That joins
+    # nothing but the tables, which all layers share, so it fuses into whatever reads it.
+    axis, pairs = (4, (width, 2)) if interleaved else (3, (2, width))
+
+    def for_both(first: Value, second: Value) -> Value:
+        if not interleaved:
+            return b.apply("concat", first, second, axis=3)
+        columns = (b.reshape(table, (*table.shape, 1)) for table in (first, second))
+        return b.reshape(b.apply("concat", *columns, axis=4), (*first.shape[:3], 2 * width))
+
+    own = b.slice(x, {3: (0, 1, 2 * width)})
+    partners = b.reshape(b.slice(b.reshape(own, (*lead, *pairs)), {axis: (1, -1, 2)}), own.shape)
+    cos, sin = for_both(cos, cos), for_both(b.apply("neg", sin), sin)
+    turned = b.apply("add", b.apply("mul", own, cos), b.apply("mul", partners, sin))
+    if size == 2 * width:
+        return turned
+    return b.apply("concat", turned, b.slice(x, {3: (2 * width, 1, size - 2 * width)}), axis=3)
 
 
 def require_positions(b: OnnxBuilder, positions: Value) -> None:
