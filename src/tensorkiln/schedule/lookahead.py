@@ -21,8 +21,6 @@ from tensorkiln.schedule.regions import corners_of
 from tensorkiln.schedule.state import Lookahead
 
 _LINE_BYTES = 64
-_MOST_LINES = 16
-"""More requests than this in one iteration would only stall it."""
 
 
 def with_lookahead(body: Statement, ahead: Lookahead, storage: Storage) -> Statement:
@@ -38,7 +36,7 @@ def with_lookahead(body: Statement, ahead: Lookahead, storage: Storage) -> State
         share = ceil_div(stretch, maximum(turns, 1))
         # Enough requests for the fewest turns that there can be. With more, they overlap.
         fewest = math.gcd(terms_of(turns)[1], *terms_of(turns)[0].values()) or 1
-        lines = min(-(-stretch // (fewest * _LINE_BYTES)), _MOST_LINES)
+        lines = min(-(-stretch // (fewest * _LINE_BYTES)), ahead.most_lines)
         share = minimum(share, lines * _LINE_BYTES)
         start = stretch * ahead.distance + minimum(turn * share, stretch)
         level = 1 if ahead.at == ahead.over else 2

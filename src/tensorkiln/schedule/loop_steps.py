@@ -160,15 +160,19 @@ def separate_init(s: Schedule, loop: str) -> None:
 
 
 @Primitive
-def prefetch(s: Schedule, tensor: str, over: str, at: str, distance: int = 1) -> None:
+def prefetch(
+    s: Schedule, tensor: str, over: str, at: str, distance: int = 1, lines: int = 16
+) -> None:
     """Fetches the memory that lies `distance` stretches past the stretch being read.
 
     A stretch is what one iteration of `over` reads of an input. The requests are spread evenly
-    over the iterations of `at`, which is `over` or a loop inside it.
+    over the iterations of `at`, which is `over` or a loop inside it. Each asks for at most so many
+    cache `lines`, since more would only stall it.
     """
     source, nest = s.tensor(tensor), s.owner(at)
     s.owner(over)
     check_positive("distance", distance)
+    check_positive("count of lines", lines)
     if source not in s.inputs:
         raise ScheduleError(f"{tensor} is computed by this kernel, so it is already in a cache")
-    s.update(nest, lookaheads=(*nest.lookaheads, Lookahead(source, over, at, distance)))
+    s.update(nest, lookaheads=(*nest.lookaheads, Lookahead(source, over, at, distance, lines)))

@@ -44,6 +44,7 @@ class Lookahead:
     over: str
     at: str
     distance: int
+    most_lines: int
 
 
 @lru_cache(maxsize=1024)

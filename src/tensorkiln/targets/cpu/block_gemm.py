@@ -43,7 +43,7 @@ from tensorkiln.targets.cpu.arithmetic import Arithmetic
 from tensorkiln.targets.cpu.contraction import Sizes
 from tensorkiln.targets.cpu.gemm import Gemm
 from tensorkiln.targets.cpu.instructions import DOT_PRODUCTS, NIBBLE_PRODUCT, low_nibble
-from tensorkiln.targets.cpu.machine import TASK_CYCLES, Machine, Tile
+from tensorkiln.targets.cpu.machine import MEMORY_BYTES_PER_CYCLE, TASK_CYCLES, Machine, Tile
 from tensorkiln.targets.cpu.tiles import accumulate_tile
 
 _PREFETCH_BYTES = 3072
@@ -107,7 +107,8 @@ class BlockGemm(Gemm):
             parts(vectors, tile.vectors),
             tile.vectors * lanes * depth // form.planes,
         )
-        is_small = isinstance(sizes.rows, int) and rows * vectors * depth < 8 * TASK_CYCLES
+        cycles = max(rows * vectors * depth / WORD, panels * panel_bytes / MEMORY_BYTES_PER_CYCLE)
+        is_small = isinstance(sizes.rows, int) and cycles < TASK_CYCLES
         block = max(machine.block_bytes // (high(sizes.row_elements) * tile.rows), 1)
         return {
             "tile_rows": tile.rows,
@@ -155,11 +156,15 @@ class BlockGemm(Gemm):
         _unpack(s, panel if ahead else chunk, form, width, lanes)
         if not ahead:
             step.store_at(s, CODES, scope="local")
-        if distance := decisions["prefetch"]:
+        distance = decisions["prefetch"]
+        for tensor in dict.fromkeys((packed, *parameters)) if distance else ():
             if not ahead:
-                distance *= parts(_PREFETCH_BYTES, width * form.chunk // form.planes)
-            for tensor in dict.fromkeys((packed, *parameters)):
-                step.prefetch(s, tensor.name, panel if ahead else chunk, chunk, distance)
+                chunks = parts(_PREFETCH_BYTES, width * form.chunk // form.planes)
+                step.prefetch(s, tensor.name, chunk, chunk, distance * chunks)
+            elif tensor is packed:
+                step.prefetch(s, tensor.name, panel, chunk, distance, lines=1)
+            else:
+                step.prefetch(s, tensor.name, panel, tiles, distance, lines=4)
         _round_rows(s, lanes, bool(decisions["share_rounding"]))
 
 
@@ -177,7 +182,10 @@ def _tile(machine: Machine, dot: DotProduct, vectors: int) -> Tile:
     """Returns a tile whose integer and float sums both fit in the registers."""
     if dot is NIBBLE_PRODUCT:  # It keeps a whole chunk of weights, and one row's integer sums.
         return Tile(4 if machine.registers <= 16 else 8, 1)
-    return Tile((machine.registers - 4) // 4 - (machine.registers > 16), min(vectors, 2))
+    if machine.registers <= 16:
+        return Tile(3, min(vectors, 2))
+    # The squarer tile loads less, but a ragged last panel would double the code.
+    return Tile(4, 3) if vectors % 3 == 0 else Tile(6, min(vectors, 2))
 
 
 def _unpack(s: Schedule, loop: str, form: BlockFormat, width: int, lanes: int) -> None:
