@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tensorkiln.assemble.kernels import toolchain_of
@@ -96,7 +96,7 @@ def compile_model(
         [x.as_declared() for x in xs] for xs in (model.inputs, output_specs(manifest))
     )
     specs = describe_state(pairs, inputs, outputs, model.graph)
-    manifest = replace(manifest, state=tuple(_with_growth(spec, grown) for spec in specs))
+    manifest = replace(manifest, state=tuple(_with_growth(spec, grown, inputs) for spec in specs))
     problems = (request.problem for _, request in compiled.launches)
     is_untuned = all(call.chosen_by == "estimate" for call in manifest.calls)
     if (
@@ -174,10 +174,12 @@ def input_specs(imported: Imported) -> tuple[TensorSpec, ...]:
     return tuple(specs)
 
 
-def _with_growth(spec: StateSpec, grown: GrownGraph) -> StateSpec:
+def _with_growth(spec: StateSpec, grown: GrownGraph, inputs: Sequence[TensorSpec]) -> StateSpec:
     if layout := grown.layouts.get(spec.input):
         return replace(spec, layout=str(layout))
-    return replace(spec, copied_because=grown.refusals[spec.input]) if 0 in spec.start else spec
+    sizes = zip(next(x.shape for x in inputs if x.name == spec.input), spec.start, strict=True)
+    has_length = any(isinstance(size, str) and isinstance(start, int) for size, start in sizes)
+    return replace(spec, copied_because=grown.refusals[spec.input]) if has_length else spec
 
 
 def _named(spec: TensorSpec, names: Mapping[str, str]) -> TensorSpec:

@@ -55,6 +55,8 @@ class OnnxBuilder(Builder):
         """For a subgraph: the input that stands for each value of the enclosing graph."""
         self.wanted_results: tuple[bool, ...] = ()
         """For each output of the node being converted, whether it has a name."""
+        self.has_private_caches: bool = parent.has_private_caches if parent else False
+        """As in `InputFacts`."""
         self._extents: set[Index] = set(parent._extents if parent else ())
         self._from_data: set[SymInt] = parent._from_data if parent else set()
         self._unrounded: dict[Value, Value] = parent._unrounded if parent else {}

@@ -90,6 +90,7 @@ def read_model(
 
     def build() -> Imported:
         b = OnnxBuilder(names=inputs.names)
+        b.has_private_caches = known.has_private_caches
         tensors = {name: b.input(name, type) for name, type in inputs.types().items()}
         defaults = {name: given[name] for name, x in tensors.items() if _fits(given.get(name), x)}
         tensors |= {name: b.constant(array) for name, array in known.values.items()}

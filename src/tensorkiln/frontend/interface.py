@@ -44,6 +44,8 @@ class InputFacts:
     forms: Mapping[str, Form] = field(default_factory=dict)
     values: Mapping[str, Array] = field(default_factory=dict)
     allowances: InputAllowances = field(default_factory=InputAllowances)
+    has_private_caches: bool = False
+    """Whether only the model reads its caches, which start empty. They then need not evict rows."""
 
 
 def optional_inputs(graph: GraphProto) -> list[ValueInfoProto]:

@@ -9,7 +9,7 @@ from tensorkiln.base.errors import InputError
 from tensorkiln.base.text import format_shape
 from tensorkiln.frontend.dimension_names import is_a_name
 from tensorkiln.graph.ir import Graph, Value
-from tensorkiln.ir.index import Symbol, SymInt, terms_of
+from tensorkiln.ir.index import Index, Symbol, SymInt, terms_of
 from tensorkiln.runtime.manifest import InputAxis, StateSpec, TensorSpec
 from tensorkiln.runtime.signature import fits
 
@@ -72,12 +72,25 @@ def describe_state(
     others = [spec for spec in inputs if spec.name not in pairs and spec.kind == "tensor"]
     values = {x.name: x for x in graph.inputs} if graph else {}
     results = dict(zip(graph.output_names, graph.outputs, strict=True)) if graph else {}
-    specs = []
+    least, specs = dict(_least_sizes(graph)) if graph else {}, []
     for input, output in pairs.items():
         _check_fit(taken[input], given[output])
-        growing = _growing_axes(values.get(input), results.get(output))
-        specs.append(StateSpec(input, output, _start(taken[input], others, growing)))
+        x = values.get(input)
+        settled = dict.fromkeys(_growing_axes(x, results.get(output)), 0)
+        settled |= {axis: least[n] for axis, n in enumerate(x.shape if x else ()) if n in least}
+        specs.append(StateSpec(input, output, _start(taken[input], others, settled)))
     return tuple(specs)
+
+
+def _least_sizes(graph: Graph) -> list[tuple[Index, int]]:
+    """Lists the symbols that a check keeps above 1, as for a cache that must hold a window."""
+    checks = (node.attributes["margins"] for node in graph.nodes if node.op.name == "require")
+    found = []
+    for margin, *others in checks:
+        terms, constant = terms_of(margin)
+        if not others and list(terms.values()) == [1] and constant < -1:
+            found.append((margin - constant, -constant))
+    return sorted(found, key=lambda pair: pair[1])
 
 
 def _check_fit(input: TensorSpec, output: TensorSpec) -> None:
@@ -104,8 +117,9 @@ def _growing_axes(x: Value | None, y: Value | None) -> set[int]:
 
 
 def _start(
-    state: TensorSpec, others: Sequence[TensorSpec], growing: set[int]
+    state: TensorSpec, others: Sequence[TensorSpec], settled: Mapping[int, int]
 ) -> tuple[int | InputAxis, ...]:
+    """Returns the shape of new state. `settled` has the sizes that the graph decides, by axis."""
     named = {
         name: InputAxis(spec.name, axis)
         for spec in reversed(others)
@@ -113,7 +127,7 @@ def _start(
         if isinstance(name, str) and is_a_name(name)
     }
     start: list[int | InputAxis] = [
-        0 if axis in growing else size if isinstance(size, int) else named.get(size, 0)
+        settled.get(axis, size if isinstance(size, int) else named.get(size, 0))
         for axis, size in enumerate(state.shape)
     ]
     if any(isinstance(size, InputAxis) for size in start):
@@ -122,7 +136,7 @@ def _start(
     leading = [spec for spec in others if spec.shape not in ((), ("...",))]
     leading.sort(key=lambda spec: isinstance(spec.shape[0], int))
     for axis, size in enumerate(state.shape):
-        if isinstance(size, str) and axis not in growing and not _names_a_length(size):
+        if isinstance(size, str) and axis not in settled and not _names_a_length(size):
             start[axis] = InputAxis(leading[0].name, 0) if leading else 1
             break
     return tuple(start)

@@ -44,7 +44,9 @@ def compile_decoder(
         loaded,
         target,
         shapes,
-        known=InputFacts(allowances=InputAllowances(unequal=_reused_names(roles))),
+        known=InputFacts(
+            allowances=InputAllowances(unequal=_reused_names(roles)), has_private_caches=True
+        ),
         database=None if database is None else Database.open(Path(database)),
         progress=progress or no_progress,
         state={spec.name: output for spec, output in roles.cache.items()},

@@ -74,7 +74,7 @@ class StateSpec:
     layout: str | None = None
     """If it grows in place, how the code stores the input and the output."""
     copied_because: str | None = None
-    """Otherwise, if it starts empty, why each run writes all of it."""
+    """Otherwise, if it has an open length, why each run writes all of it."""
 
 
 @dataclass(frozen=True)

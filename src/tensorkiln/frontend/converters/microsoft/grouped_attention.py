@@ -264,6 +264,8 @@ def group_query_attention(
     if (window := local_window_size) != -1 and (window < 1 or not causal):
         raise ModelError(f"local_window_size cannot be {window} where causal is {causal}")
 
+    # Evicting moves a whole window for each token. A cache that only grows moves nothing.
+    evicts = sliding_window_cache and not b.has_private_caches
     heads = _GroupedHeads(**attributes)
     q, k, v = heads.split(b, q, k, v)
     step = _NewTokens.of(b, q, seqlens, total_length)
@@ -285,7 +287,7 @@ def group_query_attention(
         past_k = sized(b, past_k, "past_key", replaced(k.shape, 2, capacity))
         past_v = sized(b, past_v, "past_value", past_k.shape)
     starts, ends, rows = step.starts, step.ends, maximum(capacity, step.total)
-    if sliding_window_cache:
+    if evicts:
         refuse(**{"attention_bias with sliding_window_cache": bias})
         if window < 1:
             raise ModelError("sliding_window_cache needs a local_window_size")
@@ -304,7 +306,7 @@ def group_query_attention(
         b.require(at_least(have, most, "attention_bias has ", have, " columns for ", most, " keys"))
     visible = partial(_visible, b, q, starts, ends, causal, window)
     y = heads.attended(b, q, caches, visible, bias, sink)
-    if sliding_window_cache:
+    if evicts:
         counts = _resident(b, step.ends, capacity, window)
         caches = [_last_rows(b, cache, ends, counts, capacity) for cache in caches]
     return [y, *caches]
