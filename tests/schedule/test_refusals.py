@@ -34,6 +34,7 @@ def kind(loop, name):
         ([kind("out/m", "vectorised")], "must be the innermost"),
         ([kind("out/n", "vectorised"), ["reorder", {"loops": ["out/n", "out/m"]}]], "innermost"),
         ([kind("out/m", "parallel"), kind("sums/n", "parallel"), AT_ROW], "both parallel"),
+        ([["unswitch", {"loop": "out/m"}]], "not a choice between two values"),
         ([["inline", {"stage": "sums"}]], "is a reduction"),
         ([["inline", {"stage": "out"}]], "is a result"),
         ([["compute_at", {"stage": "out", "loop": "sums/m"}]], "result of the kernel"),

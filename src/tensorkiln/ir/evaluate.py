@@ -20,13 +20,17 @@ from tensorkiln.ir.expr import (
     Call,
     Choose,
     Const,
+    Expr,
     Fail,
     Guard,
     IndexValue,
     Indirect,
     Load,
     NonNegative,
+    all_of,
+    guard,
     local,
+    nonnegative,
 )
 from tensorkiln.ir.index import LIMIT, Extremum, FloorDiv, Index, Mod, Product, Sum, Var, terms_of
 from tensorkiln.ir.node import Term
@@ -77,7 +81,7 @@ def _evaluate_stage(
             np.empty(extents, v.dtype.numpy)
             if 0 in reduced
             else np.broadcast_to(evaluator(v), extents)
-            for v in stage.values
+            for v in _terms_of(stage)
         ]
         if (combine := _ufunc_of(stage)) and 0 not in reduced:
             values = [combine.reduce(values[0], tuple(range(len(shape), len(extents))))]
@@ -87,6 +91,15 @@ def _evaluate_stage(
         for result, value in zip(results, values, strict=True):
             result[tuple(slice(span.start, span.stop) for span in box)] = value
     return results
+
+
+def _terms_of(stage: Stage) -> Sequence[Expr]:
+    """Returns a stage's values, with its reducer's identity outside its limits."""
+    if not stage.limits or not stage.reducer:
+        return stage.values
+    inside = all_of(map(nonnegative, stage.limits))
+    identity = stage.reducer.identity([value.dtype for value in stage.values])
+    return [guard(inside, *sides) for sides in zip(stage.values, identity, strict=True)]
 
 
 def _copied_by(stage: Stage) -> Tensor | None:

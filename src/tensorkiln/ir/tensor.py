@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tensorkiln.base.dtypes import DType
 from tensorkiln.base.errors import InternalError
+from tensorkiln.ir.bounds import is_nonnegative
 from tensorkiln.ir.expr import Expr, Load, call, const, loads_in
 from tensorkiln.ir.index import Index, Shape, Var, variable
-from tensorkiln.ir.node import Rewriter, substitute
+from tensorkiln.ir.node import Rewriter, substitute, variables_of
 
 if TYPE_CHECKING:
     from tensorkiln.ir.loops import Statement
@@ -76,6 +77,8 @@ class Stage:
     values: tuple[Expr, ...]
     reduce_axes: tuple[Var, ...] = ()
     reducer: Reducer | None = None
+    limits: tuple[Index, ...] = ()
+    """Only terms for which none of these is negative are reduced. Every element has one."""
     outputs: tuple[Tensor, ...] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -90,7 +93,7 @@ class Stage:
         """Says whether neither its extents nor its values depend on a symbol."""
         axes = self.axes + self.reduce_axes
         return all(isinstance(axis.extent, int) for axis in axes) and all(
-            value.variables <= set(axes) for value in self.values
+            variables_of(term) <= set(axes) for term in (*self.values, *self.limits)
         )
 
     @property
@@ -153,6 +156,24 @@ def reduce(
     return reduce_tuple(
         name, shape, extents, lambda i, k: [term(i, k)], reducer, axes, reduce_axes
     )[0]
+
+
+def reduce_within(
+    name: str,
+    shape: Sequence[Index],
+    extents: Sequence[Index],
+    term: Callable[[Indices, Indices], Expr],
+    limits: Callable[[Indices, Indices], Sequence[Index]],
+    reducer: Reducer = SUM,
+) -> Tensor:
+    """Defines a reduction of just the terms for which none of `limits(i, k)` is negative.
+
+    The others are not evaluated, and no loop runs over them.
+    """
+    spatial, reduced = _axes(None, "i", shape), _axes(None, "k", extents)
+    i, k = tuple(v.value for v in spatial), tuple(v.value for v in reduced)
+    unproven = tuple(limit for limit in limits(i, k) if not is_nonnegative(limit))
+    return Stage(name, spatial, (term(i, k),), reduced, reducer, unproven).outputs[0]
 
 
 def inlined(value: Expr, admits: Callable[[Stage], bool] = lambda stage: True) -> Expr:

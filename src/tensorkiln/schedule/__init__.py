@@ -18,6 +18,7 @@ from tensorkiln.schedule.loop_steps import (
     split,
     tensorise,
     unroll,
+    unswitch,
     vectorise,
 )
 from tensorkiln.schedule.lower import lower
@@ -64,6 +65,7 @@ __all__ = [
     "tensorise",
     "transform_layout",
     "unroll",
+    "unswitch",
     "vectorise",
     "widen",
 ]

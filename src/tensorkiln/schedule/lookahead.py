@@ -31,14 +31,18 @@ def with_lookahead(body: Statement, ahead: Lookahead, storage: Storage) -> State
     first, last = corners
     stretch = (storage.offset(last) - storage.offset(first) + 1) * ahead.tensor.dtype.size
     stretch = min(ceiling(stretch), ceiling(storage.size) * ahead.tensor.dtype.size, 1 << 30)
+    if ahead.length:
+        stretch = ahead.length * ahead.tensor.dtype.size
 
     def with_requests(inner: Statement, turn: Index, turns: Index) -> Statement:
+        turns = ceiling(turns) if ahead.length else turns
         share = ceil_div(stretch, maximum(turns, 1))
         # Enough requests for the fewest turns that there can be. With more, they overlap.
         fewest = math.gcd(terms_of(turns)[1], *terms_of(turns)[0].values()) or 1
         lines = min(-(-stretch // (fewest * _LINE_BYTES)), ahead.most_lines)
         share = minimum(share, lines * _LINE_BYTES)
-        start = stretch * ahead.distance + minimum(turn * share, stretch)
+        done = turn * share if ahead.length else minimum(turn * share, stretch)
+        start = stretch * ahead.distance + done
         level = 1 if ahead.at == ahead.over else 2
         offsets = (start + line * _LINE_BYTES for line in range(lines))
         return block([*(Prefetch(ahead.tensor, first, at, level) for at in offsets), inner])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensorkiln.base.errors import ScheduleError
+from tensorkiln.ir.expr import Guard
 from tensorkiln.ir.loops import PARALLEL, UNROLLED, VECTORISED
 from tensorkiln.schedule.state import Fuse, Lookahead, Nest, Schedule, Split
 from tensorkiln.schedule.trace import Primitive
@@ -19,7 +20,8 @@ def check_positive(what: str, value: int) -> None:
 
 def check_unclaimed(s: Schedule, nest: Nest, loop: str) -> None:
     """Raises `ScheduleError` if anything names a loop that is about to be replaced."""
-    named = loop in nest.kinds or loop in nest.partitioned or loop == nest.init_loop
+    named = loop in nest.kinds or loop in nest.partitioned
+    named = named or loop in (nest.init_loop, nest.unswitched)
     for other in s.nests.values():
         named = named or loop in (other.computed_at, other.stored_at)
         named = named or any(loop in (ahead.over, ahead.at) for ahead in other.lookaheads)
@@ -151,6 +153,21 @@ def partition(s: Schedule, loop: str) -> None:
 
 
 @Primitive
+def unswitch(s: Schedule, loop: str) -> None:
+    """Tests the guard that a stage's value is once for each iteration of `loop`.
+
+    Each side gets its own copy of the body, so what only one side reads, and is computed in there,
+    is skipped on the other. The inner loops must have no say in the condition.
+    """
+    nest = s.owner(loop)
+    if len(nest.values) != 1 or not isinstance(nest.values[0], Guard) or nest.reducer:
+        raise ScheduleError(f"{nest.name} is not a choice between two values")
+    if nest.unswitched:
+        raise ScheduleError(f"{nest.name} is already unswitched at {nest.unswitched}")
+    s.update(nest, unswitched=loop)
+
+
+@Primitive
 def separate_init(s: Schedule, loop: str) -> None:
     """Initialises a reduction in front of `loop`, and not in front of its first reduction loop."""
     nest = s.owner(loop)
@@ -161,18 +178,32 @@ def separate_init(s: Schedule, loop: str) -> None:
 
 @Primitive
 def prefetch(
-    s: Schedule, tensor: str, over: str, at: str, distance: int = 1, lines: int = 16
+    s: Schedule,
+    tensor: str,
+    over: str,
+    at: str,
+    distance: int = 1,
+    lines: int = 16,
+    length: int | None = None,
 ) -> None:
     """Fetches the memory that lies `distance` stretches past the stretch being read.
 
     A stretch is what one iteration of `over` reads of an input. The requests are spread evenly
     over the iterations of `at`, which is `over` or a loop inside it. Each asks for at most so many
     cache `lines`, since more would only stall it.
+
+    `length` states the elements of a whole stretch, for where the last is cut short. The requests
+    are then spread over the most iterations that there can be, and `distance` may be 0, for a loop
+    that runs before the stretch is read.
     """
     source, nest = s.tensor(tensor), s.owner(at)
     s.owner(over)
-    check_positive("distance", distance)
+    if length is not None:
+        check_positive("length", length)
+    if length is None or distance != 0:
+        check_positive("distance", distance)
     check_positive("count of lines", lines)
     if source not in s.inputs:
         raise ScheduleError(f"{tensor} is computed by this kernel, so it is already in a cache")
-    s.update(nest, lookaheads=(*nest.lookaheads, Lookahead(source, over, at, distance, lines)))
+    ahead = Lookahead(source, over, at, distance, lines, length)
+    s.update(nest, lookaheads=(*nest.lookaheads, ahead))

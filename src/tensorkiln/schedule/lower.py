@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 from tensorkiln.base.errors import ScheduleError
 from tensorkiln.ir.bounds import Facts, ceiling, without_carries
-from tensorkiln.ir.expr import local
+from tensorkiln.ir.expr import Guard, loads_in, local
 from tensorkiln.ir.index import Symbol, Var
 from tensorkiln.ir.loops import (
     VECTORISED,
@@ -148,6 +148,8 @@ class _Lowering:
         self, nest: Nest, loop: str, domain: Domain, peeled: list[set[str]], visit: _Visit | None
     ) -> Statement:
         """Lowers a copy of the loop's body for each size of each tile that is peeled here."""
+        if not peeled and loop == nest.unswitched:
+            return self._sides(nest, loop, domain)
         if not peeled:
             body = self._loops(nest, domain, visit)
             return body if visit else self._with_guests(nest, loop, body, domain.facts)
@@ -156,6 +158,22 @@ class _Lowering:
         for condition, case in reversed(cases):
             chain = branch(condition, self._tiles(nest, loop, case, peeled[1:], visit), chain)
         return chain
+
+    def _sides(self, nest: Nest, loop: str, domain: Domain) -> Statement:
+        """Lowers a copy of the loop's body for each side of the stage's guard."""
+        (value,) = nest.values
+        if not isinstance(value, Guard):  # Inlining has settled the condition.
+            return self._tiles(replace(nest, unswitched=None), loop, domain, [], None)
+        test, *sides = value.operands
+        test = Substitution(dict(zip(nest.axes, domain.position, strict=True)))(test)
+        if not test.variables.isdisjoint(domain.pending.values()):
+            raise ScheduleError(f"the guard of {nest.name} varies inside {loop}")
+        for load in loads_in([test]):
+            # The boxes of inner stages are inferred from what is stored, and not from tests.
+            if (producer := self._s.producer(load.tensor)) and producer.computed_at:
+                raise ScheduleError(f"{producer.name} is tested in {loop}: leave it at the top")
+        copies = (replace(nest, values=(side,), unswitched=None) for side in sides)
+        return branch(test, *(self._tiles(copy, loop, domain, [], None) for copy in copies))
 
     def _with_guests(self, host: Nest, loop: str, body: Statement, facts: Facts) -> Statement:
         """Adds the stages, buffers and prefetches that belong in an iteration of `loop`."""

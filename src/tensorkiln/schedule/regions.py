@@ -67,7 +67,9 @@ def region_of(
             first, last = 0, whole - 1
         if not is_nonnegative(first, facts):
             first = maximum(first, 0)
-        if not is_nonnegative(whole - 1 - last, facts):
+        # No proof can use a fact about the larger of two sizes, so that is looked up as it stands.
+        room = whole - 1 - last
+        if not is_nonnegative(room, facts) and distribute(room) not in facts:
             last = minimum(last, whole - 1)
         origin.append(first)
         extents.append(distribute(last - first + 1))

@@ -45,6 +45,7 @@ class Lookahead:
     at: str
     distance: int
     most_lines: int
+    length: int | None
 
 
 @lru_cache(maxsize=1024)
@@ -72,6 +73,8 @@ class Nest:
     reduce_loops: frozenset[str] = frozenset()
     kinds: Mapping[str, LoopKind] = field(default_factory=dict)
     partitioned: frozenset[str] = frozenset()
+    unswitched: str | None = None
+    """The loop whose iterations each test, just once, the guard that its value is."""
     lookaheads: tuple[Lookahead, ...] = ()
     init_loop: str | None = None
 
@@ -90,9 +93,8 @@ class Nest:
     def of(cls, stage: Stage | Routine) -> Nest:
         if isinstance(stage, Routine):
             return cls(stage.name, stage.outputs, routine=stage)
-        return cls(
-            stage.name, stage.outputs, stage.axes, stage.values, stage.reduce_axes, stage.reducer
-        ).with_root_loops()
+        definition = stage.axes, stage.values, stage.reduce_axes, stage.reducer, stage.limits
+        return cls(stage.name, stage.outputs, *definition).with_root_loops()
 
     def with_root_loops(self) -> Nest:
         spatial, reduced = self.spatial_roots, self.reduce_roots
