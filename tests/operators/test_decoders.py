@@ -291,7 +291,7 @@ def test_attention_is_one_kernel(name, target):
     check(*CASES[name], target)
     calls = package_of(tk.compile(CASES[name][0], target)).manifest.calls
     (call,) = (call for call in calls if "matmul" in call.operators)
-    assert call.algorithm == ("gpu_attention" if target.has_device else "attention")
+    assert call.algorithm == ("gpu_attention" if target.has_device else "block_attention")
 
 
 @gate
@@ -517,4 +517,4 @@ def test_one_package_of_a_decoder_reads_prompts_and_then_tokens(target):
     for feeds in prompt([7]), prompt([5, 3]), prompt([4], room=12):
         check_generation(model, run, feeds)
     calls = package_of(tk.compile(model, target)).manifest.calls
-    assert sum(call.algorithm in ("attention", "gpu_attention") for call in calls) == 2
+    assert sum(call.algorithm in ("block_attention", "gpu_attention") for call in calls) == 2

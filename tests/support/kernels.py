@@ -48,7 +48,8 @@ class Native:
             ]
         )
 
-    def __call__(self, inputs, sizes=None):
+    def __call__(self, inputs, sizes=None, padding=None):
+        """`padding` replaces the zeros that fill up the blocks of the inputs' layouts."""
         sizes, buffers, results = sizes or {}, [], []
         for tensor, storage in self.function.buffers:
             if tensor in self.schedule.outputs:
@@ -60,7 +61,10 @@ class Native:
                 order = np.argsort(places.ravel())[places.size - np.prod(shape, dtype=int) :]
                 results.append((buffers[-1], order, shape))
             else:
-                packed = storage.layout.pack(evaluate([tensor], inputs, sizes)[0])
+                (array,) = evaluate([tensor], inputs, sizes)
+                packed = storage.layout.pack(array)
+                if padding is not None and packed.size > array.size:
+                    packed = np.where(storage.layout.pack(np.ones_like(array)), packed, padding)
                 buffers.append(fenced(packed.nbytes).view(packed.dtype))
                 buffers[-1][:] = packed.ravel()
         shared, each = (evaluate_index(size, sizes) for size in self.emitted.workspace)

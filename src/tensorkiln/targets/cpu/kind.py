@@ -18,6 +18,7 @@ from tensorkiln.schedule import Vocabulary
 from tensorkiln.targets.common.kernel import Kernel, checks_of
 from tensorkiln.targets.cpu.attention import Attention
 from tensorkiln.targets.cpu.bands import Bands
+from tensorkiln.targets.cpu.block_attention import BlockAttention
 from tensorkiln.targets.cpu.block_gemm import BlockGemm, byte_product
 from tensorkiln.targets.cpu.direct_conv import DirectConv
 from tensorkiln.targets.cpu.gemm import Gemm
@@ -43,6 +44,7 @@ class CpuKind(TargetKind):
         Winograd(2),
         Winograd(4),
         Attention(),
+        BlockAttention(),
         Bands(),
         RoundedGemm(),
         RoundedConv(),
