@@ -75,7 +75,7 @@ class HubRepository:
 
 
 class _NoSuchFileError(ModelError):
-    """Reports that a repository is there, and lacks a file."""
+    """Reports that the server answered, and has no such file."""
 
 
 @contextmanager
@@ -120,8 +120,12 @@ def _download(address: HfUri) -> Path:
                 address.id, address.path_in_repo, repo_type=address.type, revision=address.revision
             )
         )
-    except errors.LocalEntryNotFoundError:
+    except errors.LocalEntryNotFoundError as error:
         reason = "it is not in the cache, and Hugging Face is out of reach or refused the request"
+        # A mirror's answer for an absent file lacks the header by which the library knows it.
+        cause = error.__cause__
+        if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:
+            kind, reason = _NoSuchFileError, "the server has no such file"
     except errors.EntryNotFoundError:
         kind, reason = _NoSuchFileError, "the repository has no such file"
     except errors.RevisionNotFoundError:

@@ -57,7 +57,8 @@ class Hub(BaseHTTPRequestHandler):
         fault = next((code for code, is_found in found.items() if not is_found), "")
         content = b"" if fault else files[name]
         self.send_response(404 if fault else 200)
-        self.send_header(*(("X-Error-Code", fault) if fault else ("X-Repo-Commit", commit)))
+        if not (fault and self.server.is_mirror):
+            self.send_header(*(("X-Error-Code", fault) if fault else ("X-Repo-Commit", commit)))
         self.send_header("ETag", hashlib.sha256(content).hexdigest())
         self.send_header("Content-Length", len(content))
         self.end_headers()
@@ -75,6 +76,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     server = HTTPServer(("127.0.0.1", 0), Hub)
     server.refs, server.pushed, server.asked = {"main": NEW, "v1": OLD, "refs/pr/3": OLD}, {}, []
+    server.is_mirror = False
     endpoint = f"http://127.0.0.1:{server.server_port}"
     settings = {
         "ENDPOINT": endpoint,
@@ -211,6 +213,11 @@ def test_a_whole_repository_can_be_a_decoders_folder(hub):
     assert DecoderFiles("hf://owner/repo").model(None, must_compile=False).name == "model.onnx"
     with pytest.raises(ModelError, match="does not exist, or needs a token"):
         tk.Generator("hf://owner/absent")
+
+
+def test_a_mirror_need_not_say_why_it_lacks_a_file(hub):
+    hub.is_mirror = True
+    assert list(DecoderFiles("hf://owner/repo/decoder").configs) == ["config.json"]
 
 
 def test_external_data_outside_the_models_folder_is_not_fetched(hub):

@@ -110,6 +110,7 @@ def test_files_as_windows_saves_them(changed, encoding):
         ("genai_config.json", {"model": []}, "has a bad model.decoder"),
         ("genai_config.json", {"model": {"decoder": {"filename": "../m"}}}, "outside its folder"),
         ("chat_template.jinja", "\n{% for %}", "is broken in its line 2"),
+        ("chat_template.jinja", "", "gives no text"),
         ("chat_template.jinja", "{{ 1 / 0 }}", "fails on these messages: ZeroDivisionError"),
         ("chat_template.jinja", "{{ messages.pop() }}", "SecurityError"),
         ("chat_template.jinja", "{{ raise_exception('No!') }}", "refuses these messages: No!"),

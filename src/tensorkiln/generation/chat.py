@@ -34,7 +34,7 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
         try:
-            return self._template.render(
+            text = self._template.render(
                 messages=messages, tools=None, documents=None, add_generation_prompt=True
             )
         except InputError:
@@ -44,6 +44,9 @@ class ChatTemplate:
                 f"The chat template in {self._path} fails on these messages: "
                 f"{type(error).__name__}: {error}"
             ) from None
+        if not text:
+            raise ModelError(f"The chat template in {self._path} gives no text for these messages.")
+        return text
 
 
 class _GenerationTag(Extension):

@@ -64,6 +64,7 @@ def read_config(files: Mapping[str, Path]) -> DecoderConfig:
     filename = first(str, decoder("filename"))
     if filename and (filename.startswith("/") or ".." in PurePosixPath(filename).parts):
         raise ModelError(f"{files[GENAI_CONFIG]} names {filename!r}, which is outside its folder.")
+    names = [first(dict[str, str | None], decoder(side)) or {} for side in ("inputs", "outputs")]
     heads = first(_Size, *model("num_attention_heads", "n_head"))
     width = first(_Size, *model("hidden_size", "n_embd"))
     head_size = first(_Size, decoder("head_size"), *model("head_dim"))
@@ -76,8 +77,7 @@ def read_config(files: Mapping[str, Path]) -> DecoderConfig:
     )
     return DecoderConfig(
         filename=filename,
-        names=(first(dict[str, str], decoder("inputs")) or {})
-        | (first(dict[str, str], decoder("outputs")) or {}),
+        names={word: name for side in names for word, name in side.items() if name},
         context=first(
             _Size,
             (GENAI_CONFIG, "model.context_length"),

@@ -19,7 +19,7 @@ from tensorkiln.generation.files import DecoderFiles
 from tensorkiln.generation.request import GenerationRequest
 from tensorkiln.generation.roles import cache_shape, roles_of
 from tensorkiln.runtime.manifest import Package, StateSpec
-from tensorkiln.runtime.model import Model, check_threads
+from tensorkiln.runtime.model import Model, check_threads, executable_of
 from tensorkiln.runtime.package_file import is_package, read_package
 from tensorkiln.runtime.results import output_specs
 
@@ -71,6 +71,7 @@ class CompiledDecoder:
             if token < 0 or (self._vocabulary and token >= self._vocabulary):
                 last = self._vocabulary - 1 if self._vocabulary else "the vocabulary's last"
                 raise InputError(f"The prompt has the token {token}, and ids go from 0 to {last}.")
+        executable_of(self.model)  # One for another machine can be saved, but not run.
         return self._tokens(request, record)
 
     def _tokens(self, request: GenerationRequest, record: GenerationRecord) -> Iterator[int]:
