@@ -248,6 +248,17 @@ def test_threads_take_turns_on_one_stream(recorder):
     assert stream.state["n_in"] == 300
 
 
+@gate
+def test_state_grows_in_place_though_the_model_reuses_a_name():
+    nodes = [node("Concat", "past x", "present", axis=0), node("Add", "x mask", "y")]
+    feeds = {"x": random(1), "mask": random(1), "past": random(1)}
+    model = make_model(nodes, feeds, "present y", shapes=dict.fromkeys(feeds, ("length",)))
+    stream = tk.compile(model, state="auto").stream()
+    for n in (1, 2, 3):
+        stream.run({"x": [n] * n, "mask": [0] * n})
+    assert stream._grown and stream.state["past"].tolist() == [1, 2, 2, 3, 3, 3]
+
+
 def test_a_large_state_survives_each_move(recorder):
     stream, parts = (
         recorder.stream(),

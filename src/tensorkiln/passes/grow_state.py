@@ -50,7 +50,7 @@ def grow_state(graph: Graph, pairs: Mapping[str, str], has_device: bool) -> Grow
             found[input] = finder.growth(inputs[input], outputs.get(output))
         except _CannotGrow as refusal:
             refusals[input] = str(refusal)
-    grown = _Growing(list(found.values())).rebuild(graph) if found else graph
+    grown = _GrowthRewriting(list(found.values())).rebuild(graph) if found else graph
     return GrownGraph(grown, {name: growth.layout for name, growth in found.items()}, refusals)
 
 
@@ -129,7 +129,7 @@ class _GrowthFinder:
         return False
 
 
-class _Growing(Rewriting):
+class _GrowthRewriting(Rewriting):
     def __init__(self, growths: list[_Growth]) -> None:
         super().__init__(())
         self._by_node = {growth.joining: growth for growth in growths}

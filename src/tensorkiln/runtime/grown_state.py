@@ -33,6 +33,8 @@ class StateFrame:
         grown = {*inputs, *outputs}
 
         self.specs = [specs[n] for n in inputs]
+        self.copied = [state.input for state in manifest.state if state.layout is None]
+        """The names of the other state, which is fed like any input."""
         self.layouts = list(layouts.inputs.values())
         self.signature = Signature(self.specs)
         self.other_inputs = Signature([x for n, x in enumerate(manifest.inputs) if n not in grown])

@@ -52,7 +52,6 @@ class Stream:
         self._grown: GrownState | None = None
         """From the first run on, it has the state that grows in place, and the arrays the rest."""
         self._executable = executable
-        self._copied = [spec.input for spec in specs if spec.layout is None]
         self._turn, self._is_running = ForkSafeLock(), False
 
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
@@ -99,7 +98,7 @@ class Stream:
         if not (executable and executable.state_frame):
             return None
         state = self._completed(inputs)
-        fed = {name: state[name] for name in self._copied}
+        fed = {name: state[name] for name in executable.state_frame.copied}
         try:
             grown = self._grown or GrownState(executable.state_frame, state)
             grown.begin()
@@ -120,6 +119,8 @@ class Stream:
         state = self._completed(inputs) | (self._grown.arrays() if self._grown else {})
         outputs = self._model.run({**inputs, **state})
         self._arrays, self._grown = self._following(state, outputs), None
+        if self._executable:  # If a more general build has served this run, the state grows there.
+            self._executable = self._model._compiled()._native_executable()
         return outputs
 
     def _following(self, state: Mapping[str, Array], outputs: list[Any]) -> dict[str, Array]:
