@@ -18,14 +18,14 @@ class CompileError(Exception):
 
 
 @cache
-def _write_bytecode(source):
+def write_bytecode(source):
     """An installed package has its bytecode, and a fresh checkout would be timed making it."""
     compileall.compile_dir(source / "tensorkiln", quiet=2)
 
 
 def timed_compile(model, package, kernel_cache, target, shapes=None, source=None):
     """Gives the seconds from starting Python to the written package."""
-    _write_bytecode(source or SOURCE)
+    write_bytecode(source or SOURCE)
     command = [sys.executable, "-P", "-m", "tensorkiln", "compile", model, "-o", package]
     command += ["--target", target]
     if shapes:

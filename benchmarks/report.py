@@ -35,7 +35,7 @@ def faults(results, ours_only=False):
             label = LABELS.get(name) or f"ONNX Runtime with {ONNXRUNTIME_FORMS[name]}"
             start = f"{result['title']}: {label}"
             if "failure" in record:
-                yield f"{start} failed: {_gist(record['failure'])}"
+                yield f"{start} failed: {gist(record['failure'])}"
             elif _is_wrong(record):
                 yield f"{start} gave a wrong answer, with an error of {record['error']:.1e}."
 
@@ -59,20 +59,24 @@ def _is_wrong(record):
     return math.isinf(error) or error > (record["tolerance"] or math.inf)
 
 
-def _gist(failure):
+def gist(failure):
     if "Traceback (most recent call last)" in failure:
         failure = failure.splitlines()[-1]
     return textwrap.shorten(failure, 400)
 
 
+def cpu_name():
+    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return found[1] if found else "An unnamed CPU"
+
+
 def _setting(target):
-    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     versions = (
         f"{each.name} {each.version}"
         for name in PEERS
         for each in metadata.distributions(name=name)
     )
-    return ", ".join([cpu[1] if cpu else "An unnamed CPU", f"target `{target}`", *versions]) + "."
+    return ", ".join([cpu_name(), f"target `{target}`", *versions]) + "."
 
 
 def _notes(results):
@@ -91,7 +95,7 @@ def _notes(results):
             yield f"{result['title']}: ONNX Runtime was fastest with {form}."
 
 
-def _table(headings, rows):
+def markdown_table(headings, rows):
     lines = [headings, ["---"] + ["--:"] * (len(headings) - 1), *rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
@@ -145,7 +149,7 @@ def _against_peers(results):
     summary = f"Geometric mean of the speed-up over the faster peer: {mean}"
     if len(whole_field) < len(results):
         summary += f". It counts {len(whole_field)} of {len(results)} models: see the notes"
-    return ["## Against the peers", _table(headings, rows), f"{summary}."]
+    return ["## Against the peers", markdown_table(headings, rows), f"{summary}."]
 
 
 def _speed_and_error(results):
@@ -156,7 +160,7 @@ def _speed_and_error(results):
     rows = [[r["title"], *(_time(r, name, forms[name]) for name in names)] for r in results]
     return [
         "## Speed against error, as ms / error",
-        _table(["Model", *map(LABELS.get, names)], rows),
+        markdown_table(["Model", *map(LABELS.get, names)], rows),
     ]
 
 
@@ -187,4 +191,4 @@ def _against(results, name, other):
         rows.append([f"Geometric mean, {len(ratios)} of {len(entered)} models", *cells])
     against = "its float32 build" if other in OURS else LABELS[other]
     title = f"## {LABELS[name]}, against {against}"
-    return [title, _table(["Model", *columns], rows)] if entered else []
+    return [title, markdown_table(["Model", *columns], rows)] if entered else []
