@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
-from tensorkiln.ir.bounds import extreme, is_nonnegative
+from tensorkiln.ir.bounds import distribute, extreme, is_nonnegative
 from tensorkiln.ir.expr import FALSE, TRUE, NonNegative, all_of, nonnegative
 from tensorkiln.ir.index import (
     Extremum,
@@ -50,7 +50,7 @@ def _cut(loop: For, outer: Collection[Var]) -> Statement:
     stops: list[Index] = [loop.extent]
     simpler: dict[Term, Any] = {}
     for term, margins, replacement in _likely(loop.body):
-        worst = [_least(margin, {*outer, loop.var}) for margin in margins]
+        worst = [_factored(_least(x, {*outer, loop.var}), loop.var) for x in margins]
         steps = [stride_of(margin, loop.var) for margin in worst]
         if all(isinstance(step, int) and step for step in steps):
             simpler[term] = replacement
@@ -76,6 +76,17 @@ def _cut(loop: For, outer: Collection[Var]) -> Statement:
         for mark, first, last, body in parts
         if not is_nonnegative(first - last)
     )
+
+
+def _factored(margin: Index, var: Var) -> Index:
+    """Takes a variable out of a maximum whose options all move alike with it."""
+    largest = distribute(margin, var)
+    if not isinstance(largest, Extremum) or largest.sign < 0:
+        return margin
+    step, *others = {stride_of(option, var) for option in largest.operands}
+    if others or not isinstance(step, int):
+        return margin
+    return maximum(*(option - var * step for option in largest.operands)) + var * step
 
 
 def _part(loop: For, mark: str, first: Index, extent: Index, body: Statement) -> For:

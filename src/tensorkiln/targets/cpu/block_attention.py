@@ -37,7 +37,8 @@ from tensorkiln.targets.cpu.tiles import accumulate_tile, store_tile
 _FEWEST_FIXED_KEYS = 256
 _MOST_WIDTH = 512
 _TILE_ROWS = 6
-_MERGE_VECTORS = 8
+_RUN_VECTORS = 8
+"""The vectors of a row that are copied or merged at once."""
 
 
 class BlockAttention(FusedAttention):
@@ -186,9 +187,7 @@ class _BlockSchedule:
         mixing = self._product(STAGES.mixed, STAGES.mix_sums, "mix", block)
         self._softmax(block)
         scoring = self._product(STAGES.scores, STAGES.score_sums, "score", block)
-        step.compute_at(s, STAGES.queries, block if by_block else home)
-        self._whole_band(STAGES.queries)
-        map_elements(s, self.machine, STAGES.queries, threaded=False)
+        self._queries(home)
         # Each product asks for what the other reads next, so that memory is never idle.
         for name, loop, ahead in ((STAGES.keys, mixing, 1), (STAGES.values, scoring, 0)):
             for read in _BlockRead.all_of(s, name):
@@ -219,7 +218,7 @@ class _BlockSchedule:
     def _merge(self, merging: str, row: str, columns: str) -> None:
         """Schedules the factors of the blocks in vectors of rows, and the sums a row at a time."""
         s = self.s
-        panel, columns = step.split(s, columns, _MERGE_VECTORS * self.lanes, "peel")
+        panel, columns = step.split(s, columns, _RUN_VECTORS * self.lanes, "peel")
         self._unrolled_vectors(columns)
         for name, loop in ((STAGES.totals, panel), (STAGES.total_mass, row)):
             step.compute_at(s, name, loop)
@@ -235,6 +234,15 @@ class _BlockSchedule:
             _, lane = step.split(s, s.nest(name).spatial_roots[-1], self.lanes)
             arrange(s, name, [lane])
             step.vectorise(s, lane)
+
+    def _queries(self, home: str) -> None:
+        """Copies a task's rows, in loops from which heads and halves follow without a division."""
+        s, name = self.s, STAGES.queries
+        step.compute_at(s, name, home)
+        self._whole_band(name)
+        *_, rows, columns = s.nest(name).loops
+        step.split(s, rows, self.group)
+        self._unrolled_vectors(step.split(s, columns, _RUN_VECTORS * self.lanes, "peel")[1])
 
     def _softmax(self, block: str) -> None:
         """Schedules each phase over all of a task's rows, whose long chains then overlap."""
