@@ -46,7 +46,8 @@ def test_it_is_one_attention_kernel(target, inputs, attributes):
     check(model, feeds, target, oracle=reference)
     calls = package_of(tk.compile(model, target)).manifest.calls
     (call,) = (call for call in calls if "matmul" in call.operators)
-    assert call.algorithm == ("gpu_attention" if target.has_device else "block_attention")
+    on_cpu = "attention" if inputs[1].shape[1] == 4 else "block_attention"
+    assert call.algorithm == ("gpu_attention" if target.has_device else on_cpu)
 
 
 def test_one_package_decodes_from_an_empty_cache_onwards(target):

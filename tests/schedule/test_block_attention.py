@@ -264,12 +264,18 @@ def test_an_encoder_and_a_few_fixed_keys_keep_whole_rows(lengths):
     assert default_choice(problem).algorithm == "attention"
 
 
+def test_unshared_keys_take_blocks_only_if_they_lie_in_blocks():
+    model = exported(heads=2)
+    for layouts, algorithm in ((None, "attention"), (CACHE_LAYOUTS, "block_attention")):
+        assert default_choice(attention_in(model, HOST, layouts)[0]).algorithm == algorithm
+
+
 def test_weights_that_change_after_the_softmax_keep_whole_rows():
     feeds = {"q": random(9, 8), "kt": random(8, 5), "v": random(5, 4)}
     nodes = [node("MatMul", "q kt", "s"), node("Softmax", "s", "p"), node("Sqrt", "p", "r")]
     shapes = {"kt": (8, "keys"), "v": ("keys", 4)}
     model = make_model([*nodes, node("MatMul", "r v", "y")], feeds, shapes=shapes)
-    assert default_choice(attention_in(model)[0]).algorithm == "attention"
+    assert not BLOCKS.applies(attention_in(model)[0])
 
 
 @gate

@@ -26,6 +26,11 @@ def attention():
     return make_model([node("Attention", "q k v", "y")], feeds, opset=23)
 
 
+def cached_attention():
+    feeds = {"q": models.random(1, 4, 5, 24), **dict.fromkeys("kv", models.random(1, 2, 270, 24))}
+    return make_model([node("Attention", "q k v", "y")], feeds, opset=23)
+
+
 def separable():
     constants = {"d": models.random(32, 1, 3, 3), "p": models.random(24, 32, 1, 1)}
     nodes = [
@@ -48,11 +53,14 @@ MODELS = {
     "strided": conv(3, (24, 3, 5, 5), strides=[2, 2]),
     "separable": separable(),
     "attention": attention(),
+    "cached attention": cached_attention(),
     "softmax": single_node("Softmax", Fed(models.random(50, 77)))[0],
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=pytest.mark.full) if "cached" in x else x for x in MODELS]
+)
 def test_schedules_drawn_from_a_space_build_and_are_right(name, target, request):
     generator, count = random.Random(0), 16 if request.config.getoption("full") else 2
     with LocalDevice() as device:

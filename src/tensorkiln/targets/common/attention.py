@@ -12,7 +12,9 @@ from tensorkiln.base.target import Target
 from tensorkiln.graph.chain import Chain
 from tensorkiln.graph.ir import Node
 from tensorkiln.graph.workload import Expression, Step
+from tensorkiln.ir.index import product
 from tensorkiln.targets.common.algorithm import Algorithm
+from tensorkiln.targets.common.extents import typical
 from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.common.products import has_work
 
@@ -42,6 +44,14 @@ class AttentionParts(NamedTuple):
     @property
     def products(self) -> tuple[Step, Step]:
         return self.scoring, self.mixing
+
+    @property
+    def typical_terms(self) -> int:
+        """Counts the terms of both products, for estimates."""
+        return sum(
+            typical(product(each.results[0].shape) * each.operands[0].shape[-1])
+            for each in self.products
+        )
 
 
 class FusedAttention(Algorithm):

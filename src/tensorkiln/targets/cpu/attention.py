@@ -56,13 +56,9 @@ class Attention(FusedAttention):
         return {"matmul": matmul, "softmax": softmax}
 
     def estimate(self, problem: Problem) -> float:
-        terms = sum(
-            typical(product(each.results[0].shape) * each.operands[0].shape[-1])
-            for each in AttentionParts.of(problem).products
-        )
-        return terms / Machine.of(problem.target).lanes(
-            AttentionParts.of(problem).scoring.results[0].dtype
-        )
+        found = AttentionParts.of(problem)
+        lanes = Machine.of(problem.target).lanes(found.scoring.results[0].dtype)
+        return found.typical_terms / lanes
 
     def default_decisions(self, problem: Problem) -> Decisions:
         return self._decisions(problem, _queries(problem))

@@ -80,12 +80,11 @@ class BlockAttention(FusedAttention):
         return {"matmul": matmul, "softmax": lambda x, axes: recorded(reference.softmax, x)}
 
     def estimate(self, problem: Problem) -> float:
-        """Estimates half the products' work, as blocks are skipped and nothing is packed again."""
-        terms = sum(
-            typical(product(each.results[0].shape) * each.operands[0].shape[-1])
-            for each in AttentionParts.of(problem).products
-        )
-        return terms / Machine.of(problem.target).lanes(FLOAT32) / 2
+        """Weighs the merge against what whole rows would read again for each head, or repack."""
+        found = AttentionParts.of(problem)
+        is_in_blocks = any(layout.is_blocked for layout in problem.input_layouts)
+        cycles = found.typical_terms / Machine.of(problem.target).lanes(FLOAT32)
+        return cycles * (0.5 if is_in_blocks or heads_in_group(found) > 1 else 1.1)
 
     def default_decisions(self, problem: Problem) -> Decisions:
         return self._decisions(problem, by_block=_tokens(problem) == 1)
