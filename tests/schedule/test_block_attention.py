@@ -299,3 +299,31 @@ def test_a_cache_in_blocks_is_read_in_place(description, fma, version):
     tiles = [x for x in innermost_loops(listing, fma) if not re.search("vpslld|shl", "".join(x))]
     assert tiles
     assert not any(map(spills, tiles))
+
+
+@full
+@pytest.mark.parametrize("version", ["one token", "general"])
+@pytest.mark.parametrize(
+    ("q", "kt", "v", "group"),
+    [
+        (("s", 8), (8, "t"), ("t", 5), 1),
+        ((4, "s", 8), (8, "t"), ("t", 1), 4),
+        ((1, 8), (3, 8, "t"), (3, "t", 8), 1),
+        ((2, 3, "s", 1), (2, 1, 1, "t"), (2, 3, "t", 20), 1),
+        (("n", 2, 3, "s", 8), ("n", 2, 1, 8, "t"), ("n", 2, 1, "t", 8), 3),
+        (("n", "s", 8), ("n", 8, "t"), ("n", "t", 8), 1),
+    ],
+)
+def test_operands_of_any_rank_broadcast(q, kt, v, group, version, target):
+    shapes = {"q": q, "kt": kt, "v": v}
+
+    def feeds(tokens, keys):
+        sizes = {"n": 2, "s": tokens, "t": keys}
+        return {x: random(*(sizes.get(n, n) for n in shape)) for x, shape in shapes.items()}
+
+    nodes = [node("MatMul", "q kt", "s"), node("Softmax", "s", "p"), node("MatMul", "p v", "y")]
+    problem, names = attention_in(make_model(nodes, feeds(3, 5), shapes=shapes), target.host)
+    assert heads_in_group(AttentionParts.of(problem)) == group
+    run = compiled(problem, names, decisions_of(problem, version))
+    for each in (feeds(1, 65), feeds(50, 130)):
+        assert_matches(run(each), by_definition(problem, names, each))
