@@ -131,4 +131,5 @@ def test_traces_replay_from_json_and_cover_every_primitive():
             lower(s, "f", symbols)
         )
         used.update(name for name, _ in s.trace)
-    assert used.keys() >= primitives().keys() - {"tensorise"}  # No program here has its form.
+    # No program here has the form that these need.
+    assert used.keys() >= primitives().keys() - {"tensorise", "unswitch"}
