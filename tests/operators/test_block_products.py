@@ -188,3 +188,16 @@ def test_a_float_table_is_stored_once_only_if_the_head_equals_it(change, copies,
     assert package.weights.size == copies * table.nbytes
     assert package.manifest.table_bytes == (copies - 1) * table.nbytes
     assert_matches(loaded.run(feeds), onnx_runtime(model, feeds))
+
+
+@gate
+def test_tuned_schedules_are_validated_and_keep_the_result(tmp_path):
+    model, _ = product(4, 128, 112, zeros="packed", accuracy_level=4)
+    feeds = {"x0": on_a_grid((1, 19), 128, 32)}
+    shapes = {"x0": feeds["x0"].shape}
+    tk.tune(model, tmp_path, input_shapes=shapes, trials=8, search="random")
+    records = (tmp_path / "database_tuning_record.json").read_text().splitlines()
+    assert len(records) >= 6
+    assert tk.validate(tmp_path)["passed"]
+    results = tk.compile(model, input_shapes=shapes, database=tmp_path).run(feeds)
+    assert_matches(results, [f32(feeds["x0"] @ weights_of(model, 4, 32, 128).T)], tolerance=2e-6)

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from tensorkiln import schedule as step
-from tensorkiln.base.dtypes import FLOAT32, INT8, INT32
+from tensorkiln.base.dtypes import FLOAT32, INT8, INT16, INT32, DType
 from tensorkiln.base.target import Target
 from tensorkiln.codegen.llvm.dot_products import DotProduct
 from tensorkiln.graph.operator import Compute
@@ -75,6 +75,9 @@ class BlockGemm(Gemm):
     def arithmetic(self, problem: Problem) -> Arithmetic:
         return Arithmetic(INT8, INT32, _dot(problem), is_quantised=True)
 
+    def operand_type(self, problem: Problem) -> DType:
+        return INT8 if _format(problem).passes == 1 else INT16
+
     def decodes(self, problem: Problem) -> bool:
         return True
 
@@ -130,7 +133,7 @@ class BlockGemm(Gemm):
     def space(self, problem: Problem, size: Sizer) -> Mapping[str, Sequence[int]]:
         space = dict(super().space(problem, size))
         del space["unroll"], space["depth_block"]
-        return {**space, "prefetch": (0, 1, 2)}
+        return {**space, "share_rounding": space["threaded"]}
 
     def schedule(
         self, s: Schedule, expression: Expression, problem: Problem, decisions: Decisions
