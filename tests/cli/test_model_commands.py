@@ -9,6 +9,7 @@ import pytest
 
 from tensorkiln.cli.commands import running
 from tests.cli.models import INPUT, OUTPUT, WEIGHT, dense_model, embedding_model
+from tests.support.models import make_model, node, random
 from tests.support.tools import CORTEX_A72, needs_emulator
 
 SHAPES = ("--input-shapes", f"{INPUT}:[3,4]")
@@ -126,3 +127,18 @@ def test_profile_gives_each_kernel_its_work_and_writes_a_trace(cli):
     assert call["gflops"] / call["gbps"] == pytest.approx(operations / traffic)
     (event,) = json.loads(Path("trace.json").read_text())["traceEvents"]
     assert (event["ph"], event["name"], event["dur"]) == ("X", "matmul max", call["ms"] * 1e3)
+
+
+def test_profile_adds_up_the_kernels_of_each_algorithm_and_window(cli):
+    nodes = [
+        node("Conv", "x wide", "a", strides=[2, 2]),
+        node("Conv", "a each", "b", group=4, strides=[1, 2]),
+        node("Conv", "b each", "y", group=4, strides=[1, 2]),
+    ]
+    weights = {"wide": random(4, 2, 2, 1), "each": random(4, 1, 1, 2)}
+    onnx.save(make_model(nodes, {"x": random(1, 2, 4, 16)}, "y", weights), "convs.onnx")
+    report = cli("profile", "convs.onnx", "--repeat", "2", "--json").report()
+    kinds = {(x["algorithm"], *x["windows"]): x for x in report["kinds"]}
+    launches = {kind: x["launches"] for kind, x in kinds.items()}
+    assert launches == {("direct", "2x1/2"): 1, ("stencil", "1x2/1x2 depthwise"): 2}
+    assert sum(x["ms"] for x in kinds.values()) == pytest.approx(report["total_ms"])

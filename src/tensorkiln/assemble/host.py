@@ -245,4 +245,5 @@ def _call_of(node: Node, request: KernelRequest) -> KernelCall:
         traffic_bytes=work.traffic(workload),
         arithmetic=request.operand_type.name,
         on_host_because=node.place.reason,
+        windows=work.windows(workload),
     )

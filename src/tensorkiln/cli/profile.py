@@ -33,14 +33,27 @@ def profile_session(session: Session, at_least: int, seconds: float) -> Report:
         laps.append(executable.time_calls(session.feeds))
     nanoseconds, launches = np.median(laps[_WARM_UP_RUNS:], axis=0).T
     calls = zip(executable.manifest.calls, nanoseconds.tolist(), launches.tolist(), strict=True)
+    described = [_describe(call, lap, int(count), roofline) for call, lap, count in calls]
     return {
         "runs": len(laps) - _WARM_UP_RUNS,
         "threads": executable.threads,
         "peak_gflops": roofline.flops_per_second / 1e9 if roofline else None,
         "peak_gbps": roofline.bytes_per_second / 1e9 if roofline else None,
         "total_ms": float(nanoseconds.sum()) / 1e6,
-        "calls": [_describe(call, lap, int(count), roofline) for call, lap, count in calls],
+        "calls": described,
+        "kinds": _totals(described),
     }
+
+
+def _totals(calls: list[Report]) -> list[Report]:
+    """Adds up the calls of each algorithm and windows, the slowest first."""
+    kinds: dict[tuple[str, tuple[str, ...]], Report] = {}
+    for call in calls:
+        empty = {"algorithm": call["algorithm"], "windows": call["windows"], "launches": 0, "ms": 0}
+        kind = kinds.setdefault((call["algorithm"], call["windows"]), empty)
+        kind["launches"] += call["launches"]
+        kind["ms"] += call["ms"]
+    return sorted(kinds.values(), key=lambda kind: -kind["ms"])
 
 
 def _describe(
@@ -52,6 +65,7 @@ def _describe(
         "algorithm": call.algorithm,
         "arithmetic": call.arithmetic,
         "operators": call.operators,
+        "windows": call.windows,
         "nodes": call.nodes,
         "results": call.results,
         "launches": launches,
@@ -69,6 +83,12 @@ def show_profile(report: Report) -> None:
     def rate(value: float | None, form: str) -> str:
         return "-" if value is None else format(value, form)
 
+    def share(part: Report) -> str:
+        return rate(part["ms"] / report["total_ms"] if report["total_ms"] else None, ".1%")
+
+    def kind_of(part: Report) -> str:
+        return f"{part['algorithm']} {', '.join(part['windows'])}".strip()
+
     def nodes(names: list[str]) -> str:
         more = f" and {len(names) - _NODES_SHOWN} more" if len(names) > _NODES_SHOWN else ""
         return ", ".join(names[:_NODES_SHOWN]) + more
@@ -78,17 +98,22 @@ def show_profile(report: Report) -> None:
         (
             [
                 f"{call['ms']:.3f}",
-                rate(call["ms"] / report["total_ms"] if report["total_ms"] else None, ".1%"),
+                share(call),
                 rate(call["gflops"], ".1f"),
                 rate(call["gbps"], ".1f"),
                 rate(call["roofline"], ".0%"),
-                call["algorithm"],
+                kind_of(call),
                 call["arithmetic"] or "-",
                 ", ".join(call["results"]),
                 nodes(call["nodes"]),
             ]
             for call in sorted(report["calls"], key=lambda call: -call["ms"])
         ),
+    )
+    say("")
+    say_table(
+        ["ms", "Share", "Launches", "Kind"],
+        ([f"{x['ms']:.3f}", share(x), str(x["launches"]), kind_of(x)] for x in report["kinds"]),
     )
     say(f"\nIn kernels: {report['total_ms']:.3f} ms (medians of {report['runs']} runs)")
     if report["peak_gflops"] is None:

@@ -50,5 +50,20 @@ def traffic(workload: Workload) -> int | None:
     return _fixed(total(count * tensor.dtype.size for tensor, count in read.items()))
 
 
+def windows(workload: Workload) -> tuple[str, ...]:
+    """Describes each convolution by its window, any stride after a slash, and its groups."""
+    found = []
+    for step in workload.reference.anchors:
+        if step.op.name in ("conv", "integer_conv"):
+            (_, depth, *size), strides = step.operands[1].shape, step.attributes["strides"]
+            text, groups = "x".join(map(str, size)), step.attributes["groups"]
+            if set(strides) != {1}:
+                text += "/" + "x".join(map(str, strides if len(set(strides)) > 1 else strides[:1]))
+            found.append(
+                text if groups == 1 else f"{text} {'depthwise' if depth == 1 else 'grouped'}"
+            )
+    return tuple(found)
+
+
 def _fixed(count: Index) -> int | None:
     return count if isinstance(count, int) else None

@@ -116,6 +116,8 @@ class KernelCall:
     """In a package for a device, why this kernel is not run there."""
     arithmetic: str | None = None
     """The type that it multiplies in, or else that of its result. Format 1 does not say."""
+    windows: tuple[str, ...] = ()
+    """That of each convolution, such as `3x3/2 depthwise`."""
 
 
 @dataclass(frozen=True)
