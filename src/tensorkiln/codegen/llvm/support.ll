@@ -443,7 +443,10 @@ visit:
   %next.at = getelementptr %pool, ptr %pool, i64 0, i32 17, i64 %owner, i32 0
   %end.at = getelementptr %pool, ptr %pool, i64 0, i32 17, i64 %owner, i32 1
   %end = load i64, ptr %end.at
-  br label %claim
+  ; Every thread looks at every range. Reads of an empty one share its line, where claims would queue.
+  %seen = load atomic i64, ptr %next.at monotonic, align 8
+  %any = icmp slt i64 %seen, %end
+  br i1 %any, label %claim, label %move
 claim:
   %first = atomicrmw add ptr %next.at, i64 %chunk monotonic
   %left = icmp slt i64 %first, %end

@@ -23,7 +23,7 @@ SITE = "tk_site"
 
 _SPIN_NANOSECONDS = 2_000_000
 """Long enough to bridge serial kernels and back-to-back calls, as waking a thread is slow."""
-_PIECES_PER_THREAD = 16
+PIECES_PER_THREAD = 16
 _WATCH_NANOSECONDS = 200_000_000
 """Asking takes the GIL, for which a busy Python thread can make the caller wait 5 ms."""
 _LAUNCHES_PER_POLL = 16
@@ -69,7 +69,7 @@ def support_ir(cpu: Cpu, openmp: bool = False) -> str:
             ALIGNMENT_MASK=ALIGNMENT - 1,
             MOST_BYTES=LIMIT,
             SPIN_NANOSECONDS=_SPIN_NANOSECONDS,
-            PIECES_PER_THREAD=_PIECES_PER_THREAD,
+            PIECES_PER_THREAD=PIECES_PER_THREAD,
         )
     )
     return module.text()
