@@ -18,5 +18,10 @@ def typical(extent: Index) -> int:
     return max(guessed, 1)
 
 
+def fewest(extent: Index) -> int:
+    """Returns an extent with each symbol at 1, as an open batch usually is."""
+    return typical(substitute(extent, dict.fromkeys(variables_of(extent), 1)))
+
+
 def parts(whole: int, size: int) -> int:
     return -(-whole // size)

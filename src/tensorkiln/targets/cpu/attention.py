@@ -20,7 +20,7 @@ from tensorkiln.schedule import Schedule
 from tensorkiln.targets.common.access import contiguous_axis, is_plain_read
 from tensorkiln.targets.common.algorithm import Decisions, Footprints, Sizer, Version
 from tensorkiln.targets.common.attention import AttentionParts, FusedAttention
-from tensorkiln.targets.common.extents import parts, typical
+from tensorkiln.targets.common.extents import fewest, parts, typical
 from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.common.products import ProductStages
 from tensorkiln.targets.common.stages import arrange, inline_all_but
@@ -28,10 +28,15 @@ from tensorkiln.targets.cpu import spaces
 from tensorkiln.targets.cpu.arithmetic import Arithmetic
 from tensorkiln.targets.cpu.elements import map_elements, map_inner, prepare_reduction
 from tensorkiln.targets.cpu.gemm import matmul_as_product, matrix_panels
-from tensorkiln.targets.cpu.machine import Machine, Tile, even_size
+from tensorkiln.targets.cpu.machine import Machine, Tile
+from tensorkiln.targets.cpu.sharing import fastest, finish_cycles, likely_extents, smaller_blocks
 from tensorkiln.targets.cpu.tiles import accumulate_tile, reduction_unroll, store_tile
 
-_GROUP_ROWS = 12
+_GROUP_ROWS, _OPEN_TASK_ROWS = 12, 192
+_SOFTMAX_STEPS = 32
+"""A softmax takes as long as this many steps of a product."""
+_PACKING_ROWS = 4
+"""Packing a head's keys and values takes as long as this many queries."""
 
 
 class Attention(FusedAttention):
@@ -78,15 +83,13 @@ class Attention(FusedAttention):
             machine.best_tile(group, parts(typical(n), lanes), group if is_fixed else 6)
             for n in (keys, mixing.results[0].shape[-1])
         )
-        # The keys are packed again for each task, so a head is divided only if cores would idle.
-        heads = typical(product(batch)) if isinstance(product(batch), int) else 1
-        pieces = 1 if heads >= 2 * machine.cores else parts(2 * machine.cores, heads)
-        task = (
-            even_size(typical(queries), parts(typical(queries), pieces), group) if is_fixed else 192
-        )
+        widths = scoring.operands[0].shape[-1] + mixing.results[0].shape[-1]
+        row_cycles = typical(keys) * (typical(widths) + _SOFTMAX_STEPS) / lanes / 2
         return {
             "group_rows": group,
-            "task_groups": max(task // group, 1),
+            "task_groups": _task_groups(
+                machine, fewest(product(batch)), queries, group, row_cycles
+            ),
             "score_rows": first.rows,
             "score_vectors": first.vectors,
             "score_unroll": reduction_unroll(scoring.operands[0].shape[-1], first),
@@ -182,6 +185,24 @@ class Attention(FusedAttention):
                 layout = matrix_panels(tensor, decisions[f"{which}_vectors"] * lanes)
                 step.transform_layout(s, tensor.name, str(layout))
             map_elements(s, machine, tensor.name, threaded=False)
+
+
+def _task_groups(
+    machine: Machine, heads: int, queries: Index, group: int, row_cycles: float
+) -> int:
+    """Divides a head only if cores would idle, since each task packs its keys and values again."""
+    counts = likely_extents(queries)
+
+    def cycles(groups: int, cores: int) -> float:
+        def at(rows: int) -> float:
+            pieces, task = parts(rows, groups * group), min(groups * group, rows)
+            total = heads * (rows + pieces * _PACKING_ROWS) * row_cycles
+            return finish_cycles(heads * pieces, (task + _PACKING_ROWS) * row_cycles, total, cores)
+
+        return sum(at(rows) / rows for rows in counts) * counts[-1]
+
+    whole = parts(counts[-1] if isinstance(queries, int) else _OPEN_TASK_ROWS, group)
+    return fastest(machine, smaller_blocks(whole, whole, machine.most_cores), cycles)
 
 
 def _queries(problem: Problem) -> Index:

@@ -31,6 +31,7 @@ from tensorkiln.targets.cpu import spaces
 from tensorkiln.targets.cpu.channels import scatter_cycles, stage_channels_last
 from tensorkiln.targets.cpu.machine import Machine, Tile, even_size
 from tensorkiln.targets.cpu.rounded_steps import pair_product
+from tensorkiln.targets.cpu.sharing import fastest, finish_cycles, smaller_blocks
 from tensorkiln.targets.cpu.stencil import accumulate_window, staged
 from tensorkiln.targets.cpu.tiles import accumulate_tile, reduction_unroll, store_tile
 
@@ -54,6 +55,8 @@ def _have_their_roles(convs: Mapping[str, Node]) -> bool:
 
 
 _WIDE = 64
+_SHARED_ROWS = 0.5
+"""What a band computes again of its neighbours' costs about as much as this many of its rows."""
 _ROLES = {"expand": "pointwise", "depthwise": "depthwise", "project": "pointwise"}
 _CHAINS = [
     Chain(dict.fromkeys(names, "conv"), _have_their_roles)
@@ -133,9 +136,15 @@ class Bands(Algorithm):
         source = _convs(problem)["depthwise"].operands[0]
         row_bytes = typical(product(source.shape[1:])) * source.dtype.size // height
         rows = even_size(height, max(machine.block_bytes // row_bytes, 2))
-        while rows > 2 and not machine.is_balanced(images * parts(height, rows)):
-            rows -= 1
-        return decisions | {"band_rows": rows}
+        each = self.estimate(problem) / (images * height)
+
+        def cycles(rows: int, cores: int) -> float:
+            count, band = parts(height, rows), (rows + _SHARED_ROWS) * each
+            total = (height + count * _SHARED_ROWS) * each
+            return finish_cycles(images * count, band, images * total, cores)
+
+        options = smaller_blocks(height, rows, machine.most_cores)
+        return decisions | {"band_rows": fastest(machine, options, cycles)}
 
     def space(self, problem: Problem, size: Sizer) -> Mapping[str, Sequence[int]]:
         machine, space = Machine.of(problem.target), dict[str, Sequence[int]]()

@@ -40,16 +40,19 @@ from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.common.products import has_work
 from tensorkiln.targets.common.stages import arrange, inline_all_but
 from tensorkiln.targets.cpu.arithmetic import Arithmetic
-from tensorkiln.targets.cpu.contraction import Sizes
+from tensorkiln.targets.cpu.contraction import Sizes, shared_out
 from tensorkiln.targets.cpu.gemm import Gemm
 from tensorkiln.targets.cpu.instructions import DOT_PRODUCTS, NIBBLE_PRODUCT, low_nibble
 from tensorkiln.targets.cpu.machine import MEMORY_BYTES_PER_CYCLE, TASK_CYCLES, Machine, Tile
+from tensorkiln.targets.cpu.sharing import ProductWork, likely_extents
 from tensorkiln.targets.cpu.tiles import accumulate_tile
 
 _PREFETCH_BYTES = 3072
 """How far ahead one row asks for weights. The hardware's own prefetcher stops at each page."""
 _TASK_BYTES = 16384
 """One row takes at least so many bytes of weights in a task."""
+_SCALING = 11 / 8
+"""A chunk takes three instructions to scale for its eight that multiply."""
 _CHUNK_CYCLES = 10
 """Each of the three passes that round a row takes about so long for a chunk."""
 
@@ -113,15 +116,29 @@ class BlockGemm(Gemm):
         cycles = max(rows * vectors * depth / WORD, panels * panel_bytes / MEMORY_BYTES_PER_CYCLE)
         is_small = isinstance(sizes.rows, int) and cycles < TASK_CYCLES
         block = max(machine.block_bytes // (high(sizes.row_elements) * tile.rows), 1)
-        return {
-            "tile_rows": tile.rows,
-            "tile_vectors": tile.vectors,
-            "tile_panels": 1,
+        tasks: Decisions = {
             "block_tiles": block,
             "task_panels": min(
                 parts(_TASK_BYTES, panel_bytes * rows), parts(panels, machine.cores)
             ),
-            "share_blocks": int(panels < 2 * machine.cores),
+            "share_blocks": 0,
+        }
+        if rows > 1:
+            work = ProductWork(
+                machine,
+                batch=1,
+                rows=likely_extents(sizes.rows),
+                vectors=vectors,
+                steps=form.passes * depth / WORD * _SCALING,
+                row_bytes=form.passes * depth,
+                vector_bytes=lanes * depth / form.planes,
+            )
+            _, tasks = shared_out(work, tile, tasks, ())
+        return {
+            "tile_rows": tile.rows,
+            "tile_vectors": tile.vectors,
+            "tile_panels": 1,
+            **tasks,
             "decode_ahead": int(rows > tile.rows and _dot(problem) is not NIBBLE_PRODUCT),
             "prefetch": 1,
             "threaded": int(machine.is_threaded and not is_small),

@@ -22,7 +22,7 @@ from tensorkiln.schedule import Schedule
 from tensorkiln.targets.common.access import channel_block, contiguous_axis, is_plain_read
 from tensorkiln.targets.common.algorithm import Algorithm, Decisions, Footprints, Sizer, Version
 from tensorkiln.targets.common.constants import is_encoded, pack_constant, stored_size
-from tensorkiln.targets.common.extents import parts, typical
+from tensorkiln.targets.common.extents import fewest, parts, typical
 from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.common.products import ProductStages
 from tensorkiln.targets.common.stages import arrange, inline_all_but, lay_out_like_operands
@@ -32,12 +32,12 @@ from tensorkiln.targets.cpu.channels import scatter_cycles
 from tensorkiln.targets.cpu.decoding import decode_panel, is_worth_decoding_ahead
 from tensorkiln.targets.cpu.elements import map_elements
 from tensorkiln.targets.cpu.machine import (
-    MEMORY_BYTES_PER_CYCLE,
     TASK_CYCLES,
     Machine,
     Tile,
     even_size,
 )
+from tensorkiln.targets.cpu.sharing import ProductSplit, ProductWork, likely_extents
 from tensorkiln.targets.cpu.tiles import accumulate_tile, reduction_unroll, store_tile
 
 _STREAMING_ROWS = 256
@@ -98,9 +98,9 @@ class Contraction(Algorithm):
         return is_encoded(problem.workload, problem.anchors[0].operands[1])
 
     def estimate(self, problem: Problem) -> float:
-        _, sizes, arithmetic = _facts(self, problem)
+        machine, sizes, arithmetic = _facts(self, problem)
         columns, depth = typical(sizes.columns), typical(sizes.depth)
-        streaming = depth * columns * _weight_size(problem, arithmetic) / MEMORY_BYTES_PER_CYCLE
+        streaming = depth * columns * _weight_size(problem, arithmetic) / machine.streaming_rate
         cycles = max(self.sweep_cycles(problem) * parts(depth, arithmetic.group), streaming)
         return cycles + scatter_cycles(problem, sizes.column_axis)
 
@@ -112,7 +112,7 @@ class Contraction(Algorithm):
         return typical(sizes.batch) * machine.sweep_cycles(tile, typical(sizes.rows), vectors)
 
     def default_decisions(self, problem: Problem) -> Decisions:
-        return self._decisions(problem, self.sizes(problem))
+        return _general_decisions(self, problem)
 
     def versions(self, problem: Problem) -> Sequence[Version]:
         sizes, general = self.sizes(problem), self.default_decisions(problem)
@@ -132,7 +132,21 @@ class Contraction(Algorithm):
         machine, _, arithmetic = _facts(self, problem)
         lanes, element = machine.lanes(arithmetic.sum_type), arithmetic.operand_type.size
         vectors, depth = parts(typical(sizes.columns), lanes), typical(sizes.depth)
-        tile = machine.best_tile(sizes.rows, vectors, 14 if sizes.has_even_rows else 8)
+        most_rows = 14 if sizes.has_even_rows else 8
+        tile = machine.best_tile(sizes.rows, vectors, most_rows)
+        tasks = _cached_tasks(machine, sizes, tile, parts(vectors, tile.vectors), element)
+        work = ProductWork(
+            machine,
+            batch=fewest(sizes.batch),
+            rows=likely_extents(sizes.rows),
+            vectors=vectors,
+            steps=depth / arithmetic.group,
+            row_bytes=typical(sizes.row_elements) * element,
+            vector_bytes=depth * lanes * element,
+        )
+        tile, tasks = shared_out(
+            work, tile, tasks, machine.narrower_tiles(sizes.rows, tile, most_rows)
+        )
         is_deep = (
             depth * tile.vectors * lanes * element > machine.block_bytes
             and typical(sizes.rows) > 2 * tile.rows
@@ -149,7 +163,7 @@ class Contraction(Algorithm):
             "tile_rows": tile.rows,
             "tile_vectors": tile.vectors,
             "tile_panels": 1,
-            **_default_tasks(machine, sizes, tile, parts(vectors, tile.vectors), element),
+            **tasks,
             "depth_block": even_size(depth, _DEPTH_BLOCK, 16) if is_deep else 0,
             "unroll": arithmetic.unroll(unroll),
             # One row reads each weight once and in order, which the hardware follows by itself.
@@ -342,6 +356,24 @@ def _facts(algorithm: Contraction, problem: Problem) -> tuple[Machine, Sizes, Ar
     return arithmetic.machine(problem.target), algorithm.sizes(problem), arithmetic
 
 
+@lru_cache(maxsize=1024)
+def _general_decisions(algorithm: Contraction, problem: Problem) -> Decisions:
+    return algorithm._decisions(problem, algorithm.sizes(problem))
+
+
+def shared_out(
+    work: ProductWork, tile: Tile, tasks: Decisions, narrower: Sequence[Tile]
+) -> tuple[Tile, Decisions]:
+    """Returns the tile and the decisions on tasks, with smaller ones if cores would idle."""
+    usual = ProductSplit(
+        tile, tasks["block_tiles"], tasks["task_panels"] * tile.vectors < work.vectors
+    )
+    if (best := work.best(usual, narrower)) == usual:
+        return tile, tasks
+    panels = 1 if best.by_panels else parts(work.vectors, best.tile.vectors)
+    return best.tile, {"block_tiles": best.block_tiles, "task_panels": panels, "share_blocks": 1}
+
+
 def _weight_size(problem: Problem, arithmetic: Arithmetic) -> float:
     """Gives the bytes that each element of the right operand takes in memory."""
     if arithmetic.is_quantised:
@@ -349,10 +381,10 @@ def _weight_size(problem: Problem, arithmetic: Arithmetic) -> float:
     return stored_size(problem.workload, problem.anchors[0].operands[1])
 
 
-def _default_tasks(
+def _cached_tasks(
     machine: Machine, sizes: Sizes, tile: Tile, panels: int, element: int
 ) -> Decisions:
-    """Decides how the rows are cut into blocks, and how blocks and panels are dealt to threads."""
+    """Cuts the rows into blocks that suit the caches, and deals blocks and panels to threads."""
     batch, rows, columns = map(typical, (sizes.batch, sizes.rows, sizes.columns))
     block = max(machine.block_bytes // (typical(sizes.row_elements) * element), tile.rows)
     is_streamed = typical(sizes.depth) * columns * element > machine.block_bytes
@@ -371,8 +403,6 @@ def _default_tasks(
     block = even_size(rows, block, tile.rows)
     blocks = batch * parts(rows, block)
     strips = 1 if blocks >= 4 * machine.cores and machine.is_balanced(blocks) else panels
-    while block > 4 * tile.rows and not machine.is_balanced(batch * parts(rows, block) * strips):
-        block = even_size(rows, block - tile.rows, tile.rows)
     return {"block_tiles": block // tile.rows, "task_panels": panels // strips, "share_blocks": 1}
 
 

@@ -21,6 +21,8 @@ _FMA_PORTS, _LOAD_PORTS, _FMA_LATENCY = 2, 2, 4
 _L2_BYTES_PER_CYCLE = 32
 MEMORY_BYTES_PER_CYCLE = 8
 """What one core streams from memory. Weights are assumed to come from there."""
+_SHARED_BYTES_PER_CYCLE = 32
+_WORKSTATION_CORES = 16
 STRIDED_CYCLES = 3
 """For each element that is gathered or scattered."""
 TASK_CYCLES = 8000
@@ -51,7 +53,7 @@ class Machine:
     l1_bytes: int
     l2_bytes: int
     cores: int
-    is_threaded: bool
+    most_cores: int
     """A package without `-num-cores` may be loaded on a machine with more cores than this one."""
     task_cycles: int = TASK_CYCLES
 
@@ -64,8 +66,17 @@ class Machine:
             cpu.l1_bytes,
             cpu.l2_bytes,
             target.cores,
-            target.num_cores != 1,
+            target.num_cores or max(target.cores, _WORKSTATION_CORES),
         )
+
+    @property
+    def is_threaded(self) -> bool:
+        return self.most_cores > 1
+
+    @property
+    def streaming_rate(self) -> float:
+        """Gives the bytes that each core gets from memory in a cycle, while all of them read."""
+        return min(MEMORY_BYTES_PER_CYCLE, _SHARED_BYTES_PER_CYCLE / self.cores)
 
     @property
     def block_bytes(self) -> int:
@@ -104,6 +115,11 @@ class Machine:
         if isinstance(rows, int):
             return _best_tile(self, (max(rows, 1),), vectors, most_rows)
         return _best_tile(self, _LIKELY_ROWS, vectors, min(most_rows, MOST_TAILS))
+
+    def narrower_tiles(self, rows: Index, tile: Tile, most_rows: int = 14) -> list[Tile]:
+        """Lists the best tile of each smaller width, whose panels more cores can share."""
+        widths = range(tile.vectors - 1, 0, -1)
+        return [self.best_tile(rows, width, most_rows) for width in widths]
 
     def holds(self, tile: Tile) -> bool:
         """Says whether the tile and its operands fit in the registers."""

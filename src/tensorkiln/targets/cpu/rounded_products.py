@@ -41,9 +41,8 @@ from tensorkiln.targets.cpu.contraction import Contraction, Sizes
 from tensorkiln.targets.cpu.direct_conv import DirectConv
 from tensorkiln.targets.cpu.elements import map_elements, share_out
 from tensorkiln.targets.cpu.gemm import Gemm
-from tensorkiln.targets.cpu.machine import MEMORY_BYTES_PER_CYCLE, Machine
+from tensorkiln.targets.cpu.machine import Machine
 from tensorkiln.targets.cpu.rounded_steps import (
-    WEIGHT_CYCLES,
     accumulate_chunks,
     may_round,
     pack_columns,
@@ -51,6 +50,7 @@ from tensorkiln.targets.cpu.rounded_steps import (
     rounded_arithmetic,
     rounding_cycles,
     schedule_rounding,
+    weight_cycles,
 )
 
 _ROWS = "rows"
@@ -79,13 +79,14 @@ class RoundedContraction(Contraction):
         steps = taps * reduction_steps(self.arithmetic(problem), chunks)
         # Its float32 twin reads at least as many bytes, so it must not seem to wait less for them.
         stored = stored_size(problem.workload, problem.anchors[0].operands[1])
-        each = min(WEIGHT_CYCLES, stored / MEMORY_BYTES_PER_CYCLE)
+        machine = Machine.of(problem.target)
+        each = min(weight_cycles(machine), stored / machine.streaming_rate)
         streaming = typical(sizes.depth * sizes.columns) * each
         rows = typical(sizes.batch * sizes.rows * sizes.row_elements) / chunks.depth
         rows *= not problem.has_anchors("rounded_matmul")
         return (
             max(self.sweep_cycles(problem) * steps, streaming)
-            + rows * rounding_cycles(Machine.of(problem.target), chunks)
+            + rows * rounding_cycles(machine, chunks)
             + scatter_cycles(problem, sizes.column_axis)
         )
 

@@ -29,9 +29,7 @@ from tensorkiln.targets.cpu.instructions import DOT_PRODUCTS
 from tensorkiln.targets.cpu.machine import Machine
 from tensorkiln.targets.cpu.tiles import accumulate_tile
 
-WEIGHT_CYCLES = 0.4
-"""The time to bring a 16-bit weight from memory, while the other cores fetch theirs."""
-
+_WEIGHT_CYCLES = 0.4
 _FEWEST_WEIGHTS = 1024
 _CHUNK_CYCLES, _VECTOR_CYCLES = 20, 5
 """Rounding takes so long for each chunk of a row, and for each vector in it."""
@@ -66,6 +64,11 @@ def may_round(problem: Problem) -> bool:
         and high(product(weights.shape)) >= _FEWEST_WEIGHTS
         and (stored_size(problem.workload, weights) >= INT16.size or is_rounded)
     )
+
+
+def weight_cycles(machine: Machine) -> float:
+    """Estimates the time to bring a 16-bit weight from memory, while other cores fetch theirs."""
+    return max(_WEIGHT_CYCLES, INT16.size / machine.streaming_rate)
 
 
 def rounding_cycles(machine: Machine, chunks: Chunks) -> float:

@@ -26,7 +26,6 @@ from tensorkiln.targets.common.stages import arrange, inline_all_but
 from tensorkiln.targets.cpu.channels import stage_channels_last
 from tensorkiln.targets.cpu.machine import Machine
 from tensorkiln.targets.cpu.rounded_steps import (
-    WEIGHT_CYCLES,
     accumulate_chunks,
     may_round,
     pack_columns,
@@ -34,6 +33,7 @@ from tensorkiln.targets.cpu.rounded_steps import (
     rounded_arithmetic,
     rounding_cycles,
     schedule_rounding,
+    weight_cycles,
 )
 from tensorkiln.targets.cpu.winograd import Winograd, transform_input
 
@@ -71,8 +71,8 @@ class RoundedWinograd(Winograd):
     def _steps(self, problem: Problem) -> float:
         return reduction_steps(rounded_arithmetic(problem), self._chunks(problem))
 
-    def _weight_cycles(self) -> float:
-        return WEIGHT_CYCLES
+    def _weight_cycles(self, machine: Machine) -> float:
+        return weight_cycles(machine)
 
     def _inner_steps(self, problem: Problem) -> int:
         return self._chunks(problem).length // rounded_arithmetic(problem).group

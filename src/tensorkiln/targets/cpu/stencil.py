@@ -18,7 +18,7 @@ from tensorkiln.schedule import Schedule
 from tensorkiln.targets.common.access import channel_block
 from tensorkiln.targets.common.algorithm import Algorithm, Decisions, Sizer
 from tensorkiln.targets.common.constants import pack_constant
-from tensorkiln.targets.common.extents import parts, typical
+from tensorkiln.targets.common.extents import fewest, parts, typical
 from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.common.products import has_work
 from tensorkiln.targets.common.stages import arrange, inline_all_but
@@ -26,8 +26,11 @@ from tensorkiln.targets.cpu import spaces
 from tensorkiln.targets.cpu.channels import scatter_cycles, stage_channels_last
 from tensorkiln.targets.cpu.elements import map_elements, share_out
 from tensorkiln.targets.cpu.machine import TASK_CYCLES, Machine, even_size
+from tensorkiln.targets.cpu.sharing import fastest, finish_cycles, smaller_blocks
 
 _LONGEST_UNROLLED_ROW = 7
+_CYCLES_OVER_ESTIMATE = 4
+"""The estimate counts only the multiplications. Loads and stores take far longer."""
 
 
 def staged(compute_sums: Compute) -> Compute:
@@ -75,7 +78,32 @@ class Stencil(Algorithm):
     def default_decisions(self, problem: Problem) -> Decisions:
         width = problem.anchors[0].results[0].shape[-1]
         pixels = even_size(width, 8) if isinstance(width, int) else 4
-        return {"tile_pixels": pixels, "task_cycles": TASK_CYCLES}
+        return {
+            "tile_pixels": pixels,
+            "task_cycles": TASK_CYCLES,
+            "task_vectors": self._task_vectors(problem),
+        }
+
+    def _task_vectors(self, problem: Problem) -> int:
+        """Divides the channels of a row among tasks, if the rows are few. 0 stands for all."""
+        machine, result = Machine.of(problem.target), problem.anchors[0].results[0]
+        vectors = parts(typical(result.shape[1]), machine.lanes(result.dtype))
+        rows = fewest(result.shape[0]) * typical(product(result.shape[2:-1]))
+        total = (
+            _CYCLES_OVER_ESTIMATE
+            * self.estimate(problem)
+            / typical(result.shape[0])
+            * fewest(result.shape[0])
+        )
+
+        def cycles(own: int, cores: int) -> float:
+            tasks = rows * parts(vectors, own)
+            # Short runs of channels are slower to fetch.
+            slowed = total * (1 + 0.25 / own)
+            return finish_cycles(tasks, slowed * own / vectors / rows, slowed, cores)
+
+        best = fastest(machine, smaller_blocks(vectors, vectors, machine.most_cores), cycles)
+        return 0 if best == vectors or result.rank < 4 else best
 
     def space(self, problem: Problem, size: Sizer) -> Mapping[str, Sequence[int]]:
         machine, width = Machine.of(problem.target), problem.anchors[0].results[0].shape[-1]
@@ -115,8 +143,13 @@ class Stencil(Algorithm):
             blocks, vectors = step.split(s, vectors, block // lanes)
             outer, inner = [batch, blocks, *outer[1:]], [*inner[:-1], vectors]
             count *= ceil_div(shape[1], block)
+        elif own := decisions["task_vectors"]:
+            runs, vectors = step.split(s, vectors, own)
+            outer, inner = [*outer, runs], [*inner[:-1], vectors]
+            count *= ceil_div(shape[1], own * lanes)
         arrange(s, result, [*outer, *inner, pixel, lane])
-        share_out(s, machine, outer, count, 2 * self.estimate(problem) / typical(count))
+        cycles = _CYCLES_OVER_ESTIMATE * self.estimate(problem) / typical(count)
+        share_out(s, machine, outer, count, cycles)
         step.partition(s, inner[0])
         step.unroll(s, pixel)
         step.vectorise(s, lane)

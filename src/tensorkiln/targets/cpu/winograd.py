@@ -6,6 +6,7 @@ same. Narrower weights stay as they are, and each run decodes and transforms the
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -25,7 +26,8 @@ from tensorkiln.targets.common.products import can_flatten, has_work
 from tensorkiln.targets.common.stages import arrange, inline_all_but
 from tensorkiln.targets.cpu import spaces
 from tensorkiln.targets.cpu.channels import scatter_cycles, stage_channels_last
-from tensorkiln.targets.cpu.machine import MEMORY_BYTES_PER_CYCLE, Machine, Tile, even_size
+from tensorkiln.targets.cpu.machine import Machine, Tile, even_size
+from tensorkiln.targets.cpu.sharing import BARRIER_CYCLES, ProductSplit, ProductWork, likely_extents
 from tensorkiln.targets.cpu.tiles import accumulate_tile, reduction_unroll, store_tile
 from tensorkiln.targets.cpu.winograd_transforms import point_products, winograd_conv
 
@@ -34,6 +36,8 @@ _TRANSFORM_CYCLES = 4
 """For each vector that is transformed, with its trip through the second-level cache."""
 _FILTER_CYCLES = 3
 """For each vector of filters that a run transforms."""
+_USUAL_IDLING = 1.25
+"""A direct convolution, whose tasks can be as small as a tile, loses about this much to sharing."""
 _MOST_FILTER_PASSES = 2
 """With more blocks of tiles than this, a run transforms the filters once for all of them."""
 
@@ -46,6 +50,14 @@ class PointLoops(NamedTuple):
     row_of_points: str
     point: str
     tiles: str
+
+
+class _PointWork(ProductWork):
+    """Describes the products at all points. Tasks that share rows wait for their transform."""
+
+    def cycles(self, split: ProductSplit, cores: int) -> float:
+        waiting = BARRIER_CYCLES * math.log2(cores) if split.by_panels else 0
+        return super().cycles(split, cores) + waiting
 
 
 class Winograd(Algorithm):
@@ -96,9 +108,9 @@ class Winograd(Algorithm):
         """Counts the steps of a tile's reduction at one point."""
         return self._sizes(problem)[1]
 
-    def _weight_cycles(self) -> float:
+    def _weight_cycles(self, machine: Machine) -> float:
         """Estimates the time to bring one transformed weight from memory."""
-        return FLOAT32.size / MEMORY_BYTES_PER_CYCLE
+        return FLOAT32.size / machine.streaming_rate
 
     def _inner_steps(self, problem: Problem) -> int:
         """Returns the extent of the innermost loop of a tile's reduction."""
@@ -121,14 +133,30 @@ class Winograd(Algorithm):
         multiplying = machine.sweep_cycles(tile, typical(tiles), outward) * (
             self._steps(problem) + 4
         )
-        streaming = channels * filters * self._weight_cycles()
+        streaming = channels * filters * self._weight_cycles(machine)
         transforming = typical(tiles) * (inward + outward) * _TRANSFORM_CYCLES
         if self._decodes(problem):
             size = stored_size(problem.workload, problem.anchors[0].operands[1])
             streaming *= size / FLOAT32.size * 9 / self._points
             transforming += channels * outward * _FILTER_CYCLES
         point = max(multiplying, streaming) + 0.2 * min(multiplying, streaming) + transforming
-        return self._points * point + scatter_cycles(problem, 1)
+        split = ProductSplit(tile, d["block_tiles"], bool(d["share_input"]))
+        work = self._work(problem)
+        idling = max(machine.cores * work.cycles(split, machine.cores) / work.cycles(split, 1), 1)
+        return self._points * point * max(idling / _USUAL_IDLING, 1) + scatter_cycles(problem, 1)
+
+    def _work(self, problem: Problem) -> _PointWork:
+        machine, element = self._machine(problem), self.operand_type(problem).size
+        (tiles, channels, filters), lanes = self._sizes(problem), machine.lanes(FLOAT32)
+        return _PointWork(
+            machine,
+            batch=1,
+            rows=likely_extents(tiles),
+            vectors=parts(filters, lanes),
+            steps=self._points * (self._steps(problem) + 4),
+            row_bytes=self._points * channels * element,
+            vector_bytes=self._points * channels * lanes * element,
+        )
 
     def default_decisions(self, problem: Problem) -> Decisions:
         machine, element = self._machine(problem), self.operand_type(problem).size
@@ -151,14 +179,14 @@ class Winograd(Algorithm):
         is_shared = may_be_few and parts(filters, tile.vectors * lanes) >= machine.cores
         if is_fixed:
             block = even_size(count, 2 * block if is_shared else block, tile.rows)
-        while block > 2 * tile.rows and is_fixed and not is_shared:
-            if machine.is_balanced(count / block):
-                break
-            block -= tile.rows
+        usual = ProductSplit(tile, max(block // tile.rows, 1), is_shared)
+        narrower = machine.narrower_tiles(tiles, tile)
+        tile, block_tiles, is_shared = self._work(problem).best(usual, narrower)
+        block = block_tiles * tile.rows
         decisions = {
             "tile_rows": tile.rows,
             "tile_vectors": tile.vectors,
-            "block_tiles": max(block // tile.rows, 1),
+            "block_tiles": block_tiles,
             "share_input": int(is_shared),
             "prefetch": 2,
             "unroll": reduction_unroll(self._inner_steps(problem), tile),
