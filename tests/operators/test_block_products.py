@@ -143,10 +143,10 @@ def test_the_standard_spelling_reaches_the_same_kernel(dtype, has_zeros, axis, t
         node("Transpose", "w", "turned", perm=[axis, 1 - axis]),
         node("MatMul", "x turned", "y"),
     ]
-    model = make_model(nodes, feeds := {"x": random(9, 70)}, "y", constants)
+    model = make_model(nodes, feeds := {"x": random(7, 70)}, "y", constants)
     q, scales, *zeros = (f32(x.T if axis else x) for x in constants.values())
     weights = (q - sum(x.repeat(32, 0)[:70] for x in zeros)) * scales.repeat(32, 0)[:70]
-    assert_matches(compile_for(model, target)(feeds), [feeds["x"] @ weights], tolerance=5e-5)
+    assert_matches(compile_for(model, target)(feeds), [feeds["x"] @ weights], tolerance=2e-6)
     (call,) = calls_of(model, target)
     assert (call.algorithm == "gemm_blocks") == rounds(target, ml_dtypes.iinfo(dtype).bits)
 

@@ -45,7 +45,9 @@ def check_stored(model, feeds, target, most_bytes, readers=1, others=(), toleran
     assert package.weights.nbytes <= most_bytes
     decoding = [call for call in package.manifest.calls if DECODERS & set(call.operators)]
     assert len(decoding) == readers
-    assert all({"matmul", "conv", "gather"} & set(call.operators) for call in decoding)
+    assert all(
+        {"matmul", "block_matmul", "conv", "gather"} & set(call.operators) for call in decoding
+    )
     rest = [call.operators for call in package.manifest.calls if call not in decoding]
     assert not [operators for operators in rest if set(operators).isdisjoint(others)]
 

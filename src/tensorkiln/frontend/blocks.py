@@ -13,8 +13,8 @@ from tensorkiln.ir.index import Index
 from tensorkiln.ir.sub_byte import PackedArray
 from tensorkiln.ops.blocks import CODE_TYPES, SHORTEST_BLOCK, BlockFormat
 
-_ROW_BITS = 16
-"""The standard names no precision. This errs by about 1e-5, within the tolerance of float32."""
+_ROW_BITS = 24
+"""The standard allows no rounding, so a chunk's largest element keeps all the bits of a float32."""
 
 
 def block_weights(

@@ -36,6 +36,8 @@ WORD = 4
 """So many bytes of a column meet as many of a row in one lane of a dot-product instruction."""
 SHORTEST_BLOCK, LONGEST_CHUNK = 16, 32
 _LARGEST_BYTE = 127
+_FINER = 2 * _LARGEST_BYTE
+"""Rounding leaves at most half a step, which the next pass spreads over a whole byte."""
 _LEAST_PEAK = 2.0**-100
 """It keeps every step and its reciprocal normal."""
 
@@ -80,7 +82,7 @@ class BlockFormat(NamedTuple):
 
     @property
     def passes(self) -> int:
-        """Counts the bytes that stand for each element of a row. A second holds what is left."""
+        """Counts the bytes that stand for each element of a row. Each holds what is left."""
         return self.row_bits // 8
 
     def position(self, term: Index) -> Index:
@@ -162,6 +164,13 @@ class _RoundedRows(NamedTuple):
             position = at[1] * form.chunk + k
             return guard(nonnegative(depth - 1 - position), rows[at[0], position], 0)
 
+        def of_pass(turn: Index, first: Expr, following: Callable[[Expr], Expr]) -> Expr:
+            chosen = latest = first
+            for number in range(1, form.passes):
+                latest = following(latest)
+                chosen = select(nonnegative(turn - number), latest, chosen)
+            return chosen
+
         # As integers, magnitudes keep their order, and NaN is the largest.
         def magnitude(i: Indices, k: Indices) -> Expr:
             return bitcast(element(i, k[0]), INT32) & 0x7FFFFFFF
@@ -171,15 +180,15 @@ class _RoundedRows(NamedTuple):
         def step(i: Indices) -> Expr:
             peak = bitcast(peaks[i[:2]], FLOAT32)
             first = select(peak < _LEAST_PEAK, _LEAST_PEAK, peak) * (1 / _LARGEST_BYTE)
-            own = select(nonnegative(-i[2]), first, first * (0.5 / _LARGEST_BYTE))
+            own = of_pass(i[2], first, lambda coarser: coarser * (1 / _FINER))
             return select(peak < math.inf, own, math.nan)
 
         steps = compute(STEPS, shape, step)
 
         def byte(i: Indices) -> Expr:
             exact = element(i, form.position(i[3])) * (1 / steps[i[0], i[1], 0])
-            rest = (exact - call("round", exact)) * (2 * _LARGEST_BYTE)
-            return cast(bitcast(select(nonnegative(-i[2]), exact, rest) + TO_INTEGER, INT32), INT8)
+            own = of_pass(i[2], exact, lambda x: (x - call("round", x)) * _FINER)
+            return cast(bitcast(own + TO_INTEGER, INT32), INT8)
 
         codes = compute(BYTES, (*shape, form.chunk), byte)
         totals = reduce(TOTALS, shape, (form.chunk,), lambda i, k: cast(codes[i + k], INT32))

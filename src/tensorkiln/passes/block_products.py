@@ -6,10 +6,13 @@ from collections.abc import Collection
 
 from tensorkiln.graph.ir import Graph, Value
 from tensorkiln.graph.pattern import anything, op, result_of
+from tensorkiln.ir.index import low, product
 from tensorkiln.ops.blocks import SHORTEST_BLOCK
 from tensorkiln.passes.rewrite import Rewriting, Rule, rewrite
 
 _PRODUCT = op("matmul", anything("x"), op("transpose", result_of("block_weights").named("w")))
+_MOST_ROWS_IN_THREE_PASSES = 8
+"""A few rows wait for memory. For more, three passes take longer than one in float32."""
 
 
 def round_for_blocks(graph: Graph, widths: Collection[int], most_bits: int) -> Graph:
@@ -23,6 +26,8 @@ def round_for_blocks(graph: Graph, widths: Collection[int], most_bits: int) -> G
         bits, block = w.node.attributes["bits"], w.node.attributes["block"]
         row_bits = min(w.node.attributes["row_bits"], most_bits)
         if bits not in widths or block < SHORTEST_BLOCK or row_bits == 32:
+            return None
+        if row_bits == 24 and low(product(x.shape[:-1])) > _MOST_ROWS_IN_THREE_PASSES:
             return None
         if any(each.data is None for each in w.node.inputs) or x.shape[-1] != w.shape[1]:
             return None

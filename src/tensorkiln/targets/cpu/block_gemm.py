@@ -79,7 +79,7 @@ class BlockGemm(Gemm):
         return Arithmetic(INT8, INT32, _dot(problem), is_quantised=True)
 
     def operand_type(self, problem: Problem) -> DType:
-        return INT8 if _format(problem).passes == 1 else INT16
+        return (INT8, INT16, INT32)[_format(problem).passes - 1]
 
     def decodes(self, problem: Problem) -> bool:
         return True

@@ -118,6 +118,6 @@ class ProductWork:
 
         def cycles(split: ProductSplit, cores: int) -> float:
             halvings = math.log2(usual.tile.vectors / split.tile.vectors)
-            return self.cycles(split, cores) * _NARROWING**halvings
+            return self.cycles(split, cores) * math.pow(_NARROWING, halvings)
 
         return fastest(self.machine, self.splits(usual, narrower), cycles)
