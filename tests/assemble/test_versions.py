@@ -78,5 +78,6 @@ def test_a_version_that_packs_its_weights_in_another_way_is_not_used():
 
 
 @pytest.mark.parametrize("model", [product(random(96, 200), [5]), attention("queries")])
+@pytest.mark.gate
 def test_a_kernel_that_no_small_size_would_slow_has_no_versions(model):
     assert offered_versions(only_request(compile_model(model, CPU))) == ()

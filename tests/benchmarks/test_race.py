@@ -76,6 +76,7 @@ def test_onnxruntime_is_told_the_shapes(tmp_path, dimension, overridden):
     assert entered["openvino-installed"].settings == {"shapes": {"x": (3, 64)}}
 
 
+@pytest.mark.gate
 def test_a_race_reports_a_failing_peer_and_a_wrong_second_output(entry, tmp_path, monkeypatch):
     field = {
         "onnxruntime": Contestant("onnxruntime", save_tiny(tmp_path / "other.onnx", "Abs")),
@@ -141,6 +142,7 @@ def test_a_float16_twin_has_narrow_weights_and_the_same_interface(entry, tmp_pat
     assert outputs[0].dtype == np.float32 and 0 < error(outputs, expected) < NARROW_TOLERANCE
 
 
+@pytest.mark.gate
 def test_a_float16_twin_is_judged_by_its_own_file(entry, tmp_path):
     entry.is_quantised, entry.float16_twin = True, lambda: save_tiny(tmp_path / "twin.onnx", "Abs")
     result = race.race(entry, "llvm", 1, tmp_path, with_peers=False)

@@ -12,6 +12,7 @@ X, Y = random(2, 3), random(3)
 MODEL = make_model([node("Sub", "x y", "/out:0")], {"x": X, "y": Y}, ["/out:0"])
 
 
+@pytest.mark.gate
 def test_it_works_under_the_standard_runner():
     from onnx.backend.test import BackendTest
 

@@ -71,6 +71,7 @@ UNRELATED = {
 
 
 @pytest.mark.parametrize("case", UNRELATED)
+@pytest.mark.gate
 def test_even_a_package_takes_different_sizes_for_axes_that_never_meet(case, tmp_path):
     model, feeds = UNRELATED[case]
     loaded = reloaded(tk.compile(model), tmp_path)

@@ -27,6 +27,7 @@ def findings(folder, root, *fault):
     return (folder / "log").read_text()
 
 
+@pytest.mark.gate
 def test_no_kernel_races_or_leaves_its_buffers(tmp_path, pytestconfig):
     assert findings(tmp_path, pytestconfig.rootpath) == ""
 
@@ -34,5 +35,6 @@ def test_no_kernel_races_or_leaves_its_buffers(tmp_path, pytestconfig):
 @pytest.mark.parametrize(
     ("fault", "words"), [("barriers", "data race"), ("bounds", "Invalid read")]
 )
+@pytest.mark.gate
 def test_a_planted_fault_is_found(tmp_path, pytestconfig, fault, words):
     assert words in findings(tmp_path, pytestconfig.rootpath, fault)

@@ -26,6 +26,7 @@ needs_pyopencl = needs_extra("opencl", "pyopencl")
         pytest.param("cuda -arch=sm_90", "", NO_GPU, "NVIDIA driver", marks=needs_nvrtc),
     ],
 )
+@pytest.mark.gate
 def test_a_missing_part_is_an_error(tmp_path, text, blocked, environment, words):
     onnx.save(dense()[0], tmp_path / "model.onnx")
     code = f"import sys, tensorkiln.cli as c; sys.modules[{blocked!r}] = None; c.main(sys.argv[1:])"
@@ -47,6 +48,7 @@ def test_what_is_not_offered_is_refused(text, words):
         tk.compile(dense()[0], text)
 
 
+@pytest.mark.gate
 def test_pytest_refuses_a_named_target_and_skips_a_default_one(pytestconfig):
     def run(*flags):
         command = [sys.executable, "-m", "pytest", "-n0", "-rs", "-k", "bad_data", *flags]

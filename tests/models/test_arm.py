@@ -29,6 +29,7 @@ def test_mobilenet_v2():
     check_classifier(mobilenet_v2(), tk.Target(CORTEX_A72))
 
 
+@pytest.mark.gate
 def test_quantised_minilm_with_dot_products():
     shapes = {name: x.shape for name, x in tokens(4, 8).items()}
     path = local_path(QUANTISED_MINILM)

@@ -112,6 +112,7 @@ def test_the_random_graphs_have_the_hard_cases():
     )
 
 
+@pytest.mark.gate
 def test_the_answers_are_the_same_and_weights_are_prepared_once(compiled_seed):
     model, target = random_case(compiled_seed)
     compiled = compile_model(model, target)

@@ -41,6 +41,7 @@ def mask_with_a_blind_row():
         (operands(), {"left_window_size": 2, "right_window_size": 1}),
     ],
 )
+@pytest.mark.gate
 def test_it_is_one_attention_kernel(target, inputs, attributes):
     model, feeds = single_node("Attention", *inputs, opset=25, **attributes)
     check(model, feeds, target, oracle=reference)

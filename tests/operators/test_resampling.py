@@ -54,6 +54,7 @@ def operators_of(model):
         pytest.param({"mode": "cubic", "cubic_coeff_a": -0.5}, marks=full),
     ],
 )
+@pytest.mark.gate
 def test_resize_to_sizes_from_data(target, transformation, method):
     operands = Fed(random(1, 3, 4, 4), IMAGE), None, None, Fed(ints(4, 4))
     attributes = {"axes": [2, 3], "coordinate_transformation_mode": transformation, **method}

@@ -61,6 +61,7 @@ MODELS = {
 @pytest.mark.parametrize(
     "name", [pytest.param(x, marks=pytest.mark.full) if "cached" in x else x for x in MODELS]
 )
+@pytest.mark.gate
 def test_schedules_drawn_from_a_space_build_and_are_right(name, target, request):
     generator, count = random.Random(0), 16 if request.config.getoption("full") else 2
     with LocalDevice() as device:

@@ -21,6 +21,7 @@ def verdicts(report):
     return [line["verdict"] for line in report["records"]]
 
 
+@pytest.mark.gate
 def test_a_tuned_database_passes_with_its_plan(cli, tuned):
     outcome = cli("validate", "--database", tuned, "--number", 2, "--repeat", 2)
     assert outcome.status == 0, outcome.stdout

@@ -20,6 +20,7 @@ def files(cli):
     np.savez("data.npz", x=np.concatenate([feeds["x"] for feeds in CALIBRATION]))
 
 
+@pytest.mark.gate
 def test_run_does_it_all_and_says_what_quantising_cost(cli):
     np.savez("inputs.npz", **FEEDS)
     text = cli("run", *FLAGS, "-i", "inputs.npz", "--check", "--tolerance", 0.05).stdout

@@ -41,6 +41,7 @@ def test_the_stem_and_the_classifier_stay_float_and_the_rest_is_shifts():
     ("names", "left"),
     [([], "stem first second third hidden y"), (["MatMul", "Conv:1", "third"], "stem second")],
 )
+@pytest.mark.gate
 def test_float_layers_replaces_the_default(names, left):
     compiled = tk.compile(network(), calibration=CALIBRATION, float_layers=names)
     assert list(quantised(compiled)) == left.split()
@@ -53,6 +54,7 @@ def test_samples_may_be_stacked(given):
     assert_matches(tk.compile(network(), calibration=given).run(FEEDS), expected, 0)
 
 
+@pytest.mark.gate
 def test_a_cpu_keeps_open_dimensions_and_vta_takes_the_samples():
     on_cpu, on_vta = (
         tk.compile(network("n"), x, calibration={"x": STACKED}) for x in ("llvm", "vta")
