@@ -1,7 +1,8 @@
 """Multiplies rounded rows by block-quantised weights, which stay packed.
 
 Each lane of a vector is a column, so no sum crosses lanes. One row unpacks the weights in registers
-as they stream past. Many rows share a panel that is unpacked once.
+as they stream past. Many rows share a panel that is unpacked once. Each vector of columns is packed
+by itself, so a tile of any width reads the same weights.
 """
 
 from __future__ import annotations
@@ -34,7 +35,7 @@ from tensorkiln.ops.blocks import (
     block_product,
 )
 from tensorkiln.schedule import Schedule
-from tensorkiln.targets.common.algorithm import Decisions, Sizer
+from tensorkiln.targets.common.algorithm import Decisions, Sizer, Version
 from tensorkiln.targets.common.extents import parts, typical
 from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.common.products import has_work
@@ -44,11 +45,13 @@ from tensorkiln.targets.cpu.contraction import Sizes, shared_out
 from tensorkiln.targets.cpu.gemm import Gemm
 from tensorkiln.targets.cpu.instructions import DOT_PRODUCTS, NIBBLE_PRODUCT, low_nibble
 from tensorkiln.targets.cpu.machine import MEMORY_BYTES_PER_CYCLE, TASK_CYCLES, Machine, Tile
-from tensorkiln.targets.cpu.sharing import ProductWork, likely_extents
+from tensorkiln.targets.cpu.sharing import ProductWork, fastest, finish_cycles, likely_extents
 from tensorkiln.targets.cpu.tiles import accumulate_tile
 
 _PREFETCH_BYTES = 3072
-"""How far ahead one row asks for weights. The hardware's own prefetcher stops at each page."""
+"""How far ahead a tile asks for weights, in all. The hardware's prefetcher stops at each page."""
+_MOST_STREAMS, _LONE_STREAM = 6, 0.3
+"""A core reads memory faster from several places at once. One alone takes this much longer."""
 _TASK_BYTES = 16384
 """One row takes at least so many bytes of weights in a task."""
 _SCALING = 11 / 8
@@ -109,6 +112,8 @@ class BlockGemm(Gemm):
         vectors = parts(high(sizes.columns), lanes)
         tile = _tile(machine, _dot(problem), vectors)
         tile = tile._replace(rows=min(tile.rows, rows))
+        if rows == 1:
+            tile = Tile(1, _streams(machine, vectors, lanes * depth // form.planes))
         panels, panel_bytes = (
             parts(vectors, tile.vectors),
             tile.vectors * lanes * depth // form.planes,
@@ -147,6 +152,12 @@ class BlockGemm(Gemm):
             "depth_block": 0,
         }
 
+    def versions(self, problem: Problem) -> Sequence[Version]:
+        """Gives one row a tile of any width, since the packed weights do not depend on that."""
+        sizes = self.sizes(problem)
+        one = Version(sizes.rows, 1, self._decisions(problem, replace(sizes, rows=1)))
+        return [one, *super().versions(problem)[1:]] if sizes.may_have_one_row else ()
+
     def space(self, problem: Problem, size: Sizer) -> Mapping[str, Sequence[int]]:
         space = dict(super().space(problem, size))
         del space["unroll"], space["depth_block"]
@@ -157,9 +168,8 @@ class BlockGemm(Gemm):
     ) -> None:
         machine, form, dot = Machine.of(problem.target), _format(problem), _dot(problem)
         lanes = machine.lanes(FLOAT32)
-        width = decisions["tile_vectors"] * lanes
         _, packed, *parameters = expression.anchors[0].operands
-        panels = Layout.plain(2).blocked(0, width)
+        panels = Layout.plain(2).blocked(0, lanes)
         step.precompute(s, packed.name, str(panels.blocked(1, WORD)))
         for parameter in dict.fromkeys(parameters):
             step.precompute(s, parameter.name, str(panels))
@@ -173,18 +183,20 @@ class BlockGemm(Gemm):
         step.unroll(s, words)
 
         ahead = decisions["decode_ahead"]
-        _unpack(s, panel if ahead else chunk, form, width, lanes)
+        vector = _unpack(s, panel if ahead else chunk, decisions["tile_vectors"], lanes)
         if not ahead:
             step.store_at(s, CODES, scope="local")
-        distance = decisions["prefetch"]
+        distance, vectors = decisions["prefetch"], decisions["tile_vectors"]
+        chunks = distance * parts(_PREFETCH_BYTES, vectors * lanes * form.chunk // form.planes)
         for tensor in dict.fromkeys((packed, *parameters)) if distance else ():
-            if not ahead:
-                chunks = parts(_PREFETCH_BYTES, width * form.chunk // form.planes)
-                step.prefetch(s, tensor.name, chunk, chunk, distance * chunks)
-            elif tensor is packed:
-                step.prefetch(s, tensor.name, panel, chunk, distance, lines=1)
-            else:
-                step.prefetch(s, tensor.name, panel, tiles, distance, lines=4)
+            if ahead:
+                at, lines = (chunk, 1) if tensor is packed else (tiles, 4)
+                step.prefetch(s, tensor.name, panel, at, distance, lines=lines)
+            elif tensor is packed or vectors == 1:
+                loop = vector if tensor is packed else chunk
+                step.prefetch(s, tensor.name, loop, loop, chunks)
+            else:  # Each vector's scales are too short a stream, so the next tile's come whole.
+                step.prefetch(s, tensor.name, panel, chunk, distance, lines=4)
         _round_rows(s, lanes, bool(decisions["share_rounding"]))
 
 
@@ -208,17 +220,30 @@ def _tile(machine: Machine, dot: DotProduct, vectors: int) -> Tile:
     return Tile(4, 3) if vectors % 3 == 0 else Tile(6, min(vectors, 2))
 
 
-def _unpack(s: Schedule, loop: str, form: BlockFormat, width: int, lanes: int) -> None:
-    """Unpacks the codes that an iteration of `loop` reads, a vector of words at a time."""
+def _streams(machine: Machine, vectors: int, vector_bytes: int) -> int:
+    """Chooses how many vectors of columns one row reads at once, each a stream from memory."""
+
+    def cycles(streams: int, cores: int) -> float:
+        each = vector_bytes / MEMORY_BYTES_PER_CYCLE * (1 + _LONE_STREAM / streams)
+        return finish_cycles(parts(vectors, streams), streams * each, vectors * each, cores)
+
+    most = min(vectors, _MOST_STREAMS, machine.registers // 4)
+    return fastest(machine, range(most, 0, -1), cycles)
+
+
+def _unpack(s: Schedule, loop: str, vectors: int, lanes: int) -> str:
+    """Unpacks the codes that an iteration of `loop` reads. Returns the loop over its vectors."""
+    width = vectors * lanes
     step.compute_at(s, CODES, loop)
     step.transform_layout(s, CODES, str(Layout.plain(3).blocked(0, width).blocked(2, WORD)))
     column, chunk, term = s.nest(CODES).loops
     vector, lane = step.split(s, column, lanes)
     word, byte = step.split(s, term, WORD)
-    arrange(s, CODES, [chunk, word, vector, lane, byte])
+    arrange(s, CODES, [chunk, vector, word, lane, byte])
     step.unroll(s, word)
     step.unroll(s, vector)
     step.vectorise(s, step.fuse(s, [lane, byte]))
+    return vector
 
 
 def _round_rows(s: Schedule, lanes: int, is_shared: bool) -> None:
