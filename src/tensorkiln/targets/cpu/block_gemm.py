@@ -137,6 +137,7 @@ class BlockGemm(Gemm):
                 steps=form.passes * depth / WORD * _SCALING,
                 row_bytes=form.passes * depth,
                 vector_bytes=lanes * depth / form.planes,
+                decoding=1 / form.passes,
             )
             _, tasks = shared_out(work, tile, tasks, ())
         return {

@@ -42,6 +42,7 @@ from tensorkiln.targets.cpu.tiles import accumulate_tile, reduction_unroll, stor
 
 _STREAMING_ROWS = 256
 _DEPTH_BLOCK = 512
+_DECODING_CYCLES = 2
 
 
 @dataclass(frozen=True)
@@ -143,6 +144,7 @@ class Contraction(Algorithm):
             steps=depth / arithmetic.group,
             row_bytes=typical(sizes.row_elements) * element,
             vector_bytes=depth * lanes * element,
+            decoding=_DECODING_CYCLES * self.decodes(problem),
         )
         tile, tasks = shared_out(
             work, tile, tasks, machine.narrower_tiles(sizes.rows, tile, most_rows)

@@ -78,6 +78,8 @@ class ProductWork:
     row_bytes: float
     vector_bytes: float
     """What a vector of columns takes of the weights."""
+    decoding: float = 0
+    """The cycles that each task spends on a vector's stored weights, for each step."""
 
     def cycles(self, split: ProductSplit, cores: int) -> float:
         """Estimates the time on so many cores, with each count of rows weighing the same."""
@@ -89,8 +91,10 @@ class ProductWork:
         block, panels = min(split.block_tiles * tile.rows, rows), parts(self.vectors, tile.vectors)
         strips, width = (panels, tile.vectors) if split.by_panels else (1, self.vectors)
         tasks = self.batch * parts(rows, block) * strips
-        largest = machine.sweep_cycles(tile, block, width) * self.steps
-        total = self.batch * machine.sweep_cycles(tile, rows, self.vectors) * self.steps
+        decoding = self.decoding * width
+        largest = (machine.sweep_cycles(tile, block, width) + decoding) * self.steps
+        sweeping = self.batch * machine.sweep_cycles(tile, rows, self.vectors)
+        total = (sweeping + tasks * decoding) * self.steps
         computing = finish_cycles(tasks, largest, total, cores)
 
         # A thread's tasks are neighbours, so it keeps their rows, and weights that fit its cache.
