@@ -93,7 +93,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--cores", nargs="+", type=int, default=[4, 8, 16, 32])
     parser.add_argument("--open-shapes", action="store_true")
     parser.add_argument("--bandwidth", type=float, default=100, metavar="GB/S")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args(arguments)
 
     notes, costs = [], None

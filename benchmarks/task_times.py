@@ -142,13 +142,21 @@ class TaskClock:
         self._runs.append(kernels)
 
     def medians(self) -> list[KernelTimes]:
-        """Gives each launch in order, with the median time of each of its tasks."""
+        """Gives each launch in order, with the median time of each of its tasks.
+
+        Medians leave out the interruptions that every whole run has, so they are scaled up to it.
+        """
         found = []
         for launches in zip(*self._runs, strict=True):
             (call, *_), serial, loops = zip(*launches, strict=True)
             tasks = tuple(np.median(each, axis=0) for each in zip(*loops, strict=True))
             found.append(KernelTimes(self._calls[call], float(np.median(serial)), tasks))
-        return found
+        totals = [sum(own + sum(map(np.sum, loops)) for _, own, loops in run) for run in self._runs]
+        scale = np.median(totals) / sum(kernel.seconds for kernel in found)
+        return [
+            KernelTimes(x.call, x.serial * scale, tuple(tasks * scale for tasks in x.loops))
+            for x in found
+        ]
 
 
 def pool_costs(package: Package, feeds: dict) -> tuple[float, float]:
