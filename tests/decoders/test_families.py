@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime as ort
 import platformdirs
 import pytest
@@ -52,6 +53,15 @@ def first_past(folder):
     return past
 
 
+def unrounded_session(path):
+    """Keeps ONNX Runtime in float32. Its own rounding errs by 4e-2 with blocks of 128."""
+    model = onnx.load(path)
+    for attribute in (each for node in model.graph.node for each in node.attribute):
+        if attribute.name == "accuracy_level":
+            attribute.i = 1
+    return ort.InferenceSession(model.SerializeToString())
+
+
 def present_of(past):
     return past.replace("past_key_values", "present")
 
@@ -59,10 +69,10 @@ def present_of(past):
 @pytest.mark.parametrize("name", build_families.MODELS)
 def test_a_prompt_and_two_cached_steps_match_onnx_runtime(families, name, target):
     path = families / name / "model.onnx"
-    session, model = ort.InferenceSession(path), tk.compile(path, target)
+    session, model = unrounded_session(path), tk.compile(path, target)
     inputs = [each.name for each in session.get_inputs()]
     outputs = [each.name for each in session.get_outputs()]
-    # Either engine may round activations to int8, and each does so in its own way.
+    # We round activations to int8 where the file allows it.
     tolerance = 1e-4 if "fp32" in name or "accuracy1" in name else 5e-2
     rng, total = np.random.default_rng(0), 0
     our_past = their_past = first_past(path.parent)
