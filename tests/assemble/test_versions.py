@@ -43,6 +43,7 @@ def test_every_version_of_a_product_is_right(dtype, target):
 
 
 @pytest.mark.cpu
+@pytest.mark.gate
 def test_one_query_attends_to_many_keys(target):
     keys = {"k": random(3, 24, 37), "v": random(3, 37, 24)}
     check(attention("keys"), [{"q": random(3, n, 24), **keys} for n in (1, 2, 20)], target)

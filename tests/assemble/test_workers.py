@@ -129,6 +129,7 @@ def test_a_busy_worker_exits_with_its_parent(tmp_path):
         assert pipe.read() == b""
 
 
+@pytest.mark.gate
 def test_a_limit_counts_the_job_and_not_the_workers_start(fresh_pool, tmp_path, monkeypatch):
     (tmp_path / "slow_to_import.py").write_text("import time\ntime.sleep(3)\njob = bytes.upper")
     monkeypatch.syspath_prepend(tmp_path)

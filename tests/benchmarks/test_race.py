@@ -63,6 +63,7 @@ def test_the_error_is_the_worst_outputs(second, wanted):
 
 
 @pytest.mark.parametrize(("dimension", "overridden"), [("batch", 3), (None, None)])
+@pytest.mark.gate
 def test_onnxruntime_is_told_the_shapes(tmp_path, dimension, overridden):
     entered = peers(save_tiny(tmp_path / "m.onnx", shape=(dimension, 64)), {"x": (3, 64)}, tmp_path)
     forms = {name: each for name, each in entered.items() if each.engine == "onnxruntime"}

@@ -77,6 +77,7 @@ def test_activations(name, target):
     check(model, feeds(3, 2), target)
 
 
+@pytest.mark.gate
 def test_batch_first_layout(target):
     """ONNX Runtime lacks it, so that runs the transposed problem."""
     model, feeds = recurrent("GRU", "b h", direction="bidirectional", layout=1)

@@ -51,6 +51,7 @@ def test_a_sequence_output_survives_saving(tmp_path):
         assert_matches(loaded.run(feeds), onnx_runtime(model, feeds))
 
 
+@pytest.mark.gate
 def test_stacking_checks_the_shapes(target):
     model = appending(node("ConcatFromSequence", "all", "y", axis=-1, new_axis=1), outputs="y")
     with pytest.raises(InputError, match="differ along axis 1: 0 and 2"):
@@ -76,6 +77,7 @@ def test_a_loop_appends_only_sometimes(target):
     check(make_model(nodes, feeds[0], "y", CONSTANTS), feeds, target)
 
 
+@pytest.mark.gate
 def test_positions_that_are_known_only_at_run_time(target):
     nodes = [node("SplitToSequence", "x sizes", "s", axis=1), node("SequenceAt", "s m", "y")]
     nodes += [node("SequenceErase", "s m", "fewer"), node("SequenceInsert", "s x m", "more")]

@@ -22,6 +22,7 @@ from tests.support.models import (
 IMAGE, MATRIX, CHANNELS = Fed(random(1, 3, 5, 5)), Fed(random(4, 3)), np.exp(random(3))
 
 
+@pytest.mark.gate
 def test_converters_know_every_attribute_of_every_opset():
     unknown = {
         (op_type, name)

@@ -112,6 +112,7 @@ def test_many_inputs_are_tied_at_once(monkeypatch):
     assert len({x.shape for x in graph.inputs}) == 1 and len(imports) == 3
 
 
+@pytest.mark.gate
 def test_a_name_that_proves_false_still_runs(target):
     cases = [((4, 3), (4, 3)), ((4, 3), (1, 3)), ((1, 3), (2, 1)), ((2, 2), (2, 2))]
     model = model_of(ADD, a=("n", "m"), b=("n", "m"))

@@ -20,6 +20,7 @@ def result(model):
     return interpret(graph, [X["x"]])[0].tolist()
 
 
+@pytest.mark.gate
 def test_a_long_chain_in_reverse_order():
     nodes = [node("Neg", f"v{j}", f"v{j + 1}") for j in reversed(range(20_000))]
     graph = import_model(make_model(nodes, {"v0": X["x"]}, "v20000"))

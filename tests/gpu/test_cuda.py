@@ -62,6 +62,7 @@ def test_tasks_and_candidates_are_listed_with_no_gpu():
 
 @needs_nvrtc
 @needs(shutil.which("g++"), "a C++ compiler: apt-get install g++")
+@pytest.mark.gate
 def test_the_runtime_drives_a_stand_in_for_the_driver(tmp_path, pytestconfig):
     source = Path(__file__).with_name("stand_in_driver.cpp")
     subprocess.run(["g++", "-shared", "-fPIC", source, "-o", tmp_path / "libcuda.so.1"], check=True)

@@ -43,6 +43,7 @@ def ranking():
     return make_model(nodes, feeds, "y i", {"k": ints(5)}), feeds
 
 
+@pytest.mark.gate
 def test_a_later_run_moves_only_inputs_and_outputs_and_all_is_freed(target, monkeypatch):
     gc.collect()
     allocated, freed = (spy(monkeypatch, target, x) for x in ("allocate", "free"))

@@ -71,5 +71,6 @@ def test_a_concat_of_many_open_lengths(count, target):
     check(*joined(count), target)
 
 
+@pytest.mark.gate
 def test_a_concat_never_spells_out_the_sum_of_its_lengths():
     assert tk.compile(joined(200)[0]).outputs[0].shape[0].isidentifier()

@@ -17,10 +17,12 @@ def check(make, size, target):
     assert_matches(tk.compile(model, target).run(feeds), [expected])
 
 
+@pytest.mark.gate
 def test_a_concat_too_wide_for_one_kernel_keeps_its_order(target):
     check(graphs.wide_fan_out, 70, target)
 
 
+@pytest.mark.gate
 def test_a_chain_longer_than_the_recursion_limit_compiles(target):
     check(graphs.mixed_chain, 1600, target)
 

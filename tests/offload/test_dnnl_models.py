@@ -136,6 +136,7 @@ def test_an_image_is_flattened_inside_a_region():
 
 
 @pytest.mark.parametrize("seed", sampled(range(60), [1]))
+@pytest.mark.gate
 def test_a_random_network(seed):
     model, feeds = random_network(seed)
     assert "dnnl" in algorithms(checked(model, [feeds, {"x": -feeds["x"]}]))

@@ -51,6 +51,7 @@ def test_it_is_one_attention_kernel(target, inputs, attributes):
     assert call.algorithm == ("gpu_attention" if target.has_device else on_cpu)
 
 
+@pytest.mark.gate
 def test_one_package_decodes_from_an_empty_cache_onwards(target):
     def inputs(length, past):
         new = [

@@ -44,6 +44,7 @@ def test_float64(target):
 @pytest.mark.parametrize(
     "attributes", [SAME, {"auto_pad": "SAME_UPPER", "strides": [2, 2]}], ids=["pads", "auto_pad"]
 )
+@pytest.mark.gate
 def test_symbolic_batch_and_image(target, attributes):
     x = Fed(random(1, 16, 4, 4), ("n", 16, "h", "w"))
     model, _ = single_node("Conv", x, random(24, 16, 3, 3), **attributes)
@@ -51,6 +52,7 @@ def test_symbolic_batch_and_image(target, attributes):
     check(model, [{"x0": random(n, 16, h, w)} for n, h, w in sizes], target)
 
 
+@pytest.mark.gate
 def test_residual_block(target):
     nodes = [
         node("Conv", "x w1", "c1", **SAME),

@@ -170,6 +170,7 @@ def test_products_that_share_a_normalisation(rows, fast):
     check(*normalised_pair(rows), fast, tolerance=FAST_TOLERANCE)
 
 
+@pytest.mark.gate
 def test_a_normalisation_rounds_its_rows_once_for_all_its_readers():
     first, *products = calls_of(normalised_pair()[0], f"{X86} -mcpu=haswell")
     assert first.operators[0] == "reduce"
@@ -177,6 +178,7 @@ def test_a_normalisation_rounds_its_rows_once_for_all_its_readers():
     assert [call.operators for call in products] == [("rounded_matmul",)] * 2
 
 
+@pytest.mark.gate
 def test_the_commands_show_the_arithmetic_and_check_with_its_tolerance(cli, tmp_path):
     onnx.save(normalised_pair()[0], tmp_path / "model.onnx")
     arguments = "model.onnx", "--target", "llvm -precision=fast"

@@ -15,6 +15,7 @@ def algorithms(model, target):
 
 @pytest.mark.cpu
 @pytest.mark.parametrize(("chain", "stride"), [("pdp", 1), ("pd", 2), ("dp", 1)])
+@pytest.mark.gate
 def test_depthwise_layers_share_a_kernel_with_their_neighbours(chain, stride, target):
     target = Target({**target.to_json(), "num-cores": 2})
     height = 1 + target.cpu.l2_bytes // (4 * 70 * 61)
@@ -37,6 +38,7 @@ def test_depthwise_layers_share_a_kernel_with_their_neighbours(chain, stride, ta
 
 @pytest.mark.cpu
 @pytest.mark.parametrize("shape", [(3, 40, 9, 10), ("n", 40, "h", "w")])
+@pytest.mark.gate
 def test_winograd_tiles_run_across_images(shape, target):
     model, feeds = single_node(
         "Conv", Fed(random(3, 40, 9, 10), shape), random(72, 40, 3, 3), pads=[1] * 4

@@ -41,6 +41,7 @@ def test_symbolic_rows(target):
     check(model, [{"x0": random(b, m, 40)} for b, m in sizes], target)
 
 
+@pytest.mark.gate
 def test_every_dimension_symbolic(target):
     a, b = Fed(random(1, 1, 1), ("p", "m", "k")), Fed(random(1, 1, 1), ("q", "k", "n"))
     sizes = [(1, 3, 5, 7, 33), (2, 1, 14, 1, 2), (2, 2, 1, 40, 17)]
@@ -73,6 +74,7 @@ def test_einsum(target, equation, shapes):
 
 
 @pytest.mark.parametrize("length", [21, "s"])
+@pytest.mark.gate
 def test_attention(target, length):
     nodes = [
         node("Transpose", "k", "keys", perm=[0, 2, 1]),

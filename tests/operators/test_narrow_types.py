@@ -101,6 +101,7 @@ def test_narrow_integers_wrap_integers_and_truncate_floats(target):
     check_casts(target, cases)
 
 
+@pytest.mark.gate
 def test_eight_bit_floats_saturate_by_default(target):
     arrays = {t: around_every_tie(t, np.float32) for t in FLOATS if "float8" in t.name}
     check_casts(target, [(x, numpy_helper.saturate_cast(x, t)) for t, x in arrays.items()])
@@ -204,6 +205,7 @@ def test_every_pair_of_types_folds_as_it_runs(target):
         )
 
 
+@pytest.mark.gate
 def test_16_bit_layers_get_the_float32_algorithms(target):
     def algorithms(dtype):
         x, w = (random(*shape).astype(dtype) for shape in ((1, 32, 28, 28), (32, 32, 3, 3)))

@@ -24,6 +24,7 @@ INF, NAN = np.inf, np.nan
     ],
     ids=str,
 )
+@pytest.mark.gate
 def test_reduce(target, op, shape, axes):
     check(*single_node(op, Fed(random(*shape)), ints(*axes), keepdims=0), target, oracle=reference)
 

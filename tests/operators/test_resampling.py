@@ -139,6 +139,7 @@ def test_affine_grid(target, align):
     check(model, [feeds, {**feeds, "x1": ints(2, 1, 2, 3)}], target)
 
 
+@pytest.mark.gate
 def test_deform_conv(target):
     x, w = Fed(random(2, 4, 6, 5), ("n", 4, "h", "w")), random(6, 2, 3, 2)
     offsets, mask = Fed(random(2, 24, 3, 3)), Fed(random(2, 12, 3, 3))

@@ -146,6 +146,7 @@ def test_unique(target, attributes):
     check(model, [{"x0": tied(2, n)} for n in (1, 2, 90)], target)
 
 
+@pytest.mark.gate
 def test_unique_counts_nan_once_and_takes_nothing(target):
     model, feeds = single_node("Unique", Fed(floats(NAN, 1, NAN, -1), ("n",)), results=4)
     run = compile_for(model, target)

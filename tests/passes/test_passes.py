@@ -139,6 +139,7 @@ def test_convolutions_agree_on_channels_last_but_results_are_plain(target):
     assert [result.endswith("{0,2,3,1}") for result in results] == [True, True, True, False]
 
 
+@pytest.mark.gate
 def test_winograd_can_be_switched_off_to_keep_a_nan_in_its_window(target):
     x = random(1, 64, 24, 24)
     x[0, 0, 9, 9] = np.nan

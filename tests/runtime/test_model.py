@@ -29,6 +29,7 @@ def test_outputs_come_in_order_with_their_shapes(model, size):
     np.testing.assert_array_equal(picked, np.array(30, np.float32), strict=True)
 
 
+@pytest.mark.gate
 def test_results_outlive_later_calls_and_the_model():
     model = Model(handwritten_package())
     total, picked = model.run(feeds())
@@ -113,6 +114,7 @@ def test_the_clock_is_only_for_the_call_that_asks(model):
     assert clock.tolist() == [[0, 0]]
 
 
+@pytest.mark.gate
 def test_collecting_a_model_releases_its_slots_and_code(monkeypatch):
     gc.collect()
     events = []

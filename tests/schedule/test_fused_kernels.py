@@ -124,6 +124,7 @@ def replayed(algorithm, problem, decisions):
     return s
 
 
+@pytest.mark.gate
 def test_attention_by_blocks_of_queries(target):
     inputs = {"q": random(2, 5, 24), "k": random(2, 24, 5), "v": random(2, 5, 40)}
     shapes = {"q": (2, "queries", 24), "k": (2, 24, "keys"), "v": (2, "keys", 40)}
@@ -141,6 +142,7 @@ def test_attention_by_blocks_of_queries(target):
 
 @pytest.mark.parametrize("tile", [2, 4])
 @pytest.mark.parametrize("share_input", [0, 1])
+@pytest.mark.gate
 def test_winograd_by_blocks_of_tiles(tile, share_input, target):
     conv = node("Conv", "x w", "y", pads=[1, 0, 1, 2])
     model = make_model([conv], {"x": random(2, 19, 13, 18)}, constants={"w": random(37, 19, 3, 3)})

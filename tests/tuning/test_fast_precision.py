@@ -82,6 +82,7 @@ def test_a_tuned_database_validates_and_serves_only_its_own_precision(tmp_path):
     assert np.array_equal(exact.run(feeds)[0], tk.compile(path).run(feeds)[0])
 
 
+@pytest.mark.gate
 def test_a_kernel_that_rounds_and_is_wrong_is_caught(monkeypatch):
     (problem,) = problems_of(MODELS["matmul"])
     plant(monkeypatch, lambda request: "unwritten" if request.rounds_operands else None)

@@ -155,6 +155,7 @@ def test_a_candidate_with_a_wrong_answer_is_never_planned(monkeypatch):
         pytest.param("opencl -device=board", marks=needs_opencl),
     ],
 )
+@pytest.mark.gate
 def test_the_whole_target_reaches_every_step(text, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "offload" / "example")
     plan, measurer = store_plan(tmp_path, blocks_pay, text)
@@ -262,6 +263,7 @@ def test_inspect_shows_choices_runners_up_and_conversions(cli, planned):
     assert f"Layout conversions: {len(read(planned, PLANS)[0]['conversions'])}" in text
 
 
+@pytest.mark.gate
 def test_validate_checks_a_plans_layers_and_conversions(tmp_path, monkeypatch):
     def seconds(request):
         problem = request.problem
@@ -278,6 +280,7 @@ def test_validate_checks_a_plans_layers_and_conversions(tmp_path, monkeypatch):
     assert not read(tmp_path / "pruned", PLANS)
 
 
+@pytest.mark.gate
 def test_a_plan_that_measures_slower_is_not_kept(cli, monkeypatch):
     race = tuned_model.TunedModel.race
 

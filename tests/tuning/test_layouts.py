@@ -43,6 +43,7 @@ def candidates(name, target):
 
 
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.gate
 def test_a_layer_is_right_in_channels_last_and_in_two_blockings(name, target, request):
     layer, choices = candidates(name, target)
     layouts = image_layouts(layer.inputs[0], target)

@@ -93,6 +93,7 @@ def test_a_search_starts_from_the_default_and_never_schedules(space, search, mon
     assert len(set(points)) == 10 and all(point in space for point in points)
 
 
+@pytest.mark.gate
 def test_the_guided_search_beats_the_random_one_on_a_smooth_landscape(space):
     def best_found(search, seed):
         goal, history = space.draw(random.Random(100 + seed)), {}

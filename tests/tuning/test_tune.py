@@ -35,6 +35,7 @@ def tried(folder):
     return [str(x["decisions"]) + x["algorithm"] for x in read(folder) if x["status"] == "measured"]
 
 
+@pytest.mark.gate
 def test_the_command_reports_plots_and_serves_compile(cli, model_file, tmp_path):
     outcome = cli("tune", model_file, "--database", "db", "--trials", 3)
     assert outcome.status == 0, outcome.stderr
@@ -71,6 +72,7 @@ def tasks_of(model):
     return extract_tasks(native_build(model, "llvm").selection, {})
 
 
+@pytest.mark.gate
 def test_candidates_that_crash_hang_or_are_wrong_fail_and_never_win(monkeypatch):
     (task,), database, seen = tasks_of(dense()[0]), Database(), {}
     faults = iter(["crash", "hang", "unwritten"])

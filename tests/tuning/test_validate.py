@@ -30,6 +30,7 @@ def test_a_tuned_database_passes_with_its_plan(cli, tuned):
     assert "wrong answer: 0, error: 0" in outcome.stdout and "baseline " in outcome.stdout
 
 
+@pytest.mark.gate
 def test_every_planted_fault_is_found_saved_and_pruned(cli, records, monkeypatch, tmp_path):
     *planted, scrambled, sound = entries = distinct(records, 6)
     scrambled["trace"].reverse()
@@ -101,6 +102,7 @@ def test_top_k_takes_the_record_that_would_be_applied_first(records):
     assert verdicts(tk.validate(records, top_k=2, cpu_flush=True)) == ["skipped", "pass", "pass"]
 
 
+@pytest.mark.gate
 def test_any_store_and_the_callers_inputs_and_metric_are_used(records):
     store, seen = [read(records)[0], *read(records, WORKLOADS)], []
 

@@ -27,6 +27,7 @@ def test_run_does_it_all_and_says_what_quantising_cost(cli):
     assert "Result error" in text and "simulator's time" in text and "The outputs match" in text
 
 
+@pytest.mark.gate
 def test_a_package_is_saved_loaded_and_profiled(cli):
     assert len(cli("compile", *FLAGS, "--json").report()["quantised"]) == 4
     expected = tk.compile(network(), calibration=CALIBRATION).run(FEEDS)
@@ -47,6 +48,7 @@ def test_a_package_is_saved_loaded_and_profiled(cli):
     assert "cannot be exported" in cli("export", "model.tkm", "-o", "out").refusal()
 
 
+@pytest.mark.gate
 def test_inspect_shows_placement_copies_and_instructions(cli):
     ranges = "--graph-pack", "a", "Flatten", "--annot-start-name", "Conv:2", "--device-annot"
     text = cli("inspect", *FLAGS, *ranges, "--dump-code", "asm").stdout

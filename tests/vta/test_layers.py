@@ -48,6 +48,7 @@ def test_a_layer_is_exact(name, hardware, seed):
     check_kernel(built_kernel_of(problem, tiling))
 
 
+@pytest.mark.gate
 def test_virtual_threads_hide_the_transfers():
     graph = layer((1, 128, 14, 14), (128, 128, 3, 3))
     alone, paired = (

@@ -30,6 +30,7 @@ def copies(compiled):
 
 
 @pytest.mark.parametrize("hardware", TARGETS)
+@pytest.mark.gate
 def test_with_no_names_it_takes_all_that_it_can(hardware):
     compiled = placed(TARGETS[hardware])
     assert on_device(compiled) == ["first", "second", "third", "hidden"]
