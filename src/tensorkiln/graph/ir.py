@@ -111,6 +111,13 @@ class Graph:
     outputs: tuple[Value, ...]
     output_names: tuple[str, ...] = ()
 
+    def has_operator(self, *names: str) -> bool:
+        """Says whether a node, here or in a subgraph, is of one of these operators."""
+        return any(
+            node.op.name in names or any(each.has_operator(*names) for each in node.subgraphs)
+            for node in self.nodes
+        )
+
     def use_counts(self) -> Counter[Value]:
         counts = Counter(value for node in self.nodes for value in node.inputs)
         counts.update(self.outputs)

@@ -22,7 +22,7 @@ def round_for_blocks(graph: Graph, widths: Collection[int], most_bits: int) -> G
     """
 
     def in_integers(b: Rewriting, result: Value, x: Value, w: Value) -> Value | None:
-        assert w.node and result.node
+        assert w.node
         bits, block = w.node.attributes["bits"], w.node.attributes["block"]
         row_bits = min(w.node.attributes["row_bits"], most_bits)
         if bits not in widths or block < SHORTEST_BLOCK or row_bits == 32:
@@ -33,9 +33,8 @@ def round_for_blocks(graph: Graph, widths: Collection[int], most_bits: int) -> G
             return None
         return b.apply("block_matmul", x, *w.node.inputs, bits=bits, block=block, row_bits=row_bits)
 
-    return rewrite(graph, [Rule(_PRODUCT, in_integers)]) if _has_blocks(graph) else graph
-
-
-def _has_blocks(graph: Graph) -> bool:
-    nodes = graph.nodes
-    return any(x.op.name == "block_weights" or any(map(_has_blocks, x.subgraphs)) for x in nodes)
+    return (
+        rewrite(graph, [Rule(_PRODUCT, in_integers)])
+        if graph.has_operator("block_weights")
+        else graph
+    )

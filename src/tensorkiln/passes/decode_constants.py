@@ -14,11 +14,7 @@ _DECODERS = ("decode", "block_weights")
 
 def decode_constants(graph: Graph) -> Graph:
     """Gives calibration and libraries the float32 weights that they need, with scales folded in."""
-    return fold_scales(rewrite(graph, RULES)) if _decodes(graph) else graph
-
-
-def _decodes(graph: Graph) -> bool:
-    return any(x.op.name in _DECODERS or any(map(_decodes, x.subgraphs)) for x in graph.nodes)
+    return fold_scales(rewrite(graph, RULES)) if graph.has_operator(*_DECODERS) else graph
 
 
 @rule(RULES, result_of(*_DECODERS))
