@@ -24,7 +24,10 @@ def write_bytecode(source):
 
 
 def timed_compile(model, package, kernel_cache, target, shapes=None, source=None):
-    """Gives the seconds from starting Python to the written package."""
+    """Gives the seconds from starting Python to the written package.
+
+    The command always compiles: of the cache, it uses only the kernels.
+    """
     write_bytecode(source or SOURCE)
     command = [sys.executable, "-P", "-m", "tensorkiln", "compile", model, "-o", package]
     command += ["--target", target]

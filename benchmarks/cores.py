@@ -4,26 +4,34 @@ It checks the replay against real runs on one and two threads, which take turns 
 """
 
 import argparse
+import itertools
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 import tensorkiln as tk
+from benchmarks.decoder_files import REPOSITORIES, genai_folder
 from benchmarks.models import NAMES_HELP, entries_named
 from benchmarks.replay import SimulatedMachine
 from benchmarks.task_times import KernelTimes, TaskClock, pool_costs
 from benchmarks.tuning import heading, row
 from tensorkiln.from_onnx import compile_model
+from tensorkiln.frontend.loading import load_model
+from tensorkiln.generation.compiling import compile_decoder
+from tensorkiln.generation.config import read_config
+from tensorkiln.generation.files import DecoderFiles
 from tensorkiln.graph.ir import Node
 from tensorkiln.pipeline import Compiled
 from tensorkiln.runtime.model import Model
 
 LEAST_SHARE, LEAST_BUSY = 0.02, 0.8
 SETTLE_SECONDS = 0.005
+PROMPT_TOKENS = 257
 
 
 @dataclass
@@ -69,19 +77,62 @@ def streamed_bytes(compiled: Compiled) -> dict[str, int]:
     }
 
 
+@dataclass
+class Simulated:
+    """Says how to build one model for a target, and what one timed step of it is."""
+
+    title: str
+    build: Callable[[str], Compiled]
+    stepper: Callable[[Model], Callable[[], object]]
+
+
+def inference(entry, open_shapes: bool) -> Simulated:
+    feeds = entry.feeds()
+    shapes = None if open_shapes else {name: x.shape for name, x in feeds.items()}
+    return Simulated(
+        entry.title,
+        lambda target: compile_model(entry.path(), tk.Target(target), shapes),
+        lambda model: partial(model.run, feeds),
+    )
+
+
+def decoding(size: str) -> Simulated:
+    """Steps by one token. A few rounds stay within one block of keys, so they have equal tasks."""
+    folder = genai_folder(size)
+    config = read_config(DecoderFiles(folder).configs)
+
+    def build(target: str) -> Compiled:
+        loaded = load_model(folder / "model.onnx")
+        return compile_decoder(loaded, config, tk.Target(target), None, None)
+
+    def stepper(model: Model) -> Callable[[], object]:
+        stream, lengths = model.stream(), itertools.count(PROMPT_TOKENS + 1)
+
+        def step(new: int, total: int) -> object:
+            ids, mask = (np.ones((1, n), np.int64) for n in (new, total))
+            return stream.run({"input_ids": ids, "attention_mask": mask})
+
+        step(PROMPT_TOKENS, PROMPT_TOKENS)
+        return lambda: step(1, next(lengths))
+
+    return Simulated(f"SmolLM2-{size.upper()}, decoding", build, stepper)
+
+
 def timed_build(
-    compiled: Compiled, models: dict[int, Model], feeds: dict, rounds: int
+    simulated: Simulated, compiled: Compiled, models: dict[int, Model], rounds: int
 ) -> TimedBuild:
     clock, real = TaskClock(compiled.package), {threads: [] for threads in models}
+    steps = {threads: simulated.stepper(model) for threads, model in models.items()}
+    logged = simulated.stepper(clock.model)
     for _ in range(rounds):
-        for threads, model in models.items():
-            model.run(feeds)
+        for threads, step in steps.items():
+            step()
             start = time.perf_counter()
-            model.run(feeds)
+            step()
             real[threads].append(time.perf_counter() - start)
         time.sleep(SETTLE_SECONDS)
-        clock.model.run(feeds)
-        clock.record(partial(clock.model.run, feeds))
+        logged()
+        clock.record(logged)
     medians = {threads: float(np.median(times)) for threads, times in real.items()}
     return TimedBuild(clock.medians(), streamed_bytes(compiled), medians)
 
@@ -94,9 +145,16 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--open-shapes", action="store_true")
     parser.add_argument("--bandwidth", type=float, default=100, metavar="GB/S")
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--decoder", choices=REPOSITORIES, help="a size of 4-bit SmolLM2")
     options = parser.parse_args(arguments)
+    entries = entries_named(options.names, parser) if options.names or not options.decoder else []
+    models = [inference(entry, options.open_shapes) for entry in entries]
+    models += [decoding(options.decoder)] if options.decoder else []
 
-    notes, costs = [], None
+    notes, costs = [], pool_costs()
+    machine = partial(
+        SimulatedMachine, barrier=costs[0], claim=costs[1], bandwidth=options.bandwidth * 1e9
+    )
     counts = ", ".join(map(str, options.cores))
     print(f"Speed-ups over one core are simulated, with {options.bandwidth:g} GB/s for weights.")
     heading(
@@ -106,23 +164,13 @@ def main(arguments: list[str] | None = None) -> None:
         f"Built for {counts} cores",
         f"Built here, run on {counts}",
     )
-    for entry in entries_named(options.names, parser):
-        feeds = entry.feeds()
-        shapes = None if options.open_shapes else {name: x.shape for name, x in feeds.items()}
-
-        def build(target: str, entry=entry, shapes=shapes) -> Compiled:
-            return compile_model(entry.path(), tk.Target(target), shapes)
-
-        compiled = build(options.target)
-        costs = costs or pool_costs(compiled.package, feeds)
-        machine = partial(
-            SimulatedMachine, barrier=costs[0], claim=costs[1], bandwidth=options.bandwidth * 1e9
-        )
+    for entry in models:
+        compiled = entry.build(options.target)
         usual = {threads: Model(compiled.package, threads) for threads in (1, 2)}
-        here, speed_ups = timed_build(compiled, usual, feeds, options.rounds), []
+        here, speed_ups = timed_build(entry, compiled, usual, options.rounds), []
         for cores in options.cores:
-            compiled = build(f"{options.target} -num-cores={cores}")
-            timed = timed_build(compiled, {1: usual[1]}, feeds, options.rounds)
+            compiled = entry.build(f"{options.target} -num-cores={cores}")
+            timed = timed_build(entry, compiled, {1: usual[1]}, options.rounds)
             speed_ups.append(timed.real[1] / timed.seconds(machine(cores)))
             notes += (
                 f"{entry.title}, {cores} cores, {x}" for x in timed.idle_kernels(machine(cores))

@@ -69,7 +69,22 @@ def openvino(path, threads, shapes, precision=None):
     }
 
 
-ENGINES = {each.__name__: each for each in (tensorkiln, onnxruntime, openvino)}
+def application(path, threads, name, **settings):
+    """A program that calls whatever `import onnxruntime` gives it."""
+    from benchmarks.switch_applications import start
+
+    return start(name, path, threads, **settings)
+
+
+def pytorch(name, threads, backend=None, options=None):
+    from benchmarks.torch_engine import runner
+
+    return runner(name, threads, backend, options), {}
+
+
+ENGINES = {
+    each.__name__: each for each in (tensorkiln, onnxruntime, openvino, application, pytorch)
+}
 """Each returns a function from feeds to outputs, and what the engine says of itself."""
 
 

@@ -70,6 +70,7 @@ def loading_and_idling(folder):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
         os.environ["TENSORKILN_CACHE_DIR"] = temporary
+        os.environ["TENSORKILN_PACKAGE_CACHE_MIB"] = "0"  # A compile is timed, and not a load.
         print("| What | Median |\n|---|--:|")
         for rows in (one_node_compiles(), one_node_call(), loading_and_idling(Path(temporary))):
             for what, figure in rows:

@@ -9,13 +9,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
+import onnx.parser
 
 import tensorkiln as tk
 from tensorkiln.codegen.llvm.support import support_ir
 from tensorkiln.codegen.llvm.toolchain import compile_ir
 from tensorkiln.runtime.manifest import KernelCall, Package
 from tensorkiln.runtime.memory import address_of
-from tensorkiln.runtime.model import Model, executable_of
+from tensorkiln.runtime.model import Model, executable_of, package_of
 
 _LOG_WORDS = 1 << 22
 _LOGGING = """
@@ -159,12 +160,16 @@ class TaskClock:
         ]
 
 
-def pool_costs(package: Package, feeds: dict) -> tuple[float, float]:
+def pool_costs() -> tuple[float, float]:
     """Measures the seconds to share a loop between two threads, and to claim each task.
 
     The tasks only wait, so the costs are what two threads take over half of one thread's time.
     """
-    loops = 2000
+    signature = "(float[1] x) => (float[1] y)"
+    relu = onnx.parser.parse_model(
+        f'<ir_version: 10, opset_import: ["": 18]> one {signature} {{ y = Relu(x) }}'
+    )
+    loops, package, feeds = 2000, package_of(tk.compile(relu)), {"x": np.zeros(1, np.float32)}
 
     def loop_seconds(tasks: int, threads: int) -> float:
         extra = _EMPTY_LOOPS.format(nanoseconds=1000, tasks=tasks, loops=loops)

@@ -22,6 +22,8 @@ class Contestant:
     """Further arguments of the engine's function."""
     source: Path | None = None
     """The folder to import Tensorkiln from, if not the usual one."""
+    python: tuple = (sys.executable,)
+    """The command that stands for `python`."""
 
 
 @dataclass
@@ -48,8 +50,9 @@ class _Runner:
     """Talks to one contestant's process, and keeps its standing."""
 
     def __init__(self, contestant, feeds_path, threads, outputs_path):
-        command = [sys.executable, "-m", "benchmarks.engine", contestant.engine, contestant.model]
-        command += [feeds_path, str(threads), outputs_path, json.dumps(contestant.settings)]
+        command = [*contestant.python, "-m", "benchmarks.engine", contestant.engine]
+        command += [contestant.model, feeds_path, str(threads), outputs_path]
+        command.append(json.dumps(contestant.settings))
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self.process = subprocess.Popen(
             command, env=environment_for(contestant.source), bufsize=0, **pipes
@@ -83,7 +86,8 @@ def take_turns(contestants, feeds, threads, rounds, seconds=0.5, may_fail=False)
         try:
             for label, contestant in contestants.items():
                 runners[label] = _Runner(contestant, feeds_path, threads, Path(folder, "out.npz"))
-                runners[label].turn(seconds, counts=False)
+                if rounds:
+                    runners[label].turn(seconds, counts=False)
             order = list(runners.values())
             for _ in range(rounds):
                 for runner in order:

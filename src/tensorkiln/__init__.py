@@ -11,7 +11,8 @@ Names are imported when first used, so that a process pays only for the parts th
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tensorkiln.base import forking  # noqa: F401 (a fork must wait for the imports below)
+# A fork must wait for the imports below, and the cache must know when they began.
+from tensorkiln.base import first_import, forking  # noqa: F401
 
 if TYPE_CHECKING:
     from tensorkiln import backend

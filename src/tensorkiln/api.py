@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -17,12 +18,13 @@ from tensorkiln.runtime.package_file import is_package, read_package
 
 if TYPE_CHECKING:
     import onnx
+    from torch.export import ExportedProgram
 
     from tensorkiln.tuning.cluster_address import Cluster
 
 
 def compile(
-    model: str | os.PathLike[str] | bytes | onnx.ModelProto,
+    model: str | os.PathLike[str] | bytes | onnx.ModelProto | ExportedProgram,
     target: str | Mapping[str, Any] | Target = "llvm",
     input_shapes: Mapping[str, Sequence[int | None]] | None = None,
     database: str | os.PathLike[str] | None = None,
@@ -39,9 +41,11 @@ def compile(
     """Compiles an ONNX model.
 
     Where a rank or an axis depends on the inputs, the model compiles at its first run instead.
+    A build that was made before, from the same contents and options, is loaded from the cache.
 
     Args:
-        model: A path, `hf://OWNER/REPO/FILE`, the bytes of an ONNX file, or an `onnx.ModelProto`.
+        model: A path, `hf://OWNER/REPO/FILE`, the bytes of an ONNX file, an `onnx.ModelProto`, or
+            torch's `ExportedProgram`.
         target: What to compile for. The default is this CPU, with all its usable cores.
         input_shapes: Shapes by input name, which fix the dimensions that the model leaves open.
             None or -1 leaves one open. An input that is named here is never folded.
@@ -66,11 +70,12 @@ def compile(
         calibration, float_layers, graph_pack, device_annot, annot_start_name, annot_end_name
     )
 
-    from tensorkiln.database.store import Database
-    from tensorkiln.specialising import compile_or_defer
+    from tensorkiln.deferring import compile_or_defer
+    from tensorkiln.recipe import recipe_for
 
-    records = None if database is None else Database.open(_folder(database))
-    return compile_or_defer(source, parsed_target, input_shapes, records, options, threads, state)
+    folder = None if database is None else _folder(database)
+    recipe = recipe_for(source, parsed_target, input_shapes, folder, threads, state)
+    return compile_or_defer(recipe, options)
 
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
@@ -213,15 +218,22 @@ def _folder(path: object) -> Path:
 
 
 def _source_of(model: object) -> Path | bytes | onnx.ModelProto:
-    import onnx
+    # `onnx` is slow to import, and whoever has one of its messages has imported it.
+    if "onnx" in sys.modules and not isinstance(model, str | bytes | os.PathLike):
+        import onnx
 
-    if isinstance(model, onnx.ModelProto):
-        return model
+        if isinstance(model, onnx.ModelProto):
+            return model
     if isinstance(model, bytes | bytearray | memoryview):
         return bytes(model)
+    if isinstance(model, getattr(sys.modules.get("torch.export"), "ExportedProgram", ())):
+        from tensorkiln.pytorch.exporting import program_as_onnx
+
+        return program_as_onnx(model)
     if not isinstance(model, str | os.PathLike):
         raise ModelError(
-            f"A model is a path, bytes or an onnx.ModelProto, not {type(model).__name__}."
+            "A model is a path, bytes, an onnx.ModelProto or torch's ExportedProgram, "
+            f"not {type(model).__name__}."
         )
     path = local_path(model)
     if is_package(path):

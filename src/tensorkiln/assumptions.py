@@ -6,22 +6,19 @@ The usual inputs leave each initialiser as it is, and give equal sizes to dimens
 from __future__ import annotations
 
 import os
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
 import numpy as np
-from onnx import GraphProto
 
 from tensorkiln.base.errors import ModelError, SignatureError
-from tensorkiln.frontend.dimension_names import is_a_name
-from tensorkiln.frontend.inputs import sizes_by_name
-from tensorkiln.frontend.interface import InputAllowances, declared_spec, optional_inputs
+from tensorkiln.base.input_facts import InputAllowances
+from tensorkiln.base.remembering import remembered
+from tensorkiln.recipe import Recipe
 from tensorkiln.runtime.executable import Executable
 from tensorkiln.runtime.manifest import StateSpec, TensorSpec
 from tensorkiln.runtime.model import Model
-from tensorkiln.runtime.signature import InputShapes
 
 _Result = TypeVar("_Result")
 _USUAL = InputAllowances()
@@ -30,19 +27,20 @@ _USUAL = InputAllowances()
 class Assumptions:
     """Tells how a run's inputs depart from what the model declares."""
 
-    def __init__(self, graph: GraphProto, input_shapes: InputShapes) -> None:
-        self._optional = frozenset(x.name for x in optional_inputs(graph)).difference(input_shapes)
-        self._shapes: dict[str, tuple[int | str, ...]] = {}
-        for info in graph.input:
-            with suppress(ModelError):  # An initialiser needs no declaration until it is fed.
-                self._shapes[info.name] = declared_spec(info).shape
-        uses, open_names = Counter[str](), set()
-        for input, shape in self._shapes.items():
-            for name, size in zip(shape, input_shapes.get(input, shape), strict=False):
-                if isinstance(name, str) and is_a_name(name):
-                    uses[name] += 1
-                    open_names |= {name} if size in (name, None, -1) else set()
-        self._repeated = frozenset(name for name in open_names if uses[name] > 1)
+    def __init__(
+        self, optional: Iterable[str], repeated: Mapping[str, Sequence[str | None]]
+    ) -> None:
+        """Takes the inputs that may be fed, and by input, each axis's name if others have it."""
+        self._optional, self._repeated = frozenset(optional), repeated
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> Assumptions:
+        def read() -> dict[str, Any]:
+            from tensorkiln.outline import assumptions_of
+
+            return assumptions_of(recipe.source.loaded().proto.graph, recipe.input_shapes)
+
+        return cls(**remembered(recipe.question("assumptions"), read))
 
     def __bool__(self) -> bool:
         return bool(self._optional or self._repeated)
@@ -51,12 +49,13 @@ class Assumptions:
         """Returns the allowances that the inputs need: none if they are usual, or not a dict."""
         if not isinstance(inputs, Mapping):
             return _USUAL
-        pairs = []
-        for name, declared in self._shapes.items():
+        sizes: dict[str | None, set[int]] = {}
+        for input, names in self._repeated.items():
             with suppress(KeyError, ValueError):  # The model says what is wrong with the input.
-                pairs.append((declared, np.shape(inputs[name])))
-        unequal = {name for name, sizes in sizes_by_name(pairs).items() if len(sizes) > 1}
-        return InputAllowances(self._repeated & unequal, self._optional.intersection(inputs))
+                for name, size in zip(names, np.shape(inputs[input]), strict=False):
+                    sizes.setdefault(name, set()).add(size)
+        unequal = frozenset(name for name, found in sizes.items() if name and len(found) > 1)
+        return InputAllowances(unequal, self._optional.intersection(inputs))
 
 
 class AssumingModel(Model):

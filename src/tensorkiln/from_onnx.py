@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tensorkiln.assemble.kernels import toolchain_of
 from tensorkiln.assemble.package import input_spec
+from tensorkiln.assemble.workers import expect_kernels
 from tensorkiln.base.compile_options import NO_OPTIONS, CompileOptions
 from tensorkiln.base.errors import within_memory
+from tensorkiln.base.garbage import rare_collections
+from tensorkiln.base.input_facts import InputFacts
+from tensorkiln.base.notices import warn
 from tensorkiln.base.target import Target
 from tensorkiln.database.store import Database
 from tensorkiln.frontend import read_model
 from tensorkiln.frontend.importer import Imported
-from tensorkiln.frontend.interface import InputFacts, metadata_of
+from tensorkiln.frontend.interface import metadata_of
 from tensorkiln.frontend.loading import LoadedModel, Source, load_model
 from tensorkiln.frontend.state_pairs import StateOption, state_pairs
 from tensorkiln.frontend.state_shapes import describe_state, sizes_fixed_by_the_model
@@ -39,6 +42,9 @@ from tensorkiln.runtime.signature import InputShapes
 from tensorkiln.strategy.place import DeviceRanges
 from tensorkiln.targets.kind import kind_of
 
+_NODES_FOR_WORKERS = 32
+"""A model with fewer may have too few kernels to be worth starting workers in advance."""
+
 
 @dataclass(frozen=True)
 class PreparedModel:
@@ -55,6 +61,7 @@ class PreparedModel:
     quantised: tuple[QuantisedLayer, ...]
 
 
+@rare_collections()
 def compile_model(
     source: Source | LoadedModel,
     target: Target,
@@ -76,6 +83,8 @@ def compile_model(
     toolchain_of(target)  # A tool or a library that is missing is reported before any work is done.
     backends_of(target)
     loaded = load_model(source)
+    if len(loaded.proto.graph.node) >= _NODES_FOR_WORKERS:
+        expect_kernels(target)
     pairs = state_pairs(loaded.proto.graph, state)
     model = prepare_model(
         loaded, target, input_shapes, known, options, progress, pairs, last_logits_of
@@ -104,10 +113,9 @@ def compile_model(
         and is_untuned
         and not any(database.records_of(x.workload, x.target) for x in problems)
     ):
-        warnings.warn(
+        warn(
             f"No kernel has a record in {database.folder}. Records serve the target, and the "
-            "input shapes, that they were tuned for.",
-            stacklevel=2,
+            "input shapes, that they were tuned for."
         )
     return replace(compiled, package=replace(compiled.package, manifest=manifest))
 

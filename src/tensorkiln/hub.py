@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import mmap
 import os
-import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,6 +11,9 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
 from tensorkiln.base.errors import ModelError
+from tensorkiln.base.model_files import data_file_path
+from tensorkiln.base.remembering import question_of, remembered
+from tensorkiln.base.stamps import stamp_of
 
 if TYPE_CHECKING:
     from huggingface_hub import HfUri
@@ -81,13 +82,14 @@ class _NoSuchFileError(ModelError):
 @contextmanager
 def without_links(model: Path) -> Iterator[Path]:
     """Gives the model with real files as its data, as other engines refuse the cache's links."""
-    from tensorkiln.frontend.external_data import ExternalData
+    import shutil
+    import tempfile
 
     files = _external_data_files(model)
     if not any((model.parent / file).is_symlink() for file in files):
         yield model
         return
-    sources = {file: ExternalData(model).path_of(str(file)) for file in files}
+    sources = {file: data_file_path(model, str(file)) for file in files}
     with tempfile.TemporaryDirectory() as folder:
         for file, source in {**sources, PurePosixPath(model.name): model}.items():
             Path(folder, file).parent.mkdir(parents=True, exist_ok=True)
@@ -96,7 +98,12 @@ def without_links(model: Path) -> Iterator[Path]:
 
 
 def _parsed(source: str, needs_file: bool) -> HfUri:
-    from huggingface_hub import errors, parse_hf_uri
+    try:
+        from huggingface_hub import errors, parse_hf_uri
+    except ImportError:
+        raise ModelError(
+            f"{source!r} needs huggingface_hub 1.13 or later. Upgrade it, or give a local path."
+        ) from None
 
     rest = "/FILE" if needs_file else "[/PATH]"
     expected = f"Expected hf://OWNER/REPO{rest} or hf://OWNER/REPO@REVISION{rest}, not {source!r}"
@@ -142,7 +149,16 @@ def _external_data_files(path: Path) -> list[PurePosixPath]:
 
     What is malformed is left for the front end to report.
     """
-    if path.suffix == ".tkm" or not _contains(path, _LOCATION_KEY):
+    if path.suffix == ".tkm":
+        return []
+    question = question_of("locations", stamp_of(path.stat()))
+    locations = remembered(question, lambda: _read_locations(path))
+    files = {PurePosixPath(os.path.normpath(location)) for location in locations}
+    return sorted(x for x in files if x.name and not x.is_absolute() and ".." not in x.parts)
+
+
+def _read_locations(path: Path) -> list[str]:
+    if not _contains(path, _LOCATION_KEY):
         return []
     import onnx
 
@@ -152,8 +168,7 @@ def _external_data_files(path: Path) -> list[PurePosixPath]:
         model = onnx.load(path, format="protobuf", load_external_data=False)
     except Exception:
         return []
-    files = {PurePosixPath(os.path.normpath(location)) for location in locations_in(model)}
-    return sorted(x for x in files if x.name and not x.is_absolute() and ".." not in x.parts)
+    return sorted({location for location in locations_in(model) if isinstance(location, str)})
 
 
 def _contains(path: Path, text: bytes) -> bool:

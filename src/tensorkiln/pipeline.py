@@ -8,7 +8,6 @@ A front end such as `from_onnx.py` reads the graph, and calls `prepare_graph` an
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,6 +22,7 @@ from tensorkiln.assemble.package import assemble
 from tensorkiln.assemble.tables import share_tables
 from tensorkiln.assemble.versions import offered_versions
 from tensorkiln.base.errors import InternalError, within_memory
+from tensorkiln.base.notices import warn
 from tensorkiln.base.recursion import deep_recursion
 from tensorkiln.base.target import Target
 from tensorkiln.database.history import ChosenKernel, TuningHistory, has_plan_for
@@ -32,11 +32,18 @@ from tensorkiln.graph.printer import format_graph
 from tensorkiln.graph.verifier import verify
 from tensorkiln.passes.channel_orders import channel_orders
 from tensorkiln.passes.decode_constants import decode_constants
+from tensorkiln.passes.early_pooling import early_pooling
+from tensorkiln.passes.early_slices import early_slices
 from tensorkiln.passes.fold_scales import fold_scales
 from tensorkiln.passes.fuse import fuse
+from tensorkiln.passes.hoist import hoist
 from tensorkiln.passes.integer_layers import integer_layers
+from tensorkiln.passes.late_upsampling import late_upsampling
+from tensorkiln.passes.late_views import late_views
+from tensorkiln.passes.merge_layers import merge_layers
 from tensorkiln.passes.recognise import recognise
 from tensorkiln.passes.simplify import simplify
+from tensorkiln.passes.subnormal_weights import zero_subnormal_weights
 from tensorkiln.quantise.calibration import Feeds
 from tensorkiln.quantise.rewriting import quantise
 from tensorkiln.runtime.manifest import (
@@ -65,7 +72,13 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
     simplify,
     recognise,
     integer_layers,
+    early_slices,
+    early_pooling,
     fold_scales,  # After simplify, which clears the way between a layer and its scale.
+    late_upsampling,  # After fold_scales, which needs a layer in one piece.
+    merge_layers,
+    late_views,
+    hoist,
 )
 
 
@@ -108,6 +121,8 @@ def prepare_graph(
             graph, feeds, stays_float, lambda x: Model(compile_graph(x, Target()).package).run
         )
         graph = _verified(graph, "quantise")
+    if not target.insists_on_full:
+        graph = _verified(zero_subnormal_weights(graph), "zero_subnormal_weights")
     if (lowered := kind_of(target).lower_precision(graph, target)) is not graph:
         graph = _verified(lowered, "lower_precision")
     return graph, layers
@@ -117,7 +132,8 @@ def optimise(graph: Graph, progress: Progress = no_progress) -> Graph:
     """Runs the passes that know no target."""
     for number, run_pass in enumerate(PASSES):
         progress("Optimising the graph", number, len(PASSES))
-        graph = _verified(run_pass(graph), run_pass.__name__)
+        if (changed := run_pass(graph)) is not graph:
+            graph = _verified(changed, run_pass.__name__)
     return graph
 
 
@@ -177,21 +193,24 @@ def build_package(
     chosen = {node: chosen[node].adapted(request) for node, request in buffers.requests.items()}
     chosen, kernels = _build_kernels(chosen, listings, partial(progress, "Compiling kernels"))
     requests = {node: wanted.request for node, wanted in chosen.items()}
-    sharing, table_bytes = share_tables(requests, kernels)
+    sharing, tables = share_tables(requests, kernels)
     kernels |= build_kernels(list(sharing.values()), listings, partial(progress, "Sharing tables"))
     requests |= sharing
-    assembly = assemble(
-        selection.graph, target, replace(buffers, requests=requests), kernels, listings
-    )
-    weights = assembly.program.weights.pack(partial(progress, "Packing weights"))
+    buffers, packed = replace(buffers, requests=requests), partial(progress, "Packing weights")
+    assembly = assemble(selection.graph, target, buffers, kernels, listings, packed)
 
     launched = assembly.program.launched
     calls = (
         _described(call, chosen[node], node not in selection.origins)
         for call, node in zip(assembly.manifest.calls, launched, strict=True)
     )
-    manifest = replace(assembly.manifest, calls=tuple(calls), table_bytes=table_bytes)
-    package = Package(manifest, assembly.objects, weights)
+    manifest = replace(
+        assembly.manifest,
+        calls=tuple(calls),
+        table_bytes=sum(table.nbytes for table in tables),
+        table_spans=assembly.program.weights.spans_of(tables),
+    )
+    package = Package(manifest, assembly.objects, assembly.weights)
     dumps = {"graph": format_graph(selection.graph)} if "graph" in dump else {}
     parts = [*(kernel.listings for kernel in kernels.values()), assembly.listings]
     for kind in (kind for kind in dump if kind != "graph"):
@@ -211,10 +230,9 @@ def _build_kernels(
     for node, wanted in chosen.items():
         if wanted.request in errors:
             reason = str(errors[wanted.request]).splitlines()[-1]
-            warnings.warn(
+            warn(
                 f"The stored schedule for {', '.join(node.sources[:1])} does not build, so the "
-                f"default is used: {reason} `validate --prune` removes such records.",
-                stacklevel=2,
+                f"default is used: {reason} `validate --prune` removes such records."
             )
             with deep_recursion():
                 chosen[node] = ChosenKernel(KernelRequest(*default_choice(wanted.request.problem)))

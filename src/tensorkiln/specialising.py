@@ -6,37 +6,22 @@ import os
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from tensorkiln.assumptions import AssumingModel, Assumptions
-from tensorkiln.base.compile_options import NO_OPTIONS, CompileOptions
+import msgspec
+
+from tensorkiln.assumptions import Assumptions
 from tensorkiln.base.dtypes import DTYPES, Array
-from tensorkiln.base.errors import InputError, TensorkilnError, UnsupportedError
-from tensorkiln.base.target import Target
+from tensorkiln.base.errors import InputError, ModelError, TensorkilnError, UnsupportedError
+from tensorkiln.base.input_facts import Form, InputAllowances, InputFacts, NeedsSpecialisingError
+from tensorkiln.base.remembering import remembered
 from tensorkiln.base.text import format_shape
-from tensorkiln.database.store import Database
-from tensorkiln.from_onnx import compile_model
-from tensorkiln.frontend import NeedsSpecialisingError
-from tensorkiln.frontend.external_data import keep_external_data
-from tensorkiln.frontend.inputs import check_given
-from tensorkiln.frontend.interface import (
-    Form,
-    InputAllowances,
-    InputFacts,
-    declared_output,
-    declared_spec,
-    fed_inputs,
-    metadata_of,
-    optional_inputs,
-)
-from tensorkiln.frontend.loading import LoadedModel, Source, load_model, set_aside
-from tensorkiln.frontend.state_pairs import StateOption, state_pairs
-from tensorkiln.frontend.state_shapes import describe_state
+from tensorkiln.recipe import Recipe
 from tensorkiln.runtime.manifest import StateSpec, TensorSpec
 from tensorkiln.runtime.model import Model, variant_for
-from tensorkiln.runtime.signature import InputShapes, Signature, conform, fits
+from tensorkiln.runtime.signature import Signature, conform, fits
 
 MAX_SPECIALISATIONS = 32
 """How many compiled variants a model keeps. The least recently used one goes first."""
@@ -45,75 +30,24 @@ MAX_SPECIALISED_ELEMENTS = 1024
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """Holds all that it takes to compile a model again."""
+class Outline:
+    """Holds what a model declares, which is all that is known of it until it is compiled."""
 
-    source: LoadedModel
-    target: Target
-    input_shapes: InputShapes
-    database: Database | None = None
-    threads: int | None = None
-    state: Mapping[str, str] = field(default_factory=dict)
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    optional: dict[str, TensorSpec | str]
+    """The inputs that have initialisers. Text says why one cannot be fed."""
+    metadata: dict[str, str]
+    state: tuple[StateSpec, ...]
 
-    def kept(self, is_borrowed: bool = False) -> Recipe:
-        """Returns a recipe that later changes to the caller's files and objects do not reach."""
-        graph = self.source.proto.graph
-        lists = {x.name for x in map(declared_spec, fed_inputs(graph)) if "sequence" in x.kind}
-        shaped = dict.fromkeys(x.name for x in graph.input if x.name not in lists)
-        shapes = check_given(self.input_shapes, shaped)
-        keep_external_data(self.source)
-        return replace(self, source=set_aside(self.source, is_borrowed), input_shapes=shapes)
+    @classmethod
+    def of(cls, recipe: Recipe) -> Outline:
+        def read() -> Any:
+            from tensorkiln.outline import outline_of
 
-    def compile(self, allowances: InputAllowances) -> Model:
-        """Compiles the model, or returns one that specialises if it cannot be compiled yet."""
-        try:
-            return self.compile_for(self.input_shapes, InputFacts(allowances=allowances))
-        except NeedsSpecialisingError as error:
-            return SpecialisingModel(self, str(error))
+            return outline_of(recipe.source.loaded().proto, recipe.input_shapes, recipe.state)
 
-    def compile_for(
-        self, shapes: InputShapes, known: InputFacts, options: CompileOptions = NO_OPTIONS
-    ) -> Model:
-        compiled = compile_model(
-            self.source,
-            self.target,
-            shapes,
-            known=known,
-            options=options,
-            database=self.database,
-            state=self.state,
-        )
-        return Model(compiled.package, self.threads)
-
-
-def compile_or_defer(
-    source: Source,
-    target: Target,
-    input_shapes: InputShapes | None,
-    database: Database | None = None,
-    options: CompileOptions = NO_OPTIONS,
-    threads: int | None = None,
-    state: StateOption = None,
-) -> Model:
-    loaded, shapes = load_model(source), {} if input_shapes is None else input_shapes
-    pairs, is_borrowed = state_pairs(loaded.proto.graph, state), loaded.proto is source
-    recipe = Recipe(loaded, target, shapes, database, threads, pairs)
-    try:
-        usual = recipe.compile_for(shapes, InputFacts(), options)
-    except NeedsSpecialisingError as error:
-        refuse_options(options, error)
-        return SpecialisingModel(recipe.kept(is_borrowed), str(error))
-    # Calibration data need not last, and fits only the inputs that it was given for.
-    if options or not (assumptions := Assumptions(loaded.proto.graph, shapes)):
-        return usual
-    return AssumingModel(usual, assumptions, recipe.kept(is_borrowed).compile)
-
-
-def refuse_options(options: CompileOptions, error: NeedsSpecialisingError) -> None:
-    if options:
-        raise UnsupportedError(
-            f"The model cannot be quantised or placed until this is fixed: {error}."
-        ) from None
+        return msgspec.convert(remembered(recipe.question("outline"), read), cls)
 
 
 @dataclass(frozen=True)
@@ -148,15 +82,10 @@ class SpecialisingModel(Model):
     """
 
     def __init__(self, recipe: Recipe, reason: str) -> None:
-        self._recipe, self._reason = recipe, reason
-        graph = recipe.source.proto.graph
-        self._optional = {info.name: info for info in optional_inputs(graph)}
-        self._inputs = tuple(map(declared_spec, fed_inputs(graph)))
-        self._outputs = tuple(map(declared_output, graph.output))
-        self._signature = Signature(self._inputs)
-        self._assumptions = Assumptions(graph, recipe.input_shapes)
-        shaped = [_with_shape(x, recipe.input_shapes.get(x.name)) for x in self._inputs]
-        self._state = describe_state(recipe.state, shaped, self._outputs)
+        self._outline = Outline.of(recipe)
+        self._assumptions = Assumptions.of(recipe)
+        self._recipe, self._reason = recipe.kept(), reason
+        self._signature = Signature(self._outline.inputs)
         self._variants: OrderedDict[Hashable, Model] = OrderedDict()
         self._needs: tuple[_Needs, ...] = ()
         self._latest: Model | None = None
@@ -168,15 +97,15 @@ class SpecialisingModel(Model):
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        return self._inputs
+        return self._outline.inputs
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
-        return self._outputs
+        return self._outline.outputs
 
     @property
     def metadata(self) -> dict[str, str]:
-        return metadata_of(self._recipe.source.proto)
+        return dict(self._outline.metadata)
 
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
         feeds = self._flattened(inputs)
@@ -193,7 +122,7 @@ class SpecialisingModel(Model):
         raise UnsupportedError(f"The model cannot be saved until this is fixed: {self._reason}.")
 
     def _state_specs(self) -> tuple[StateSpec, ...]:
-        return self._state
+        return self._outline.state
 
     def _native_executable(self) -> None:
         return None
@@ -204,11 +133,13 @@ class SpecialisingModel(Model):
         return self._latest
 
     def _flattened(self, inputs: Mapping[str, Any]) -> _Feeds:
-        self._signature.check_names(inputs, ignoring=self._optional)
-        optional = (declared_spec(info) for name, info in self._optional.items() if name in inputs)
+        self._signature.check_names(inputs, ignoring=self._outline.optional)
+        optional = (spec for name, spec in self._outline.optional.items() if name in inputs)
         forms: dict[str, Form] = {}
         tensors: dict[str, Array] = {}
-        for spec in (*self._inputs, *optional):
+        for spec in (*self._outline.inputs, *optional):
+            if isinstance(spec, str):
+                raise ModelError(spec)
             given, dtype = inputs[spec.name], DTYPES[spec.dtype].numpy
             if given is None and "optional" in spec.kind:
                 forms[spec.name] = None
@@ -289,16 +220,8 @@ class SpecialisingModel(Model):
         shapes = fixed | {name: feeds.tensors[name].shape for name in needs.shapes}
         values = {name: feeds.tensors[name].copy() for name in needs.values}
         # Streams feed the state back through `run`, so a variant need not know of it.
-        recipe = replace(self._recipe, state={})
-        return recipe.compile_for(shapes, InputFacts(feeds.forms, values, feeds.allowances))
-
-
-def _with_shape(spec: TensorSpec, given: Sequence[int | None] | None) -> TensorSpec:
-    if given is None:
-        return spec
-    declared = ("?",) * len(given) if spec.shape == ("...",) else spec.shape
-    sizes = zip(declared, given, strict=False)
-    return replace(spec, shape=tuple(own if size is None else size for own, size in sizes))
+        recipe = self._recipe._replace(input_shapes=shapes, state=None)
+        return recipe.model_for(InputFacts(feeds.forms, values, feeds.allowances))
 
 
 _models: weakref.WeakSet[SpecialisingModel] = weakref.WeakSet()

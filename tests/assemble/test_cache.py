@@ -3,9 +3,10 @@ import os
 import pytest
 
 import tensorkiln as tk
-from tensorkiln.assemble import cache as cache_module
 from tensorkiln.assemble import kernels
-from tensorkiln.assemble.cache import KernelCache, compiler_fingerprint, source_fingerprint
+from tensorkiln.assemble.cache import KernelCache, compiler_fingerprint
+from tensorkiln.base import fingerprint
+from tensorkiln.base.fingerprint import source_fingerprint
 from tests.support.models import Fed, random, single_node
 
 
@@ -74,7 +75,7 @@ def test_an_unwritable_folder_warns_once(tmp_path):
 
 
 def test_the_fingerprint_follows_the_source_and_not_its_bytecode(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache_module, "__file__", str(tmp_path / "build" / "cache.py"))
+    monkeypatch.setattr(fingerprint, "_SOURCE", tmp_path)
     (tmp_path / "__pycache__").mkdir()
     (tmp_path / "stage.py").write_text("TILE = 4")
     first = source_fingerprint.__wrapped__()

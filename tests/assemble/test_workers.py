@@ -8,10 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tensorkiln.assemble import worker_main, workers
+from tensorkiln.assemble import kernels, worker_main, workers
 from tensorkiln.assemble.workers import attempt_jobs, run_jobs
 from tensorkiln.base import host
 from tensorkiln.base.errors import InternalError, ToolError, UnsupportedError
+from tensorkiln.base.target import Target
 from tests.assemble.worker_jobs import process_id, shout
 
 JOBS = [b"a", b"", b"c" * 1_000_000, b"d", b"e"]
@@ -47,6 +48,21 @@ def test_workers_persist(fresh_pool):
     assert len(first) == 2 and os.getpid() not in first
     assert dict(run_jobs(shout, JOBS)) == RESULTS
     assert process_ids() == first
+
+
+def test_workers_that_were_started_in_advance_take_the_jobs(fresh_pool, tmp_path, monkeypatch):
+    monkeypatch.setenv("TENSORKILN_CACHE_DIR", str(tmp_path))
+    with monkeypatch.context() as patch:
+        patch.setattr(workers, "_PREPARE", "no_such_module:prepare")  # That spoils no job.
+        workers.expect_kernels()
+    assert len(workers._pool._idle) == 1
+    workers.expect_kernels(Target())
+    started = {worker._process.pid for worker in workers._pool._idle}
+    assert len(started) == 2 and process_ids() == started
+    workers._pool._stop_idle()
+
+    monkeypatch.setattr(kernels, "compile_ir", None)  # One has cached the support code.
+    assert kernels.support_code.__wrapped__(Target().cpu).startswith(b"\x7fELF")
 
 
 def test_few_jobs_or_one_core_need_no_worker(monkeypatch):

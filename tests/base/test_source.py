@@ -34,6 +34,7 @@ def test_no_code_outside_targets_and_drivers_names_a_kind_of_device():
 
 SHARED_NAMES = {
     "Backend": {"backend.py", "offload/interface.py"},  # Both are public.
+    "Fail": {"ir/expr.py", "onnxruntime/errors.py"},  # The second is ONNX Runtime's own name.
     "Tensor": {"ir/tensor.py", "offload/interface.py"},  # The second is public.
 }
 

@@ -48,7 +48,7 @@ def test_loading_imports_neither_onnx_nor_the_compiler(tmp_path):
     modules = subprocess.check_output(
         [sys.executable, "-c", script], cwd=tmp_path, text=True
     ).split()
-    assert not {"onnx", "huggingface_hub", "rich"}.intersection(modules)
+    assert not {"onnx", "llvmlite", "huggingface_hub", "rich"}.intersection(modules)
     layers = {name.split(".")[1] for name in modules if name.startswith("tensorkiln.")}
     assert layers == {"api", "hub", "runtime", "base"}
 

@@ -2,7 +2,9 @@
 
 import hashlib
 import os
+import sys
 import threading
+import types
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import unquote
 
@@ -241,3 +243,11 @@ def test_external_data_outside_the_models_folder_is_not_fetched(hub):
 def test_refusals(hub, source, message):
     with pytest.raises(ModelError, match=message):
         local_path(source)
+
+
+def test_a_client_too_old_for_addresses_is_reported(monkeypatch):
+    """Optimum installs such a one."""
+    old = types.ModuleType("huggingface_hub")
+    monkeypatch.setitem(sys.modules, "huggingface_hub", old)
+    with pytest.raises(tk.TensorkilnError, match=r"needs huggingface_hub 1\.13"):
+        tk.compile("hf://owner/repo/model.onnx")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tensorkiln.codegen.vector_math import ERROR_BOUNDS
-from tests.support.models import Fed, compile_for, single_node
+from tests.support.models import Fed, compile_for, make_model, node, single_node
 
 EXACT = {
     "exp": np.exp,
@@ -35,3 +35,13 @@ def test_the_error_is_within_its_bound_over_every_magnitude(name, target):
 def test_large_arguments_give_exactly_one(op, target):
     model, feeds = single_node(op, Fed(np.float32([-np.inf, -1e30, -10, 10, 50, np.inf])))
     assert compile_for(model, target)(feeds)[0].tolist() == [-1, -1, -1, 1, 1, 1]
+
+
+def test_erf_of_a_quotient_keeps_its_bound(target):
+    x, root = np.linspace(-7, 7, 200001, dtype=np.float32), np.float32(math.sqrt(2))
+    nodes = [node("Div", "x root", "q"), node("Erf", "q", "y")]
+    model = make_model(nodes, {"x": x}, constants={"root": root})
+    (result,) = compile_for(model, target)({"x": x})
+    exact = EXACT["erf"](x.astype(np.float64) / root)
+    ulps = np.abs(result - exact) / np.spacing(np.abs(np.float32(exact)))
+    assert ulps.max() <= ERROR_BOUNDS["erf"]

@@ -1,14 +1,17 @@
 """The simplifier and the prover, against plain integer arithmetic."""
 
+import gc
 import itertools
 import operator
 import random
 
 import pytest
 
+from tensorkiln.ir import node
 from tensorkiln.ir.bounds import ceiling, distribute, extreme, is_nonnegative
 from tensorkiln.ir.evaluate import evaluate_index
 from tensorkiln.ir.index import (
+    Var,
     ceil_div,
     high,
     low,
@@ -23,6 +26,7 @@ from tensorkiln.ir.index import (
 )
 from tensorkiln.ir.index_json import index_from_json, index_to_json
 from tensorkiln.ir.node import substitute
+from tensorkiln.ir.samples import is_seen_above
 
 M, N = symbol("m"), symbol("n", 1)
 I, J, T = variable("i", 6), variable("j", 4), variable("t", ceil_div(M, 4))  # noqa: E741
@@ -82,6 +86,30 @@ def test_simplifying_keeps_values_and_every_bound_holds(seed):
             assert evaluate_index(least, at) <= value <= evaluate_index(most, at), index
             assert value >= 0 or not proven, index
             assert evaluate_index(shifted, at) == plain({**at, I: 2 * (at[J] % 2) + 1}), index
+
+
+def test_samples_refute_only_what_is_false():
+    position = 4 * T + U
+    assert is_seen_above(position - M, -2, ())
+    assert not is_seen_above(position - M, -1, ())
+    assert is_seen_above(M - N, 0, ())
+    assert not is_seen_above(M - N, 0, (N - M,))
+    # Where a loop does not run, its variable has no value.
+    assert not is_seen_above(variable("v", M - 100) - M, -101, ())
+
+
+def test_a_sweep_forgets_dead_terms_and_keeps_the_living():
+    def names():
+        return {key[2][0] for key in node._interned.references if key[0] is Var}
+
+    kept = variable("kept", 5)
+    variable("dead inner", variable("dead outer", 5))
+    gc.collect()
+    node._interned._sweep()
+    gc.collect()  # A variable refers to itself, so only a collection frees the outer one.
+    node._interned._sweep()
+    assert "kept" in names() and not {"dead inner", "dead outer"} & names()
+    assert variable("kept", 5) is kept
 
 
 def test_indices_survive_json():

@@ -1,4 +1,5 @@
 import cProfile
+import gc
 import pstats
 import tracemalloc
 
@@ -42,6 +43,7 @@ def test_a_graph_2000_nodes_wide_compiles(make, target):
 def cost_of(model):
     """Calls and peak bytes, which unlike a time are the same on a busy machine."""
     tk.compile(model)  # The kernels are then in the cache, whichever process compiled them.
+    gc.collect()  # Otherwise earlier tests decide when garbage is collected, and so the peak.
     tracemalloc.start()
     try:
         with cProfile.Profile() as profile:

@@ -10,7 +10,9 @@ from tests.support.models import assert_matches, onnx_runtime
 from tests.support.tools import needs, succeeds
 
 DNNL = "llvm -libs=dnnl"
-needs_dnnl = needs(succeeds(backends_of, tk.Target(DNNL)), "the dnnl extra: uv sync --all-extras")
+needs_dnnl = needs(
+    succeeds(backends_of, tk.Target(DNNL)), "the dnnl extra: uv sync --inexact --extra dnnl"
+)
 
 
 def sampled(cases, everyday):

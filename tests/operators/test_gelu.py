@@ -3,6 +3,7 @@ import math
 import numpy as np
 import pytest
 
+import tensorkiln as tk
 from tests.support.models import Fed, compile_for, single_node
 
 STEPS = {
@@ -19,3 +20,10 @@ def test_the_negative_tail_keeps_its_relative_precision(target, approximate, dty
     (result,) = compile_for(model, target)(feeds)
     with np.errstate(invalid="ignore"):
         np.testing.assert_allclose(result, x * STEPS[approximate](x.astype(np.float64)), bound)
+
+
+def test_the_far_tail_has_no_subnormal_results():
+    model, feeds = single_node("Gelu", Fed(np.linspace(-20, -9, 2001, dtype=np.float32)))
+    (result,) = tk.compile(model).run(feeds)
+    assert result[-1] < 0
+    assert ((result == 0) | (np.abs(result) > 1e-30)).all()

@@ -31,7 +31,7 @@ def finding_the_temporary_folder():
 LOCKS = {
     "tempfile": finding_the_temporary_folder,
     "llvmlite": lambda: llvm.ffi.lib._lock,
-    "interning": lambda: interning._creating,
+    "interning": lambda: interning._interned._adding,
     "scheduling": recursion.deep_recursion,
 }
 if sys.version_info < (3, 12):
@@ -67,7 +67,7 @@ def test_the_child_compiles_saves_and_loads(lock, tmp_path):
 
 @pytest.mark.parametrize("step", [1, -1])
 def test_a_fork_does_not_deadlock_with_a_thread_that_nests_locks(step):
-    outer, inner = [interning._creating, workers._spawning][::step]
+    outer, inner = [interning._interned._adding, workers._spawning][::step]
 
     def nest(is_ready):
         with outer:

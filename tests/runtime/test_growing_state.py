@@ -12,9 +12,9 @@ import pytest
 from onnx import helper
 
 import tensorkiln as tk
+from tensorkiln.base.input_facts import InputFacts
 from tensorkiln.export.emulated import emulate_if_foreign
 from tensorkiln.from_onnx import compile_model
-from tensorkiln.frontend.interface import InputFacts
 from tensorkiln.ir.layout import Layout
 from tensorkiln.runtime.model import Model, package_of
 from tensorkiln.runtime.state_layout import StateLayout

@@ -1,14 +1,18 @@
 import json
+import re
 import zlib
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from tensorkiln.base import stretches
 from tensorkiln.base.errors import PackageError
 from tensorkiln.runtime import package_file
 from tensorkiln.runtime.abi import ALIGNMENT
 from tensorkiln.runtime.manifest_json import decode_manifest, encode_manifest
+from tensorkiln.runtime.memory import weight_memory
 from tensorkiln.runtime.model import Model
 from tensorkiln.runtime.package_file import is_package, read_package, write_package
 from tests.runtime.handwritten import MANIFEST, TABLE, feeds, handwritten_package
@@ -74,7 +78,7 @@ def test_damage_is_named(path, damage, message):
 
 
 def test_weights_that_are_read_in_several_stretches_have_one_checksum(path, monkeypatch):
-    monkeypatch.setattr(package_file, "_STRETCH_BYTES", 4)
+    monkeypatch.setattr(stretches, "_STRETCH_BYTES", 4)
     assert read_package(path).weights.tobytes() == TABLE.tobytes()
     content = bytearray(path.read_bytes())
     content[-TABLE.nbytes] ^= 1
@@ -128,3 +132,31 @@ def test_a_manifest_is_read_strictly(edit, message):
     edit(fields)
     with pytest.raises(ValueError, match=message):
         decode_manifest(json.dumps(fields).encode())
+
+
+def test_only_tables_are_mapped_and_the_rest_asks_for_huge_pages(path):
+    weights, span = np.arange(3 << 18, dtype=np.int32), ((1 << 20) + 64, 1 << 20)
+    write_package(handwritten_package(weights, table_bytes=span[1], table_spans=(span,)), path)
+    loaded = read_package(path).weights
+    path.write_bytes(b"")
+    assert loaded.tobytes() == weights.tobytes() and loaded.ctypes.data % ALIGNMENT == 0
+
+    def memory_at(array, offset):
+        """The inode that is mapped there, and whether huge pages are asked for."""
+        pattern = r"^(\w+)-(\w+) \S+ \S+ \S+ (\d+) .*?^VmFlags:(.*?)$"
+        mappings = re.findall(pattern, Path("/proc/self/smaps").read_text(), re.M | re.S)
+        for low, end, inode, flags in mappings:
+            if int(low, 16) <= array.ctypes.data + offset < int(end, 16):
+                return int(inode), "hg" in flags.split()
+        raise AssertionError("nothing is mapped there")
+
+    as_compiled = memory_at(weight_memory(1 << 20), 0)
+    assert memory_at(loaded, 0) == memory_at(loaded, loaded.size - 1) == as_compiled
+    assert memory_at(loaded, 3 << 19)[0] != 0
+
+
+@pytest.mark.parametrize("spans", [((0, 1 << 20),), ((8, 4), (4, 4))])
+def test_tables_outside_the_weights_or_out_of_order_are_damage(path, spans):
+    write_package(handwritten_package(table_bytes=8, table_spans=spans), path)
+    with pytest.raises(PackageError, match="tables are misplaced"):
+        read_package(path)

@@ -77,6 +77,8 @@ def random_step(rng, s, phase):
             lambda: step.parallel(s, loop),
             lambda: step.partition(s, loop),
             lambda: step.prefetch(s, source.name, outer, loop),
+            lambda: step.prefetch_beyond(s, source.name, outer, loop, 4096),
+            lambda: step.prefetch_lines(s, source.name, outer, loop),
         ],
     ]
     with suppress(ScheduleError):

@@ -51,7 +51,8 @@ def watch(package):
 
     SourceFileLoader.exec_module = exec_module
     for each in pkgutil.walk_packages(import_module(package).__path__, f"{package}."):
-        import_module(each.name)
+        if not each.name.startswith("tensorkiln.pytorch."):  # These need torch.
+            import_module(each.name)
     return sorted(found | changed(finished))
 
 

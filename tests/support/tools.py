@@ -35,7 +35,9 @@ def succeeds(probe, *arguments):
 
 
 def needs_extra(extra, module):
-    return needs(importlib.util.find_spec(module), f"the {extra} extra: uv sync --all-extras")
+    return needs(
+        importlib.util.find_spec(module), f"the {extra} extra: uv sync --inexact --extra {extra}"
+    )
 
 
 needs_c_compiler = needs(system_compiler(host.architecture()), "a C compiler: apt-get install gcc")

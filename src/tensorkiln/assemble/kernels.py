@@ -15,9 +15,10 @@ from tensorkiln.base.dtypes import DType
 from tensorkiln.base.errors import TargetError, TensorkilnError
 from tensorkiln.base.recursion import deep_recursion
 from tensorkiln.base.target import Target
-from tensorkiln.base.target_syntax import KINDS
+from tensorkiln.base.target_syntax import HOST_KIND, KINDS
 from tensorkiln.codegen.llvm.support import support_ir
 from tensorkiln.codegen.llvm.toolchain import compile_ir
+from tensorkiln.graph.operator import operators
 from tensorkiln.ir.printer import format_function
 from tensorkiln.offload.glue import failures_of, kernel_ir
 from tensorkiln.offload.registry import backend_for
@@ -133,6 +134,17 @@ def toolchain_of(target: Target) -> str:
     It raises if a part is missing.
     """
     return compiler_fingerprint() + kind_of(target).toolchain(target)
+
+
+def prepare_to_build(resolved_target: str) -> None:
+    """Imports what a worker's first kernel would otherwise wait for.
+
+    The one that is told the target also leaves its support code in the cache.
+    """
+    KINDS.load(HOST_KIND)
+    operators()
+    if resolved_target:
+        support_code(Target.from_resolved_json(json.loads(resolved_target)).cpu)
 
 
 def run_job(job: bytes) -> bytes:

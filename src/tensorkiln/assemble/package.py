@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+
+import numpy as np
 
 from tensorkiln.assemble.buffers.verifier import verify_buffers
 from tensorkiln.assemble.buffers.views import BufferPlan
 from tensorkiln.assemble.host import HostProgram
 from tensorkiln.assemble.kernels import KernelRequest, support_code
+from tensorkiln.assemble.threads import run_in_threads
+from tensorkiln.base.dtypes import Array
 from tensorkiln.base.recursion import deep_recursion
 from tensorkiln.base.target import Target
 from tensorkiln.codegen.llvm.statements import emit_host
@@ -30,10 +34,11 @@ from tensorkiln.targets.common.kernel import Kernel
 
 @dataclass(frozen=True)
 class Assembly:
-    """Holds all of a package but the weights, which `program.weights` can pack."""
+    """Holds the parts of a package, and the host program that they were made from."""
 
     manifest: Manifest
     objects: tuple[bytes, ...]
+    weights: Array
     program: HostProgram
     listings: dict[str, str]
     """Of the host program."""
@@ -45,14 +50,15 @@ def assemble(
     plan: BufferPlan,
     kernels: Mapping[KernelRequest, Kernel],
     listings: bool = False,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+    with_weights: bool = True,
 ) -> Assembly:
     requests = plan.requests
     with deep_recursion():
         program = HostProgram(graph, plan, kernels, target)
         verify_buffers(graph, plan, program.memory.allotments(), program.memory.mirrors.values())
-        # The host program is straight-line glue: optimising it would cost more than it could save.
-        host = compile_ir(emit_host(program.function, target.cpu), target.cpu, False, listings)
-        loops = {"loops": format_function(program.function)} if listings else {}
+        host_ir = emit_host(program.function, target.cpu)
+        listed = {"loops": format_function(program.function)} if listings else {}
     results = zip(graph.outputs, graph.output_names, program.output_slots, strict=True)
     manifest = Manifest(
         target=target.to_json(),
@@ -77,8 +83,17 @@ def assemble(
     )
     code = (kernels[request].code for request in (*program.on_host, *program.on_device))
     openmp = any(library.soname == OPENMP for library in manifest.libraries)
-    objects = (support_code(target.cpu, openmp), host.data, *code)
-    return Assembly(manifest, objects, program, loops | host.listings)
+    objects: list[bytes] = []
+
+    def compile_glue() -> None:
+        # The host program is straight-line code: optimising it would cost more than it could save.
+        host = compile_ir(host_ir, target.cpu, False, listings)
+        objects.extend((support_code(target.cpu, openmp), host.data))
+        listed.update(host.listings)
+
+    weights, packing = program.weights.packing() if with_weights else (np.zeros(0, np.uint8), [])
+    run_in_threads([compile_glue, *packing], progress)
+    return Assembly(manifest, (*objects, *code), weights, program, listed)
 
 
 def _program(request: KernelRequest, kernel: Kernel) -> DeviceProgram:

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from tensorkiln.assemble.kernels import KernelRequest
 from tensorkiln.assemble.weights import Contents, copied_constant
+from tensorkiln.base.dtypes import Array
 from tensorkiln.graph.ir import Graph, Node, Value
 from tensorkiln.graph.operator import Kind
 from tensorkiln.ir.layout import Layout
@@ -35,8 +36,8 @@ def _is_only_gathered(value: Value, body: Graph) -> bool:
 
 def share_tables(
     requests: Mapping[Node, KernelRequest], kernels: Mapping[KernelRequest, Kernel]
-) -> tuple[dict[Node, KernelRequest], int]:
-    """Returns new requests for the gathers that can share, and the bytes of the other tables."""
+) -> tuple[dict[Node, KernelRequest], list[Array]]:
+    """Returns new requests for the gathers that can share, and the other tables."""
     generated = {node: request for node, request in requests.items() if not request.is_library}
     changed, unshared = dict[Node, KernelRequest](), set[Value]()
     for node, request in generated.items():
@@ -48,7 +49,7 @@ def share_tables(
         if tuple(layouts) != request.problem.input_layouts:
             problem = replace(request.problem, input_layouts=tuple(layouts))
             changed[node] = replace(request, problem=problem)
-    return changed, sum(table.data.nbytes for table in unshared if table.data is not None)
+    return changed, [table.data for table in unshared if table.data is not None]
 
 
 def _layout_elsewhere(

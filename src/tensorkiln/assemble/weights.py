@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import groupby
 
 import numpy as np
@@ -25,6 +27,10 @@ from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.kind import algorithms_of
 
 _COMPARED_BYTES = 1 << 18
+_CONCURRENT_BYTES = 1 << 26
+"""Larger constants are packed one at a time, as each may need a temporary copy of its own size."""
+_LARGE_TABLE_BYTES = 4 << 20
+"""Mapping a smaller one would save less than the two huge pages that it breaks up."""
 
 
 @dataclass(frozen=True)
@@ -101,20 +107,31 @@ class Weights:
             self.size += -(-size // self._alignment) * self._alignment
         return self._entries[key].offset
 
-    def pack(self, progress: Callable[[int, int], None]) -> Array:
-        block = weight_memory(self.size)
-        done = 0
-        for _, group in groupby(self._entries.values(), key=lambda entry: entry.sources):
-            entries = list(group)
-            known = with_shared([entry.tensor for entry in entries], entries[0].known)
-            for entry in entries:
-                place = block[entry.offset : entry.offset + entry.size]
-                pack_into(place, entry.tensor, known, entry.layout)
-                progress(done := done + 1, len(self._entries))
-        return block
+    def packing(self) -> tuple[Array, list[Callable[[], None]]]:
+        """Returns the block, and the tasks that fill it. They may run at once, longest first."""
+        block, one_at_a_time = weight_memory(self.size), threading.Lock()
+
+        def pack(entries: Sequence[_Entry]) -> None:
+            with one_at_a_time if _size_of(entries) > _CONCURRENT_BYTES else nullcontext():
+                known = with_shared([entry.tensor for entry in entries], entries[0].known)
+                for entry in entries:
+                    place = block[entry.offset : entry.offset + entry.size]
+                    pack_into(place, entry.tensor, known, entry.layout)
+
+        groups = [list(x) for _, x in groupby(self._entries.values(), lambda x: x.sources)]
+        return block, [partial(pack, x) for x in sorted(groups, key=_size_of, reverse=True)]
 
     def starts(self) -> tuple[int, ...]:
         return tuple(entry.offset for entry in self._entries.values())
+
+    def spans_of(self, tables: Sequence[Array]) -> tuple[tuple[int, int], ...]:
+        """Returns the offset and size of each large tensor that is made from one of the tables."""
+        return tuple(
+            (entry.offset, entry.size)
+            for entry in self._entries.values()
+            if entry.size >= _LARGE_TABLE_BYTES
+            and any(array is table for array in entry.known.values() for table in tables)
+        )
 
     def integers(self) -> list[tuple[int, bytes]]:
         """Returns the offset and content of each constant that could hold indices."""
@@ -123,6 +140,10 @@ class Weights:
             for entry in self._entries.values()
             if entry.tensor.dtype.is_integer
         ]
+
+
+def _size_of(entries: Sequence[_Entry]) -> int:
+    return sum(entry.size for entry in entries)
 
 
 def copied_constant(

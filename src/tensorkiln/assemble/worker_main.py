@@ -4,18 +4,25 @@ The parent sends the name of a function. An empty message answers that it is imp
 then comes its argument, so that a worker which hangs at its start cannot block the parent. The
 reply is two messages: its kind and its content. The kind is `RESULT`, `CRASH`, or the name of a
 `TensorkilnError` class.
+
+    worker_main DESCRIPTOR [FUNCTION ARGUMENT...]
+
+calls the function first, to prepare for jobs that have not come yet.
 """
 
+import gc
 import os
 import pkgutil
 import select
 import sys
 import threading
 import traceback
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
 from tensorkiln.base.errors import TensorkilnError
+from tensorkiln.base.garbage import rare_collections
 
 RESULT = b"result"
 CRASH = b"crash"
@@ -30,8 +37,13 @@ def find(name: bytes) -> Any:
     return pkgutil.resolve_name(name.decode())
 
 
-def _serve(descriptor: int) -> None:
+@rare_collections()
+def _serve(descriptor: int, preparation: list[str]) -> None:
     threading.Thread(target=_exit_with_parent, args=(descriptor,), daemon=True).start()
+    if preparation:
+        with suppress(Exception):  # A job will meet the same error, and report it.
+            find(preparation[0].encode())(*preparation[1:])
+        gc.freeze()  # What was imported lasts, so no collection need look at it.
     parent = Connection(descriptor)
     while True:
         for message in _reply(parent, parent.recv_bytes()):
@@ -64,4 +76,4 @@ def _exit_with_parent(descriptor: int) -> None:
 
 
 if __name__ == "__main__":
-    _serve(int(sys.argv[1]))
+    _serve(int(sys.argv[1]), sys.argv[2:])

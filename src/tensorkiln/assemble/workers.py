@@ -1,10 +1,13 @@
 """Runs jobs in worker processes, because llvmlite lets only one thread compile at a time.
 
 Workers are fresh interpreters, not forks or re-imports of the user's script, so that script needs
-no `__main__` guard. They start when first needed and stay for the next compile.
+no `__main__` guard. They start when jobs are expected, and stay for the next compile.
 """
 
+from __future__ import annotations
+
 import atexit
+import json
 import math
 import os
 import subprocess
@@ -16,12 +19,16 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from multiprocessing.connection import Pipe, wait
+from typing import TYPE_CHECKING
 
 from tensorkiln.assemble import worker_main
 from tensorkiln.base import affinity, host
 from tensorkiln.base.errors import InternalError, ToolError
 from tensorkiln.base.forking import hold_across_fork
 from tensorkiln.base.interpreter import python_command, python_environment
+
+if TYPE_CHECKING:
+    from tensorkiln.base.target import Target
 
 MAX_WORKERS = 8
 MIN_JOBS = 4
@@ -30,6 +37,8 @@ START_SECONDS = (15.0, 60.0)
 """How long a process may take to be ready for a job, and then the one that replaces it. On a small
 board, Python's start alone can take many seconds, so it does not count against the job."""
 
+_PREPARE = "tensorkiln.assemble.kernels:prepare_to_build"
+"""A name, as the caller should not wait for that module before it starts a worker."""
 _LOG_TAIL_BYTES = 4096
 _spawning = hold_across_fork(threading.RLock())
 """A child that held the far end of a worker's pipe would hide that worker's death."""
@@ -37,6 +46,17 @@ _spawning = hold_across_fork(threading.RLock())
 
 class TimeLimitError(Exception):
     """Reports that a job was stopped because it took too long."""
+
+
+def expect_kernels(target: Target | None = None) -> None:
+    """Starts workers, which prepare to compile while the caller goes on.
+
+    While the target is unknown, the caller has much left to do, so a core is left for it.
+    """
+    if (cores := host.usable_cores()) > 1:
+        resolved = json.dumps(target.to_resolved_json()) if target else ""
+        with suppress(OSError):  # The first job tries again, and reports it.
+            _pool.fill(min(cores, MAX_WORKERS) if target else min(cores, MAX_WORKERS) - 1, resolved)
 
 
 def run_jobs(
@@ -102,7 +122,9 @@ def _error_from(kind: bytes, text: str) -> Exception:
 class Worker:
     """Runs one job at a time in a process, which it replaces if that hangs at its start."""
 
-    def __init__(self) -> None:
+    def __init__(self, *preparation: str) -> None:
+        """Starts the process. `preparation` is a function's name and arguments, to call at once."""
+        self._preparation = preparation
         self._function = self._job = b""
         self._seconds: float | None = None
         self._starts = 0
@@ -115,9 +137,10 @@ class Worker:
             # A file never fills up and blocks the worker, as a pipe that nobody reads would.
             self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
             self.connection, far_end = Pipe()
+            command = python_command(worker_main.__name__)
             with far_end:
                 self._process = subprocess.Popen(
-                    [*python_command(worker_main.__name__), str(far_end.fileno())],
+                    [*command, str(far_end.fileno()), *self._preparation],
                     env={**python_environment(), "OPENBLAS_NUM_THREADS": "1"},
                     pass_fds=[far_end.fileno()],
                     stdin=subprocess.DEVNULL,
@@ -213,6 +236,14 @@ class _Pool:
         self._idle: list[Worker] = []
         atexit.register(self._stop_idle)
         os.register_at_fork(after_in_child=self._start_afresh)
+
+    def fill(self, size: int, target: str) -> None:
+        """Starts workers until there are `size`. One of them is told the target, if it is known."""
+        with self._lock:
+            while len(self._workers) < size:
+                worker = Worker(_PREPARE, "" if len(self._workers) < size - 1 else target)
+                self._workers.add(worker)
+                self._idle.insert(0, worker)  # The oldest is ready first, so it is lent first.
 
     def acquire(self, size: int, *, insist: bool) -> Worker | None:
         """Returns a free worker, or None if all `size` are busy.

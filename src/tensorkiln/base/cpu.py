@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import re
-import subprocess
 from dataclasses import asdict, dataclass
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorkiln.base import host
+from tensorkiln.base.cpu_features import FEATURE_PLACES
 from tensorkiln.base.errors import InternalError, TargetError
-from tensorkiln.base.interpreter import run_module
+from tensorkiln.base.remembering import question_of, remembered
 from tensorkiln.base.text import did_you_mean
+
+if TYPE_CHECKING:
+    import subprocess
 
 _KIB = 1024
 
@@ -43,8 +46,7 @@ class Cpu:
         return cls(**{**data, "features": tuple(data["features"])})
 
 
-@dataclass(frozen=True)
-class _Architecture:
+class _Architecture(NamedTuple):
     name: str
     baseline: str
     required_feature: str
@@ -57,15 +59,9 @@ class _Architecture:
         return f"{self.name}-unknown-linux-gnu"
 
 
-_X86_FEATURES = (
-    *("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt"),
-    *("avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "avxvnni"),
-    *("avx512f", "avx512vl", "avx512bw", "avx512dq", "avx512vnni", "avx512bf16", "avx512vbmi"),
-)
-_ARM_FEATURES = ("neon", "lse", "fullfp16", "dotprod", "i8mm", "bf16")
 _ARCHITECTURES = {
-    "x86_64": _Architecture("x86_64", "x86-64", "sse2", _X86_FEATURES),
-    "aarch64": _Architecture("aarch64", "generic", "neon", _ARM_FEATURES),
+    "x86_64": _Architecture("x86_64", "x86-64", "sse2", tuple(FEATURE_PLACES["x86_64"])),
+    "aarch64": _Architecture("aarch64", "generic", "neon", tuple(FEATURE_PLACES["aarch64"])),
 }
 
 _TRIPLE = re.compile(r"(x86_64|aarch64)(-(unknown|pc|none))?-linux(-gnu)?")
@@ -113,7 +109,11 @@ def _this_cpu(architecture: _Architecture, mattr: tuple[str, ...]) -> Cpu:
         own = tuple(f"+{feature}" for feature in sorted(features))
         features = _probe(architecture, architecture.baseline, own + mattr)
     l1_bytes, l2_bytes = host.data_cache_bytes(1), host.data_cache_bytes(2)
-    return _describe(architecture, host.cpu_name(), features, l1_bytes, l2_bytes)
+    return _describe(architecture, _name_of_this_cpu(), features, l1_bytes, l2_bytes)
+
+
+def _name_of_this_cpu() -> str:
+    return remembered(question_of("CPU name", host.cpu_model(), host.cpu_features()), host.cpu_name)
 
 
 def _describe(
@@ -141,6 +141,11 @@ def _describe(
 
 def _probe(architecture: _Architecture, name: str, mattr: tuple[str, ...]) -> frozenset[str]:
     """Returns the usable features of the CPU `name`, after `mattr` and all that it implies."""
+    question = question_of("CPU features", architecture.name, name, mattr)
+    return frozenset(remembered(question, lambda: sorted(_probe_now(architecture, name, mattr))))
+
+
+def _probe_now(architecture: _Architecture, name: str, mattr: tuple[str, ...]) -> frozenset[str]:
     # LLVM reads these two words as a request for its list of names.
     if name == "help" or not re.fullmatch(_NAME, name):
         raise _unknown_cpu(architecture, name)
@@ -169,6 +174,8 @@ def _probe(architecture: _Architecture, name: str, mattr: tuple[str, ...]) -> fr
 def _ask_llvm(
     architecture: _Architecture, name: str, mattr: tuple[str, ...]
 ) -> subprocess.CompletedProcess[str]:
+    from tensorkiln.base.interpreter import run_module
+
     features = (architecture.required_feature, *architecture.features)
     arguments = (architecture.triple, name, ",".join(mattr), *features)
     return run_module("tensorkiln.base.cpu_probe", *arguments)

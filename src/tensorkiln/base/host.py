@@ -1,6 +1,5 @@
 """Finds this machine's processor, its caches, and the cores that this process may use."""
 
-import ctypes
 import math
 import platform
 from collections.abc import Iterable, Iterator
@@ -8,16 +7,7 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 
 from tensorkiln.base.affinity import allowed_cpus
-
-_AT_HWCAP, _AT_HWCAP2 = 16, 26
-AARCH64_CAPABILITY_BITS = {
-    "neon": (_AT_HWCAP, 1),
-    "lse": (_AT_HWCAP, 8),
-    "fullfp16": (_AT_HWCAP, 10),
-    "dotprod": (_AT_HWCAP, 20),
-    "i8mm": (_AT_HWCAP2, 13),
-    "bf16": (_AT_HWCAP2, 14),
-}
+from tensorkiln.base.cpu_features import aarch64_features, cpuid, x86_features
 
 
 def architecture() -> str:
@@ -33,22 +23,19 @@ def cpu_name() -> str:
     return str(llvm.get_host_cpu_name())
 
 
+def cpu_model() -> str:
+    """Returns what tells this processor's design from others, without asking LLVM."""
+    if architecture() == "x86_64":
+        return f"{cpuid(0)} {cpuid(1)[0]}"  # Its vendor, and its family, model and stepping.
+    lines = _read(Path("/proc/cpuinfo")).splitlines()
+    return " ".join(sorted({line for line in lines if line.startswith("CPU ")}))
+
+
 @cache
 def cpu_features() -> frozenset[str]:
-    """Returns what this processor and its operating system can execute, by LLVM's names."""
-    if architecture() == "aarch64":
-        return _aarch64_features()
-    from tensorkiln.base.llvm import llvm
-
-    return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
-
-
-def _aarch64_features() -> frozenset[str]:
-    # The kernel's capability words are the authority on AArch64, and emulators fill them in too.
-    getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
-    return frozenset(
-        name for name, (word, bit) in AARCH64_CAPABILITY_BITS.items() if getauxval(word) >> bit & 1
-    )
+    """Returns the features for generated code that this machine can execute, by LLVM's names."""
+    readers = {"x86_64": x86_features, "aarch64": aarch64_features}
+    return readers.get(architecture(), frozenset)()
 
 
 @cache
@@ -97,13 +84,18 @@ def _cgroup_folders(root: Path) -> Iterator[Path]:
     for line in _read(root / "proc/self/mountinfo").splitlines():
         mount, _, filesystem = line.partition(" - ")
         group = groups.get(filesystem.partition(" ")[0])
-        if group is None:
+        is_for_something_else = filesystem.startswith("cgroup ") and not _names_cpu(filesystem)
+        if group is None or is_for_something_else:
             continue
         # A container sees only its own subtree, mounted as though it were the whole hierarchy.
         subtree, mount_point = mount.split(" ")[3:5]
         below = group.relative_to(subtree) if group.is_relative_to(subtree) else PurePosixPath()
         for level in (below, *below.parents):
             yield root / mount_point.lstrip("/") / level
+
+
+def _names_cpu(filesystem: str) -> bool:
+    return "cpu" in filesystem.rpartition(" ")[2].split(",")
 
 
 def _quota_of(folder: Path) -> float | None:

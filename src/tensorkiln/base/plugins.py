@@ -1,15 +1,12 @@
 """Finds a named extension: one of our own, or else an installed distribution's entry point."""
 
-import pkgutil
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorkiln.base.errors import TensorkilnError
 
 
-@dataclass(frozen=True)
-class Plugins:
+class Plugins(NamedTuple):
     group: str
     """The group of entry points in which a distribution adds its own."""
     built_in: Mapping[str, str]
@@ -22,6 +19,8 @@ class Plugins:
     def load(self, name: str) -> Any:
         """Returns the object of this name, or None if there is none."""
         if name in self.built_in:
+            import pkgutil  # A cached model for the host starts without it.
+
             return pkgutil.resolve_name(self.built_in[name])
         found = {entry.value: entry for entry in self._installed().select(name=name)}
         if len(found) > 1:

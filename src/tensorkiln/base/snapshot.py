@@ -7,7 +7,6 @@ once it is cut short. So a copy is mapped, which has no name by which anything c
 import errno
 import mmap
 import os
-import tempfile
 from collections.abc import Iterable
 from typing import BinaryIO
 
@@ -23,27 +22,41 @@ class _Copy(mmap.mmap):
 def snapshot(file: BinaryIO) -> mmap.mmap:
     """Maps a private copy of a regular file, read-only. Only the pages that are read are resident.
 
-    The copy is in the temporary folder or, if that cannot take it, in memory. Raises `OSError`.
+    Raises `OSError`.
     """
+    with private_copy(file, 0, os.fstat(file.fileno()).st_size) as copy:
+        return _Copy(copy.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def private_copy(file: BinaryIO, start: int, size: int) -> BinaryIO:
+    """Copies a part of a file to the temporary folder or, if that cannot take it, to memory."""
+    import tempfile  # It is slow to import, and most loads make no copy.
+
     try:
-        with tempfile.TemporaryFile() as copy:
-            return _mapped_copy(file, copy.fileno())
+        return _filled(tempfile.TemporaryFile(), file, start, size)
     except OSError:
-        with os.fdopen(os.memfd_create("tensorkiln"), "r+b") as copy:
-            return _mapped_copy(file, copy.fileno())
+        return _filled(os.fdopen(os.memfd_create("tensorkiln"), "r+b"), file, start, size)
 
 
-def _mapped_copy(file: BinaryIO, copy: int) -> mmap.mmap:
-    before, copied = os.fstat(file.fileno()), 0
-    while count := os.sendfile(copy, file.fileno(), copied, 1 << 26):
-        copied += count
-    if copied != before.st_size or os.fstat(file.fileno()).st_mtime_ns != before.st_mtime_ns:
-        raise OSError(errno.EBUSY, "It changed while it was being read")
-    return _Copy(copy, 0, access=mmap.ACCESS_READ)
+def _filled(copy: BinaryIO, file: BinaryIO, start: int, size: int) -> BinaryIO:
+    try:
+        before, copied = os.fstat(file.fileno()), 0
+        while count := os.sendfile(
+            copy.fileno(), file.fileno(), start + copied, min(size - copied, 1 << 26)
+        ):
+            copied += count
+        if copied != size or os.fstat(file.fileno()).st_mtime_ns != before.st_mtime_ns:
+            raise OSError(errno.EBUSY, "It changed while it was being read")
+    except BaseException:
+        copy.close()
+        raise
+    return copy
 
 
 def spilled(array: Array) -> Array:
     """Moves an array to the temporary folder, if that can take it, so that it is not resident."""
+    import tempfile
+
     try:
         with tempfile.TemporaryFile() as copy:
             copy.write(array.reshape(-1).view(np.uint8).data)

@@ -14,8 +14,8 @@ from tensorkiln.base.target_syntax import (
     HOST_KIND,
     format_target,
     has_device,
-    kind_named,
     parse_target,
+    syntax_of,
 )
 
 __all__ = ["Cpu", "Target"]
@@ -132,4 +132,4 @@ class Target:
 
 
 def _has_baseline_host(kind: str) -> bool:
-    return "mcpu" not in kind_named(kind).options
+    return "mcpu" not in syntax_of(kind).options

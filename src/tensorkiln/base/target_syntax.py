@@ -94,6 +94,16 @@ class TargetSyntax:
         return options
 
 
+class HostSyntax(TargetSyntax):
+    """Spells the host's targets, so that reading one does not import the compiler."""
+
+    options: ClassVar[OptionReaders] = {**CPU_OPTIONS, "libs": read_names}
+
+
+def syntax_of(kind: str) -> TargetSyntax:
+    return HostSyntax() if kind == HOST_KIND else kind_named(kind)
+
+
 @cache
 def kind_named(name: str) -> TargetSyntax:
     kind = KINDS.load(name)
@@ -178,7 +188,7 @@ def _pair_words(words: list[str]) -> Iterable[tuple[str, object]]:
 
 
 def _read_options(kind: str, pairs: Iterable[tuple[str, object]]) -> dict[str, OptionValue]:
-    syntax = kind_named(kind)
+    syntax = syntax_of(kind)
     readers = syntax.options
     options = {}
     for option, value in without_repeats(pairs).items():

@@ -1,11 +1,12 @@
 """Formats pieces of the messages that users read."""
 
-import difflib
 from collections.abc import Iterable
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """Returns a sentence to append that suggests the closest choices, or "" if none is close."""
+    import difflib  # Only an error needs it, and every start would pay.
+
     close = difflib.get_close_matches(word, list(choices), n=3)
     return f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
 

@@ -1,8 +1,9 @@
 """Makes each command's report: plain data for `--json`, and the same data as text."""
 
 import math
-from dataclasses import asdict
 from typing import Any, TypeAlias
+
+from msgspec import to_builtins
 
 from tensorkiln.base.target_syntax import format_target
 from tensorkiln.base.text import format_shape, quote_all
@@ -21,10 +22,10 @@ def describe_package(package: Package) -> Report:
         "inputs": [_describe_tensor(spec) for spec in manifest.inputs],
         "outputs": [_describe_tensor(spec) for spec in manifest.outputs],
         "kernels": len({call.kernel for call in manifest.calls}),
-        "calls": [asdict(call) for call in manifest.calls],
-        "transfers": [asdict(transfer) for transfer in manifest.transfers],
-        "copies": [asdict(copy) for copy in manifest.copies],
-        "state": [asdict(state) for state in manifest.state],
+        "calls": to_builtins(list(manifest.calls)),
+        "transfers": to_builtins(list(manifest.transfers)),
+        "copies": to_builtins(list(manifest.copies)),
+        "state": to_builtins(list(manifest.state)),
         **describe_quantising(manifest),
         "memory": {
             "code_bytes": sum(map(len, package.objects)),
@@ -36,7 +37,7 @@ def describe_package(package: Package) -> Report:
 
 
 def describe_quantising(manifest: Manifest) -> Report:
-    return {"quantised": list(map(asdict, manifest.quantised))} if manifest.quantised else {}
+    return {"quantised": to_builtins(list(manifest.quantised))} if manifest.quantised else {}
 
 
 def _show_quantising(report: Report) -> None:
@@ -72,7 +73,7 @@ def show_compile(report: Report) -> None:
     _show_quantising(report)
     say(
         f"Wrote {report['package']} for {report['target']} in {report['seconds']:.1f} s: "
-        f"{_count(report['kernels'], 'kernel')}, {_size(report['weight_bytes'])} of weights."
+        f"{_count(report['kernels'], 'kernel')}, {format_bytes(report['weight_bytes'])} of weights."
     )
     if tuning := report.get("tuning"):
         plan = ", and the graph plan was applied" if tuning["plan_applied"] else ""
@@ -122,7 +123,7 @@ def show_inspect(report: Report) -> None:
     _show_copies(report["copies"])
     if any(call["chosen_by"] != "estimate" for call in report["calls"]):
         _show_choices(report["calls"])
-    memory = {name: _size(size) for name, size in report["memory"].items()}
+    memory = {name: format_bytes(size) for name, size in report["memory"].items()}
     say(f"\n{_count(len(report['calls']), 'call')} of {_count(report['kernels'], 'kernel')}")
     say(f"Code: {memory['code_bytes']}\nWeights: {memory['weight_bytes']}")
     say(f"Intermediate tensors: {memory['arena_bytes']} ({memory['unplanned_bytes']} unshared)")
@@ -198,7 +199,7 @@ def _duration(milliseconds: float) -> str:
     return f"{milliseconds:.{4 if milliseconds < 1 else 2}f} ms"
 
 
-def _size(size: int) -> str:
+def format_bytes(size: int) -> str:
     for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
         if size >= scale:
             return f"{size / scale:.1f} {unit}"

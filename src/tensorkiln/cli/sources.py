@@ -8,18 +8,23 @@ from pathlib import Path
 from tensorkiln.base.compile_options import NO_OPTIONS, CompileOptions
 from tensorkiln.base.dtypes import Array
 from tensorkiln.base.errors import PackageError, TargetError, TensorkilnError, UnsupportedError
+from tensorkiln.base.input_facts import InputFacts, NeedsSpecialisingError
 from tensorkiln.base.npz import read_npz
 from tensorkiln.base.target import Target
 from tensorkiln.base.text import quote_all
 from tensorkiln.cli.shapes import Shapes
 from tensorkiln.cli.terminal import progress_bar
+from tensorkiln.deferring import deferred
 from tensorkiln.export.emulated import emulate_if_foreign, needs_emulation
+from tensorkiln.recipe import recipe_for
 from tensorkiln.runtime.feeds import checked_feeds, seeded_feeds
 from tensorkiln.runtime.library import host_mismatch
 from tensorkiln.runtime.manifest import Package
 from tensorkiln.runtime.model import Model, package_of, variant_for
 from tensorkiln.runtime.package_file import is_package, read_package
 from tensorkiln.runtime.results import output_specs
+
+_BYTES_FOR_WORKERS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,10 @@ def compile_file(
     options: CompileOptions = NO_OPTIONS,
     state: Mapping[str, str] | str | None = None,
 ) -> tuple[Package, dict[str, str]]:
+    from tensorkiln.assemble.workers import expect_kernels
+
+    if path.is_file() and path.stat().st_size >= _BYTES_FOR_WORKERS:
+        expect_kernels(target)  # They start while this core imports the compiler.
     with progress_bar() as progress:
         from tensorkiln.database.store import Database
         from tensorkiln.from_onnx import compile_model
@@ -102,18 +111,12 @@ def _package_for(
     options: CompileOptions,
 ) -> Package:
     """Compiles a model, specialised on `arrays` if its ranks or axes depend on its inputs."""
-    from tensorkiln.database.store import Database
-    from tensorkiln.frontend import NeedsSpecialisingError
-    from tensorkiln.frontend.loading import load_model
-    from tensorkiln.specialising import Recipe, SpecialisingModel, refuse_options
-
+    recipe = recipe_for(path, target, shapes, database)
     try:
-        return compile_file(path, target, shapes, (), database, options)[0]
+        with progress_bar() as progress:
+            return recipe.package_for(InputFacts(), options, progress)
     except NeedsSpecialisingError as error:
-        refuse_options(options, error)
-        records = Database.open(database) if database else None
-        recipe = Recipe(load_model(path), target, shapes, records).kept()
-        model = SpecialisingModel(recipe, str(error))
+        model = deferred(recipe, error, options)
         if others := [spec.name for spec in model.inputs if spec.kind != "tensor"]:
             raise _not_tensors(others) from None
         if arrays is None:

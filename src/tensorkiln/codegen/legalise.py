@@ -105,9 +105,9 @@ class _Scope:
             case Map(tensor, address):
                 self._buffers.update(self.holding(tensor, Storage.whole(tensor))._buffers)
                 return Map(self._buffers[tensor][0], rewrite(address))
-            case Store(tensor, indices, value, combine, overruns):
+            case Store(tensor, indices, value, combine, own_lanes):
                 flat, offset = self._element(tensor, tuple(map(rewrite, indices)))
-                return Store(flat, offset, rewrite(value), combine, overruns)
+                return Store(flat, offset, rewrite(value), combine, own_lanes)
             case Prefetch(tensor, indices, distance, level):
                 return Prefetch(*self._element(tensor, indices), distance, level)
         return map_terms(statement, rewrite)

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from tensorkiln.base.dtypes import FLOAT32, INT32
+from tensorkiln.codegen.reciprocals import without_division
 from tensorkiln.ir.expr import Expr, bitcast, call, cast, const, select
 from tensorkiln.ir.scalar_ops import DECAY_FLOOR
 
@@ -21,6 +22,7 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23
 """Adding it leaves the nearest integer in the lowest bits of the sum."""
 _MANTISSA_BITS, _BIAS = 23, 127
+_ERFC_LIMIT = 8.0
 
 
 def _float(value: float) -> Expr:
@@ -101,24 +103,33 @@ def _tanh(x: Expr) -> Expr:
 def _erf(x: Expr) -> Expr:
     above = (1.12837911, 0.18966794, 0.0526682325, 0.00373839447, 0.000285063434, 2.06646655e-06)
     below = (1, 0.50142163, 0.11381942, 0.0149143739, 0.00115738821, 3.82700164e-05)
-    return _odd_rational(x, 4.2, above, below)
+    return _odd_rational(without_division(x), 4.2, above, below)
 
 
 def _erfc(x: Expr) -> Expr:
-    """Computes `erfc` with relative precision in the tail, where `1 - erf(x)` has none."""
-    z = call("min", call("abs", x), 10.2)
+    """Computes `erfc` with relative precision in the tail, where `1 - erf(x)` has none.
+
+    Below 1e-29 it gives 0. Subnormal results would make the next product many times slower.
+    """
+    z = call("min", call("abs", x), _ERFC_LIMIT)
     t = 2 / (2 + z)
     series = (
         *(0.282086038, 0.28238195, 0.243055626, 0.202876671, -0.0270728209),
         *(0.27871435, -0.487764067, 0.284846745, -0.0591245356),
     )
-    tail = t * _polynomial(t, series) * _exp(-z * z)
+    power = _scaled_exp(-z * z, _float(_ROUNDER + _BIAS))
+    tail = select(z.equal(_ERFC_LIMIT), 0, t * _polynomial(t, series) * power)
     return select(x < 0, 2 - tail, tail)
 
 
 def _sigmoid(x: Expr) -> Expr:
-    small = _exp(-call("abs", x))
-    return select(x < 0, small, 1) / (1 + small)
+    """Computes a quotient of 1 and `exp(-|x|)`, with both scaled up so that tiny results survive.
+
+    At the limit the scaled power is exactly 0, so there is no slow underflow.
+    """
+    falling = call("max", -call("abs", x), -(_BIAS + 32) * math.log(2))
+    small = _scaled_exp(falling, _float(_ROUNDER + _BIAS + 32))
+    return select(x < 0, small, 2.0**32) / (2.0**32 + small)
 
 
 FLOAT32_FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -10,6 +9,7 @@ from typing import Any
 
 from tensorkiln.assemble.kernels import KernelRequest
 from tensorkiln.base.errors import DatabaseError
+from tensorkiln.base.notices import warn
 from tensorkiln.base.target import Target
 from tensorkiln.base.target_syntax import format_target
 from tensorkiln.database.records import Plan, PlanStep, Record, device_of, kernel_key
@@ -92,7 +92,7 @@ class TuningHistory:
             )
         else:
             reason = "those in the database are for another model, input shapes or target"
-        warnings.warn(f"No graph plan was applied: {reason}.", stacklevel=2)
+        warn(f"No graph plan was applied: {reason}.")
         return cls(database)
 
     @property

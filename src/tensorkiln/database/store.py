@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
-import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,15 @@ import msgspec
 
 from tensorkiln.base.errors import DatabaseError
 from tensorkiln.base.files import atomic_write
+from tensorkiln.base.notices import warn
 from tensorkiln.base.target import Target
-from tensorkiln.database.lines import append_lines, read_lines
+from tensorkiln.database.lines import (
+    FILE_NAMES,
+    append_lines,
+    check_folder,
+    numbered_lines,
+    read_lines,
+)
 from tensorkiln.database.records import (
     FORMAT_VERSION,
     Line,
@@ -27,11 +34,7 @@ from tensorkiln.database.records import (
 from tensorkiln.graph.workload import Workload
 from tensorkiln.targets.common.problem import Problem
 
-FILES: dict[type[Line], str] = {
-    StoredWorkload: "database_workload.json",
-    Record: "database_tuning_record.json",
-    Plan: "database_graph_plan.json",
-}
+FILES: dict[type[Line], str] = dict(zip((StoredWorkload, Record, Plan), FILE_NAMES, strict=True))
 _DECODERS = {kind: msgspec.json.Decoder(kind) for kind in (Line, *FILES)}
 _MOST_WARNINGS = 20
 
@@ -51,20 +54,21 @@ class Database:
 
     @classmethod
     def open(cls, folder: Path, *, create: bool = False) -> Database:
-        if folder.exists() and not folder.is_dir():
-            raise DatabaseError(f"{folder} is a file, and a tuning database is a folder.")
-        if not create and not any((folder / name).exists() for name in FILES.values()):
-            raise DatabaseError(f"There is no tuning database in {folder}. `tune` makes one.")
+        check_folder(folder, create)
         database = cls(folder)
-        for kind, name in FILES.items():
-            source = str(folder / name)
-            for number, line in read_lines(folder / name):
-                database._read(kind, line, source, number)
-        database._warn_of_damage()
+        database._read_files(folder, read_lines)
+        database.warn_of_damage()
         if create:
             _make_folder(folder)
             for kind in (StoredWorkload, Record):  # To fail now, and not after the first trials.
                 append_lines(folder / FILES[kind], ())
+        return database
+
+    @classmethod
+    def from_contents(cls, folder: Path, contents: Mapping[str, bytes]) -> Database:
+        """Parses a folder's files, which were read earlier, and does not `warn_of_damage`."""
+        database = cls(folder)
+        database._read_files(folder, lambda path: numbered_lines(BytesIO(contents[path.name])))
         return database
 
     @classmethod
@@ -79,8 +83,16 @@ class Database:
                 database.damage.append(f"entry:{number}: it is not a JSON object: {error}")
             else:
                 database._read(kind, line, "entry", number)
-        database._warn_of_damage()
+        database.warn_of_damage()
         return database
+
+    def _read_files(
+        self, folder: Path, lines_of: Callable[[Path], Iterable[tuple[int, bytes]]]
+    ) -> None:
+        for kind, name in FILES.items():
+            source = str(folder / name)
+            for number, line in lines_of(folder / name):
+                self._read(kind, line, source, number)
 
     def _read(self, kind: type[Line], line: bytes, source: str, number: int) -> None:
         try:
@@ -109,11 +121,11 @@ class Database:
                 raise ValueError("the workload does not match its key")
             self.workloads[entry.key] = workload
 
-    def _warn_of_damage(self) -> None:
+    def warn_of_damage(self) -> None:
         for damage in self.damage[:_MOST_WARNINGS]:
-            warnings.warn(f"Skipped {damage}", stacklevel=3)
+            warn(f"Skipped {damage}")
         if (more := len(self.damage) - _MOST_WARNINGS) > 0:
-            warnings.warn(f"Skipped {more:,} more lines. `validate` lists them.", stacklevel=3)
+            warn(f"Skipped {more:,} more lines. `validate` lists them.")
 
     def source_of(self, entry: Record | Plan) -> str:
         """Returns an entry's file and line, if it was read from one."""

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable, Sequence
 
-from tensorkiln.base import host
+from tensorkiln.base.cpu_features import FEATURE_PLACES
 from tensorkiln.base.dtypes import DTYPES
 from tensorkiln.base.errors import PackageError
 from tensorkiln.base.target_syntax import MAX_CORES
@@ -14,36 +14,6 @@ INTERFACE_FILE = "interface.h"
 
 _MOST_BYTES = 1 << 47
 """The address space of a process, and the largest size that generated code allows for."""
-
-_EAX, _EBX, _ECX = range(3)
-_YMM, _ZMM = 0x06, 0xE6
-_FEATURE_PLACES: dict[str, dict[str, tuple[int, ...]]] = {
-    # The leaf, subleaf, register and bit of CPUID, and the state that XCR0 must enable.
-    "x86_64": {
-        "sse3": (1, 0, _ECX, 0, 0),
-        "ssse3": (1, 0, _ECX, 9, 0),
-        "sse4.1": (1, 0, _ECX, 19, 0),
-        "sse4.2": (1, 0, _ECX, 20, 0),
-        "popcnt": (1, 0, _ECX, 23, 0),
-        "avx": (1, 0, _ECX, 28, _YMM),
-        "avx2": (7, 0, _EBX, 5, _YMM),
-        "fma": (1, 0, _ECX, 12, _YMM),
-        "f16c": (1, 0, _ECX, 29, _YMM),
-        "bmi": (7, 0, _EBX, 3, 0),
-        "bmi2": (7, 0, _EBX, 8, 0),
-        "lzcnt": (0x80000001, 0, _ECX, 5, 0),
-        "avxvnni": (7, 1, _EAX, 4, _YMM),
-        "avx512f": (7, 0, _EBX, 16, _ZMM),
-        "avx512vl": (7, 0, _EBX, 31, _ZMM),
-        "avx512bw": (7, 0, _EBX, 30, _ZMM),
-        "avx512dq": (7, 0, _EBX, 17, _ZMM),
-        "avx512vnni": (7, 0, _ECX, 11, _ZMM),
-        "avx512bf16": (7, 1, _EAX, 5, _ZMM),
-        "avx512vbmi": (7, 0, _ECX, 1, _ZMM),
-    },
-    # The word and bit of the auxiliary vector.
-    "aarch64": dict(host.AARCH64_CAPABILITY_BITS),
-}
 
 
 def describe(manifest: Manifest, name: str) -> str:
@@ -138,7 +108,7 @@ def _pieces(failure: Failure) -> str:
 
 
 def _features(manifest: Manifest) -> Sequence[str]:
-    places = _FEATURE_PLACES[manifest.architecture]
+    places = FEATURE_PLACES[manifest.architecture]
     if unknown := sorted(set(manifest.cpu_features) - places.keys()):
         raise PackageError(
             f"The package needs the CPU feature {unknown[0]!r}, which this release of Tensorkiln "

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeAlias
 
-from onnx import AttributeProto
-
 from tensorkiln.base.errors import ModelError, UnsupportedError
 from tensorkiln.base.text import did_you_mean
 from tensorkiln.frontend.external_data import ExternalData
 from tensorkiln.frontend.loading import text
 from tensorkiln.frontend.nodes import blaming
+from tensorkiln.frontend.onnx_core import AttributeProto
 from tensorkiln.frontend.tensors import read_tensor
 
 Attributes: TypeAlias = Mapping[str, AttributeProto]

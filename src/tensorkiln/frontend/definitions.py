@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from onnx import FunctionProto, ModelProto
-
 from tensorkiln.base.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.attributes import Attributes
 from tensorkiln.frontend.limits import (
@@ -25,6 +23,7 @@ from tensorkiln.frontend.nodes import (
     function_body,
     read_opsets,
 )
+from tensorkiln.frontend.onnx_core import FunctionProto, ModelProto
 from tensorkiln.frontend.registry import AnyConverter, find_converter
 from tensorkiln.frontend.schemas import NEWEST_OPSET, Schema, find_schema
 

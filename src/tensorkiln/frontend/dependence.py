@@ -3,44 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 from tensorkiln.base.errors import UnsupportedError
-from tensorkiln.base.text import quote_all
+from tensorkiln.base.input_facts import NeedsSpecialisingError
 from tensorkiln.graph.ir import Node, Value, indices_in
 from tensorkiln.ir.index import Index, Symbol, SymInt
 
-
-class NeedsSpecialisingError(UnsupportedError):
-    """Signals that a rank, an axis or a mode is not known until some of the graph's inputs are."""
-
-    def __init__(
-        self,
-        subject: str,
-        values: Iterable[str] = (),
-        shapes: Iterable[str] = (),
-        containers: Iterable[str] = (),
-        needs_data: bool = False,
-    ) -> None:
-        self.values = tuple(values)
-        """The inputs whose elements it depends on."""
-        self.shapes = tuple(shapes)
-        """The inputs whose shapes it depends on, where the model leaves those open."""
-        self.needs_data = needs_data
-        """Whether one of `values` is more than a switch, which is a single integer or bool."""
-        needs = []
-        if self.values:
-            needs.append(f"the value of {quote_all(self.values)} (make it an initialiser)")
-        if self.shapes:
-            needs.append(f"the shape of {quote_all(self.shapes)} (give it in the input shapes)")
-        if names := quote_all(containers):
-            needs.append(f"what {names} holds (make each tensor in it an input of its own)")
-        super().__init__(
-            f"{subject} must be known when compiling, but depends on {' and on '.join(needs)}"
-        )
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), ("", self.values, self.shapes, (), self.needs_data), {"args": self.args}
+__all__ = ["NeedsSpecialisingError", "not_known"]
 
 
 def not_known(

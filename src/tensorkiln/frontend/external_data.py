@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-import os
-import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from onnx import TensorProto
-
 from tensorkiln.base.errors import ModelError
-from tensorkiln.frontend.loading import LoadedModel, file_contents, refuse_lfs_pointer, text
-
-_MOST_LINKS = 40
-"""Linux follows no more."""
+from tensorkiln.base.model_files import data_file_path, file_contents
+from tensorkiln.frontend.loading import refuse_lfs_pointer
+from tensorkiln.frontend.onnx_core import TensorProto
 
 
 class ExternalData:
@@ -39,71 +33,17 @@ class ExternalData:
 
     def file(self, location: str) -> memoryview:
         if location not in self._files:
-            contents = file_contents(self.path_of(location))
-            refuse_lfs_pointer(contents, repr(location))
-            self._files[location] = contents
+            self._files[location] = file_contents(self.path_of(location))
+        refuse_lfs_pointer(self._files[location], repr(location))
         return self._files[location]
 
     def path_of(self, location: str) -> Path:
-        """Returns the real file, which must belong to the model."""
         if self._model_path is None:
             raise ModelError(
                 f"its data is in the file {location!r}, which can only be found if the model is "
                 "given as a path"
             )
-        folder, relative = self._model_path.parent, Path(os.path.normpath(location))
-        try:
-            path = (folder / relative).resolve()
-            is_own = _belongs_to(self._model_path, folder / relative)
-            is_special = path.exists() and not path.is_file()
-        except (OSError, ValueError, RuntimeError) as error:  # The last is a loop of links.
-            raise ModelError(f"cannot find its external data {location!r}: {error}") from None
-        if relative.is_absolute() or ".." in relative.parts or not is_own:
-            raise ModelError(f"its external data {location!r} is outside the model's folder")
-        if is_special:
-            raise ModelError(f"its external data {location!r} is not a regular file")
-        return path
-
-
-def _belongs_to(model: Path, data: Path) -> bool:
-    """Says whether the data lies under the model's folder, or one that the model links into.
-
-    The Hugging Face cache has up to two links for each file. `REPOSITORY/snapshots/COMMIT/FILE`
-    leads to `REPOSITORY/blobs/NAME`, and that may lead to `blobs/XX/HASH` beside the repository.
-    All repositories share that last folder, so a file there must be reached through our own.
-    """
-    homes = [step.parent for step in _steps(model)]
-    repositories = {x.parent for home in homes for x in (home, *home.parents) if _is_cached(x)}
-    stores = {repository.parent / "blobs" for repository in repositories}
-    homes = [home for home in homes if home.parent not in stores]
-    blobs = [repository / "blobs" for repository in repositories]
-    *links, file = _steps(data)
-    if links and links[-1].parent in blobs and file.parent.parent in stores:
-        return True
-    return any(map(file.is_relative_to, homes + blobs))
-
-
-def _is_cached(folder: Path) -> bool:
-    """Says whether it is a part of a repository in the hub's cache."""
-    is_repository = re.fullmatch("(model|dataset|space|kernel)s--.+", folder.parent.name)
-    return folder.name in ("snapshots", "blobs") and bool(is_repository)
-
-
-def _steps(path: Path) -> list[Path]:
-    """Returns each link that the path goes through and then its end, all in their real folders."""
-    steps, end = list[Path](), path.resolve()
-    while path.is_symlink() and len(steps) < _MOST_LINKS:
-        steps.append(path.parent.resolve() / path.name)
-        path = steps[-1].parent / path.readlink()
-    return [*steps, end]
-
-
-def keep_external_data(model: LoadedModel) -> None:
-    """Reads every file now, so that a model which is imported later is the one that was given."""
-    files = ExternalData(model.path, model.files)
-    for location in set(locations_in(model.proto)):
-        with suppress(ModelError):  # It is an error only if the tensor is used.
-            files.file(text(location))
+        return data_file_path(self._model_path, location)
 
 
 def locations_in(message: Any) -> Iterator[str]:

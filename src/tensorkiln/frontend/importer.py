@@ -8,10 +8,9 @@ from functools import partial
 from itertools import zip_longest
 from typing import TypeAlias
 
-from onnx import GraphProto
-
 from tensorkiln.base.dtypes import Array
 from tensorkiln.base.errors import ModelError, UnsupportedError
+from tensorkiln.base.input_facts import InputFacts
 from tensorkiln.frontend.attributes import (
     Attributes,
     attribute_value,
@@ -22,17 +21,12 @@ from tensorkiln.frontend.builder import OnnxBuilder
 from tensorkiln.frontend.definitions import Definitions, LocalFunction
 from tensorkiln.frontend.external_data import ExternalData
 from tensorkiln.frontend.inputs import InputTypes
-from tensorkiln.frontend.interface import (
-    InputFacts,
-    fed_inputs,
-    input_item,
-    output_tensors,
-    tensor_inputs,
-)
+from tensorkiln.frontend.interface import fed_inputs, input_item, output_tensors, tensor_inputs
 from tensorkiln.frontend.items import Item, OpenRank, map_tensors
 from tensorkiln.frontend.limits import check_subgraph_nesting
 from tensorkiln.frontend.loading import LoadedModel, Source, load_model
 from tensorkiln.frontend.nodes import Body, OnnxNode, blaming, read_body, read_opsets
+from tensorkiln.frontend.onnx_core import GraphProto
 from tensorkiln.frontend.precision import in_working_precision, is_half_model
 from tensorkiln.frontend.registry import AnyConverter
 from tensorkiln.frontend.subgraph import Subgraph

@@ -5,8 +5,6 @@ from __future__ import annotations
 import operator
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from onnx import ValueInfoProto
-
 from tensorkiln.base.dtypes import DType
 from tensorkiln.base.errors import InputError, ModelError
 from tensorkiln.base.text import did_you_mean, format_shape, quote_all
@@ -15,6 +13,7 @@ from tensorkiln.frontend.dimension_names import Declared, DimensionNames, is_a_n
 from tensorkiln.frontend.limits import check_size
 from tensorkiln.frontend.loading import text
 from tensorkiln.frontend.nodes import blaming
+from tensorkiln.frontend.onnx_core import ValueInfoProto
 from tensorkiln.frontend.tensors import element_type
 from tensorkiln.graph.ir import TensorType
 from tensorkiln.runtime.signature import InputShapes, fits

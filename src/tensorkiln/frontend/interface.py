@@ -3,49 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TypeAlias
 
-from onnx import GraphProto, ModelProto, TypeProto, ValueInfoProto, helper
-
-from tensorkiln.base.dtypes import Array, DType
+from tensorkiln.base.dtypes import DType
 from tensorkiln.base.errors import ModelError, UnsupportedError
+from tensorkiln.base.input_facts import InputFacts
 from tensorkiln.frontend.builder import OnnxBuilder
 from tensorkiln.frontend.dependence import NeedsSpecialisingError
 from tensorkiln.frontend.items import Absent, Item, OpenRank, TensorSequence
 from tensorkiln.frontend.loading import text
 from tensorkiln.frontend.nodes import blaming
+from tensorkiln.frontend.onnx_core import GraphProto, ModelProto, TypeProto, ValueInfoProto
 from tensorkiln.frontend.sequences import as_tensors, pack
-from tensorkiln.frontend.tensors import ONNX_CODES, element_type
+from tensorkiln.frontend.tensors import ONNX_CODES, element_type, tensor_type
 from tensorkiln.graph.ir import Value
 from tensorkiln.runtime.manifest import ResultSpec, TensorSpec
-
-Form: TypeAlias = tuple[tuple[str, int], ...] | None
-"""The tensors that an input holds, as a name and a rank for each. None for an empty optional."""
-
-
-@dataclass(frozen=True)
-class InputAllowances:
-    """Holds the ways in which inputs may depart from what is usual."""
-
-    unequal: frozenset[str] = frozenset()
-    """Names of dimensions that stand for more than one size."""
-    fed: frozenset[str] = frozenset()
-    """Inputs that are given in place of their initialisers."""
-
-    def __bool__(self) -> bool:
-        return bool(self.unequal or self.fed)
-
-
-@dataclass(frozen=True)
-class InputFacts:
-    """Holds what a run has shown about the inputs, beyond what the model declares."""
-
-    forms: Mapping[str, Form] = field(default_factory=dict)
-    values: Mapping[str, Array] = field(default_factory=dict)
-    allowances: InputAllowances = field(default_factory=InputAllowances)
-    has_private_caches: bool = False
-    """Whether only the model reads its caches, which start empty. They then need not evict rows."""
 
 
 def optional_inputs(graph: GraphProto) -> list[ValueInfoProto]:
@@ -133,8 +104,8 @@ def tensor_inputs(infos: Sequence[ValueInfoProto], known: InputFacts) -> list[Va
             flat.append(info)
             continue
         for name, rank in known.forms[info.name] or ():
-            own = type if is_ranked else helper.make_tensor_type_proto(code, [None] * rank)
-            flat.append(helper.make_value_info(name, own))
+            own = type if is_ranked else tensor_type(code, [None] * rank)
+            flat.append(ValueInfoProto(name=name, type=own))
     if unknown:
         raise NeedsSpecialisingError("the number of input tensors", containers=unknown)
     return flat

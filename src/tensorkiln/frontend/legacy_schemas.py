@@ -5,8 +5,7 @@ Most were experimental operators of the first opsets. The normalisations are its
 
 from __future__ import annotations
 
-from onnx import defs
-
+from tensorkiln.frontend.onnx_core import defs
 from tensorkiln.frontend.signatures import AttrType, Declared, Signature, declared_schema
 
 _FLOATS = ("float", "double", "float16", "bfloat16")

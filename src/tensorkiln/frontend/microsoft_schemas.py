@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from onnx import defs
-
+from tensorkiln.frontend.onnx_core import defs
 from tensorkiln.frontend.signatures import AttrType, Declared, Signature, declared_schema
 
 DOMAIN = "com.microsoft"

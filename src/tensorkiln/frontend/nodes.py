@@ -6,7 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from onnx import (
+from tensorkiln.base.errors import ModelError
+from tensorkiln.frontend.limits import check_subgraph_nesting
+from tensorkiln.frontend.loading import text
+from tensorkiln.frontend.onnx_core import (
     AttributeProto,
     FunctionProto,
     GraphProto,
@@ -17,11 +20,7 @@ from onnx import (
     defs,
 )
 
-from tensorkiln.base.errors import ModelError
-from tensorkiln.frontend.limits import check_subgraph_nesting
-from tensorkiln.frontend.loading import text
-
-_NEWEST_OPSETS = {domain: newest for domain, (_, newest) in defs.C.schema_version_map().items()}
+_NEWEST_OPSETS = {domain: newest for domain, (_, newest) in defs.schema_version_map().items()}
 
 
 @dataclass(frozen=True, eq=False)

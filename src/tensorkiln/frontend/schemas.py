@@ -8,8 +8,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
-from onnx import FunctionProto, NodeProto, TypeProto, defs, helper
-
 from tensorkiln.base.dtypes import DType
 from tensorkiln.base.errors import ModelError, UnsupportedError
 from tensorkiln.frontend import microsoft_schemas
@@ -17,10 +15,11 @@ from tensorkiln.frontend.attributes import Attributes, check_names, type_name
 from tensorkiln.frontend.items import Absent, Item, TensorSequence, describe
 from tensorkiln.frontend.legacy_schemas import legacy_schema
 from tensorkiln.frontend.nodes import Body, OnnxNode, function_body
-from tensorkiln.frontend.tensors import ONNX_CODES, onnx_type_name
+from tensorkiln.frontend.onnx_core import AttributeProto, FunctionProto, NodeProto, TypeProto, defs
+from tensorkiln.frontend.tensors import ONNX_CODES, onnx_type_name, tensor_type
 from tensorkiln.graph.ir import Value
 
-NEWEST_OPSET = defs.onnx_opset_version()
+NEWEST_OPSET = defs.schema_version_map()[""][1]
 
 _Option = defs.OpSchema.FormalParameterOption
 _DTYPES = {f"tensor({onnx_type_name(code)})": dtype for dtype, code in ONNX_CODES.items()}
@@ -60,7 +59,9 @@ class Schema:
             name: a.type.value for name, a in attributes.items()
         }
         self._required = [name for name, a in attributes.items() if a.required]
-        defaults = {name: a.default_value for name, a in attributes.items()}
+        defaults = {
+            name: AttributeProto.FromString(a._default_value) for name, a in attributes.items()
+        }
         self.defaults: Attributes = {name: a for name, a in defaults.items() if a.type}
 
     def input_type(self, position: int) -> str:
@@ -167,7 +168,7 @@ def _type_proto(value: Value | None) -> TypeProto:
     if value is None:
         return TypeProto()
     shape = [extent if isinstance(extent, int) else str(extent) for extent in value.shape]
-    return helper.make_tensor_type_proto(ONNX_CODES[value.dtype], shape)
+    return tensor_type(ONNX_CODES[value.dtype], shape)
 
 
 @lru_cache(maxsize=1024)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
-from onnx import defs, helper
+from tensorkiln.frontend.onnx_core import AttributeProto, defs
 
 AttrType = defs.OpSchema.AttrType
 Declared: TypeAlias = Mapping[str, int | float | str | defs.OpSchema.AttrType]
@@ -52,4 +52,10 @@ def _attribute(
 ) -> defs.OpSchema.Attribute:
     if isinstance(given, AttrType):
         return defs.OpSchema.Attribute(name.rstrip("!"), given, required=name.endswith("!"))
-    return defs.OpSchema.Attribute(name, helper.make_attribute(name, given))
+    if isinstance(given, str):
+        default = AttributeProto(name=name, type=AttributeProto.STRING, s=given.encode())
+    elif isinstance(given, int):
+        default = AttributeProto(name=name, type=AttributeProto.INT, i=given)
+    else:
+        default = AttributeProto(name=name, type=AttributeProto.FLOAT, f=given)
+    return defs.OpSchema.Attribute(name, default)

@@ -6,12 +6,11 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import TypeAlias
 
-from onnx import GraphProto
-
 from tensorkiln.base.errors import InputError
 from tensorkiln.base.text import did_you_mean, quote_all
 from tensorkiln.frontend.interface import declared_spec, fed_inputs, optional_inputs
 from tensorkiln.frontend.loading import text
+from tensorkiln.frontend.onnx_core import GraphProto
 
 StateOption: TypeAlias = Mapping[str, str] | str | None
 """What a user gives as `state`: outputs by the inputs that they feed, or "auto"."""

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from onnx import TypeProto
-
 from tensorkiln.base.errors import ModelError
 from tensorkiln.frontend.builder import OnnxBuilder
 from tensorkiln.frontend.items import Item, OpenRank, describe
+from tensorkiln.frontend.onnx_core import TypeProto
 from tensorkiln.graph.ir import Value
 
 

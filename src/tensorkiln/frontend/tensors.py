@@ -6,19 +6,46 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from onnx import SparseTensorProto, TensorProto, helper
 
-from tensorkiln.base.dtypes import DTYPES, INT64, Array, DType
+from tensorkiln.base.dtypes import (
+    DTYPES,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    UINT32,
+    UINT64,
+    Array,
+    DType,
+)
 from tensorkiln.base.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.external_data import ExternalData
 from tensorkiln.frontend.limits import check_size
 from tensorkiln.frontend.loading import text
+from tensorkiln.frontend.onnx_core import SparseTensorProto, TensorProto, TypeProto
 from tensorkiln.ir.sub_byte import PackedArray, codes_per_byte
 
+_ONNX_NAMES = {
+    "float32": "float",
+    "float64": "double",
+    "float8_e8m0fnu": "float8e8m0",
+    "float6_e2m3fn": "float6e2m3",
+    "float6_e3m2fn": "float6e3m2",
+    "float4_e2m1fn": "float4e2m1",
+}
 ONNX_CODES: dict[DType, int] = {
-    dtype: helper.np_dtype_to_tensor_dtype(dtype.numpy) for dtype in DTYPES.values()
+    dtype: TensorProto.DataType.Value(_ONNX_NAMES.get(name, name).replace("_", "").upper())
+    for name, dtype in DTYPES.items()
 }
 _BY_CODE = {code: dtype for dtype, code in ONNX_CODES.items()}
+_FIELDS = {
+    FLOAT32: ("float_data", FLOAT32),
+    FLOAT64: ("double_data", FLOAT64),
+    INT64: ("int64_data", INT64),
+    UINT32: ("uint64_data", UINT64),
+    UINT64: ("uint64_data", UINT64),
+}
+"""The field for the elements of a tensor without raw data, and their type there, if not int32."""
 
 
 def onnx_type_name(code: int) -> str:
@@ -39,6 +66,20 @@ def float_type(code: int, what: str) -> DType:
     if not dtype.is_float or dtype.bits < 16:
         raise ModelError(f"{what} must be a float type of 16 bits or more, not {dtype}")
     return dtype
+
+
+def tensor_type(code: int, shape: Sequence[int | str | None]) -> TypeProto:
+    """Describes a tensor by its ONNX code and its dimensions: sizes, names, or None if unknown."""
+    described = TypeProto()
+    described.tensor_type.elem_type = code
+    described.tensor_type.shape.SetInParent()  # A scalar has a shape too.
+    for extent in shape:
+        dimension = described.tensor_type.shape.dim.add()
+        if isinstance(extent, int):
+            dimension.dim_value = extent
+        elif extent is not None:
+            dimension.dim_param = extent
+    return described
 
 
 def read_tensor(tensor: TensorProto | SparseTensorProto, files: ExternalData) -> Array:
@@ -69,11 +110,11 @@ def read_stored(
         raw = memoryview(tensor.raw_data) if raw is None else raw
         check_amount(len(raw), size, "bytes")
     else:
-        elements = getattr(tensor, helper.tensor_dtype_to_field(tensor.data_type))
+        field, storage = _FIELDS.get(dtype, ("int32_data", INT32))
+        elements = getattr(tensor, field)
         # The field holds the codes of narrow types, packed into bytes if they fill those.
         is_packed = is_packed and 8 % dtype.bits == 0
         check_amount(len(elements), size if is_packed else count, "elements")
-        storage = element_type(helper.tensor_dtype_to_storage_tensor_dtype(tensor.data_type))
         stored: Array = np.array(elements, storage.numpy)
         if not dtype.is_narrow:
             return np.asarray(stored.reshape(shape), dtype.numpy)

@@ -2,37 +2,24 @@
 
 from __future__ import annotations
 
-import os
-from pathlib import Path
-
-from tensorkiln.base.errors import DatabaseError
+from tensorkiln.base.input_facts import InputAllowances, InputFacts
 from tensorkiln.base.target import Target
 from tensorkiln.database.store import Database
 from tensorkiln.from_onnx import compile_model
-from tensorkiln.frontend.interface import (
-    InputAllowances,
-    InputFacts,
-    declared_output,
-    declared_spec,
-    fed_inputs,
-)
-from tensorkiln.frontend.loading import load_model
+from tensorkiln.frontend.interface import declared_output, declared_spec, fed_inputs
+from tensorkiln.frontend.loading import LoadedModel
 from tensorkiln.generation.config import DecoderConfig
 from tensorkiln.generation.roles import DecoderRoles, cache_shape, roles_of
-from tensorkiln.pipeline import Progress, no_progress
-from tensorkiln.runtime.manifest import Package
+from tensorkiln.pipeline import Compiled, Progress, no_progress
 
 
 def compile_decoder(
-    path: Path,
+    loaded: LoadedModel,
     config: DecoderConfig,
     target: Target,
-    database: str | os.PathLike[str] | None,
+    database: Database | None,
     progress: Progress | None,
-) -> Package:
-    if not isinstance(database, str | os.PathLike | None):
-        raise DatabaseError(f"A folder is given as a path, not as {type(database).__name__}.")
-    loaded = load_model(path)
+) -> Compiled:
     graph = loaded.proto.graph
     inputs = [declared_spec(info) for info in fed_inputs(graph)]
     roles = roles_of(inputs, [declared_output(info) for info in graph.output], config)
@@ -47,11 +34,11 @@ def compile_decoder(
         known=InputFacts(
             allowances=InputAllowances(unequal=_reused_names(roles)), has_private_caches=True
         ),
-        database=None if database is None else Database.open(Path(database)),
+        database=database,
         progress=progress or no_progress,
         state={spec.name: output for spec, output in roles.cache.items()},
         last_logits_of=roles.logits.name,
-    ).package
+    )
 
 
 def _reused_names(roles: DecoderRoles) -> frozenset[str]:

@@ -7,17 +7,19 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tensorkiln.base.dtypes import DTYPES, Array
-from tensorkiln.base.errors import InputError, PackageError
+from tensorkiln.base.errors import DatabaseError, InputError, PackageError
 from tensorkiln.base.target import Target
 from tensorkiln.generation.config import DecoderConfig
 from tensorkiln.generation.files import DecoderFiles
 from tensorkiln.generation.request import GenerationRequest
 from tensorkiln.generation.roles import cache_shape, roles_of
+from tensorkiln.recipe import recipe_for
 from tensorkiln.runtime.manifest import Package, StateSpec
 from tensorkiln.runtime.model import Model, check_threads, executable_of
 from tensorkiln.runtime.package_file import is_package, read_package
@@ -130,7 +132,6 @@ def open_decoder(
 ) -> CompiledDecoder:
     """Loads the decoder's package, or else compiles its ONNX file inside `watch`."""
     check_threads(threads)
-    # Parsing a target imports a part of the compiler.
     must_compile = database is not None or (target != "llvm" and Target(target) != Target())
     path = files.model(config.filename, must_compile)
     if is_package(path):
@@ -141,14 +142,32 @@ def open_decoder(
             )
         return CompiledDecoder(read_package(path), config, threads)
 
-    from tensorkiln.generation.compiling import compile_decoder
-
     parsed = Target(target)
     if threads is not None and parsed.num_cores is None and not parsed.has_device:
         parsed = Target({**parsed.to_json(), "num-cores": int(threads)})
     with watch() as progress:
-        package = compile_decoder(path, config, parsed, database, progress)
+        package = _package_for(path, config, parsed, database, progress)
     return CompiledDecoder(package, config, threads)
+
+
+def _package_for(
+    path: Path,
+    config: DecoderConfig,
+    target: Target,
+    database: str | os.PathLike[str] | None,
+    progress: Progress | None,
+) -> Package:
+    if not isinstance(database, str | os.PathLike | None):
+        raise DatabaseError(f"A folder is given as a path, not as {type(database).__name__}.")
+    recipe = recipe_for(path, target, None, None if database is None else Path(database))
+
+    def build() -> Package:
+        from tensorkiln.generation.compiling import compile_decoder
+
+        loaded = recipe.source.loaded()
+        return compile_decoder(loaded, config, target, recipe.records(), progress).package
+
+    return recipe.cached(build, "decoder", config)
 
 
 def _least(*sizes: int | str | None) -> int | None:

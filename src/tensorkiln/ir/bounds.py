@@ -23,6 +23,7 @@ from tensorkiln.ir.index import (
     product,
     terms_of,
 )
+from tensorkiln.ir.samples import is_seen_above
 
 Facts: TypeAlias = tuple[SymInt, ...]
 """Indices that are known not to be negative."""
@@ -63,6 +64,8 @@ def _ceiling(index: Index, goal: int, facts: Facts, steps: int) -> int:
     """Searches for a low ceiling, and stops at the first that is at most `goal`."""
     best = high(index)
     if isinstance(index, int) or best <= goal or steps == 0 or index.low > goal > _NO_GOAL:
+        return best
+    if goal > _NO_GOAL and is_seen_above(index, goal, facts):
         return best
     terms, _ = terms_of(index)
     choices = [atom for atom in terms if isinstance(atom, Extremum)]

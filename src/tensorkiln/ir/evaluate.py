@@ -245,6 +245,21 @@ class _Evaluator:
         return np.zeros((), term.dtype.numpy)
 
 
+def _chosen(position: Array, options: Sequence[Array]) -> Array:
+    """Picks options by position. Where that runs along an axis of its own, they are only joined."""
+    shape = np.broadcast_shapes((1,) * position.ndim, *map(np.shape, options))
+    is_short_line = 1 < position.size <= len(options) and position.size in position.shape
+    if is_short_line and len(shape) == position.ndim:
+        axis = position.shape.index(position.size)
+        if shape[axis] == 1:
+            numbers = np.clip(position.ravel(), 0, len(options) - 1)
+            return np.concatenate([np.broadcast_to(options[n], shape) for n in numbers], axis)
+    result = options[0]
+    for number, option in enumerate(options[1:], 1):
+        result = np.where(position >= number, option, result)
+    return result
+
+
 def _apply(term: Term, operands: list[Any]) -> Any:
     match term:
         case Sum():
@@ -264,10 +279,7 @@ def _apply(term: Term, operands: list[Any]) -> Any:
         case NonNegative():
             return np.asarray(operands[0] >= 0)
         case Choose():
-            position, result = operands[0], operands[1]
-            for number, option in enumerate(operands[2:], 1):
-                result = np.where(position >= number, option, result)
-            return result
+            return _chosen(np.asarray(operands[0]), operands[1:])
         case Call(op="select"):
             return np.where(*operands)
         case Call(op="cast"):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from tensorkiln.base.dtypes import BOOL, INT32, INT64, DType, Scalar
+from tensorkiln.base.dtypes import BOOL, FLOAT32, INT32, INT64, DType, Scalar
 from tensorkiln.base.errors import ModelError
 from tensorkiln.ir.bounds import is_nonnegative
 from tensorkiln.ir.index import LIMIT, Index, SymInt, high, low, maximum, minimum
@@ -246,6 +246,9 @@ class Call(Expr):
             return select(*operands)
         if self.op in ("cast", "bitcast"):
             return (cast if self.op == "cast" else bitcast)(operands[0], self.dtype)
+        first, last = operands[0], operands[-1]
+        if first.reads and first.dtype is last.dtype is self.dtype is FLOAT32:
+            return Call.intern(operands, self.op, FLOAT32)  # Nothing folds, as in most of a kernel.
         return call(self.op, *operands)
 
     def __repr__(self) -> str:

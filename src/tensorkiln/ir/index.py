@@ -13,6 +13,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 from tensorkiln.ir.node import Term
@@ -31,12 +32,14 @@ class SymInt(Term):
     """Constant bounds, both inclusive."""
 
     def __add__(self, other: Index) -> Index:
-        return linear(((self, 1), (other, 1))) if isinstance(other, Integer) else NotImplemented
+        return _linear(((self, 1), (other, 1)), 0) if isinstance(other, Integer) else NotImplemented
 
     __radd__ = __add__
 
     def __sub__(self, other: Index) -> Index:
-        return linear(((self, 1), (other, -1))) if isinstance(other, Integer) else NotImplemented
+        if not isinstance(other, Integer):
+            return NotImplemented
+        return _linear(((self, 1), (other, -1)), 0)
 
     def __rsub__(self, other: int) -> Index:
         return linear(((self, -1), (other, 1)))
@@ -135,13 +138,14 @@ class Sum(SymInt):
 
     def _setup(self, *fields: Any) -> None:
         self.factors, self.constant = fields
-        self.low = self.high = self.constant
+        least = most = self.constant
         for atom, factor in zip(self.operands, self.factors, strict=True):
-            self.low += factor * (atom.low if factor > 0 else atom.high)
-            self.high += factor * (atom.high if factor > 0 else atom.low)
+            least += factor * (atom.low if factor > 0 else atom.high)
+            most += factor * (atom.high if factor > 0 else atom.low)
+        self.low, self.high = least, most
 
     def rebuild(self, operands: tuple[Any, ...]) -> Index:
-        return linear(zip(operands, self.factors, strict=True), self.constant)
+        return _linear(tuple(zip(operands, self.factors, strict=True)), self.constant)
 
     def __repr__(self) -> str:
         terms = zip(self.operands, self.factors, strict=True)
@@ -248,6 +252,20 @@ def terms_of(index: Index) -> tuple[Terms, int]:
     return {index: 1}, 0
 
 
+def split_constant(index: Index) -> tuple[Index, int]:
+    """Returns an index without its constant, and the constant."""
+    if isinstance(index, int):
+        return 0, index
+    if isinstance(index, Sum) and index.constant:
+        return _without_constant(index.operands, index.factors), index.constant
+    return index, 0
+
+
+@lru_cache(maxsize=1 << 12)
+def _without_constant(atoms: tuple[SymInt, ...], factors: tuple[int, ...]) -> Index:
+    return _linear(tuple(zip(atoms, factors, strict=True)), 0)
+
+
 def factors_of(atom: SymInt) -> tuple[SymInt, ...]:
     return atom.operands if isinstance(atom, Product) else (atom,)
 
@@ -260,10 +278,16 @@ def linear(parts: Iterable[tuple[Index, int]], constant: int = 0) -> Index:
 @lru_cache(maxsize=1 << 16)
 def _linear(parts: tuple[tuple[Index, int], ...], constant: int) -> Index:
     """Computes `linear`, sharing the work between unrolled copies that differ only in constants."""
-    variable = tuple(part for part in parts if isinstance(part[0], SymInt))
-    if variable and (constant or len(variable) < len(parts)):
-        constant += sum(index * factor for index, factor in parts if isinstance(index, int))
-        return _shifted(_linear(variable, 0), constant)
+    variable = []
+    for part in parts:
+        if isinstance(part[0], int):
+            constant += part[0] * part[1]
+        else:
+            variable.append(part)
+    if not variable:
+        return constant
+    if constant or len(variable) < len(parts):
+        return _shifted(_linear(tuple(variable), 0), constant)
     terms: Terms = {}
     for index, factor in parts:
         constant += _accumulate(terms, index, factor)
@@ -296,11 +320,11 @@ def _accumulate(terms: Terms, index: Index, factor: int) -> int:
 
 
 def _from_terms(terms: Terms, constant: int) -> Index:
-    atoms = sorted((atom for atom, factor in terms.items() if factor), key=_order)
+    atoms = sorted([atom for atom, factor in terms.items() if factor], key=_order_of_atom)
     if not atoms:
         return constant
     if len(atoms) > 1:
-        digits = [atom for atom in atoms if isinstance(atom, Mod | Product)]
+        digits = [atom for atom in atoms if type(atom) in _DIGITS and _has_remainder(atom)]
         # From the top digit down: `x % (a*b)`, joined first, would not find `x // a // b`.
         for among_digits in (False, True):
             for atom in digits:
@@ -309,7 +333,15 @@ def _from_terms(terms: Terms, constant: int) -> Index:
                     return joined
     elif constant == 0 and terms[atoms[0]] == 1:
         return atoms[0]
-    return Sum.intern(tuple(atoms), tuple(terms[atom] for atom in atoms), constant)
+    return Sum.intern(tuple(atoms), tuple(map(terms.__getitem__, atoms)), constant)
+
+
+_DIGITS = (Mod, Product)
+_order_of_atom = attrgetter("order")
+
+
+def _has_remainder(atom: SymInt) -> bool:
+    return Mod in map(type, factors_of(atom))
 
 
 def _join_digits(terms: Terms, constant: int, atom: SymInt, among_digits: bool) -> Index | None:
@@ -345,8 +377,9 @@ def _monomial(factors: Sequence[SymInt]) -> Index:
     return Product.intern(tuple(sorted(factors, key=_order)))
 
 
+@lru_cache(maxsize=1 << 12)
 def _expanded(*indices: Index) -> tuple[Terms, int]:
-    """Multiplies out a product of sums, and simplifies it no further."""
+    """Multiplies out a product of sums, and simplifies it no further. The result is shared."""
     monomials: list[tuple[tuple[SymInt, ...], int]] = [((), 1)]
     for index in indices:
         terms, constant = terms_of(index)

@@ -144,8 +144,8 @@ class Store:
     value: Expr
     combine: str | None = None
     """A scalar operation that merges the value into the element, in any order."""
-    overruns: bool = False
-    """Whether lanes past the end of its vectorised loop fall on padding, and may be written."""
+    own_lanes: int = 0
+    """The lanes that its vectorised loop may write, if those past the loop's end are padding."""
 
 
 @dataclass(frozen=True)

@@ -10,16 +10,47 @@ import threading
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Self, TypeVar
+from functools import lru_cache
+from typing import Any, Self, TypeVar, cast
 
 from tensorkiln.base.forking import hold_across_fork
 
 T = TypeVar("T")
 
-_interned: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
-_creating = hold_across_fork(threading.RLock())
-
 NO_VARIABLES: frozenset[Any] = frozenset()
+_LEAST_SWEPT = 1 << 16
+
+
+class _TermTable:
+    """Holds each term weakly, by its key. A `WeakValueDictionary` would double a term's cost."""
+
+    def __init__(self) -> None:
+        self.references: dict[tuple[Any, ...], weakref.ref[Any]] = {}
+        self._sweep_at = _LEAST_SWEPT
+        self._adding = hold_across_fork(threading.RLock())
+
+    def add(self, key: tuple[Any, ...], term: T) -> T:
+        """Returns the term, or the one that another thread has added since it was looked for."""
+        with self._adding:
+            reference = weakref.ref(term)
+            if (earlier := self.references.setdefault(key, reference)) is not reference:
+                if (winner := earlier()) is not None:
+                    return cast(T, winner)
+                self.references[key] = reference
+            if len(self.references) > self._sweep_at:
+                self._sweep()
+        return term
+
+    def _sweep(self) -> None:
+        """Forgets the dead, newest first, as a key keeps its term's operands alive."""
+        keys = list(self.references)
+        while keys:
+            if self.references[key := keys.pop()]() is None:
+                del self.references[key]
+        self._sweep_at = max(2 * len(self.references), _LEAST_SWEPT)
+
+
+_interned = _TermTable()
 
 
 class Term:
@@ -40,7 +71,8 @@ class Term:
     def intern(cls, operands: tuple[Any, ...], *fields: Any) -> Self:
         """Returns the one term of this class with these operands and fields, unsimplified."""
         key = (cls, operands, fields)
-        term: Self | None = _interned.get(key)
+        reference = _interned.references.get(key)
+        term: Self | None = None if reference is None else reference()
         if term is not None:
             return term
         term = object.__new__(cls)
@@ -57,9 +89,7 @@ class Term:
                 orders.append(_order_of(operand))
         term.variables, term.reads, term.order = variables, reads, hash(tuple(orders))
         term._setup(*fields)
-        with _creating:
-            winner: Self = _interned.setdefault(key, term)
-        return winner
+        return _interned.add(key, term)
 
     def _setup(self, *fields: Any) -> None:
         """Stores the fields, and whatever follows from them and the operands."""
@@ -70,7 +100,14 @@ class Term:
 
 
 def _order_of(field: Any) -> int:
-    return field.order if isinstance(field, Term) else zlib.crc32(repr(field).encode())
+    if isinstance(field, Term):
+        return field.order
+    return _checksum(getattr(field, "name", field))  # A tensor's shape is slow to spell.
+
+
+@lru_cache(maxsize=1 << 12, typed=True)
+def _checksum(field: Any) -> int:
+    return zlib.crc32(repr(field).encode())
 
 
 def variables_of(term: Any) -> frozenset[Any]:

@@ -61,11 +61,22 @@ def _reducer(op: str, identity: Callable[[DType], float]) -> Reducer:
 
 
 SUM = _reducer("add", lambda dtype: 0)
+SUM_OF_BLOCKS = _reducer("add", lambda dtype: 0)
+"""Adds up partial sums, which have used all the error that is allowed, so that it adds none."""
 PRODUCT = _reducer("mul", lambda dtype: 1)
 MAX = _reducer("max", lambda dtype: dtype.lowest)
 MIN = _reducer("min", lambda dtype: dtype.highest)
 LARGEST = _reducer("larger", lambda dtype: dtype.lowest)
 REDUCERS = {reducer.name: reducer for reducer in (SUM, PRODUCT, MAX, MIN, LARGEST)}
+
+
+def jointly(*reducers: Reducer) -> Reducer:
+    """Makes a reducer of tuples that applies one of these to each part, so one pass serves all."""
+    return Reducer(
+        "_".join(each.name for each in reducers),
+        lambda types: [r.identity([t])[0] for r, t in zip(reducers, types, strict=True)],
+        lambda a, b: [r.combine([x], [y])[0] for r, x, y in zip(reducers, a, b, strict=True)],
+    )
 
 
 @dataclass(eq=False)

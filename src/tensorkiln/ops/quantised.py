@@ -8,13 +8,15 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from tensorkiln.base.dtypes import FLOAT32, INT32
+from tensorkiln.base.dtypes import FLOAT32, INT32, UINT8
 from tensorkiln.graph.operator import Kind, Requirement, operator
-from tensorkiln.ir.expr import Expr, call, cast
-from tensorkiln.ir.tensor import Tensor, compute
+from tensorkiln.ir.expr import Expr, call, cast, const, select
+from tensorkiln.ir.tensor import MAX, MIN, Tensor, compute, jointly, reduce_tuple
 from tensorkiln.ops.elementwise import broadcast_indices, elementwise
 from tensorkiln.ops.matmul import matmul
 from tensorkiln.ops.window import conv
+
+_EXTREMES = jointly(MIN, MAX)
 
 
 def _quantise(x: Expr, scale: Expr, zero: Expr) -> Expr:
@@ -40,6 +42,17 @@ def _dequantise(q: Expr, scale: Expr, zero: Expr) -> Expr:
 quantise = elementwise("quantise", _quantise)
 # Folded, it would hide from the passes that a layer's weights are integers.
 dequantise = elementwise("dequantise", _dequantise, folds=False)
+
+
+@operator(Kind.REDUCTION)
+def quantisation_parameters(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Finds the scale and the zero point with which uint8 codes span both `x` and zero."""
+    lowest, highest = reduce_tuple("extremes", (1,), x.shape, lambda i, k: [x[k]] * 2, _EXTREMES)
+    least, most = call("min", lowest[0], 0), call("max", highest[0], 0)
+    span = most - least
+    step = select(span.equal(0), 1, span / UINT8.highest)
+    zero = _quantise(-least, step, const(0, UINT8))
+    return compute("scale", (), lambda i: step), compute("zero", (), lambda i: zero)
 
 
 def centred(name: str, q: Tensor, zero: Tensor) -> Tensor:

@@ -64,6 +64,8 @@ class _Grouping:
         self._groups: list[Group] = []
         self._after_work: set[Node] = set()
         """Nodes that are best left to the kernel that some work before them needs anyway."""
+        self._reduced: set[Node] = set()
+        """Reductions, and the nodes that merge several of these."""
 
     def groups(self) -> list[Group]:
         # Anchor operators choose first: an epilogue in registers is worth more than a prologue.
@@ -75,6 +77,10 @@ class _Grouping:
                 is_work = node.op.kind is Kind.REDUCTION or _is_costly(node)
                 if is_work or any(value.node in self._after_work for value in node.inputs):
                     self._after_work.add(node)
+                if node.op.kind is Kind.REDUCTION or (
+                    node.outputs and self._joins_reductions(node)
+                ):
+                    self._reduced.add(node)
         for node in reversed(self._graph.nodes):
             if node.op.kind is not Kind.HOST and node not in self._groups_of:
                 self._join_readers(node)
@@ -170,4 +176,10 @@ class _Grouping:
         if any(user in group.repeated or user.outputs[0].size != size for user in inside):
             group.repeated.add(node)
             return kind is Kind.VIEW
-        return kind in (Kind.VIEW, Kind.ELEMENTWISE)
+        return kind is Kind.VIEW or (kind is Kind.ELEMENTWISE and node not in self._reduced)
+
+    def _joins_reductions(self, node: Node) -> bool:
+        """Says whether it merges results of reductions, which its own kernel need not store."""
+        size = node.outputs[0].size
+        producers = {x.node for x in node.inputs if x.size == size and len(self._users[x]) == 1}
+        return len(producers & self._reduced) > 1

@@ -1,9 +1,9 @@
-"""Gives attention one form, so that fusion finds it however an exporter spelled it."""
+"""Gives attention and group normalisation one form each, however an exporter spelled them."""
 
 from __future__ import annotations
 
 from tensorkiln.graph.ir import Graph, Value
-from tensorkiln.graph.pattern import anything, op
+from tensorkiln.graph.pattern import anything, constant, op
 from tensorkiln.passes.rewrite import Rewriting, Rule, rewrite, rule
 from tensorkiln.passes.simplify import attributes_of
 
@@ -42,3 +42,43 @@ def mask_between_reshapes(
     b.absorb(masked.node)
     spread = b.apply("broadcast", mask, shape=split.shape)
     return b.apply("add", x, b.apply("reshape", spread, shape=x.shape))
+
+
+_STANDARDISED = op("standardise", op("reshape", _X)).named("groups")
+_SCALED = _STANDARDISED | (_STANDARDISED * constant("scale"))
+
+
+@rule(RULES, op("reshape", (_SCALED | (_SCALED + constant("shift"))).named("normalised")))
+def groups_as_instances(
+    b: Rewriting,
+    result: Value,
+    x: Value,
+    groups: Value,
+    normalised: Value,
+    scale: Value | None = None,
+    shift: Value | None = None,
+) -> Value | None:
+    """Normalises groups of channels in their own shape, which keeps the channels an axis.
+
+    PyTorch reshapes each group into one channel, and normalises those.
+    """
+    attributes, count = attributes_of(groups), groups.shape[1]
+    if attributes["groups"] or not isinstance(count, int) or not count or b.is_shared(normalised):
+        return None
+    if x.rank < 3 or x.shape[:2] != result.shape[:2] or x.shape[0] != groups.shape[0]:
+        return None
+    channels, by_group = x.shape[1], (count, *[1] * (groups.rank - 2))
+    if not isinstance(channels, int) or channels % count or normalised.shape != groups.shape:
+        return None
+    steps = [(name, each) for name, each in (("mul", scale), ("add", shift)) if each]
+    if any(each.shape != by_group for _, each in steps):
+        return None
+    assert groups.node
+    b.absorb(groups.node)
+    y = b.apply("standardise", x, groups=count, epsilon=attributes["epsilon"])
+    for name, parameter in steps:
+        assert parameter.data is not None
+        if name == "add" or (parameter.data != 1).any():
+            repeated = parameter.data.repeat(channels // count)
+            y = b.apply(name, y, b.constant(repeated.reshape(channels, *[1] * (x.rank - 2))))
+    return y if y.shape == result.shape else b.apply("reshape", y, shape=result.shape)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from tensorkiln.base.dtypes import FLOAT32, INT8, INT32, Array
 from tensorkiln.base.errors import UnsupportedError
+from tensorkiln.base.notices import warn
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.ir import Graph, Node, Value
 from tensorkiln.graph.operator import operators
@@ -70,10 +70,9 @@ def quantise(
     errors = np.sqrt(noise / np.where(signal > 0, signal, 1)).tolist()
     for layer, error in zip(layers, errors, strict=True):
         if error > _ALARMING_ERROR:
-            warnings.warn(
+            warn(
                 f"Quantised, {layer.product.sources[0]} is {error:.0%} off on the calibration "
-                "data. Check the model's accuracy, and name layers to leave in float_layers.",
-                stacklevel=2,
+                "data. Check the model's accuracy, and name layers to leave in float_layers."
             )
             break
     return rebuilt, tuple(

@@ -1,5 +1,7 @@
 """Links a package and runs it, as the caller's side of `abi.py`."""
 
+from __future__ import annotations
+
 import ctypes
 import itertools
 import os
@@ -7,7 +9,7 @@ import struct
 import weakref
 from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -15,8 +17,6 @@ from tensorkiln.base import affinity
 from tensorkiln.base.dtypes import DTYPES, Array
 from tensorkiln.base.errors import InputError, InternalError, PackageError
 from tensorkiln.runtime import abi
-from tensorkiln.runtime.devices.requests import SERVER_ADDRESS
-from tensorkiln.runtime.devices.session import DeviceSession, LoadedDevice
 from tensorkiln.runtime.grown_state import GrownState, StateFrame
 from tensorkiln.runtime.library import Library, host_mismatch
 from tensorkiln.runtime.manifest import Manifest, Package, TensorSpec
@@ -25,6 +25,9 @@ from tensorkiln.runtime.shared_libraries import library_files
 from tensorkiln.runtime.signals import watch
 from tensorkiln.runtime.signature import Signature
 from tensorkiln.runtime.state_layout import StateLayout, StateLayouts
+
+if TYPE_CHECKING:
+    from tensorkiln.runtime.devices.session import DeviceSession, LoadedDevice
 
 
 class Runnable(Protocol):
@@ -111,9 +114,12 @@ class Executable:
         self.state_frame = StateFrame(manifest, layouts) if layouts.inputs else None
         """For making a `GrownState`, if any state grows in place."""
 
-        self.device = device = LoadedDevice(package) if manifest.has_device else None
-        if device:
-            library = Library(device.host_objects, device=SERVER_ADDRESS)
+        self.device: LoadedDevice | None = None
+        if manifest.has_device:
+            from tensorkiln.runtime.devices import requests, session
+
+            self.device = session.LoadedDevice(package)
+            library = Library(self.device.host_objects, device=requests.SERVER_ADDRESS)
         else:
             library = Library(package.objects, library_files(manifest))
         self._library = library
@@ -126,7 +132,7 @@ class Executable:
         self._contexts: list[_Context] = []
         self._idle_contexts: list[_Context] = []
         self._first_draws = itertools.count(step=1 << 38)
-        release = weakref.finalize(self, _release, library, self._pool, self._contexts, device)
+        release = weakref.finalize(self, _release, library, self._pool, self._contexts, self.device)
         release.atexit = False  # A daemon thread may still be inside the code at exit.
         _executables.add(self)
 

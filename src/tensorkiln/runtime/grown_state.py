@@ -15,9 +15,10 @@ import numpy as np
 
 from tensorkiln.base.dtypes import DTYPES, Array
 from tensorkiln.base.errors import InputError, SignatureError
+from tensorkiln.base.pages import map_pages, unmap_pages
 from tensorkiln.runtime.abi import Holder
 from tensorkiln.runtime.manifest import Manifest
-from tensorkiln.runtime.memory import address_of, array_at, map_pages, unmap_pages
+from tensorkiln.runtime.memory import address_of, array_at
 from tensorkiln.runtime.signature import Signature
 from tensorkiln.runtime.state_layout import StateLayouts
 

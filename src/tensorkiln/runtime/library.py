@@ -1,17 +1,23 @@
 """Links a package's objects into this process."""
 
+import contextlib
 import ctypes
 import os
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from tensorkiln.base import host
 from tensorkiln.base.errors import PackageError
-from tensorkiln.base.llvm import llvm
+from tensorkiln.base.pages import make_executable, make_read_only, map_pages, unmap_pages
 from tensorkiln.runtime import abi
-from tensorkiln.runtime.elf import global_symbols
+from tensorkiln.runtime.linker import CODE, CONSTANTS, Image, LinkError
 from tensorkiln.runtime.manifest import Manifest
+from tensorkiln.runtime.memory import array_at
 
 _Run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
 _PoolCreate = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64)
@@ -36,55 +42,57 @@ class Library:
     def __init__(
         self, objects: Sequence[bytes], shared: Sequence[Path] = (), device: int | None = None
     ) -> None:
-        """Links the objects.
+        """Links the objects. No page of them is ever both writable and executable.
 
         `device` is the address of the function that serves device requests.
         """
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-        builder = llvm.JITLibraryBuilder().add_current_process()
-        for image in objects:
-            builder.add_object_img(image)
-        for symbol, address in _imports(objects, shared).items():
-            builder.import_symbol(symbol, address)
-        if device:
-            builder.import_symbol(abi.DEVICE, device)
-        can_start = any((abi.POOL_START, True) in global_symbols(image) for image in objects[:1])
-        for symbol in (abi.RUN, abi.POOL_CREATE, abi.POOL_DESTROY, *[abi.POOL_START] * can_start):
-            builder.export_symbol(symbol)
+        # They stay out of the global scope, where they could displace another package's copy.
+        libraries = [_opened(path) for path in shared]
 
-        # A JIT never forgets a library's name, so a shared one would grow with every model loaded.
-        self._jit = llvm.create_lljit_compiler(use_jit_link=True)
+        def find(name: str) -> int | None:
+            return device if name == abi.DEVICE else _address_in(libraries, name)
+
         try:
-            self._symbols = builder.link(self._jit, "model")
-        except RuntimeError as error:
-            self._jit.close()
-            raise PackageError(f"The package's code cannot be linked: {error}") from None
-        self.run = _Run(self._symbols[abi.RUN])
-        self.pool_create = _PoolCreate(self._symbols[abi.POOL_CREATE])
-        self.pool_destroy = _PoolAction(self._symbols[abi.POOL_DESTROY])
-        self.pool_start = _PoolAction(self._symbols[abi.POOL_START]) if can_start else None
+            image = Image(objects, host.architecture())
+            base, size = map_pages(max(image.size, 1))
+            self._unmap = weakref.finalize(self, unmap_pages, base, size)
+            self._unmap.atexit = False  # A thread may still be inside the code at exit.
+            image.write(array_at(base, (size,), np.dtype(np.uint8)), base, find)
+            for name in (abi.RUN, abi.POOL_CREATE, abi.POOL_DESTROY):
+                if image.offset_of(name) is None:
+                    raise LinkError(f"nothing defines the symbol {name!r}")
+        except LinkError as error:
+            raise PackageError(f"The package's code cannot be linked: {error}.") from None
+        except MemoryError:
+            raise PackageError("There is no memory for the package's code.") from None
+        code, constants = image.segments[CODE], image.segments[CONSTANTS]
+        make_executable(base + code.start, len(code))
+        make_read_only(base + constants.start, len(constants))
+
+        def function(prototype: Any, name: str) -> Any:
+            offset = image.offset_of(name)
+            return None if offset is None else prototype(base + offset)
+
+        self.run: Callable[[Any, Any], int] = function(_Run, abi.RUN)
+        self.pool_create: Callable[[int], int] = function(_PoolCreate, abi.POOL_CREATE)
+        self.pool_destroy: Callable[[int], None] = function(_PoolAction, abi.POOL_DESTROY)
+        self.pool_start: Callable[[int], None] | None = function(_PoolAction, abi.POOL_START)
 
     def close(self) -> None:
-        self._symbols.close()
-        self._jit.close()
+        self._unmap()
 
 
-def _imports(objects: Sequence[bytes], shared: Sequence[Path]) -> dict[str, int]:
-    """Returns the address of each symbol that the objects need from shared libraries.
+def _address_in(libraries: Sequence[ctypes.CDLL], name: str) -> int | None:
+    """Looks in the libraries, from the last, and then in this process and the maths library."""
+    for library in (*reversed(libraries), *_system_libraries()):
+        with contextlib.suppress(AttributeError):
+            return ctypes.cast(library[name], ctypes.c_void_p).value
+    return None
 
-    Libraries stay out of the global scope, where they could displace another package's copy.
-    """
-    if not shared:
-        return {}
-    symbols = [symbol for image in objects for symbol in global_symbols(image)]
-    needed = {name for name, _ in symbols} - {name for name, is_defined in symbols if is_defined}
-    addresses = {}
-    for library in map(_opened, shared):
-        for name in needed:
-            if function := getattr(library, name, None):
-                addresses[name] = ctypes.cast(function, ctypes.c_void_p).value or 0
-    return addresses
+
+@cache
+def _system_libraries() -> tuple[ctypes.CDLL, ...]:
+    return ctypes.CDLL(None), ctypes.CDLL("libm.so.6")
 
 
 @cache

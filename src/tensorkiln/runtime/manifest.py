@@ -1,12 +1,14 @@
-"""Defines what a package says about itself, and the package as it is held in memory."""
+"""Defines what a package says about itself, and the package as it is held in memory.
 
-from __future__ import annotations
+Every start pays to define these classes, and a dataclass costs twenty times what a `Struct` does.
+So only those that are public, or are given to `replace`, are dataclasses.
+"""
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, Self, TypeAlias
 
-from msgspec import Meta
+from msgspec import Meta, Struct
 
 from tensorkiln.base.dtypes import Array
 from tensorkiln.base.target_syntax import has_device
@@ -14,8 +16,7 @@ from tensorkiln.base.target_syntax import has_device
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 
 
-@dataclass(frozen=True)
-class StoredArray:
+class StoredArray(Struct, frozen=True):
     shape: tuple[Count, ...]
     content: bytes
 
@@ -39,13 +40,12 @@ class TensorSpec:
     default: StoredArray | None = field(default=None, repr=False)
     """For an input that may be left out: its initialiser."""
 
-    def as_declared(self) -> TensorSpec:
+    def as_declared(self) -> Self:
         """Returns the description that users see."""
         return replace(self, shape=self.declared, declared=None) if self.declared else self
 
 
-@dataclass(frozen=True)
-class ResultSpec:
+class ResultSpec(Struct, frozen=True):
     """Describes a model's output, which is made of the next few of the manifest's `outputs`."""
 
     name: str
@@ -57,8 +57,7 @@ class ResultSpec:
     tensors: Count
 
 
-@dataclass(frozen=True)
-class InputAxis:
+class InputAxis(Struct, frozen=True):
     input: str
     axis: Count
 
@@ -77,8 +76,7 @@ class StateSpec:
     """Otherwise, if it has an open length, why each run writes all of it."""
 
 
-@dataclass(frozen=True)
-class Failure:
+class Failure(Struct, frozen=True):
     """Describes a way in which a run can fail."""
 
     message: tuple[str | Count, ...]
@@ -120,8 +118,7 @@ class KernelCall:
     """That of each convolution, such as `3x3/2 depthwise`."""
 
 
-@dataclass(frozen=True)
-class Transfer:
+class Transfer(Struct, frozen=True):
     """Describes a copy between the host and the device, for reports."""
 
     to: str
@@ -131,8 +128,7 @@ class Transfer:
     """The input's name, or the ONNX node that made it."""
 
 
-@dataclass(frozen=True)
-class Copy:
+class Copy(Struct, frozen=True):
     """Describes, for reports, a step that moves a tensor and could not be done in place."""
 
     nodes: tuple[str, ...]
@@ -141,8 +137,7 @@ class Copy:
     reason: str
 
 
-@dataclass(frozen=True)
-class QuantisedLayer:
+class QuantisedLayer(Struct, frozen=True):
     """Reports what quantising did to a layer. Errors are relative, in root mean square."""
 
     node: str
@@ -153,8 +148,7 @@ class QuantisedLayer:
     """Of its result on the calibration data, with that of every layer before it."""
 
 
-@dataclass(frozen=True)
-class DeviceEntry:
+class DeviceEntry(Struct, frozen=True):
     """Describes one function of a device's program."""
 
     name: str
@@ -173,8 +167,7 @@ class DeviceEntry:
         return None
 
 
-@dataclass(frozen=True)
-class DeviceProgram:
+class DeviceProgram(Struct, frozen=True):
     """Describes a kernel on a device: functions to launch in order, all with the same arguments."""
 
     entries: tuple[DeviceEntry, ...]
@@ -234,6 +227,8 @@ class Manifest:
     """With a device, the offset of each tensor in the weights, where a driver may divide them."""
     table_bytes: Count | None = None
     """How much of the weights is tables, of which a run reads only a few rows. None if unknown."""
+    table_spans: tuple[tuple[Count, Count], ...] = ()
+    """The offset and size of each large table, in order. Loading maps them from a file."""
     quantised: tuple[QuantisedLayer, ...] = ()
     metadata: dict[str, str] = field(default_factory=dict)
     """The model's `metadata_props`."""

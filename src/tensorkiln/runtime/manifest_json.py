@@ -1,4 +1,4 @@
-"""Writes and reads a manifest as JSON. The dataclasses in `manifest.py` are the schema."""
+"""Writes and reads a manifest as JSON. The classes in `manifest.py` are the schema."""
 
 import json
 import math

@@ -14,10 +14,6 @@ from tensorkiln.base.errors import InputError
 from tensorkiln.base.text import format_shape
 
 free = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(("free", ctypes.CDLL(None)))
-_mmap = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 6)(("mmap", ctypes.CDLL(None)))
-unmap_pages = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t)(
-    ("munmap", ctypes.CDLL(None))
-)
 
 _first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 
@@ -40,15 +36,6 @@ def weight_memory(size: int) -> Array:
         with contextlib.suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(memory, np.uint8, size)
-
-
-def map_pages(size: int) -> tuple[int, int]:
-    """Returns the address and the size of zeroed pages, which the caller must `unmap_pages`."""
-    size += -size % mmap.PAGESIZE
-    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-    if (address := _mmap(0, size, access, flags, -1, 0)) == -1:
-        raise MemoryError
-    return address, size
 
 
 def array_at(address: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

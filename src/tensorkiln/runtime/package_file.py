@@ -1,6 +1,5 @@
 """Reads and writes `.tkm` files. docs/package-format.md describes the layout."""
 
-import mmap
 import os
 import struct
 import zlib
@@ -12,17 +11,15 @@ import numpy as np
 
 from tensorkiln.base.errors import PackageError
 from tensorkiln.base.files import atomic_write
-from tensorkiln.base.snapshot import snapshot
-from tensorkiln.runtime.manifest import Manifest, Package
+from tensorkiln.base.stretches import checksum_of
+from tensorkiln.runtime.manifest import Package
 from tensorkiln.runtime.manifest_json import decode_manifest, encode_manifest
-from tensorkiln.runtime.memory import weight_memory
+from tensorkiln.runtime.weight_reading import read_weights
 
 MAGIC = b"\x89TKM\r\n\x1a\n"
 FORMAT_VERSION = 2
 
 _PAGE_BYTES = 4096
-_STRETCH_BYTES = 4 << 20
-_MOST_TABLES = 0.2
 _PREAMBLE = struct.Struct("<8sII")
 """The magic, the format version, and the checksum of all that lies between it and the weights."""
 _LAYOUT = struct.Struct("<QQIIQ")
@@ -31,36 +28,45 @@ _HEADER_BYTES = _PREAMBLE.size + _LAYOUT.size
 
 
 def write_package(package: Package, path: Path) -> None:
+    parts = package_parts(package)
+    try:
+        with atomic_write(path, durable=True) as file:
+            file.writelines(parts)
+    except OSError as error:
+        raise PackageError(f"Cannot write the package {path}: {error.strerror}.") from None
+
+
+def package_parts(package: Package) -> tuple[bytes, bytes, memoryview]:
+    """Returns the file in three parts: its header, its manifest and code, and its weights."""
     manifest = encode_manifest(package.manifest)
-    weights = np.ascontiguousarray(package.weights).data
+    weights = np.ascontiguousarray(package.weights).view(np.uint8).data
     sizes = struct.pack(f"<{len(package.objects)}Q", *map(len, package.objects))
     body = b"".join([sizes, manifest, *package.objects])
     body += bytes(-(_HEADER_BYTES + len(body)) % _PAGE_BYTES)
     layout = _LAYOUT.pack(
         _HEADER_BYTES + len(body),
         weights.nbytes,
-        zlib.crc32(weights),
+        checksum_of(weights),
         len(package.objects),
         len(manifest),
     )
     preamble = _PREAMBLE.pack(MAGIC, FORMAT_VERSION, zlib.crc32(layout + body))
-    try:
-        with atomic_write(path, durable=True) as file:
-            file.writelines([preamble, layout, body, weights])
-    except OSError as error:
-        raise PackageError(f"Cannot write the package {path}: {error.strerror}.") from None
+    return preamble + layout, body, weights
 
 
-def read_package(path: Path) -> Package:
-    """Reads a package, and verifies the whole file.
+def read_package(path: Path, cached_header: bytes | None = None) -> Package:
+    """Reads a package, and verifies the whole file. Nothing that happens to it afterwards shows.
 
-    The weights are a copy, which nothing can change. It is on huge pages if runs stream through it.
-    If much of it is tables, it is mapped, so that the rows which no run reads take no memory.
+    With `cached_header`, it is an entry of the cache, which must start with those bytes. Such a
+    file is never changed in place, so none of it is copied only to be mapped.
     """
     try:
         with path.open("rb") as file:
             _check_preamble(path, preamble := file.read(_PREAMBLE.size))
-            return _read(file, _PREAMBLE.unpack(preamble)[2])
+            layout = file.read(_LAYOUT.size)
+            if cached_header not in (None, preamble + layout):
+                raise ValueError("it is not the one that was cached")
+            return _read(file, layout, _PREAMBLE.unpack(preamble)[2], cached_header is None)
     except MemoryError as error:
         raise PackageError(f"There is no memory to load the package {path}. {error}") from None
     except OSError as error:
@@ -104,20 +110,8 @@ def _check_preamble(path: Path, preamble: bytes) -> None:
         raise ValueError("its format version is 0")
 
 
-def _checksum_from(mapping: mmap.mmap, start: int) -> int:
-    """Returns the checksum of a mapping from `start` to its end.
-
-    It lets go of each stretch after reading it: a run may never touch most rows of a table.
-    """
-    checksum = 0
-    for position in range(start, len(mapping), _STRETCH_BYTES):
-        checksum = zlib.crc32(memoryview(mapping)[position : position + _STRETCH_BYTES], checksum)
-        mapping.madvise(mmap.MADV_DONTNEED)
-    return checksum
-
-
-def _read(file: BufferedReader, checksum: int) -> Package:
-    layout, size = file.read(_LAYOUT.size), os.fstat(file.fileno()).st_size
+def _read(file: BufferedReader, layout: bytes, checksum: int, may_change: bool) -> Package:
+    size = os.fstat(file.fileno()).st_size
     if len(layout) < _LAYOUT.size:
         raise ValueError("it ends inside its header")
     start, weights_bytes, weights_checksum, object_count, manifest_bytes = _LAYOUT.unpack(layout)
@@ -134,20 +128,7 @@ def _read(file: BufferedReader, checksum: int) -> Package:
     text, *objects = (body[first:end] for first, end in pairwise(ends))
     manifest = decode_manifest(text)
 
-    if _is_streamed(manifest, weights_bytes):
-        weights = weight_memory(weights_bytes)
-        found = zlib.crc32(weights.data) if file.readinto(weights.data) == weights_bytes else None
-    else:
-        mapping = snapshot(file)
-        weights = np.frombuffer(memoryview(mapping)[start:], np.uint8)
-        found = _checksum_from(mapping, start) if weights.size == weights_bytes else None
-    if found != weights_checksum:
+    weights, found = read_weights(file, start, weights_bytes, manifest, may_change)
+    if (weights.size, found) != (weights_bytes, weights_checksum):
         raise ValueError("its weights do not match their checksum")
     return Package(manifest, tuple(objects), weights)
-
-
-def _is_streamed(manifest: Manifest, weights_bytes: int) -> bool:
-    """Says whether each run on this CPU reads nearly all the weights."""
-    if manifest.table_bytes is None or manifest.has_device:
-        return False
-    return manifest.table_bytes <= _MOST_TABLES * weights_bytes

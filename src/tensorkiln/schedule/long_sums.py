@@ -33,7 +33,7 @@ from tensorkiln.ir.loops import (
 )
 from tensorkiln.ir.node import Substitution
 from tensorkiln.ir.summation import BLOCK_TERMS, rounding_error
-from tensorkiln.ir.tensor import SUM, Indices, Tensor
+from tensorkiln.ir.tensor import SUM, SUM_OF_BLOCKS, Indices, Tensor
 from tensorkiln.schedule.domain import Domain
 from tensorkiln.schedule.partitioning import MIDDLE_MARK
 from tensorkiln.schedule.state import Nest
@@ -57,7 +57,7 @@ class LongSum:
     def of(cls, nest: Nest, domain: Domain) -> LongSum | None:
         """Plans the blocks of a float32 sum that may be long. Returns None for any other stage."""
         sums = nest.outputs[0]
-        if nest.reducer is not SUM or sums.dtype is not FLOAT32:
+        if nest.reducer not in (SUM, SUM_OF_BLOCKS) or sums.dtype is not FLOAT32:
             return None
         most = _block_terms(nest)
         periods, terms = {}, 1
@@ -113,9 +113,18 @@ class LongSum:
         return For(number, number.extent, block(steps))
 
 
-def _block_terms(nest: Nest) -> int | None:
+def is_plain_sum(nest: Nest) -> bool:
+    """Says whether a stage is a float32 sum whose terms are not those of a product."""
+    if nest.reducer is not SUM or nest.outputs[0].dtype is not FLOAT32:
+        return False
     (term,) = nest.values
-    if not isinstance(term, Call) or term.op != "mul" or len(set(term.operands)) == 1:
+    return not isinstance(term, Call) or term.op != "mul" or len(set(term.operands)) == 1
+
+
+def _block_terms(nest: Nest) -> int | None:
+    if nest.reducer is SUM_OF_BLOCKS:
+        return 1
+    if is_plain_sum(nest):
         return BLOCK_TERMS
     length = product(axis.extent for axis in (*nest.reduce_axes, *nest.part_axes))
     return _PRODUCT_BLOCK_TERMS if ceiling(length) > _LONGEST_PLAIN_PRODUCT else None

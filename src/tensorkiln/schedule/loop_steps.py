@@ -11,6 +11,7 @@ from tensorkiln.schedule.state import Fuse, Lookahead, Nest, Schedule, Split
 from tensorkiln.schedule.trace import Primitive
 
 TAILS = ("guard", "peel")
+_MOST_LINES = 16
 
 
 def check_positive(what: str, value: int) -> None:
@@ -183,7 +184,7 @@ def prefetch(
     over: str,
     at: str,
     distance: int = 1,
-    lines: int = 16,
+    lines: int = _MOST_LINES,
     length: int | None = None,
 ) -> None:
     """Fetches the memory that lies `distance` stretches past the stretch being read.
@@ -206,4 +207,37 @@ def prefetch(
     if source not in s.inputs:
         raise ScheduleError(f"{tensor} is computed by this kernel, so it is already in a cache")
     ahead = Lookahead(source, over, at, distance, lines, length)
+    s.update(nest, lookaheads=(*nest.lookaheads, ahead))
+
+
+@Primitive
+def prefetch_lines(s: Schedule, tensor: str, over: str, at: str, distance: int = 1) -> None:
+    """Fetches the cache lines that `over` will touch so many iterations from now.
+
+    They may lie apart, as the rows of a tile do, and be those of an input or of a result. The
+    requests are spread over the iterations of `at`. An access that is not evenly strided gets none.
+    """
+    source, nest = s.tensor(tensor), s.owner(at)
+    s.owner(over)
+    if distance != 0:
+        check_positive("distance", distance)
+    if source not in (*s.inputs, *s.outputs):
+        raise ScheduleError(f"{tensor} is kept inside this kernel, so it is already in a cache")
+    ahead = Lookahead(source, over, at, distance, _MOST_LINES, None, "lines")
+    s.update(nest, lookaheads=(*nest.lookaheads, ahead))
+
+
+@Primitive
+def prefetch_beyond(s: Schedule, tensor: str, over: str, at: str, length: int) -> None:
+    """Fetches the `length` bytes that follow a constant, which are the next kernels' constants.
+
+    Each iteration of `at` asks for one line. The count goes on through the iterations of `over` and
+    wraps around, so a thread with enough of them fetches every line, wherever it starts.
+    """
+    source, nest = s.tensor(tensor), s.owner(at)
+    s.owner(over)
+    check_positive("length", length)
+    if source not in s.constants:
+        raise ScheduleError(f"{tensor} is not one of the kernel's constants")
+    ahead = Lookahead(source, over, at, 0, 1, length, "beyond")
     s.update(nest, lookaheads=(*nest.lookaheads, ahead))

@@ -95,7 +95,7 @@ class _Lowering:
         depth = len(nest.loops) - len(domain.pending)
         if not nest.reducer or visit or depth != nest.init_position:
             return self._loop(nest, domain, visit)
-        start = self._each(nest, domain, partial(_identity, nest, self._ends_in_padding(nest)))
+        start = self._each(nest, domain, partial(_identity, nest, self._own_lanes(nest)))
         long_sum = self._long_sums[nest.name] = LongSum.of(nest, domain)
         reduction = self._loop(nest, domain, None)
         region = long_sum and region_of(start, nest.outputs, domain.facts, written=True)
@@ -113,7 +113,7 @@ class _Lowering:
     def _loop(self, nest: Nest, domain: Domain, visit: _Visit | None) -> Statement:
         if not domain.pending:
             at = domain.position[: len(nest.axes)]
-            return visit(at) if visit else _element(nest, domain, self._ends_in_padding(nest))
+            return visit(at) if visit else _element(nest, domain, self._own_lanes(nest))
         name = next(iter(domain.pending))
         kind = nest.kind(name)
         var, condition, inside = domain.enter(name)
@@ -132,17 +132,17 @@ class _Lowering:
             return long_sum.in_blocks(lowered, name, self._each(nest, domain, long_sum.carry))
         return lowered
 
-    def _ends_in_padding(self, nest: Nest) -> bool:
-        """Says whether each vector of a stage is a block of a buffer holding only its region."""
+    def _own_lanes(self, nest: Nest) -> int:
+        """Returns the block's size if each vector of a stage is a block of its own buffer, or 0."""
         parts = self._s.layout(nest.outputs[0]).parts
         if not nest.computed_at or nest.stored_at or nest.follows or nest.limits or not parts:
-            return False
+            return 0
         if self._s.is_output(nest):  # What lies past the end of its row may be another value.
-            return False
+            return 0
         axis, block = parts[-1]
         root = nest.spatial_roots[axis]
         is_cut = Split(root, f"{root}.o", f"{root}.i", block, "guard") in nest.relations
-        return is_cut and nest.kind(f"{root}.i") is VECTORISED
+        return block if is_cut and nest.kind(f"{root}.i") is VECTORISED else 0
 
     def _tiles(
         self, nest: Nest, loop: str, domain: Domain, peeled: list[set[str]], visit: _Visit | None
@@ -193,7 +193,8 @@ class _Lowering:
                 body = self.allocate(nest, region, body)
             for ahead in nest.lookaheads:
                 if ahead.over == loop:
-                    body = with_lookahead(body, ahead, self._s.storage(ahead.tensor))
+                    storage = self._s.storage(ahead.tensor)
+                    body = with_lookahead(body, ahead, storage, self._open[-1])
         return body
 
     def _follower(self, nest: Nest, host: Nest, done: IndexBox, facts: Facts) -> Statement:
@@ -221,13 +222,15 @@ def _peeled_at(nest: Nest, loop: str, inside: Domain) -> list[set[str]]:
     return tiles
 
 
-def _identity(nest: Nest, overruns: bool, at: Indices) -> Statement:
+def _identity(nest: Nest, own_lanes: int, at: Indices) -> Statement:
     assert nest.reducer
     values = nest.reducer.identity([tensor.dtype for tensor in nest.outputs])
-    return block(Store(t, at, v, None, overruns) for t, v in zip(nest.outputs, values, strict=True))
+    return block(
+        Store(t, at, v, None, own_lanes) for t, v in zip(nest.outputs, values, strict=True)
+    )
 
 
-def _element(nest: Nest, domain: Domain, overruns: bool) -> Statement:
+def _element(nest: Nest, domain: Domain, own_lanes: int) -> Statement:
     at, reducer = domain.position[: len(nest.axes)], nest.reducer
     place = Substitution(dict(zip(nest.axes + nest.reduce_axes, domain.position, strict=True)))
     within = Rewriter(partial(without_carries, facts=domain.facts))
@@ -235,7 +238,7 @@ def _element(nest: Nest, domain: Domain, overruns: bool) -> Statement:
     if not reducer or reducer.op:
         combine = reducer.op if reducer else None
         return block(
-            Store(t, at, v, combine, overruns) for t, v in zip(nest.outputs, values, strict=True)
+            Store(t, at, v, combine, own_lanes) for t, v in zip(nest.outputs, values, strict=True)
         )
     # Every part of a tuple is worked out from the old parts, before any is stored.
     merged = reducer.combine([tensor[at] for tensor in nest.outputs], values)

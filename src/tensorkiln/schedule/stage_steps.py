@@ -9,10 +9,11 @@ from typing import Any
 from tensorkiln.base.errors import ScheduleError
 from tensorkiln.ir.bounds import is_nonnegative
 from tensorkiln.ir.expr import Expr, Load
-from tensorkiln.ir.index import ceil_div, minimum, product, unravel, variable
-from tensorkiln.ir.node import Rewriter, Substitution, substitute
-from tensorkiln.ir.tensor import Stage, Tensor, compute
+from tensorkiln.ir.index import ceil_div, low, minimum, product, unravel, variable
+from tensorkiln.ir.node import Rewriter, Substitution, substitute, variables_of
+from tensorkiln.ir.tensor import SUM_OF_BLOCKS, Stage, Tensor, compute
 from tensorkiln.schedule.location_steps import parse_layout
+from tensorkiln.schedule.long_sums import is_plain_sum
 from tensorkiln.schedule.loop_steps import check_positive, check_unclaimed
 from tensorkiln.schedule.state import PART_AXIS, Nest, Schedule
 from tensorkiln.schedule.stored_forms import part_layout, stored_form
@@ -115,34 +116,43 @@ def split_reduction(s: Schedule, loop: str, factor: int, keep: str) -> str:
 
     The new stage, whose name is returned, has one more axis, `part`, and the old stage reduces
     over only that. With `keep="inner"` it is `j`: independent lanes. With `keep="outer"` it is
-    `k`: blocks, for threads or for the cache.
+    `k`: blocks, for threads or for the cache. A block can be split again, into lanes.
     """
     nest = s.owner(loop)
     _check_untouched(s, nest)
     check_positive("factor", factor)
     if loop not in nest.reduce_roots or keep not in ("inner", "outer"):
         raise ScheduleError("it takes a reduction loop, and keeps its `inner` or `outer` half")
-    if nest.limits or nest.part_axes:
-        raise ScheduleError(f"{nest.name} is already part of a split reduction")
     axis = nest.reduce_axes[nest.reduce_roots.index(loop)]
     blocks = ceil_div(axis.extent, factor)
-    part = variable(PART_AXIS, minimum(factor, axis.extent) if keep == "inner" else blocks)
+    # A limit must keep a reduction loop in it, or it would also cut the initialisation short.
+    is_limited = any(axis in variables_of(limit) for limit in nest.limits)
+    if is_limited and (keep == "outer" or low(blocks) < 2):
+        raise ScheduleError(
+            f"{loop} has a limit, and can only be split into several steps of lanes"
+        )
+    name = f"{PART_AXIS}{len(nest.part_axes) or ''}"
+    part = variable(name, minimum(factor, axis.extent) if keep == "inner" else blocks)
     rest = variable(axis.name, blocks if keep == "inner" else factor)
     outer, inner = (rest, part) if keep == "inner" else (part, rest)
     position = outer.value * factor + inner.value
+    place = Substitution({axis: position})
     partial = Stage(
         s.unused_name(f"{nest.name}_partial"),
         (*nest.axes, part),
-        tuple(map(Substitution({axis: position}), nest.values)),
+        tuple(map(place, nest.values)),
         tuple(rest if other is axis else other for other in nest.reduce_axes),
         nest.reducer,
     )
     margin = axis.extent - 1 - position
-    s.insert(replace(Nest.of(partial), limits=() if is_nonnegative(margin) else (margin,)), nest)
+    limits = (*map(place, nest.limits), *([] if is_nonnegative(margin) else [margin]))
+    s.insert(replace(Nest.of(partial), limits=limits), nest)
     total = variable(axis.name, part.extent)
     here = [other.value for other in (*nest.axes, total)]
     values = tuple(tensor[here] for tensor in partial.outputs)
-    s.nests[nest.name] = replace(nest, values=values, reduce_axes=(total,)).with_root_loops()
+    reducer = SUM_OF_BLOCKS if keep == "outer" and is_plain_sum(nest) else nest.reducer
+    merging = replace(nest, values=values, reduce_axes=(total,), reducer=reducer, limits=())
+    s.nests[nest.name] = merging.with_root_loops()
     return partial.name
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 from tensorkiln.base.errors import ScheduleError
 from tensorkiln.ir.expr import Expr, Load, loads_in
@@ -46,6 +46,8 @@ class Lookahead:
     distance: int
     most_lines: int
     length: int | None
+    form: Literal["stretch", "lines", "beyond"] = "stretch"
+    """Names the step: `prefetch`, `prefetch_lines` or `prefetch_beyond`."""
 
 
 @lru_cache(maxsize=1024)
@@ -121,8 +123,8 @@ class Nest:
 
     @property
     def part_axes(self) -> tuple[Var, ...]:
-        """Returns the axis of partial results, if it is the first stage of a split reduction."""
-        return tuple(axis for axis in self.axes if axis.name == PART_AXIS)
+        """Returns the axes of partial results, if it is an early stage of a split reduction."""
+        return tuple(axis for axis in self.axes if axis.name.startswith(PART_AXIS))
 
     def kind(self, loop: str) -> LoopKind:
         return self.kinds.get(loop, SERIAL)

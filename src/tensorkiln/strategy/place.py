@@ -5,13 +5,13 @@ That is all there is to placement. The host program copies whatever crosses betw
 
 from __future__ import annotations
 
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from tensorkiln.base.errors import TargetError
+from tensorkiln.base.notices import warn
 from tensorkiln.base.target import Target
 from tensorkiln.graph.ir import Graph, Node, lead_of
 from tensorkiln.graph.operator import Kind
@@ -84,7 +84,7 @@ def require_device_work(fused: Graph, target: Target, ranges: DeviceRanges) -> N
     message = f"No layer can run on {target.kind}: {'; '.join(reasons)}.{advice}"
     if reasons.keys().isdisjoint(kind_of(target).tolerated_refusals):
         raise TargetError(message)
-    warnings.warn(message, stacklevel=2)
+    warn(message)
 
 
 def _takes_layers(target: Target, ranges: DeviceRanges) -> bool:

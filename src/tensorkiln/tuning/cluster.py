@@ -12,8 +12,8 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from tensorkiln.assemble.cache import source_fingerprint
 from tensorkiln.base.errors import DeviceError
+from tensorkiln.base.fingerprint import source_fingerprint
 from tensorkiln.base.text import quote_all
 from tensorkiln.tuning.cluster_address import Cluster, checked_address
 from tensorkiln.tuning.devices import Device, Hardware, LocalDevice

@@ -81,8 +81,7 @@ def checking_trial(
     bench = _Bench(built_kernel.request.problem.target)
     results = bench.launch(built_kernel, bench.operands(built_kernel, operands))
     assembly = bench.assemble([bench.alias(value, _flat(value.type)) for value in results])
-    weights = assembly.program.weights.pack(lambda done, total: None)
-    package = Package(assembly.manifest, assembly.objects, weights)
+    package = Package(assembly.manifest, assembly.objects, assembly.weights)
     return Trial((package,), bench.feeds, bench.target.cores, limit, timing, keep_outputs=True)
 
 
@@ -112,7 +111,7 @@ def timing_trial(
         operands = bench.operands(built_kernel, arrays, rewrite=True)
         bench.scrub(built_kernel)
         nodes.append(bench.launch(built_kernel, operands)[0].node)
-    assembly = bench.assemble([])
+    assembly = bench.assemble([], with_weights=False)
     weights, calls = assembly.program.weights, assembly.program.launched
     checks_data = any(built_kernel.kernel.checks for built_kernel in built_kernels)
     noise = Noise(weights.size, tuple(weights.integers()) if checks_data else ())
@@ -192,12 +191,12 @@ class _Bench:
         self._nodes.append(node)
         return node.outputs
 
-    def assemble(self, outputs: Sequence[Value]) -> Assembly:
+    def assemble(self, outputs: Sequence[Value], with_weights: bool = True) -> Assembly:
         inputs = tuple(value for value, _ in self._inputs.values())
         names = tuple(f"out{number}" for number in range(len(outputs)))
         graph = Graph(inputs, tuple(self._nodes), tuple(outputs), names)
         plan = BufferPlan.without_views(graph, self._requests)
-        return assemble(graph, self.target, plan, self._kernels)
+        return assemble(graph, self.target, plan, self._kernels, with_weights=with_weights)
 
 
 def _fixed(type: TensorType) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import tensorkiln
-from tensorkiln.cli.commands import building, exporting, generating, running, tuning
+from tensorkiln.cli.commands import building, caching, exporting, generating, running, tuning
 from tensorkiln.cli.terminal import say
 
 app = typer.Typer(
@@ -43,5 +43,6 @@ for _command in (
     tuning.tune,
     tuning.validate,
     exporting.export,
+    caching.cache,
 ):
     app.command()(_command)

@@ -84,7 +84,7 @@ def emit_dot_product(
 ) -> None:
     """Emits `loop`, which is the instruction's inner one. Each group is loaded as one int32."""
     assert terms.lanes
-    w, store, count, cpu = terms.w, loop.body, terms.lanes.count, terms.w.module.cpu
+    w, store, count, cpu = terms.w, loop.body, terms.lanes.width, terms.w.module.cpu
     extent, group = place(loop.extent), dot.group
     if not isinstance(store, Store) or extent not in range(group, dot.terms + 1, group):
         raise ScheduleError(f"{dot.name} needs a loop of exactly {dot.terms} terms, with no tail")
@@ -97,9 +97,10 @@ def emit_dot_product(
         _operands(terms, dot, substitute(value, {loop.var: first + term.value}), lane, term)
         for first in range(0, high(extent), group)
     ]
-    access = terms.access(store.tensor, place(store.indices[0]), store.overruns)
+    access = terms.access(store.tensor, place(store.indices[0]), store.own_lanes)
     sums = dot.added(w, w.splat(access.load(w), count), groups)
     access.store(w, sums if access.lanes else w.lane(sums, word(0)))
+    terms.forget_loads(store.tensor)
 
 
 def _operands(terms: Terms, dot: DotProduct, value: Expr, lane: Var, term: Var) -> list[Register]:
@@ -122,7 +123,7 @@ def _groups(
 ) -> Register:
     """Loads an operand's group for each lane, or the one that all lanes share."""
     assert terms.lanes
-    w, count, first = terms.w, terms.lanes.count, substitute(load.operands[0], start)
+    w, count, first = terms.w, terms.lanes.width, substitute(load.operands[0], start)
     fits = is_shared or is_nonnegative(load.tensor.shape[0] - first - count * group)
     address, mask = terms.address(load.tensor, first), None if fits else terms.lanes.mask
     words = Access(INT32, address, 0 if is_shared else count, mask, alignment=1).load(w)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tensorkiln.base.dtypes import BOOL, DType
 from tensorkiln.codegen.llvm.writer import (
@@ -16,8 +15,7 @@ from tensorkiln.codegen.llvm.writer import (
 )
 
 
-@dataclass(frozen=True)
-class Access:
+class Access(NamedTuple):
     """Describes the element or elements that one load or store touches."""
 
     dtype: DType

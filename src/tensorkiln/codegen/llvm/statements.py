@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from tensorkiln.base.cpu import Cpu
@@ -142,16 +142,21 @@ class _Emitter:
             case loops.Return(status):
                 w.do(f"ret {self._value(status)}")
                 w.start(w.fresh("unreachable"))
+        if isinstance(statement, Store):
+            # A kernel's tensors are distinct, but the host program maps its own anywhere.
+            terms.forget_loads(statement.tensor if self._unit.work else None)
+        elif not isinstance(statement, For | loops.Block | loops.If | loops.Prefetch):
+            terms.forget_loads()  # It may have written any tensor, or given a name another value.
 
     def _store(self, store: Store) -> None:
         w, terms, dtype = self.w, self._terms, store.tensor.dtype
         value, op = self._place(store.value), store.combine
-        access = terms.access(store.tensor, self._place(store.indices[0]), store.overruns)
+        access = terms.access(store.tensor, self._place(store.indices[0]), store.own_lanes)
         if op is None:
             access.store(w, terms(value))
             return
         if terms.lanes and not access.lanes:
-            spread = w.splat(terms(value), terms.lanes.count)
+            spread = w.splat(terms(value), terms.lanes.width)
             if terms.lanes.mask:
                 identity = terms(REDUCERS[op].identity([dtype])[0])
                 spread = w.select(terms.lanes.mask, spread, w.splat(identity, spread.lanes))
@@ -266,12 +271,16 @@ class _Emitter:
         terms = self._terms
         count, inner = max(2, 1 << (ceiling(extent) - 1).bit_length()), loop.body
         dot = inner.kind if isinstance(inner, For) and isinstance(inner.kind, DotProduct) else None
-        count = max(count, self._unit.module.cpu.vector_bytes // 4) if dot else count
+        if dot:
+            count = max(count, self._unit.module.cpu.vector_bytes // 4)
+        elif isinstance(inner, Store) and inner.own_lanes.bit_count() == 1:
+            # A narrower last vector of a tile would need broadcasts, and so registers, of its own.
+            count = max(count, inner.own_lanes)
         with terms.vector_scope():
             terms.lanes = Lanes(loop.var, count)
             if extent != count:
                 terms.lanes = Lanes(loop.var, count, terms.lanes_where(extent - 1, -1))
-            terms.bind(loop.var, literals("i64", range(count)))
+            terms.bind(loop.var, _lane_numbers(count))
             if dot and isinstance(inner, For):
                 emit_dot_product(terms, dot, loop.var, inner, self._place)
             else:
@@ -336,12 +345,18 @@ class _Emitter:
             closure,
             terms(extent),
         )
+        terms.forget_loads()
         if unit.work and unit.work.has_long_loop(loop):
             self._countdown.return_if_stopped()
             self._charge(word(STRETCH // _PARALLEL_LOOPS_PER_POLL))
 
 
 _FIRST, _STOP, _THREAD = (Register("i64", name) for name in ("%first", "%stop", "%thread"))
+
+
+@cache
+def _lane_numbers(count: int) -> Register:
+    return literals("i64", range(count))
 
 
 def _define_wrapper(module: Module, task: str, captured: Iterable[Register]) -> None:

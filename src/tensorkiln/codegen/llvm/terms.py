@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import islice
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from tensorkiln.base.errors import InternalError
 from tensorkiln.codegen.llvm import arithmetic
@@ -47,6 +46,7 @@ from tensorkiln.ir.index import (
     low,
     maximum,
     minimum,
+    split_constant,
     stride_of,
     terms_of,
 )
@@ -58,17 +58,17 @@ from tensorkiln.runtime.abi import DETAIL_WORDS
 CONTEXT = Register("ptr", "%context")
 
 
-@dataclass(frozen=True)
-class Lanes:
+class Lanes(NamedTuple):
     """Describes the vectorised loop being emitted. At least one lane is always active."""
 
     var: Var
-    count: int
+    width: int
     mask: Register | None = None
     is_prefix: bool = True
     """Whether the mask turns off only the lanes past the loop's end."""
 
 
+@lru_cache(maxsize=1 << 12)
 def word(number: int) -> Register:
     return literal("i64", number)
 
@@ -96,6 +96,8 @@ class Terms:
         """Values that dominate this point."""
         self._read: dict[Any, Register] = {}
         """Those that depend on memory, and so last only until the next statement."""
+        self._loaded: dict[Tensor, dict[Any, Register]] = {}
+        """The loads that later statements may reuse, as a tile's rows do with their weights."""
 
     def bind(self, variable: Term, value: Register) -> None:
         self._variables[variable] = (len(self._variables), value)
@@ -107,13 +109,20 @@ class Terms:
     def forget_reads(self) -> None:
         self._read = {}
 
+    def forget_loads(self, written: Tensor | None = None) -> None:
+        """Stops reusing what was loaded from a tensor, or else from any."""
+        if written:
+            self._loaded.pop(written, None)
+        else:
+            self._loaded.clear()
+
     @contextmanager
     def scope(self, mask: Register | None = None) -> Iterator[None]:
         """Encloses code that may not run, or may run for only the lanes in `mask`."""
         tables: tuple[dict[Any, Any], ...] = self._known, self._read, self._variables
         sizes, lanes, varying = [len(table) for table in tables], self.lanes, set(self._varying)
         if mask is not None and lanes is not None:
-            self.lanes = replace(lanes, mask=mask, is_prefix=False)
+            self.lanes = lanes._replace(mask=mask, is_prefix=False)
         yield
         for table, size in zip(tables, sizes, strict=True):
             while len(table) > size:
@@ -157,7 +166,7 @@ class Terms:
             case Const():
                 return literal(register_type(term.dtype), term.value)
             case Load():
-                return self._load(term.tensor, term.operands[0])
+                return self._reused_load(term)
             case Call():
                 return self._call(term)
             case SymInt():
@@ -258,8 +267,8 @@ class Terms:
     def _along_lanes(self, index: Index) -> tuple[Index, Index] | None:
         """Returns the index at the first lane and its stride, if it is linear in the lane."""
         assert self.lanes
-        constant = terms_of(index)[1]
-        line = _line(index - constant, self.lanes.var)
+        rest, constant = split_constant(index)
+        line = _line(rest, self.lanes.var)
         if line is None or self.varies(line[0]) or self.varies(line[1]):
             return None
         return line[0] + constant, line[1]
@@ -274,7 +283,7 @@ class Terms:
     def lanes_where(self, first: Index, stride: Any) -> Register:
         """Returns the lanes where `first + stride * lane` is not negative, tested in 32 bits."""
         assert self.lanes
-        steps = [-stride * lane for lane in range(self.lanes.count)]
+        steps = [-stride * lane for lane in range(self.lanes.width)]
         if isinstance(first, int):
             return literals("i1", [int(first >= step) for step in steps])
         narrow = self.w.convert("trunc", self(maximum(minimum(first, 1 << 30), -1 << 30)), "i32")
@@ -325,14 +334,25 @@ class Terms:
 
         Unrolled copies share everything but a constant, which becomes a displacement.
         """
-        element, constant = memory_type(tensor.dtype), terms_of(offset)[1]
-        pointer, rest = self.pointers[tensor], offset - constant
+        element, pointer = memory_type(tensor.dtype), self.pointers[tensor]
+        rest, constant = split_constant(offset)
         if isinstance(rest, SymInt):
             table = self._read if rest.reads else self._known
             if (tensor, rest) not in table:
                 table[tensor, rest] = self.w.offset(pointer, element, self(rest))
             pointer = table[tensor, rest]
         return self.w.offset(pointer, element, word(constant)) if constant else pointer
+
+    def _reused_load(self, load: Load) -> Register:
+        """Emits a load, unless this block already has it for the same lanes."""
+        (offset,) = load.operands
+        if isinstance(offset, SymInt) and offset.reads:
+            return self._load(load.tensor, offset)
+        loaded = self._loaded.setdefault(load.tensor, {})
+        key = offset, self.w.block, self.lanes if self.varies(offset) else None
+        if key not in loaded:
+            loaded[key] = self._load(load.tensor, offset)
+        return loaded[key]
 
     def _load(self, tensor: Tensor, offset: Index) -> Register:
         """Emits a load. Scattered lanes are gathered only if shuffles cannot put them in order."""
@@ -342,7 +362,7 @@ class Terms:
             def read(first: Index, count: int) -> Register:
                 return Access(tensor.dtype, self.address(tensor, first), count).load(self.w)
 
-            count, shuffled = self.lanes.count, None
+            count, shuffled = self.lanes.width, None
             if line and tensor in self.private:
                 shuffled = column_of_square(self.w, read, *line, count, tensor.shape[0])
             if not shuffled and not self.lanes.mask and self._varying == {self.lanes.var}:
@@ -352,10 +372,10 @@ class Terms:
                 return shuffled
         return self.access(tensor, offset).operand(self.w)
 
-    def access(self, tensor: Tensor, offset: Index, overruns: bool = False) -> Access:
+    def access(self, tensor: Tensor, offset: Index, own_lanes: int = 0) -> Access:
         if not self.lanes or not self.varies(offset):
             return Access(tensor.dtype, self.address(tensor, offset))
-        count, mask = self.lanes.count, self.lanes.mask
+        count, mask = self.lanes.width, self.lanes.mask
         line = self._along_lanes(offset)
         if line is None:
             return Access(tensor.dtype, self.address(tensor, offset), count, mask)
@@ -370,7 +390,7 @@ class Terms:
         spare: Literal["forbidden", "readable", "private"] = "forbidden"
         # The first lane is inside the buffer, so a whole vector that starts on a boundary is too.
         is_block = self.lanes.is_prefix and (first % count, tensor.shape[0] % count) == (0, 0)
-        if overruns and is_block:
+        if count <= own_lanes and is_block:
             return Access(tensor.dtype, pointer, count)
         room = tensor.shape[0] - count - first
         if is_block or (is_nonnegative(first) and is_nonnegative(room)):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 from tensorkiln.base.cpu import Cpu
@@ -26,7 +27,8 @@ class Register(NamedTuple):
         return vector_of(self.element, self.lanes)
 
     def __str__(self) -> str:
-        return f"{self.type} {self.name}"
+        element, name, lanes = self
+        return f"<{lanes} x {element}> {name}" if lanes else f"{element} {name}"
 
 
 def vector_of(element: str, lanes: int) -> str:
@@ -37,6 +39,7 @@ def register_type(dtype: DType) -> str:
     return "i1" if dtype is BOOL else memory_type(dtype)
 
 
+@cache
 def memory_type(dtype: DType) -> str:
     return _FLOAT_TYPES.get(dtype.name) or f"i{8 * dtype.size}"
 
@@ -92,6 +95,8 @@ class Writer:
         self._entry: list[str] = []
         self._lines: list[str] = []
         self._count = 0
+        self._reusable: dict[tuple[object, ...], Register] = {}
+        """The splats and addresses of this block, of which an unrolled tile repeats many."""
 
     def fresh(self, prefix: str) -> str:
         self._count += 1
@@ -122,9 +127,11 @@ class Writer:
             return a
         if not a.name.startswith("%"):
             return Register(a.element, f"splat ({a})", lanes)
-        first = self.value(a.element, 1, f"insertelement <1 x {a.element}> poison, {a}, i32 0")
-        mask = f"<{lanes} x i32> zeroinitializer"
-        return self.value(a.element, lanes, f"shufflevector {first}, {first.type} poison, {mask}")
+        if (key := (a, lanes)) not in self._reusable:
+            first = self.value(a.element, 1, f"insertelement <1 x {a.element}> poison, {a}, i32 0")
+            spread = f"shufflevector {first}, {first.type} poison, <{lanes} x i32> zeroinitializer"
+            self._reusable[key] = self.value(a.element, lanes, spread)
+        return self._reusable[key]
 
     def shuffle(self, a: Register, positions: Sequence[int], b: Register | None = None) -> Register:
         other, mask = b or f"{a.type} poison", literals("i32", positions)
@@ -134,8 +141,10 @@ class Writer:
         return self.value(a.element, 0, f"extractelement {a}, {position}") if a.lanes else a
 
     def offset(self, pointer: Register, element: str, index: Register) -> Register:
-        lanes = pointer.lanes or index.lanes
-        return self.value("ptr", lanes, f"getelementptr {element}, {pointer}, {index}")
+        if (key := (pointer, element, index)) not in self._reusable:
+            address = f"getelementptr {element}, {pointer}, {index}"
+            self._reusable[key] = self.value("ptr", pointer.lanes or index.lanes, address)
+        return self._reusable[key]
 
     def stack(self, type: str, alignment: int, initial: Register | None = None) -> Register:
         name = self.fresh("%s")
@@ -146,9 +155,10 @@ class Writer:
 
     def call(self, result: str, function: str, *arguments: Register, lanes: int = 0) -> Register:
         """Emits a call, and declares the function."""
-        types = ", ".join(argument.type for argument in arguments)
         returned = vector_of(result, lanes)
-        self.module.declarations[function] = f"declare {returned} @{function}({types})"
+        if function not in self.module.declarations:
+            types = ", ".join(argument.type for argument in arguments)
+            self.module.declarations[function] = f"declare {returned} @{function}({types})"
         instruction = f"call {returned} @{function}({', '.join(map(str, arguments))})"
         if result != "void":
             return self.value(result, lanes, instruction)
@@ -163,7 +173,7 @@ class Writer:
         )
 
     def start(self, block: str) -> None:
-        self.block = block
+        self.block, self._reusable = block, {}
         self._lines.append(f"{block}:")
 
     def jump(self, block: str) -> None:

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
-/* `place` says where the CPU reports the feature. See `_FEATURE_PLACES` in description.py. */
+/* `place` says where the CPU reports the feature. See `FEATURE_PLACES` in cpu_features.py. */
 struct feature {
     const char *name;
     unsigned place[5];

@@ -37,11 +37,6 @@ def _inverse_root(b: OnnxBuilder, variance: Value, epsilon: float) -> Value:
     return b.apply("div", 1, b.apply("sqrt", b.apply("add", variance, epsilon)))
 
 
-def _standardised(b: OnnxBuilder, x: Value, axes: Sequence[int], epsilon: float) -> Value:
-    _, deviations, variance = _moments(b, x, axes)
-    return b.apply("mul", deviations, _inverse_root(b, variance, epsilon))
-
-
 def _stash(stash_type: int) -> DType:
     """Returns the float type that `stash_type` names, or else float32.
 
@@ -143,15 +138,23 @@ def instance_normalization(
     b: OnnxBuilder, x: Value, scale: Value, bias: Value, *, epsilon: float
 ) -> Value:
     expect_rank(x, "the input", 2, or_more=True)
-    return _channels_scaled(b, _standardised(b, x, range(2, x.rank), epsilon), scale, bias)
+    normalised = b.apply("standardise", x, groups=None, epsilon=epsilon)
+    return _channels_scaled(b, normalised, scale, bias)
 
 
-def _grouped(b: OnnxBuilder, x: Value, groups: int) -> Value:
+def _standardised_groups(b: OnnxBuilder, x: Value, groups: int, epsilon: float) -> Value:
     expect_rank(x, "the input", 2, or_more=True)
     expect_at_least(1, "num_groups", groups)
-    batch, channels, *spatial = x.shape
-    b.require(equal(channels % groups, 0, channels, f" channels do not make {groups} groups"))
-    return b.reshape(x, (batch, groups, channels // groups, *spatial))
+    return b.apply("standardise", x, groups=groups, epsilon=epsilon)
+
+
+def _per_group(b: OnnxBuilder, parameter: Value, what: str, x: Value, groups: int) -> Value:
+    """Repeats a group's parameter for each of its channels."""
+    expect_rank(parameter, what, 1)
+    have = parameter.size
+    b.require(equal(have, groups, f"{what} has ", have, f" elements for {groups} groups"))
+    repeated = b.broadcast(b.reshape(parameter, (groups, 1)), (groups, x.shape[1] // groups))
+    return b.reshape(repeated, (x.shape[1],))
 
 
 @converter("GroupNormalization")
@@ -159,8 +162,9 @@ def group_normalization_18(
     b: OnnxBuilder, x: Value, scale: Value, bias: Value, *, epsilon: float, num_groups: int
 ) -> Value:
     """Converts GroupNormalization before opset 21, whose parameters are by group, not channel."""
-    grouped = _grouped(b, x, num_groups)
-    return b.reshape(instance_normalization(b, grouped, scale, bias, epsilon=epsilon), x.shape)
+    normalised = _standardised_groups(b, x, num_groups, epsilon)
+    scale = _per_group(b, scale, "scale", x, num_groups)
+    return _channels_scaled(b, normalised, scale, _per_group(b, bias, "the bias", x, num_groups))
 
 
 @converter("GroupNormalization", since=21)
@@ -174,9 +178,8 @@ def group_normalization(
     num_groups: int,
     stash_type: int,
 ) -> Value:
-    grouped = _grouped(b, _stashed(b, x, stash_type), num_groups)
-    normalised = _standardised(b, grouped, range(2, grouped.rank), epsilon)
-    return _channels_scaled(b, b.reshape(b.cast(normalised, x.dtype), x.shape), scale, bias)
+    normalised = _standardised_groups(b, _stashed(b, x, stash_type), num_groups, epsilon)
+    return _channels_scaled(b, b.cast(normalised, x.dtype), scale, bias)
 
 
 @converter("LayerNormalization")

@@ -138,12 +138,7 @@ def dequantize_linear(
 
 @converter("DynamicQuantizeLinear")
 def dynamic_quantize_linear(b: OnnxBuilder, x: Value) -> tuple[Value, Value, Value]:
-    least, most = (
-        b.apply(op, b.reshape(b.reduce(op, x, range(x.rank)), ()), 0) for op in ("min", "max")
-    )
-    span = b.apply("sub", most, least)
-    scale = b.apply("select", b.apply("eq", span, 0), 1, b.apply("div", span, UINT8.highest))
-    zero = quantised(b, b.apply("neg", least), scale, b.constant(0, UINT8))
+    scale, zero = b.apply_all("quantisation_parameters", x)
     return quantised(b, x, scale, zero), scale, zero
 
 

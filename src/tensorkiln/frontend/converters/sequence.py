@@ -8,8 +8,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from onnx import TensorProto, TypeProto
-
 from tensorkiln.base.dtypes import BOOL
 from tensorkiln.base.errors import ModelError
 from tensorkiln.frontend import sequences
@@ -20,6 +18,7 @@ from tensorkiln.frontend.converters.reshaping import concat, unsqueeze
 from tensorkiln.frontend.converters.scan_loop import slice_at
 from tensorkiln.frontend.interface import declared_element_type
 from tensorkiln.frontend.items import Absent, Item, Packed, TensorSequence, describe, map_tensors
+from tensorkiln.frontend.onnx_core import TensorProto, TypeProto
 from tensorkiln.frontend.registry import converter
 from tensorkiln.frontend.subgraph import Subgraph, tensors
 from tensorkiln.frontend.tensors import element_type

@@ -107,13 +107,18 @@ class Family(NamedTuple):
 
 
 def family(
-    s: Schedule, head: Nest, earlier: list[str], admits: Callable[[Nest, set[int]], bool]
+    s: Schedule,
+    head: Nest,
+    earlier: list[str],
+    admits: Callable[[Nest, set[int]], bool],
+    within: int | None = None,
 ) -> Family:
     """Finds the earlier stages to compute inside `head`.
 
-    `admits` is asked about each stage, with the axes that would still be shared.
+    `admits` is asked about each stage, with the axes that would still be shared. The axis `within`
+    is never one of them.
     """
-    shared = set(memory_order(s, head))
+    shared = {axis for axis in memory_order(s, head) if axis != within}
     follows: dict[str, dict[int, Var]] = {head.name: {a: head.axes[a] for a in shared}}
     for name in reversed(earlier):
         nest = s.nest(name)

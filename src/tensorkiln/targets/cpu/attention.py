@@ -10,11 +10,14 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from tensorkiln import schedule as step
+from tensorkiln.codegen.reciprocals import without_division
 from tensorkiln.graph.operator import Compute
 from tensorkiln.graph.workload import Expression
+from tensorkiln.ir.expr import Expr, call
 from tensorkiln.ir.index import Index, product
 from tensorkiln.ir.layout import Layout
-from tensorkiln.ir.tensor import Tensor, stages_of
+from tensorkiln.ir.tensor import Indices, Tensor, compute, inlined, stages_of
+from tensorkiln.ops.elementwise import broadcast_indices, common_shape
 from tensorkiln.ops.reduction import normalised, softmax_of
 from tensorkiln.schedule import Schedule
 from tensorkiln.targets.common.access import contiguous_axis, is_plain_read
@@ -33,10 +36,11 @@ from tensorkiln.targets.cpu.sharing import fastest, finish_cycles, likely_extent
 from tensorkiln.targets.cpu.tiles import accumulate_tile, reduction_unroll, store_tile
 
 _GROUP_ROWS, _OPEN_TASK_ROWS = 12, 192
+_WIDE_VECTORS = 4
 _SOFTMAX_STEPS = 32
 """A softmax takes as long as this many steps of a product."""
-_PACKING_ROWS = 4
-"""Packing a head's keys and values takes as long as this many queries."""
+_PACKING_ROWS, _COLD_PACKING_ROWS = 6, 20
+"""Packing a head's keys and values takes as long as this many queries, if prefetched and if not."""
 
 
 class Attention(FusedAttention):
@@ -58,7 +62,19 @@ class Attention(FusedAttention):
             weights, mass = fractions.get(a, (a, None))
             return multiply(weights, b) if mass is None else normalised(multiply(weights, b), mass)
 
-        return {"matmul": matmul, "softmax": softmax}
+        def divide(a: Tensor, b: Tensor) -> Tensor:
+            """Scales the scores by a reciprocal. What follows the second product stays exact."""
+            shape = common_shape([a.shape, b.shape])
+
+            def element(i: Indices) -> Expr:
+                dividend, divisor = (x[broadcast_indices(x.shape, i)] for x in (a, b))
+                if fractions or b.shape:
+                    return call("div", dividend, divisor)
+                return without_division(call("div", dividend, inlined(divisor)))
+
+            return compute("div", shape, element)
+
+        return {"matmul": matmul, "softmax": softmax, "div": divide}
 
     def estimate(self, problem: Problem) -> float:
         found = AttentionParts.of(problem)
@@ -78,17 +94,28 @@ class Attention(FusedAttention):
         *batch, _, keys = scoring.results[0].shape
         lanes, is_fixed = machine.lanes(scoring.results[0].dtype), isinstance(queries, int)
 
-        group = min(_GROUP_ROWS, typical(queries)) if is_fixed else _GROUP_ROWS
-        first, second = (
-            machine.best_tile(group, parts(typical(n), lanes), group if is_fixed else 6)
-            for n in (keys, mixing.results[0].shape[-1])
-        )
+        # Scores that leave the first-level cache anyway might as well share more of each panel.
+        element = scoring.results[0].dtype.size
+        group = _GROUP_ROWS * (1 + (_GROUP_ROWS * typical(keys) * element > machine.l1_bytes))
+        group = min(group, typical(queries)) if is_fixed else group
+
+        def tile(columns: Index) -> Tile:
+            vectors = parts(typical(columns), lanes)
+            is_tall = is_fixed and vectors < _WIDE_VECTORS
+            return machine.best_tile(group, vectors, _GROUP_ROWS if is_tall else _GROUP_ROWS // 2)
+
+        first, second = tile(keys), tile(mixing.results[0].shape[-1])
         widths = scoring.operands[0].shape[-1] + mixing.results[0].shape[-1]
         row_cycles = typical(keys) * (typical(widths) + _SOFTMAX_STEPS) / lanes / 2
+        prefetch = 0
+        if isinstance(queries, int) and queries >= _GROUP_ROWS and isinstance(keys, int):
+            # A head, the next, and the packed copy must all stay in the cache.
+            prefetch = 1 + (3 * keys * typical(widths) * element <= machine.block_bytes)
+        packing = _PACKING_ROWS if prefetch == 2 else _COLD_PACKING_ROWS
         return {
             "group_rows": group,
             "task_groups": _task_groups(
-                machine, fewest(product(batch)), queries, group, row_cycles
+                machine, fewest(product(batch)), queries, group, row_cycles, packing
             ),
             "score_rows": first.rows,
             "score_vectors": first.vectors,
@@ -96,6 +123,7 @@ class Attention(FusedAttention):
             "mix_rows": second.rows,
             "mix_vectors": second.vectors,
             "mix_unroll": reduction_unroll(keys, second),
+            "prefetch": prefetch,
         }
 
     def space(self, problem: Problem, size: Sizer) -> Mapping[str, Sequence[int]]:
@@ -104,6 +132,7 @@ class Attention(FusedAttention):
         space: dict[str, Sequence[int]] = {
             "group_rows": [rows for rows in groups if rows <= max(size(queries), 1)],
             "task_groups": spaces.block_sizes(parts(size(queries), 4)),
+            "prefetch": (0, 1, 2) if isinstance(queries, int) else (0,),
         }
         for which, each in zip(("score", "mix"), AttentionParts.of(problem).products, strict=True):
             vectors = parts(size(each.results[0].shape[-1]), machine.lanes(each.results[0].dtype))
@@ -171,6 +200,17 @@ class Attention(FusedAttention):
         *_, rows, columns = s.nest(logits.name).loops
         multiply(logits.name, rows, columns, scoring.sums, "score")
 
+        # The softmax leaves memory idle, so it fetches this group's result and the next group's
+        # queries. With a `prefetch` of 2 it also fetches the next task's keys and values.
+        weights = s.nest(row_stages[1])
+        if decisions["prefetch"] and (row := weights.spatial_roots[-2]) in weights.loops:
+            step.prefetch_lines(s, result, group, row, distance=0)
+            for tensor in operands if decisions["prefetch"] > 1 else operands[:1]:
+                for source in s.nest(tensor.name).inputs:
+                    if source in s.inputs:
+                        over = group if tensor is scoring.rows else task
+                        step.prefetch_lines(s, source.name, over, row)
+
         is_reused = decisions["task_groups"] > 1
         for tensor, which in zip(operands, (None, "score", "mix"), strict=True):
             nest = s.nest(tensor.name)
@@ -188,7 +228,7 @@ class Attention(FusedAttention):
 
 
 def _task_groups(
-    machine: Machine, heads: int, queries: Index, group: int, row_cycles: float
+    machine: Machine, heads: int, queries: Index, group: int, row_cycles: float, packing: int
 ) -> int:
     """Divides a head only if cores would idle, since each task packs its keys and values again."""
     counts = likely_extents(queries)
@@ -196,8 +236,8 @@ def _task_groups(
     def cycles(groups: int, cores: int) -> float:
         def at(rows: int) -> float:
             pieces, task = parts(rows, groups * group), min(groups * group, rows)
-            total = heads * (rows + pieces * _PACKING_ROWS) * row_cycles
-            return finish_cycles(heads * pieces, (task + _PACKING_ROWS) * row_cycles, total, cores)
+            total = heads * (rows + pieces * packing) * row_cycles
+            return finish_cycles(heads * pieces, (task + packing) * row_cycles, total, cores)
 
         return sum(at(rows) / rows for rows in counts) * counts[-1]
 

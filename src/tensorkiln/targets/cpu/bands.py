@@ -16,7 +16,7 @@ from tensorkiln.graph.encoding import is_encoded_constant
 from tensorkiln.graph.ir import Node
 from tensorkiln.graph.operator import Compute
 from tensorkiln.graph.workload import Expression, Step
-from tensorkiln.ir.index import low, product
+from tensorkiln.ir.index import Index, low, product
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.tensor import Tensor, compute, reduce
 from tensorkiln.ops import window
@@ -29,10 +29,11 @@ from tensorkiln.targets.common.products import has_work
 from tensorkiln.targets.common.stages import arrange, inline_all_but
 from tensorkiln.targets.cpu import spaces
 from tensorkiln.targets.cpu.channels import scatter_cycles, stage_channels_last
+from tensorkiln.targets.cpu.images import planned_size
 from tensorkiln.targets.cpu.machine import Machine, Tile, even_size
 from tensorkiln.targets.cpu.rounded_steps import pair_product
 from tensorkiln.targets.cpu.sharing import fastest, finish_cycles, smaller_blocks
-from tensorkiln.targets.cpu.stencil import accumulate_window, staged
+from tensorkiln.targets.cpu.stencil import accumulate_window, staged, tile_pixels
 from tensorkiln.targets.cpu.tiles import accumulate_tile, reduction_unroll, store_tile
 
 
@@ -69,6 +70,10 @@ def _convs(problem: Problem, expression: Expression | None = None) -> dict[str, 
     return next(filter(None, found), {})
 
 
+def _planned(problem: Problem, extent: Index) -> int:
+    return planned_size(extent, problem.anchors[0].results[0].shape)
+
+
 def _sums(x: Tensor, w: Tensor, **attributes: Any) -> Any:
     if attributes["groups"] != 1 or w.shape[2:] != (1, 1):
         return window.conv.compute(x, w, **attributes)
@@ -90,8 +95,8 @@ class Bands(Algorithm):
         cache_bytes = target.cpu.l2_bytes * target.cores // 2
 
         def pays(convs: Mapping[str, Node]) -> bool:
-            _, *between = (conv.inputs[0].type.bytes for conv in convs.values())
-            is_large = all(isinstance(size, int) and size >= cache_bytes for size in between)
+            _, *between = (conv.inputs[0].type for conv in convs.values())
+            is_large = all(planned_size(x.bytes, x.shape) >= cache_bytes for x in between)
             weights = (conv.inputs[1] for conv in convs.values())
             # A band multiplies in float32, which costs a wide layer more than the cache saves.
             ends = (conv for name, conv in convs.items() if name != "depthwise")
@@ -119,22 +124,22 @@ class Bands(Algorithm):
             product(conv.results[0].shape + conv.operands[1].shape[1:]) for conv in problem.anchors
         )
         lanes = Machine.of(problem.target).lanes(problem.anchors[0].results[0].dtype)
-        return sum(map(typical, terms)) / lanes + scatter_cycles(problem, 1)
+        return sum(_planned(problem, x) for x in terms) / lanes + scatter_cycles(problem, 1)
 
     def default_decisions(self, problem: Problem) -> Decisions:
         machine, decisions = Machine.of(problem.target), dict[str, int]()
         for number, conv in enumerate(problem.anchors):
             result = conv.results[0]
-            _, channels, _, width = map(typical, result.shape)
+            channels, width = typical(result.shape[1]), result.shape[3]
             if _is_pointwise(conv):
                 tile = machine.best_tile(width, parts(channels, machine.lanes(result.dtype)), 14)
                 decisions |= {f"pixels{number}": tile.rows, f"vectors{number}": tile.vectors}
                 decisions[f"unroll{number}"] = reduction_unroll(conv.operands[1].shape[1], tile)
             else:
-                decisions[f"pixels{number}"] = even_size(width, 8)
-        images, _, height, _ = map(typical, problem.anchors[-1].results[0].shape)
+                decisions[f"pixels{number}"] = tile_pixels(width)
+        images, _, height, _ = (_planned(problem, n) for n in problem.anchors[-1].results[0].shape)
         source = _convs(problem)["depthwise"].operands[0]
-        row_bytes = typical(product(source.shape[1:])) * source.dtype.size // height
+        row_bytes = _planned(problem, product(source.shape[1:])) * source.dtype.size // height
         rows = even_size(height, max(machine.block_bytes // row_bytes, 2))
         each = self.estimate(problem) / (images * height)
 

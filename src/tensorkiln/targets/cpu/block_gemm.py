@@ -41,10 +41,11 @@ from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.common.products import has_work
 from tensorkiln.targets.common.stages import arrange, inline_all_but
 from tensorkiln.targets.cpu.arithmetic import Arithmetic
-from tensorkiln.targets.cpu.contraction import Sizes, shared_out
+from tensorkiln.targets.cpu.contraction import shared_out
 from tensorkiln.targets.cpu.gemm import Gemm
 from tensorkiln.targets.cpu.instructions import DOT_PRODUCTS, NIBBLE_PRODUCT, low_nibble
 from tensorkiln.targets.cpu.machine import MEMORY_BYTES_PER_CYCLE, TASK_CYCLES, Machine, Tile
+from tensorkiln.targets.cpu.product_caching import Sizes
 from tensorkiln.targets.cpu.sharing import ProductWork, fastest, finish_cycles, likely_extents
 from tensorkiln.targets.cpu.tiles import accumulate_tile
 
@@ -176,7 +177,7 @@ class BlockGemm(Gemm):
             step.precompute(s, parameter.name, str(panels))
         inline_all_but(s, [STEPS, BYTES, OFFSETS, CODES])
 
-        panel, tiles, _ = self.tile_result(s, expression, problem, decisions, lanes)
+        panel, tiles, *_ = self.tile_result(s, expression, problem, decisions, lanes)
         last = accumulate_tile(s, SUMS, tiles, lanes, 1)
         chunk = s.nest(SUMS).reduce_roots[0]
         step.unroll(s, last)

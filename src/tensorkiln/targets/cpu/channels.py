@@ -12,9 +12,9 @@ from tensorkiln.targets.common.access import (
     innermost_axis,
     is_plain_read,
 )
-from tensorkiln.targets.common.extents import typical
 from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.cpu.elements import map_elements
+from tensorkiln.targets.cpu.images import planned_size
 from tensorkiln.targets.cpu.machine import STRIDED_CYCLES, Machine
 
 
@@ -22,7 +22,7 @@ def scatter_cycles(problem: Problem, vector_axis: int) -> float:
     """Estimates what it costs to store vectors along this axis in the output's layout."""
     shape = problem.workload.reference.outputs[0].shape
     is_adjacent = innermost_axis(problem.output_layouts[0], shape) == vector_axis
-    return 0 if is_adjacent else STRIDED_CYCLES * typical(product(shape))
+    return 0 if is_adjacent else STRIDED_CYCLES * planned_size(product(shape), shape)
 
 
 def stage_channels_last(s: Schedule, machine: Machine, image: str, run: int | None = None) -> None:

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
 from tensorkiln import schedule as step
 from tensorkiln.base.dtypes import DType
 from tensorkiln.graph.workload import Expression
-from tensorkiln.ir.index import Index, ceil_div
+from tensorkiln.ir.index import ceil_div, product
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.tensor import Tensor
 from tensorkiln.schedule import Schedule
@@ -31,36 +31,29 @@ from tensorkiln.targets.cpu.arithmetic import COLUMN_SUMS, Arithmetic
 from tensorkiln.targets.cpu.channels import scatter_cycles
 from tensorkiln.targets.cpu.decoding import decode_panel, is_worth_decoding_ahead
 from tensorkiln.targets.cpu.elements import map_elements
+from tensorkiln.targets.cpu.images import likely_sizes
 from tensorkiln.targets.cpu.machine import (
     TASK_CYCLES,
     Machine,
     Tile,
-    even_size,
+    overlapped,
 )
-from tensorkiln.targets.cpu.sharing import ProductSplit, ProductWork, likely_extents
-from tensorkiln.targets.cpu.tiles import accumulate_tile, reduction_unroll, store_tile
+from tensorkiln.targets.cpu.product_caching import (
+    LEAST_STEPS,
+    Sizes,
+    cached_tasks,
+    depth_block_of,
+    prefetches,
+)
+from tensorkiln.targets.cpu.sharing import ProductSplit, ProductWork
+from tensorkiln.targets.cpu.tiles import (
+    accumulate_tile,
+    prefetch_results,
+    reduction_unroll,
+    store_tile,
+)
 
-_STREAMING_ROWS = 256
-_DEPTH_BLOCK = 512
 _DECODING_CYCLES = 2
-
-
-@dataclass(frozen=True)
-class Sizes:
-    batch: Index
-    rows: Index
-    columns: Index
-    depth: Index
-    """The terms of each sum."""
-    inner_depth: Index
-    """The extent of the innermost reduction loop."""
-    row_elements: Index
-    """What each further row adds to the operand that a block reads."""
-    column_axis: int
-    has_even_rows: bool
-    """Whether rows lie a fixed stride apart, so that a tile needs no address register for each."""
-    may_have_one_row: bool = False
-    """Whether its rows are open and are often one, as a token's are."""
 
 
 class TileLoops(NamedTuple):
@@ -68,6 +61,7 @@ class TileLoops(NamedTuple):
 
     panel: str
     tiles: str
+    task: str
     row_task: str | None
     """The loop over tasks, if each has all the columns, so that no other reads its rows."""
 
@@ -102,7 +96,11 @@ class Contraction(Algorithm):
         machine, sizes, arithmetic = _facts(self, problem)
         columns, depth = typical(sizes.columns), typical(sizes.depth)
         streaming = depth * columns * _weight_size(problem, arithmetic) / machine.streaming_rate
-        cycles = max(self.sweep_cycles(problem) * parts(depth, arithmetic.group), streaming)
+        vectors = parts(columns, machine.lanes(arithmetic.sum_type))
+        step_cycles = (
+            self.sweep_cycles(problem) + _DECODING_CYCLES * self.decodes(problem) * vectors
+        )
+        cycles = overlapped(step_cycles * parts(depth, arithmetic.group), streaming)
         return cycles + scatter_cycles(problem, sizes.column_axis)
 
     def sweep_cycles(self, problem: Problem) -> float:
@@ -110,7 +108,9 @@ class Contraction(Algorithm):
         (machine, sizes, arithmetic), d = _facts(self, problem), self.default_decisions(problem)
         vectors = parts(typical(sizes.columns), machine.lanes(arithmetic.sum_type))
         tile = Tile(d["tile_rows"], d["tile_vectors"])
-        return typical(sizes.batch) * machine.sweep_cycles(tile, typical(sizes.rows), vectors)
+        return sizes.planned(sizes.batch) * machine.sweep_cycles(
+            tile, sizes.planned(sizes.rows), vectors
+        )
 
     def default_decisions(self, problem: Problem) -> Decisions:
         return _general_decisions(self, problem)
@@ -135,11 +135,11 @@ class Contraction(Algorithm):
         vectors, depth = parts(typical(sizes.columns), lanes), typical(sizes.depth)
         most_rows = 14 if sizes.has_even_rows else 8
         tile = machine.best_tile(sizes.rows, vectors, most_rows)
-        tasks = _cached_tasks(machine, sizes, tile, parts(vectors, tile.vectors), element)
+        tasks = cached_tasks(machine, sizes, tile, parts(vectors, tile.vectors), element)
         work = ProductWork(
             machine,
-            batch=fewest(sizes.batch),
-            rows=likely_extents(sizes.rows),
+            batch=sizes.planned(sizes.batch) if sizes.is_image else fewest(sizes.batch),
+            rows=likely_sizes(sizes.rows, sizes.image),
             vectors=vectors,
             steps=depth / arithmetic.group,
             row_bytes=typical(sizes.row_elements) * element,
@@ -149,34 +149,25 @@ class Contraction(Algorithm):
         tile, tasks = shared_out(
             work, tile, tasks, machine.narrower_tiles(sizes.rows, tile, most_rows)
         )
-        is_deep = (
-            depth * tile.vectors * lanes * element > machine.block_bytes
-            and typical(sizes.rows) > 2 * tile.rows
-            and sizes.depth == sizes.inner_depth
-            and not arithmetic.dot
-        )
+        block_rows = min(tasks["block_tiles"] * tile.rows, sizes.planned(sizes.rows))
+        depth_block = 0 if arithmetic.dot else depth_block_of(machine, sizes, tile, block_rows)
         unroll = reduction_unroll(ceil_div(sizes.inner_depth, arithmetic.group), tile)
         outputs = sizes.batch * sizes.rows * ceil_div(sizes.columns, lanes)
-        is_small = (
-            isinstance(outputs, int)
-            and outputs * max(depth / arithmetic.group, 8) < 2 * TASK_CYCLES
-        )
+        steps = max(depth / arithmetic.group, LEAST_STEPS)
+        is_small = isinstance(outputs, int) and outputs * steps < 2 * TASK_CYCLES
         decisions = {
             "tile_rows": tile.rows,
             "tile_vectors": tile.vectors,
             "tile_panels": 1,
             **tasks,
-            "depth_block": even_size(depth, _DEPTH_BLOCK, 16) if is_deep else 0,
+            "depth_block": depth_block,
             "unroll": arithmetic.unroll(unroll),
-            # One row reads each weight once and in order, which the hardware follows by itself.
-            "prefetch": int(
-                sizes.rows != 1 and depth * vectors * lanes * element > machine.l1_bytes
-            ),
+            **prefetches(machine, sizes, arithmetic, block_rows, depth_block),
             "threaded": int(machine.is_threaded and not is_small),
         }
         if self.decodes(problem):
             weights = problem.anchors[0].operands[1]
-            tiles = min(decisions["block_tiles"], parts(typical(sizes.rows), tile.rows))
+            tiles = min(decisions["block_tiles"], parts(sizes.planned(sizes.rows), tile.rows))
             panel_bytes = (decisions["depth_block"] or depth) * tile.vectors * lanes * element
             fits = panel_bytes <= machine.block_bytes
             decisions["decode_ahead"] = int(is_worth_decoding_ahead(problem, weights, tiles, fits))
@@ -185,7 +176,6 @@ class Contraction(Algorithm):
     def space(self, problem: Problem, size: Sizer) -> Mapping[str, Sequence[int]]:
         machine, sizes, arithmetic = _facts(self, problem)
         vectors = parts(size(sizes.columns), machine.lanes(arithmetic.sum_type))
-        can_block = sizes.depth == sizes.inner_depth and not arithmetic.dot
         depths = [n for n in (64, 128, 192, 256, 384, 512, 768, 1024) if n < size(sizes.depth)]
         return {
             **({"decode_ahead": (0, 1)} if self.decodes(problem) else {}),
@@ -194,9 +184,10 @@ class Contraction(Algorithm):
             "block_tiles": spaces.block_sizes(parts(size(sizes.rows), 4)),
             "task_panels": spaces.block_sizes(vectors),
             "share_blocks": (0, 1),
-            "depth_block": (0, *depths) if can_block else (0,),
+            "depth_block": (0, *depths) if not arithmetic.dot else (0,),
             "unroll": spaces.unrollings(ceil_div(sizes.inner_depth, arithmetic.group)),
             "prefetch": (0, 1, 2),
+            "prefetch_results": (0, 1),
             "threaded": (0, 1) if machine.is_threaded else (0,),
         }
 
@@ -252,7 +243,7 @@ class Contraction(Algorithm):
         inline_all_but(s, [left.name, right.name] if is_staged else [left.name])
         run = self._blocked_run(s, left, sizes, decisions)
 
-        panel, tiles, row_task = self.tile_result(s, expression, problem, decisions, lanes)
+        panel, tiles, task, row_task = self.tile_result(s, expression, problem, decisions, lanes)
         tiled, stretch = sums.name, panel
         if decisions["depth_block"]:
             tiled, stretch, tiles = _block_depth(s, sums.name, panel, lanes, decisions)
@@ -260,10 +251,14 @@ class Contraction(Algorithm):
 
         for buffer in packed if decisions["prefetch"] else ():
             step.prefetch(s, buffer, over=stretch, at=depth, distance=decisions["prefetch"])
+        if packed and decisions["prefetch_next"]:
+            step.prefetch_beyond(s, packed[-1], task, depth, machine.next_weight_bytes)
+        if decisions["prefetch_results"] and not decisions["depth_block"]:
+            prefetch_results(s, expression.outputs[0], tiles, depth)
         if decodes_ahead:
             decode_panel(s, right.name, stretch, panels, lanes)
         elif not packed:
-            is_reused = typical(sizes.rows) > 4 * decisions["tile_rows"]
+            is_reused = sizes.planned(sizes.rows) > 4 * decisions["tile_rows"]
             self._stage_columns(s, machine, right, panel, panels, is_reused or dot is not None)
         if run:
             step.inline(s, left.name)
@@ -293,7 +288,7 @@ class Contraction(Algorithm):
             step.parallel(s, task)
         store_tile(s, row, column, lanes)
         has_all_columns = decisions["task_panels"] * width >= typical(self.sizes(problem).columns)
-        return TileLoops(panel, tiles, task if has_all_columns else None)
+        return TileLoops(panel, tiles, task, task if has_all_columns else None)
 
     def _blocked_run(
         self, s: Schedule, left: Tensor, sizes: Sizes, decisions: Decisions
@@ -301,6 +296,8 @@ class Contraction(Algorithm):
         """Returns the block of an image's channels, if the sum can read whole blocks in place."""
         block = channel_block(s, s.nest(left.name)) if self.depth_axis(left) == 1 else None
         stretch = decisions["depth_block"] or sizes.inner_depth
+        if decisions["depth_block"] and sizes.depth != sizes.inner_depth:
+            return None
         if block and stretch % block == 0 and sizes.inner_depth % stretch == 0:
             return block
         return None
@@ -383,31 +380,6 @@ def _weight_size(problem: Problem, arithmetic: Arithmetic) -> float:
     return stored_size(problem.workload, problem.anchors[0].operands[1])
 
 
-def _cached_tasks(
-    machine: Machine, sizes: Sizes, tile: Tile, panels: int, element: int
-) -> Decisions:
-    """Cuts the rows into blocks that suit the caches, and deals blocks and panels to threads."""
-    batch, rows, columns = map(typical, (sizes.batch, sizes.rows, sizes.columns))
-    block = max(machine.block_bytes // (typical(sizes.row_elements) * element), tile.rows)
-    is_streamed = typical(sizes.depth) * columns * element > machine.block_bytes
-    if is_streamed:
-        # Each block streams all the weights, which costs more than rows that leave the cache.
-        block = max(block, _STREAMING_ROWS)
-    elif rows > columns:
-        # The weights stay in the cache, so small blocks cost nothing and balance better.
-        block = min(block, max(parts(rows * batch, 8 * machine.cores), 4 * tile.rows))
-    if not isinstance(sizes.rows, int):
-        # The last block may be of any size, so threads do better to divide the columns of each.
-        is_wide = is_streamed and panels >= 2 * machine.cores and machine.is_balanced(panels)
-        share = not (is_wide and sizes.batch == 1)
-        block = min(block, _STREAMING_ROWS)
-        return {"block_tiles": block // tile.rows, "task_panels": 1, "share_blocks": int(share)}
-    block = even_size(rows, block, tile.rows)
-    blocks = batch * parts(rows, block)
-    strips = 1 if blocks >= 4 * machine.cores and machine.is_balanced(blocks) else panels
-    return {"block_tiles": block // tile.rows, "task_panels": panels // strips, "share_blocks": 1}
-
-
 def _block_depth(
     s: Schedule, sums: str, panel: str, lanes: int, decisions: Decisions
 ) -> tuple[str, str, str]:
@@ -415,8 +387,14 @@ def _block_depth(
 
     Returns the stage for one block, the loop over the blocks, and the loop over its tiles.
     """
-    loop = s.nest(sums).reduce_roots[-1]
-    partial = step.split_reduction(s, loop, decisions["depth_block"], keep="outer")
+    terms, extents = decisions["depth_block"], [axis.extent for axis in s.nest(sums).reduce_axes]
+    *window, loop = s.nest(sums).reduce_roots
+    if product(extents[:-1]) != 1:
+        if extents[-1] % terms == 0:
+            loop = step.fuse_reduction(s, sums)
+        else:  # Whole rows of the window make a block, so that no loop needs a division.
+            loop, terms = window[0], max(terms // typical(product(extents[1:])), 1)
+    partial = step.split_reduction(s, loop, terms, keep="outer")
     step.compute_at(s, sums, panel)
     *_, rows, columns = s.nest(sums).spatial_roots
     tiles, row = step.split(s, rows, decisions["tile_rows"], "peel")

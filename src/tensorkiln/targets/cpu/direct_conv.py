@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,11 +19,22 @@ from tensorkiln.targets.common.extents import typical
 from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.common.products import can_flatten, has_work
 from tensorkiln.targets.cpu.arithmetic import Arithmetic
-from tensorkiln.targets.cpu.contraction import Contraction, Sizes
+from tensorkiln.targets.cpu.contraction import Contraction
+from tensorkiln.targets.cpu.machine import Machine
+from tensorkiln.targets.cpu.product_caching import Sizes
+
+_DIVISION_CYCLES = 30
 
 
 def _conv_as_product(
-    x: Tensor, w: Tensor, border: Operand, *, arithmetic: Arithmetic, groups: int, **attributes: Any
+    x: Tensor,
+    w: Tensor,
+    border: Operand,
+    *,
+    arithmetic: Arithmetic,
+    flatten: bool,
+    groups: int,
+    **attributes: Any,
 ) -> Tensor:
     window = Window(w.shape[2:], **attributes)
     pixels, filters = window.output_shape(x), w.shape[0] // groups
@@ -33,18 +45,18 @@ def _conv_as_product(
     )
 
     def term(i: Indices, k: Indices) -> Expr:
-        (image, group, pixel, column), (*offset, channel) = i, k
-        tap = window.tap(unravel(pixel, pixels), offset)
+        (image, group, *pixel, column), (*offset, channel) = i, k
+        tap = window.tap(unravel(pixel[0], pixels) if flatten else pixel, offset)
         weight = columns[(group, column, channel, *offset)]
         return arithmetic.term(rows[(image, group * w.shape[1] + channel, *tap)], weight)
 
-    shape = (x.shape[0], groups, product(pixels), filters)
+    def element(i: Indices) -> Expr:
+        pixel = [ravel(i[2:], pixels)] if flatten else i[2:]
+        return sums[(i[0], i[1] // filters, *pixel, i[1] % filters)]
+
+    shape = (x.shape[0], groups, *([product(pixels)] if flatten else pixels), filters)
     sums = reduce("sums", shape, (*w.shape[2:], w.shape[1]), term)
-    return compute(
-        "conv",
-        (x.shape[0], w.shape[0], *pixels),
-        lambda i: sums[i[0], i[1] // filters, ravel(i[2:], pixels), i[1] % filters],
-    )
+    return compute("conv", (x.shape[0], w.shape[0], *pixels), element)
 
 
 def _column_of(w: Tensor, i: Indices) -> tuple[Index | None, ...]:
@@ -53,6 +65,7 @@ def _column_of(w: Tensor, i: Indices) -> tuple[Index | None, ...]:
 
 class DirectConv(Contraction):
     name = "direct"
+    flattens = True
 
     def applies(self, problem: Problem) -> bool:
         is_conv = problem.has_anchors("conv") or problem.has_anchors("integer_conv")
@@ -66,7 +79,7 @@ class DirectConv(Contraction):
 
     def alternatives(self, problem: Problem) -> Mapping[str, Compute]:
         arithmetic = Arithmetic.of(problem)
-        multiply = partial(_conv_as_product, arithmetic=arithmetic)
+        multiply = partial(_conv_as_product, arithmetic=arithmetic, flatten=self.flattens)
         return {problem.anchors[0].op.name: arithmetic.operator(multiply, _column_of)}
 
     def sizes(self, problem: Problem) -> Sizes:
@@ -81,6 +94,7 @@ class DirectConv(Contraction):
             inner_depth=w.shape[1],
             row_elements=w.shape[1] * (1 if is_pointwise else product(strides)),
             column_axis=1,
+            image=shape,
             has_even_rows=len(shape) == 3 or (is_pointwise and product(strides) == 1),
         )
 
@@ -96,3 +110,49 @@ class DirectConv(Contraction):
 
     def depth_axis(self, rows: Tensor) -> int:
         return 1
+
+
+_FLAT = DirectConv()
+
+
+class RowConv(DirectConv):
+    """Keeps each tile within one row of an image whose width is open.
+
+    A tile that may cross rows divides by the width to find each of its pixels, which takes as long
+    as a short sum.
+    """
+
+    name = "direct_rows"
+    flattens = False
+
+    def applies(self, problem: Problem) -> bool:
+        if not super().applies(problem):
+            return False
+        shape = problem.anchors[0].results[0].shape
+        is_open = len(shape) == 4 and not isinstance(shape[-1], int)
+        is_dense = problem.anchors[0].attributes["groups"] == 1
+        return is_open and is_dense and not super().sizes(problem).has_even_rows
+
+    def sizes(self, problem: Problem) -> Sizes:
+        whole = super().sizes(problem)
+        *_, height, width = whole.image
+        return replace(
+            whole, batch=whole.batch * height, rows=width, has_even_rows=True, is_row_of_image=True
+        )
+
+    def estimate(self, problem: Problem) -> float:
+        sizes, machine = self.sizes(problem), Machine.of(problem.target)
+        weight_bytes = typical(sizes.depth * sizes.columns) * self.operand_type(problem).size
+        passes = sizes.planned(sizes.batch) * (weight_bytes > machine.block_bytes)
+        # Each row ends in a short tile, which takes nearly as long as a whole one.
+        ragged = 1 + 1 / sizes.planned(sizes.rows)
+        flat = _FLAT.estimate(problem)
+        dividing = _DIVISION_CYCLES * sizes.planned(sizes.batch * sizes.rows)
+        saving = flat / (flat + dividing)
+        return flat * ragged * saving + passes * weight_bytes / machine.streaming_rate
+
+    def result_loops(
+        self, s: Schedule, name: str, problem: Problem
+    ) -> tuple[list[str], list[str], str]:
+        batch, (height, width), column = super().result_loops(s, name, problem)
+        return [*batch, height], [width], column

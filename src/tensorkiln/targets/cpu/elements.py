@@ -17,6 +17,8 @@ from tensorkiln.targets.cpu.machine import Machine
 
 _REDUCTION_VECTORS = 2
 """Independent chains that a long reduction is cut into, to hide the latency of each step."""
+STRIP_VECTORS = 4
+"""A reduction across rows has its chains side by side, in a strip of up to so many vectors."""
 
 
 def lanes_of(machine: Machine, nest: Nest) -> int:
@@ -130,6 +132,19 @@ def has_guard(nest: Nest) -> bool:
     return any(isinstance(term, Guard) for term in walk(nest.values))
 
 
+def reduction_order(s: Schedule, nest: Nest) -> list[str]:
+    """Lists a stage's reduction loops, outermost in the memory of its largest operand first."""
+    if len(nest.reduce_axes) < 2 or not nest.loads:
+        return list(nest.reduce_roots)
+    largest = max(nest.loads, key=lambda load: typical(product(load.tensor.shape)))
+    strides = [stride_of(offset_of(s, largest), axis) for axis in nest.reduce_axes]
+    sizes = {
+        x: typical(n) for x, n in zip(nest.reduce_roots, strides, strict=True) if n is not None
+    }
+    is_known = len(sizes) == len(strides)
+    return sorted(nest.reduce_roots, key=lambda loop: -sizes[loop] if is_known else 0)
+
+
 def prepare_reduction(s: Schedule, machine: Machine, name: str) -> str | None:
     """Splits off the lanes of a reduction that runs along memory. Call it before placing it."""
     nest = s.nest(name)
@@ -142,8 +157,13 @@ def prepare_reduction(s: Schedule, machine: Machine, name: str) -> str | None:
     return step.split_reduction(s, f"{name}/{axis.name}", width, keep="inner")
 
 
-def map_inner(s: Schedule, machine: Machine, name: str, partial: str | None) -> None:
-    """Schedules a stage inside another's loop. `partial` is what `prepare_reduction` returned."""
+def map_inner(
+    s: Schedule, machine: Machine, name: str, partial: str | None, vectors: int = 1
+) -> None:
+    """Schedules a stage inside another's loop. `partial` is what `prepare_reduction` returned.
+
+    A reduction across rows takes so many `vectors` of columns at a time.
+    """
     nest = s.nest(name)
     if not nest.reducer:
         map_elements(s, machine, name, threaded=False)
@@ -151,8 +171,8 @@ def map_inner(s: Schedule, machine: Machine, name: str, partial: str | None) -> 
     loops = [nest.spatial_roots[axis] for axis in memory_order(s, nest)]
     if partial is None:
         if loops:
-            row, lane = step.split(s, loops.pop(), lanes_of(machine, nest))
-            arrange(s, name, [*loops, row, *nest.reduce_roots, lane])
+            row, lane = step.split(s, loops.pop(), vectors * lanes_of(machine, nest))
+            arrange(s, name, [*loops, row, *reduction_order(s, nest), lane])
             step.vectorise(s, lane)
         return
     if home := (nest.spatial_roots[-1] if nest.axes else nest.computed_at):
@@ -160,7 +180,7 @@ def map_inner(s: Schedule, machine: Machine, name: str, partial: str | None) -> 
         step.store_at(s, partial, scope="local")
     lanes_nest = s.nest(partial)
     lane = lanes_nest.spatial_roots[-1]
-    arrange(s, partial, [*lanes_nest.reduce_roots, lane])
+    arrange(s, partial, [*reduction_order(s, lanes_nest), lane])
     if lanes_nest.limits:
         steps = next(k for k in lanes_nest.reduce_axes if k.name == nest.reduce_axes[0].name)
         step.partition(s, f"{partial}/{steps.name}")

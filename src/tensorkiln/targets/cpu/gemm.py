@@ -15,7 +15,8 @@ from tensorkiln.schedule import Schedule
 from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.common.products import can_flatten, has_work
 from tensorkiln.targets.cpu.arithmetic import Arithmetic
-from tensorkiln.targets.cpu.contraction import Contraction, Sizes
+from tensorkiln.targets.cpu.contraction import Contraction
+from tensorkiln.targets.cpu.product_caching import Sizes
 
 
 def matmul_as_product(

@@ -1,7 +1,8 @@
 """Schedules any kernel at all: elementwise work, and reductions with what surrounds them.
 
 Cheap stages are inlined. The rest are computed a row (or a vector of columns) at a time inside the
-stage that reads them, which makes one pass over memory of a softmax or a normalisation.
+stage that reads them, which makes one pass over memory of a softmax or a normalisation. A reduction
+that is too long for that is a pass of its own, in blocks.
 """
 
 from __future__ import annotations
@@ -10,13 +11,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tensorkiln import schedule as step
+from tensorkiln.base.dtypes import FLOAT32
+from tensorkiln.graph.operator import Compute
 from tensorkiln.graph.workload import Expression
-from tensorkiln.ir.index import ceil_div, product, stride_of
+from tensorkiln.ir.index import Index, ceil_div, product, stride_of
 from tensorkiln.ir.layout import Layout
+from tensorkiln.ops.normalisation import standardise_by_wide_sums
 from tensorkiln.schedule import Nest, Schedule
 from tensorkiln.targets.common.access import innermost_axis, offset_of
 from tensorkiln.targets.common.algorithm import Algorithm, Decisions, Sizer
-from tensorkiln.targets.common.extents import typical
+from tensorkiln.targets.common.extents import fewest, typical
 from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.common.stages import (
     arrange,
@@ -27,6 +31,7 @@ from tensorkiln.targets.common.stages import (
     work_stage,
 )
 from tensorkiln.targets.cpu.elements import (
+    STRIP_VECTORS,
     element_cycles,
     has_guard,
     lanes_of,
@@ -35,10 +40,17 @@ from tensorkiln.targets.cpu.elements import (
     prepare_reduction,
     share_out,
 )
+from tensorkiln.targets.cpu.long_reductions import (
+    has_long_columns,
+    is_reduced_in_blocks,
+    reduce_in_blocks,
+)
 from tensorkiln.targets.cpu.machine import TASK_CYCLES, Machine
 
 _UNTILED_SLOWDOWN = 100
 """Makes it the last resort for an anchor operator."""
+_LONE_TASKS = 16
+"""A row of so many tasks' work is shared out, unless there are sure to be enough rows."""
 
 
 class Generic(Algorithm):
@@ -77,6 +89,11 @@ class Generic(Algorithm):
             cycles += _UNTILED_SLOWDOWN * (typical(terms) + (1 << 20))
         return cycles
 
+    def alternatives(self, problem: Problem) -> Mapping[str, Compute]:
+        steps = problem.workload.reference.steps
+        types = {each.results[0].dtype for each in steps if each.op.name == "standardise"}
+        return {"standardise": standardise_by_wide_sums} if types == {FLOAT32} else {}
+
     def default_decisions(self, problem: Problem) -> Decisions:
         return {"task_cycles": TASK_CYCLES}
 
@@ -107,36 +124,52 @@ def _gathered_elements(s: Schedule, nest: Nest, layout: Layout) -> int:
 
 def _schedule_family(s: Schedule, machine: Machine, name: str, earlier: list[str]) -> list[str]:
     """Schedules a top-level stage, and returns the earlier stages that it took inside."""
+    if is_reduced_in_blocks(s, machine, s.nest(name)):
+        reduce_in_blocks(s, machine, name)
     head = s.nest(name)
     if head.reducer and not memory_order(s, head):
         map_inner(s, machine, name, prepare_reduction(s, machine, name))
         return []
-    if head.reducer:
-        earlier = [*earlier, work_stage(s, name)]
+    own_work = work_stage(s, name) if head.reducer else None
+    earlier = [*earlier, own_work] if own_work else earlier
     head = s.nest(name)
 
     def admits(nest: Nest, axes: set[int]) -> bool:
-        tasks = typical(product(head.axes[axis].extent for axis in axes))
-        is_starved = (
-            tasks < machine.cores and _total_cycles(machine, nest) > 4 * machine.task_cycles
-        )
-        return bool(axes) and (len(axes) == len(memory_order(s, head)) or not is_starved)
+        if nest.name == own_work:
+            return bool(axes)
+        order, tasks = memory_order(s, head), product(head.axes[axis].extent for axis in axes)
+        if not axes or (order[-1] in axes and has_long_columns(s, machine, nest)):
+            return False
+        if len(axes) == len(order):
+            return not is_reduced_in_blocks(s, machine, nest)
+        total = (_total_cycles(machine, nest) + _total_cycles(machine, head)) / machine.task_cycles
+        if total > _LONE_TASKS * typical(tasks):
+            return fewest(tasks) >= machine.most_cores
+        return typical(tasks) >= machine.cores or total <= 4
 
     members, shared = family(s, head, earlier, admits)
+    order, lanes = memory_order(s, head), lanes_of(machine, head)
+    reduces = any(s.nest(member).reducer for member in members)
+    if members and not reduces and order[-1] in shared and len(shared) < len(order):
+        # Only accumulators are worth walking down strips for, against the order of memory.
+        members, shared = family(s, head, earlier, admits, within=order[-1])
     if not members:
         map_elements(s, machine, name, threaded=True)
         return []
 
-    order, lanes = memory_order(s, head), lanes_of(machine, head)
     outer = [head.spatial_roots[axis] for axis in order if axis in shared]
     inner = [head.spatial_roots[axis] for axis in order if axis not in shared]
     count = product(head.axes[axis].extent for axis in shared)
     cycles = sum(_total_cycles(machine, s.nest(n)) for n in (name, *members)) / typical(count)
     by_rows = any(reduces_along_memory(s, s.nest(member)) for member in members)
+    vectors = 1
     if order[-1] in shared and (not by_rows or not inner):
-        outer[-1], lane = step.split(s, outer[-1], lanes)
-        inner.append(lane)
-        count, cycles = ceil_div(count, lanes), cycles * lanes
+        columns = head.axes[order[-1]].extent
+        if reduces and not by_rows:
+            vectors = _strip_vectors(machine, columns, count, lanes)
+        outer[-1], lane = step.split(s, outer[-1], vectors * lanes)
+        inner += step.split(s, lane, lanes) if vectors > 1 else [lane]
+        count, cycles = ceil_div(count, vectors * lanes), cycles * vectors * lanes
     else:
         inner[-1:] = step.split(s, inner[-1], lanes)
         length = next(head.axes[a].extent for a in reversed(order) if a not in shared)
@@ -152,8 +185,18 @@ def _schedule_family(s: Schedule, machine: Machine, name: str, earlier: list[str
         step.compute_at(s, member, home)
         if product(s.nest(member).outputs[0].shape) == product(head.axes[a].extent for a in shared):
             step.store_at(s, member, scope="local")
-        map_inner(s, machine, member, partial)
+        map_inner(s, machine, member, partial, vectors)
     return list(members)
+
+
+def _strip_vectors(machine: Machine, columns: Index, count: Index, lanes: int) -> int:
+    """Returns the widest strip, in vectors, that divides the columns and leaves cores enough."""
+    vectors = STRIP_VECTORS
+    while vectors > 1 and (
+        columns % (vectors * lanes) != 0 or fewest(count) < vectors * lanes * machine.cores
+    ):
+        vectors //= 2
+    return vectors
 
 
 def _total_cycles(machine: Machine, nest: Nest) -> float:

@@ -1,10 +1,8 @@
 """Defines the target `llvm`. Its emitter, in `codegen/llvm`, also writes every host program."""
 
-from typing import ClassVar
-
 from tensorkiln.base.dtypes import DType
 from tensorkiln.base.target import Target
-from tensorkiln.base.target_syntax import CPU_OPTIONS, OptionReaders, read_names
+from tensorkiln.base.target_syntax import HostSyntax
 from tensorkiln.codegen.llvm.statements import emit_kernel
 from tensorkiln.codegen.llvm.toolchain import compile_ir
 from tensorkiln.graph.ir import Graph
@@ -20,7 +18,7 @@ from tensorkiln.targets.cpu.attention import Attention
 from tensorkiln.targets.cpu.bands import Bands
 from tensorkiln.targets.cpu.block_attention import BlockAttention
 from tensorkiln.targets.cpu.block_gemm import BlockGemm, byte_product
-from tensorkiln.targets.cpu.direct_conv import DirectConv
+from tensorkiln.targets.cpu.direct_conv import DirectConv, RowConv
 from tensorkiln.targets.cpu.gemm import Gemm
 from tensorkiln.targets.cpu.generic import Generic
 from tensorkiln.targets.cpu.instructions import INSTRUCTIONS
@@ -29,20 +27,23 @@ from tensorkiln.targets.cpu.rounded_products import RoundedConv, RoundedGemm
 from tensorkiln.targets.cpu.rounded_steps import pair_product
 from tensorkiln.targets.cpu.rounded_winograd import RoundedWinograd
 from tensorkiln.targets.cpu.stencil import Stencil
+from tensorkiln.targets.cpu.thin_conv import ThinConv
 from tensorkiln.targets.cpu.winograd import Winograd
 from tensorkiln.targets.kind import TargetKind
 
 
-class CpuKind(TargetKind):
-    options: ClassVar[OptionReaders] = {**CPU_OPTIONS, "libs": read_names}
+class CpuKind(HostSyntax, TargetKind):
     view_alignment = 1
     algorithms = (
         Generic(),
         Gemm(),
         DirectConv(),
+        RowConv(),
+        ThinConv(),
         Stencil(),
         Winograd(2),
         Winograd(4),
+        Winograd(4, is_compact=True),
         Attention(),
         BlockAttention(),
         Bands(),

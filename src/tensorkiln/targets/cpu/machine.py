@@ -20,9 +20,12 @@ MOST_TAILS = 8
 _FMA_PORTS, _LOAD_PORTS, _FMA_LATENCY = 2, 2, 4
 _L2_BYTES_PER_CYCLE = 32
 MEMORY_BYTES_PER_CYCLE = 8
-"""What one core streams from memory. Weights are assumed to come from there."""
+"""The most that one core reads from beyond its own caches. Weights are assumed to lie there."""
+_STREAMED_BYTES_PER_CYCLE = 4
+"""What it keeps up beside its arithmetic."""
 _SHARED_BYTES_PER_CYCLE = 32
 _WORKSTATION_CORES = 16
+_BRIEF_CYCLES = 600_000
 STRIDED_CYCLES = 3
 """For each element that is gathered or scattered."""
 TASK_CYCLES = 8000
@@ -34,6 +37,11 @@ def even_size(whole: int, most: int, multiple: int = 1) -> int:
     units = parts(whole, multiple)
     count = 1 if whole <= most else parts(units, max(most // multiple, 1))
     return parts(units, count) * multiple
+
+
+def overlapped(computing: float, streaming: float) -> float:
+    """Estimates work whose weights are fetched meanwhile. The shorter part is not quite hidden."""
+    return max(computing, streaming) + 0.2 * min(computing, streaming)
 
 
 class Tile(NamedTuple):
@@ -76,12 +84,21 @@ class Machine:
     @property
     def streaming_rate(self) -> float:
         """Gives the bytes that each core gets from memory in a cycle, while all of them read."""
-        return min(MEMORY_BYTES_PER_CYCLE, _SHARED_BYTES_PER_CYCLE / self.cores)
+        return min(_STREAMED_BYTES_PER_CYCLE, _SHARED_BYTES_PER_CYCLE / self.cores)
 
     @property
     def block_bytes(self) -> int:
         """Returns the bytes of second-level cache that an operand may keep as others stream by."""
         return self.l2_bytes * 2 // 5
+
+    @property
+    def next_weight_bytes(self) -> int:
+        """Gives how much of the next kernels' weights to fetch, as a power of two."""
+        return 1 << (self.l2_bytes // 4).bit_length() - 1
+
+    def is_brief(self, cycles: float) -> bool:
+        """Says whether so short a kernel, and likely its neighbours, would notice cold weights."""
+        return cycles / self.cores < _BRIEF_CYCLES
 
     def lanes(self, dtype: DType) -> int:
         """Counts the lanes of a vector. Narrow types are worked on 32 bits at a time."""

@@ -37,11 +37,12 @@ from tensorkiln.targets.common.products import has_work
 from tensorkiln.targets.common.stages import inline_all_but
 from tensorkiln.targets.cpu.arithmetic import Arithmetic
 from tensorkiln.targets.cpu.channels import scatter_cycles
-from tensorkiln.targets.cpu.contraction import Contraction, Sizes
+from tensorkiln.targets.cpu.contraction import Contraction
 from tensorkiln.targets.cpu.direct_conv import DirectConv
 from tensorkiln.targets.cpu.elements import map_elements, share_out
 from tensorkiln.targets.cpu.gemm import Gemm
-from tensorkiln.targets.cpu.machine import Machine
+from tensorkiln.targets.cpu.machine import Machine, overlapped
+from tensorkiln.targets.cpu.product_caching import Sizes
 from tensorkiln.targets.cpu.rounded_steps import (
     accumulate_chunks,
     may_round,
@@ -52,6 +53,7 @@ from tensorkiln.targets.cpu.rounded_steps import (
     schedule_rounding,
     weight_cycles,
 )
+from tensorkiln.targets.cpu.tiles import prefetch_results
 
 _ROWS = "rows"
 """Names the stage that copies the left operand, with the axis that is rounded as its last."""
@@ -82,10 +84,10 @@ class RoundedContraction(Contraction):
         machine = Machine.of(problem.target)
         each = min(weight_cycles(machine), stored / machine.streaming_rate)
         streaming = typical(sizes.depth * sizes.columns) * each
-        rows = typical(sizes.batch * sizes.rows * sizes.row_elements) / chunks.depth
+        rows = sizes.planned(sizes.batch * sizes.rows * sizes.row_elements) / chunks.depth
         rows *= not problem.has_anchors("rounded_matmul")
         return (
-            max(self.sweep_cycles(problem) * steps, streaming)
+            overlapped(self.sweep_cycles(problem) * steps, streaming)
             + rows * rounding_cycles(machine, chunks)
             + scatter_cycles(problem, sizes.column_axis)
         )
@@ -101,6 +103,10 @@ class RoundedContraction(Contraction):
         depth = accumulate_chunks(s, loops.tiles, lanes, decisions["unroll"], dot)
         if decisions["prefetch"]:
             step.prefetch(s, COLUMN_CODES, loops.panel, depth, decisions["prefetch"])
+        if decisions["prefetch_next"]:
+            step.prefetch_beyond(s, COLUMN_CODES, loops.task, depth, machine.next_weight_bytes)
+        if decisions["prefetch_results"]:
+            prefetch_results(s, expression.outputs[0], loops.tiles, depth)
 
         rows = s.nest(_ROWS)
         is_adjacent = contiguous_axis(s, rows) is rows.axes[-1]

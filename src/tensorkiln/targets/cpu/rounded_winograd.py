@@ -20,7 +20,6 @@ from tensorkiln.ops.rounding import (
 )
 from tensorkiln.schedule import Schedule
 from tensorkiln.targets.common.algorithm import Decisions
-from tensorkiln.targets.common.extents import typical
 from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.common.stages import arrange, inline_all_but
 from tensorkiln.targets.cpu.channels import stage_channels_last
@@ -78,7 +77,7 @@ class RoundedWinograd(Winograd):
         return self._chunks(problem).length // rounded_arithmetic(problem).group
 
     def estimate(self, problem: Problem) -> float:
-        rows = self._points * typical(self._sizes(problem)[0])
+        rows = self._points * self._planned_tiles(problem)
         each = rounding_cycles(self._machine(problem), self._chunks(problem))
         return super().estimate(problem) + rows * each
 
@@ -98,6 +97,8 @@ class RoundedWinograd(Winograd):
         depth = accumulate_chunks(s, loops.tiles, lanes, decisions["unroll"], dot)
         if decisions["prefetch"]:
             step.prefetch(s, COLUMN_CODES, loops.point, depth, decisions["prefetch"])
+        if decisions["prefetch_next"]:
+            step.prefetch_beyond(s, COLUMN_CODES, loops.task, depth, machine.next_weight_bytes)
 
         if not decisions["share_input"]:
             step.compute_at(s, ROW_CODES, loops.task)

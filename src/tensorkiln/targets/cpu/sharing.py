@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from tensorkiln.ir.index import Index
 from tensorkiln.targets.common.extents import parts
-from tensorkiln.targets.cpu.machine import MEMORY_BYTES_PER_CYCLE, Machine, Tile
+from tensorkiln.targets.cpu.machine import MEMORY_BYTES_PER_CYCLE, Machine, Tile, overlapped
 
 T = TypeVar("T")
 
@@ -103,7 +103,7 @@ class ProductWork:
         weights = min(weights, whole) if whole <= machine.block_bytes else weights
         streaming = weights / MEMORY_BYTES_PER_CYCLE
         fetching = max(self.batch * rows / cores, block) * self.row_bytes / MEMORY_BYTES_PER_CYCLE
-        return max(computing, streaming) + 0.2 * min(computing, streaming) + 0.5 * fetching
+        return overlapped(computing, streaming) + 0.5 * fetching
 
     def splits(self, usual: ProductSplit, narrower: Sequence[Tile]) -> list[ProductSplit]:
         """Lists the usual split, and then those with smaller blocks or these narrower tiles."""

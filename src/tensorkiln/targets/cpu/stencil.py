@@ -9,13 +9,13 @@ from typing import Any
 from tensorkiln import schedule as step
 from tensorkiln.graph.operator import Compute
 from tensorkiln.graph.workload import Expression
-from tensorkiln.ir.index import Shape, ceil_div, high, product
+from tensorkiln.ir.index import Index, Shape, ceil_div, high, product
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.tensor import Tensor, compute
 from tensorkiln.ops import window
 from tensorkiln.ops.quantised import integer_conv
 from tensorkiln.schedule import Schedule
-from tensorkiln.targets.common.access import channel_block
+from tensorkiln.targets.common.access import channel_block, contiguous_axis
 from tensorkiln.targets.common.algorithm import Algorithm, Decisions, Sizer
 from tensorkiln.targets.common.constants import pack_constant
 from tensorkiln.targets.common.extents import fewest, parts, typical
@@ -25,6 +25,7 @@ from tensorkiln.targets.common.stages import arrange, inline_all_but
 from tensorkiln.targets.cpu import spaces
 from tensorkiln.targets.cpu.channels import scatter_cycles, stage_channels_last
 from tensorkiln.targets.cpu.elements import map_elements, share_out
+from tensorkiln.targets.cpu.images import planned_size
 from tensorkiln.targets.cpu.machine import TASK_CYCLES, Machine, even_size
 from tensorkiln.targets.cpu.sharing import fastest, finish_cycles, smaller_blocks
 
@@ -44,6 +45,11 @@ def staged(compute_sums: Compute) -> Compute:
         return compute("stencil", sums.shape, lambda i: sums[i])
 
     return define
+
+
+def tile_pixels(width: Index) -> int:
+    """Returns the pixels of a row to compute at once. Each tail of an open width is more code."""
+    return even_size(width, 8) if isinstance(width, int) else 4
 
 
 class Stencil(Algorithm):
@@ -69,17 +75,20 @@ class Stencil(Algorithm):
         size: Shape = anchor.attributes.get("size") or anchor.operands[1].shape[2:]
         return size
 
+    def _reads_once(self, problem: Problem) -> bool:
+        """Says whether windows do not overlap, so that what feeds them need not be stored."""
+        axes = zip(self._window(problem), problem.anchors[0].attributes["strides"], strict=True)
+        return all(high(size) <= stride for size, stride in axes)
+
     def estimate(self, problem: Problem) -> float:
         result = problem.anchors[0].results[0]
         vectors = parts(typical(result.shape[1]), Machine.of(problem.target).lanes(result.dtype))
         terms = product((result.shape[0], *result.shape[2:], *self._window(problem)))
-        return vectors * typical(terms) / 2 + scatter_cycles(problem, 1)
+        return vectors * planned_size(terms, result.shape) / 2 + scatter_cycles(problem, 1)
 
     def default_decisions(self, problem: Problem) -> Decisions:
-        width = problem.anchors[0].results[0].shape[-1]
-        pixels = even_size(width, 8) if isinstance(width, int) else 4
         return {
-            "tile_pixels": pixels,
+            "tile_pixels": tile_pixels(problem.anchors[0].results[0].shape[-1]),
             "task_cycles": TASK_CYCLES,
             "task_vectors": self._task_vectors(problem),
         }
@@ -88,11 +97,11 @@ class Stencil(Algorithm):
         """Divides the channels of a row among tasks, if the rows are few. 0 stands for all."""
         machine, result = Machine.of(problem.target), problem.anchors[0].results[0]
         vectors = parts(typical(result.shape[1]), machine.lanes(result.dtype))
-        rows = fewest(result.shape[0]) * typical(product(result.shape[2:-1]))
+        rows = fewest(result.shape[0]) * planned_size(product(result.shape[2:-1]), result.shape)
         total = (
             _CYCLES_OVER_ESTIMATE
             * self.estimate(problem)
-            / typical(result.shape[0])
+            / planned_size(result.shape[0], result.shape)
             * fewest(result.shape[0])
         )
 
@@ -106,8 +115,10 @@ class Stencil(Algorithm):
         return 0 if best == vectors or result.rank < 4 else best
 
     def space(self, problem: Problem, size: Sizer) -> Mapping[str, Sequence[int]]:
-        machine, width = Machine.of(problem.target), problem.anchors[0].results[0].shape[-1]
+        machine, result = Machine.of(problem.target), problem.anchors[0].results[0]
+        width, vectors = result.shape[-1], parts(size(result.shape[1]), machine.lanes(result.dtype))
         return {
+            "task_vectors": (0, *spaces.block_sizes(vectors)[:-1]) if result.rank >= 4 else (0,),
             "tile_pixels": spaces.tile_heights(machine, width, size)[:16],
             "task_cycles": [TASK_CYCLES * 4**power // 16 for power in range(5)],
         }
@@ -128,7 +139,11 @@ class Stencil(Algorithm):
                 del copies[taps.name]
         inline_all_but(s, [image, *copies])
         block = channel_block(s, s.nest(image))
-        stage_channels_last(s, machine, image, lanes)
+        nest = s.nest(image)
+        if self._reads_once(problem) and contiguous_axis(s, nest) is nest.axes[1]:
+            step.inline(s, image)
+        else:
+            stage_channels_last(s, machine, image, lanes)
         for name, layout in copies.items():
             step.transform_layout(s, name, str(layout))
             map_elements(s, machine, name, threaded=True)
@@ -148,7 +163,7 @@ class Stencil(Algorithm):
             outer, inner = [*outer, runs], [*inner[:-1], vectors]
             count *= ceil_div(shape[1], own * lanes)
         arrange(s, result, [*outer, *inner, pixel, lane])
-        cycles = _CYCLES_OVER_ESTIMATE * self.estimate(problem) / typical(count)
+        cycles = _CYCLES_OVER_ESTIMATE * self.estimate(problem) / planned_size(count, shape)
         share_out(s, machine, outer, count, cycles)
         step.partition(s, inner[0])
         step.unroll(s, pixel)

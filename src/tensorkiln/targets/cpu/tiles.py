@@ -6,6 +6,7 @@ from tensorkiln import schedule as step
 from tensorkiln.codegen.llvm.dot_products import DotProduct
 from tensorkiln.ir.index import Index
 from tensorkiln.ir.layout import Layout
+from tensorkiln.ir.tensor import Tensor
 from tensorkiln.schedule import Schedule
 from tensorkiln.targets.common.stages import arrange
 from tensorkiln.targets.cpu.machine import Tile
@@ -58,6 +59,13 @@ def accumulate_tile(
         if extent % unroll != 0 or nest.limits:
             step.partition(s, depth)
     return depth
+
+
+def prefetch_results(s: Schedule, result: Tensor, tiles: str, depth: str) -> None:
+    """Fetches, while a tile is summed, where it will be stored and what will be added to it."""
+    for tensor in (*s.nest(result.name).inputs, result):
+        if tensor is result or (tensor in s.inputs and tensor.shape == result.shape):
+            step.prefetch_lines(s, tensor.name, tiles, depth, distance=0)
 
 
 def reduction_unroll(extent: Index, tile: Tile) -> int:

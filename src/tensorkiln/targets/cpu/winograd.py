@@ -1,7 +1,7 @@
 """Fuses Winograd convolution: a block of tiles is transformed, multiplied and finished in cache.
 
-Transformed filters are up to four times as many as the weights. Float32 ones are stored all the
-same. Narrower weights stay as they are, and each run decodes and transforms them.
+Transformed filters are up to four times as many as the weights. They are stored only where enough
+tiles use each. The compact form, like any with narrow weights, transforms them on each run.
 """
 
 from __future__ import annotations
@@ -26,16 +26,22 @@ from tensorkiln.targets.common.products import can_flatten, has_work
 from tensorkiln.targets.common.stages import arrange, inline_all_but
 from tensorkiln.targets.cpu import spaces
 from tensorkiln.targets.cpu.channels import scatter_cycles, stage_channels_last
-from tensorkiln.targets.cpu.machine import Machine, Tile, even_size
-from tensorkiln.targets.cpu.sharing import BARRIER_CYCLES, ProductSplit, ProductWork, likely_extents
+from tensorkiln.targets.cpu.images import likely_sizes, planned_size
+from tensorkiln.targets.cpu.machine import Machine, Tile, even_size, overlapped
+from tensorkiln.targets.cpu.sharing import BARRIER_CYCLES, ProductSplit, ProductWork
 from tensorkiln.targets.cpu.tiles import accumulate_tile, reduction_unroll, store_tile
 from tensorkiln.targets.cpu.winograd_transforms import point_products, winograd_conv
 
 _LEAST_STREAMING_TILES = 30
+_LEAST_DEPTH_BLOCK = 32
 _TRANSFORM_CYCLES = 4
 """For each vector that is transformed, with its trip through the second-level cache."""
-_FILTER_CYCLES = 3
+_FILTER_CYCLES = 8
 """For each vector of filters that a run transforms."""
+_REREADING = 0.6
+"""Each further block of tiles reads the filters again, at this share of the first's cost."""
+_GROWTH_CYCLES = 0.03
+"""What a run must gain for each byte by which stored filters enlarge the package."""
 _USUAL_IDLING = 1.25
 """A direct convolution, whose tasks can be as small as a tile, loses about this much to sharing."""
 _MOST_FILTER_PASSES = 2
@@ -61,17 +67,19 @@ class _PointWork(ProductWork):
 
 
 class Winograd(Algorithm):
-    def __init__(self, tile: int) -> None:
-        self.name, self._tile, self._points = f"winograd{tile}", tile, (tile + 2) ** 2
+    def __init__(self, tile: int, is_compact: bool = False) -> None:
+        self.name = f"winograd{tile}_compact" if is_compact else f"winograd{tile}"
+        self._tile, self._points, self._is_compact = tile, (tile + 2) ** 2, is_compact
 
     def applies(self, problem: Problem) -> bool:
         if not problem.has_anchors("conv") or not has_work(problem):
             return False
         (conv,) = problem.anchors
         w, attributes = conv.operands[1], conv.attributes
+        is_narrow = is_encoded(problem.workload, w)
         return (
             problem.target.to_json().get("winograd", 1) == 1
-            and (w in problem.workload.reference.constants or is_encoded(problem.workload, w))
+            and (not self._is_compact if is_narrow else w in problem.workload.reference.constants)
             and w.dtype is FLOAT32
             and w.shape[2:] == (3, 3)
             and can_flatten(self._grid(problem))
@@ -88,7 +96,7 @@ class Winograd(Algorithm):
                 image,
                 w,
                 tile=self._tile,
-                is_encoded=self._decodes(problem),
+                on_each_run=self._decodes(problem),
                 multiply=self._multiply,
                 **attributes,
             )
@@ -99,7 +107,7 @@ class Winograd(Algorithm):
         return point_products(spread, filters)
 
     def _decodes(self, problem: Problem) -> bool:
-        return is_encoded(problem.workload, problem.anchors[0].operands[1])
+        return self._is_compact or is_encoded(problem.workload, problem.anchors[0].operands[1])
 
     def _machine(self, problem: Problem) -> Machine:
         return Machine.of(problem.target)
@@ -125,25 +133,37 @@ class Winograd(Algorithm):
         filters, channels, _, _ = problem.anchors[0].operands[1].shape
         return product(self._grid(problem)), typical(channels), typical(filters)
 
+    def _planned_tiles(self, problem: Problem) -> int:
+        return planned_size(self._sizes(problem)[0], problem.anchors[0].results[0].shape)
+
     def estimate(self, problem: Problem) -> float:
         machine, d = Machine.of(problem.target), self.default_decisions(problem)
-        tiles, channels, filters = self._sizes(problem)
+        tiles, (_, channels, filters) = self._planned_tiles(problem), self._sizes(problem)
         inward, outward = (parts(n, machine.lanes(FLOAT32)) for n in (channels, filters))
         tile = Tile(d["tile_rows"], d["tile_vectors"])
-        multiplying = machine.sweep_cycles(tile, typical(tiles), outward) * (
-            self._steps(problem) + 4
-        )
+        multiplying = machine.sweep_cycles(tile, tiles, outward) * (self._steps(problem) + 4)
         streaming = channels * filters * self._weight_cycles(machine)
-        transforming = typical(tiles) * (inward + outward) * _TRANSFORM_CYCLES
+        blocks = parts(tiles, d["block_tiles"] * tile.rows)
+        if self._points * channels * filters * self.operand_type(problem).size > machine.l2_bytes:
+            streaming *= 1 + _REREADING * (blocks - 1)
+        transforming = tiles * (inward + outward) * _TRANSFORM_CYCLES
         if self._decodes(problem):
             size = stored_size(problem.workload, problem.anchors[0].operands[1])
-            streaming *= size / FLOAT32.size * 9 / self._points
-            transforming += channels * outward * _FILTER_CYCLES
-        point = max(multiplying, streaming) + 0.2 * min(multiplying, streaming) + transforming
+            streaming *= 1 if d["share_filters"] else size / FLOAT32.size * 9 / self._points
+            passes = 1 if d["share_filters"] else blocks
+            transforming += passes * channels * outward * _FILTER_CYCLES
+        point = overlapped(multiplying, streaming) + transforming
         split = ProductSplit(tile, d["block_tiles"], bool(d["share_input"]))
         work = self._work(problem)
         idling = max(machine.cores * work.cycles(split, machine.cores) / work.cycles(split, 1), 1)
-        return self._points * point * max(idling / _USUAL_IDLING, 1) + scatter_cycles(problem, 1)
+        cycles = self._points * point * max(idling / _USUAL_IDLING, 1)
+        return cycles + _GROWTH_CYCLES * self._growth(problem) + scatter_cycles(problem, 1)
+
+    def _growth(self, problem: Problem) -> int:
+        """Counts the bytes that the stored filters take, beyond those of plain weights."""
+        _, channels, filters = self._sizes(problem)
+        extra = 0 if self._decodes(problem) else self._points - 9
+        return extra * channels * filters * self.operand_type(problem).size
 
     def _work(self, problem: Problem) -> _PointWork:
         machine, element = self._machine(problem), self.operand_type(problem).size
@@ -151,7 +171,7 @@ class Winograd(Algorithm):
         return _PointWork(
             machine,
             batch=1,
-            rows=likely_extents(tiles),
+            rows=likely_sizes(tiles, problem.anchors[0].results[0].shape),
             vectors=parts(filters, lanes),
             steps=self._points * (self._steps(problem) + 4),
             row_bytes=self._points * channels * element,
@@ -161,7 +181,7 @@ class Winograd(Algorithm):
     def default_decisions(self, problem: Problem) -> Decisions:
         machine, element = self._machine(problem), self.operand_type(problem).size
         tiles, channels, filters = self._sizes(problem)
-        count, lanes = typical(tiles), machine.lanes(FLOAT32)
+        count, lanes = self._planned_tiles(problem), machine.lanes(FLOAT32)
         is_fixed = isinstance(tiles, int)
         # Few tiles wait on memory, and narrow panels then keep the threads streaming evenly.
         vectors = parts(filters, lanes)
@@ -175,8 +195,7 @@ class Winograd(Algorithm):
             block = max(2 * block, _LEAST_STREAMING_TILES)
         # With few tiles and many weights, threads share the tiles and divide the weights.
         is_few = count < machine.cores * block * (1 if is_resident else 2)
-        may_be_few = is_few if is_fixed else not is_resident
-        is_shared = may_be_few and parts(filters, tile.vectors * lanes) >= machine.cores
+        is_shared = is_few and parts(filters, tile.vectors * lanes) >= machine.cores
         if is_fixed:
             block = even_size(count, 2 * block if is_shared else block, tile.rows)
         usual = ProductSplit(tile, max(block // tile.rows, 1), is_shared)
@@ -191,18 +210,27 @@ class Winograd(Algorithm):
             "prefetch": 2,
             "unroll": reduction_unroll(self._inner_steps(problem), tile),
         }
+        stored = self._points * channels * filters * element
+        is_brief = machine.is_brief(count * stored / machine.vector_bytes / 2)
+        decisions["prefetch_next"] = int(is_brief and stored <= machine.block_bytes)
         if self._decodes(problem):
             decisions["share_filters"] = int(parts(count, block) > _MOST_FILTER_PASSES)
+            # The filters of a row of points go to the products through the first-level cache.
+            row_bytes = (self._tile + 2) * tile.vectors * machine.vector_bytes
+            most = max(machine.l1_bytes // row_bytes, _LEAST_DEPTH_BLOCK)
+            is_whole = decisions["share_filters"] or channels <= 2 * most
+            decisions["depth_block"] = 0 if is_whole else even_size(channels, most, lanes)
         return decisions
 
     def space(self, problem: Problem, size: Sizer) -> Mapping[str, Sequence[int]]:
-        machine, (tiles, _, filters) = self._machine(problem), self._sizes(problem)
+        machine, (tiles, channels, filters) = self._machine(problem), self._sizes(problem)
+        depths = (0, *(n for n in (32, 64, 128) if n < channels))
         return {
             "tile_rows": spaces.tile_heights(machine, tiles, size),
             "tile_vectors": spaces.tile_widths(parts(filters, machine.lanes(FLOAT32))),
             "block_tiles": spaces.block_sizes(min(parts(size(tiles), 4), 32)),
             "share_input": (0, 1),
-            **({"share_filters": (0, 1)} if self._decodes(problem) else {}),
+            **({"share_filters": (0, 1), "depth_block": depths} if self._decodes(problem) else {}),
             "prefetch": (0, 1, 2, 3),
             "unroll": spaces.unrollings(self._inner_steps(problem)),
         }
@@ -242,11 +270,17 @@ class Winograd(Algorithm):
             )
         else:
             packed = pack_constant(s, s.tensor("filters"), filter_panels)
-        inline_all_but(s, ["filters", "image", "half_spread", "spread", "products", "half_tiles"])
+        sums, products, stretch = "sums", "products", None
+        if block := decisions.get("depth_block"):
+            (stretch,) = s.nest(sums).reduce_roots
+            sums, products = step.split_reduction(s, stretch, block, keep="outer"), sums
+        inline_all_but(s, ["filters", "image", "half_spread", "spread", products, "half_tiles"])
         stage_channels_last(s, machine, "image", lanes)
 
-        task, panel, points, point, tiles = self._tile_result(s, expression, machine, decisions)
-        depth = accumulate_tile(s, "sums", tiles, lanes, decisions["unroll"])
+        task, panel, points, point, tiles = self._tile_result(
+            s, expression, machine, decisions, products
+        )
+        depth = accumulate_tile(s, sums, tiles, lanes, decisions["unroll"])
         if not self._decodes(problem):
             if decisions["prefetch"]:
                 step.prefetch(s, "filters", over=point, at=depth, distance=decisions["prefetch"])
@@ -255,7 +289,10 @@ class Winograd(Algorithm):
         else:
             _transform_filters(s, machine, filter_panels, points)
             for buffer in packed if decisions["prefetch"] else ():
-                step.prefetch(s, buffer, over=panel, at=depth)
+                step.prefetch(s, buffer, over=stretch or panel, at=depth)
+
+        if packed and decisions["prefetch_next"]:
+            step.prefetch_beyond(s, packed[-1], task, depth, machine.next_weight_bytes)
 
         if not decisions["share_input"]:
             step.compute_at(s, "spread", task)
@@ -265,7 +302,12 @@ class Winograd(Algorithm):
             step.parallel(s, tiles)
 
     def _tile_result(
-        self, s: Schedule, expression: Expression, machine: Machine, decisions: Decisions
+        self,
+        s: Schedule,
+        expression: Expression,
+        machine: Machine,
+        decisions: Decisions,
+        products: str = "products",
     ) -> PointLoops:
         """Schedules the result, its transform, and the products at each point that it reads."""
         lanes = machine.lanes(FLOAT32)
@@ -287,10 +329,11 @@ class Winograd(Algorithm):
             step.parallel(s, task)
         _finish_in_registers(s, [y, x, lane], "half_tiles", vector, lanes)
 
-        step.compute_at(s, "products", panel)
-        step.transform_layout(s, "products", str(Layout.permuted((2, 0, 1, 3)).blocked(3, width)))
-        step.store_at(s, "products", padding=[[0, lanes]])
-        points, point, tiles, columns = s.nest("products").loops
+        step.compute_at(s, products, panel)
+        step.transform_layout(s, products, str(Layout.permuted((2, 0, 1, 3)).blocked(3, width)))
+        step.store_at(s, products, padding=[[0, lanes]])
+        points, point, tiles, columns = s.nest(products).spatial_roots
+        arrange(s, products, [points, point, tiles, columns])
         tiles, row = step.split(s, tiles, decisions["tile_rows"], "peel")
         store_tile(s, row, columns, lanes)
         return PointLoops(task, panel, points, point, tiles)

@@ -130,7 +130,7 @@ def winograd_conv(
     w: Tensor,
     *,
     tile: int,
-    is_encoded: bool,
+    on_each_run: bool,
     multiply: Callable[[Tensor, Tensor], Tensor],
     groups: int,
     **attributes: Any,
@@ -153,7 +153,7 @@ def winograd_conv(
     half_spread = _along("half_spread", patches, 0, span, _input_transform)
     spread = _along("spread", half_spread, 1, span, _input_transform)
 
-    sums = multiply(spread, _filters(w, tile, on_each_run=is_encoded))
+    sums = multiply(spread, _filters(w, tile, on_each_run))
     products = compute("products", sums.shape, lambda i: sums[i])
     half_tiles = _along("half_tiles", products, 0, tile, _output_transform)
     tiles = _along("tiles", half_tiles, 1, tile, _output_transform)

@@ -7,7 +7,6 @@ and blocks the result. `passes/channel_orders.py` then cancels those steps.
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -15,6 +14,7 @@ from typing import Any
 from tensorkiln.base import host
 from tensorkiln.base.dtypes import FLOAT32
 from tensorkiln.base.errors import ModelError
+from tensorkiln.base.notices import warn
 from tensorkiln.frontend.builder import OnnxBuilder
 from tensorkiln.frontend.checks import expect_at_least, expect_length, expect_one_of, expect_rank
 from tensorkiln.frontend.converters import window
@@ -95,11 +95,10 @@ def conv(
     expect_rank(w, "the weight", 4)
     block, filters = block_size(), _blocks(b, w, 0)
     (depth,) = b.fixed_shape(w.shape[1:2], "the number of channels")
-    warnings.warn(
+    warn(
         "ONNX Runtime laid out this model's weights for the processor that saved it, and did not "
         f"record which. They are read in blocks of {block} channels, as it would read them here. "
-        f"If the file is from another machine, results may be wrong: {_WAY_OUT}.",
-        stacklevel=1,
+        f"If the file is from another machine, results may be wrong: {_WAY_OUT}."
     )
     if depth >= block:
         stored = b.reshape(w, (filters, _blocks(b, w, 1), *w.shape[2:], block, block))

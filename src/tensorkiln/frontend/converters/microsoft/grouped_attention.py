@@ -12,8 +12,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from onnx import TensorProto
-
 from tensorkiln.base.dtypes import INT64
 from tensorkiln.base.errors import ModelError
 from tensorkiln.frontend.builder import OnnxBuilder
@@ -29,6 +27,7 @@ from tensorkiln.frontend.converters.microsoft.attention import qkv_parts
 from tensorkiln.frontend.converters.microsoft.common import extreme, microsoft, plus, refuse, sized
 from tensorkiln.frontend.converters.microsoft.rotary import require_positions, rotated
 from tensorkiln.frontend.converters.normalisation import rms_normalization
+from tensorkiln.frontend.onnx_core import TensorProto
 from tensorkiln.graph.ir import Value
 from tensorkiln.graph.operator import at_least, equal
 from tensorkiln.ir.index import Index, maximum, replaced

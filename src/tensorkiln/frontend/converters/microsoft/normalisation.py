@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
-from onnx import TensorProto
-
 from tensorkiln.base.dtypes import FLOAT32, INT32
 from tensorkiln.base.errors import ModelError
 from tensorkiln.frontend.builder import OnnxBuilder
@@ -24,6 +22,7 @@ from tensorkiln.frontend.converters.normalisation import (
     rms_normalization,
 )
 from tensorkiln.frontend.converters.quantised import dequantised
+from tensorkiln.frontend.onnx_core import TensorProto
 from tensorkiln.graph.ir import Value
 from tensorkiln.graph.operator import at_least
 
