@@ -6,9 +6,9 @@ from tensorkiln.ir.evaluate import evaluate, evaluate_index
 from tensorkiln.runtime.devices.driver import driver_for
 from tensorkiln.runtime.manifest import DeviceProgram
 from tensorkiln.schedule import lower
-from tensorkiln.targets.gpu.codegen import nvrtc
 from tensorkiln.targets.gpu.codegen.statements import emit_source
 from tensorkiln.targets.gpu.limits import Gpu
+from tensorkiln.targets.kind import kind_of
 from tests.support.kernels import random_inputs
 
 
@@ -19,8 +19,7 @@ def source_of(schedule, target, symbols=()):
 def launch(schedule, target, inputs, sizes):
     function, driver = lower(schedule, "kernel", list(sizes)), driver_for(target.to_json())
     emitted = emit_source(function, Gpu.of(target))
-    arch = Gpu.of(target).arch
-    code = nvrtc.compile_cuda(emitted.text, arch).data if arch else emitted.text.encode()
+    code = kind_of(target).emit(function, target, False).code
     pointers = [driver.allocate(max(n, 1)) for n in (40, evaluate_index(emitted.workspace, sizes))]
     results = []
     for tensor, storage in function.buffers:

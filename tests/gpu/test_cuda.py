@@ -14,6 +14,7 @@ from benchmarks.mobilenet import mobilenet_v2
 from benchmarks.resnet import resnet
 from tensorkiln.from_onnx import compile_model
 from tensorkiln.hub import local_path
+from tensorkiln.runtime.devices.cuda_code import CudaCode
 from tensorkiln.strategy.select import select
 from tensorkiln.tuning.layout_options import choices_for, find_images
 from tensorkiln.tuning.space import Space
@@ -44,7 +45,8 @@ def test_every_kernel_is_a_cubin_that_keeps_its_tile_in_registers(name, arch):
     compiled = compile_model(model, tk.Target(f"cuda -arch={arch}"), shapes, dump=["asm"])
     manifest, objects = compiled.package.manifest, compiled.package.objects
     assert {call.device for call in manifest.calls} == {"cuda"}
-    assert all(code.startswith(b"\x7fELF") for code in objects[-len(manifest.programs) :])
+    for code in map(CudaCode.from_bytes, objects[-len(manifest.programs) :]):
+        assert code.cubin.startswith(b"\x7fELF") and f".target {arch}".encode() in code.ptx
     reports = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill", compiled.dumps["asm"])
     assert len(reports) == sum(len(program.entries) for program in manifest.programs)
     assert set(reports) == {("0", "0")}

@@ -15,6 +15,9 @@ from tensorkiln.base.target_syntax import has_device
 
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 
+STATIC_SHARED_BYTES = 48 << 10
+"""The most shared memory that a CUDA kernel may declare."""
+
 
 class StoredArray(Struct, frozen=True):
     shape: tuple[Count, ...]
@@ -155,6 +158,11 @@ class DeviceEntry(Struct, frozen=True):
     threads: tuple[Count, ...]
     """The size of a block, along x and y."""
     shared_bytes: Count
+
+    @property
+    def dynamic_shared_bytes(self) -> int:
+        """Gives what a CUDA launch must ask for: all of it, if it is too much to declare."""
+        return self.shared_bytes if self.shared_bytes > STATIC_SHARED_BYTES else 0
 
     def exceeds(self, max_threads: int, shared_bytes: int) -> str | None:
         if (threads := math.prod(self.threads)) > max_threads:

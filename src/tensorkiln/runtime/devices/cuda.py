@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from tensorkiln.base.errors import DeviceError
+from tensorkiln.runtime.devices.cuda_code import CudaCode
 from tensorkiln.runtime.devices.driver import POISON, DeviceKind, Driver, Stopwatch
 from tensorkiln.runtime.manifest import DeviceEntry, DeviceProgram
 
@@ -44,7 +45,7 @@ class _Cuda(Driver):
             return int(self._checked(api.cuDeviceGetAttribute(key, device)))
 
         self.max_threads = attribute("MAX_THREADS_PER_BLOCK")
-        self.shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK")
+        self.shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self._arch = tuple(attribute(f"COMPUTE_CAPABILITY_{x}") for x in ("MAJOR", "MINOR"))
         self._context = self._checked(api.cuDevicePrimaryCtxRetain(device))
 
@@ -66,23 +67,36 @@ class _Cuda(Driver):
     def load(
         self, target: Mapping[str, Any], programs: Sequence[DeviceProgram], code: Sequence[bytes]
     ) -> Iterator[Mapping[str, Any]]:
-        major, minor = self._arch
-        offered = [f"sm_{major}{older}" for older in range(minor + 1)]
-        if target.get("arch") not in offered:
-            raise DeviceError(
-                f"The package is for {target.get('arch')}, and {self.name} is {offered[-1]}. "
-                f"Compile the model with the target 'cuda -arch={offered[-1]}'."
-            )
         functions = {}
         with ExitStack() as modules:
             with self._current() as api:
-                for program, cubin in zip(programs, code, strict=True):
-                    module = self._checked(api.cuModuleLoadData(cubin))
+                for program, data in zip(programs, code, strict=True):
+                    module = self._module(CudaCode.from_bytes(data), target)
                     modules.callback(self._unload, module)
                     for entry in program.entries:
                         found = api.cuModuleGetFunction(module, entry.name.encode())
-                        functions[entry.name] = self._checked(found)
+                        function = functions[entry.name] = self._checked(found)
+                        if size := entry.dynamic_shared_bytes:
+                            keys = api.CUfunction_attribute
+                            key = keys.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                            self._checked(api.cuFuncSetAttribute(function, key, size))
             yield functions
+
+    def _module(self, code: CudaCode, target: Mapping[str, Any]) -> Any:
+        """Loads the cubin, or has the driver build the PTX if the cubin is for another GPU."""
+        api, results = self._api, self._api.CUresult
+        reply = api.cuModuleLoadData(code.cubin)
+        if reply[0] != results.CUDA_ERROR_NO_BINARY_FOR_GPU:
+            return self._checked(reply)
+        own, wanted = 10 * self._arch[0] + self._arch[1], int(target["arch"].removeprefix("sm_"))
+        if code.ptx and own >= wanted:
+            reply = api.cuModuleLoadData(code.ptx + b"\0")
+            if reply[0] != results.CUDA_ERROR_UNSUPPORTED_PTX_VERSION:
+                return self._checked(reply)
+        raise DeviceError(
+            f"The package is for sm_{wanted}, and {self.name} is sm_{own}. "
+            f"Compile the model with the target 'cuda -arch=sm_{own}'."
+        )
 
     def _unload(self, module: Any) -> None:
         with self._current() as api:
@@ -128,9 +142,9 @@ class _Cuda(Driver):
         with self._current() as api:
             start = self._mark() if timed else None
             for function, entry, blocks in grids:
-                sizes = blocks, 1, 1, *entry.threads, 1
+                sizes = blocks, 1, 1, *entry.threads, 1, entry.dynamic_shared_bytes
                 self._checked(
-                    api.cuLaunchKernel(function, *sizes, 0, _STREAM, ctypes.addressof(places), 0)
+                    api.cuLaunchKernel(function, *sizes, _STREAM, ctypes.addressof(places), 0)
                 )
             if not timed:
                 return None

@@ -21,6 +21,7 @@ from tensorkiln.base.target_syntax import (
 from tensorkiln.graph.ir import Node
 from tensorkiln.ir.index_json import index_to_json
 from tensorkiln.ir.loops import Function
+from tensorkiln.runtime.devices.cuda_code import CudaCode
 from tensorkiln.targets.common.kernel import Kernel, KernelLaunch, checks_of
 from tensorkiln.targets.gpu.attention import GpuAttention
 from tensorkiln.targets.gpu.codegen import nvrtc
@@ -101,9 +102,8 @@ class CudaKind(GpuKind):
         source = super().emit(function, target, listings)
         cubin = nvrtc.compile_cuda(source.code.decode(), target.to_json()["arch"])
         report = "".join(f"// {line}\n" for line in cubin.report.splitlines())
-        return replace(
-            source, code=cubin.data, listings=source.listings | {"asm": report + cubin.ptx}
-        )
+        code = CudaCode(cubin.data, cubin.ptx.encode()).to_bytes()
+        return replace(source, code=code, listings=source.listings | {"asm": report + cubin.ptx})
 
     def toolchain(self, target: Target) -> str:
         return f" NVRTC {nvrtc.version_for(target.to_json()['arch'])}"
