@@ -1,11 +1,6 @@
 """All that can be shown of CUDA without a GPU."""
 
-import os
 import re
-import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -21,7 +16,7 @@ from tensorkiln.tuning.space import Space
 from tensorkiln.tuning.tasks import extract_tasks
 from tests.models.test_minilm import MINILM, tokens
 from tests.support.models import Fed, random, single_node
-from tests.support.tools import needs, needs_nvrtc
+from tests.support.tools import needs_nvrtc
 from tests.tuning.models import branching, choices_of
 
 HOPPER = tk.Target("cuda -arch=sm_90")
@@ -60,19 +55,3 @@ def test_tasks_and_candidates_are_listed_with_no_gpu():
     for kernel, (problem, algorithm) in choices.items():
         offered = choices_for(kernel, problem, algorithm, images)
         assert len(offered) >= 3 and {x.problem.target for x in offered} == {HOPPER}
-
-
-@needs_nvrtc
-@needs(shutil.which("g++"), "a C++ compiler: apt-get install g++")
-@pytest.mark.gate
-def test_the_runtime_drives_a_stand_in_for_the_driver(tmp_path, pytestconfig):
-    source = Path(__file__).with_name("stand_in_driver.cpp")
-    subprocess.run(["g++", "-shared", "-fPIC", source, "-o", tmp_path / "libcuda.so.1"], check=True)
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.gpu.on_stand_in", tmp_path],
-        env=os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "TENSORKILN_CACHE_DIR": str(tmp_path)},
-        cwd=pytestconfig.rootpath,
-        capture_output=True,
-        text=True,
-    )
-    assert (done.returncode, done.stdout) == (0, "cuda -arch=sm_90\n"), done.stderr

@@ -10,6 +10,7 @@ import tensorkiln as tk
 from tensorkiln.base import host
 from tensorkiln.export.qemu import qemu_command
 from tensorkiln.runtime.devices.driver import driver_for
+from tests.support import cuda_stand_in
 
 DEFAULT_TARGETS = ("llvm", "opencl", "cuda")
 DEFAULT_SAMPLE = 40
@@ -19,6 +20,7 @@ also_compiled: list[tk.Target] = []
 """Targets that the running test's models are compiled for, besides the one that they run on."""
 host_kernels: list[str] = []
 """Those that the running test has left to the host of a GPU."""
+STAND_IN = pytest.StashKey[cuda_stand_in.Hooks]()
 
 
 def pytest_addoption(parser):
@@ -41,6 +43,11 @@ def pytest_addoption(parser):
         metavar="N",
         help=f"give GPU targets one test in N (default: {DEFAULT_SAMPLE}, or all with --target)",
     )
+    parser.addoption(
+        "--cuda-stand-in",
+        action="store_true",
+        help="run cuda on a stand-in for the driver, which interprets PTX on the CPU",
+    )
 
 
 @cache
@@ -60,6 +67,11 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "cpu: takes only the CPUs among the targets")
     config.addinivalue_line("markers", "gpu: takes only the GPUs among the targets")
     config.addinivalue_line("markers", "unsampled: is in every sample of the tests on a GPU")
+    if config.getoption("cuda_stand_in"):
+        try:
+            config.stash[STAND_IN] = cuda_stand_in.install()
+        except RuntimeError as error:
+            raise pytest.UsageError(f"--cuda-stand-in: {error}") from None
     for text in config.getoption("target") or ():
         if reason := why_unavailable(text):
             raise pytest.UsageError(f"--target {text}: {reason}")
@@ -113,6 +125,15 @@ def target(request):
     also_compiled.clear()
 
 
+@pytest.fixture(autouse=True)
+def no_fault_on_the_stand_in(pytestconfig):
+    """A test that expects an error must not pass on a race, and a finaliser must not hide one."""
+    hooks = pytestconfig.stash.get(STAND_IN, None)
+    before = hooks and hooks.count("faults")
+    yield
+    assert not hooks or hooks.count("faults") == before, hooks.last_fault()
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     host_kernels.clear()
@@ -134,7 +155,9 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.section("targets")
     for text, tally in sorted(tallies.items()):
         aside = f" ({tally['used_host']} with a kernel on the host)" * _is_gpu(text)
+        is_stand_in = "cuda" in text and terminalreporter.config.getoption("cuda_stand_in")
         terminalreporter.line(
-            f"{text}: {tally['passed']} passed{aside}, {tally['skipped']} skipped, "
+            f"{text}{' on the stand-in' * is_stand_in}: "
+            f"{tally['passed']} passed{aside}, {tally['skipped']} skipped, "
             f"{tally['failed'] + tally['error']} failed"
         )

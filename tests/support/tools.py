@@ -14,6 +14,7 @@ from tensorkiln.export.qemu import qemu_command
 from tensorkiln.export.toolchain import system_compiler
 from tensorkiln.offload.acl.installation import find_installation
 from tensorkiln.offload.acl.shim import cxx_compiler
+from tests.support import cuda_stand_in
 from tests.support.targets import why_unavailable
 
 CORTEX_A72 = "llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a72"
@@ -54,6 +55,10 @@ needs_oclgrind = needs(
     "Oclgrind and the opencl extra: apt-get install oclgrind",
 )
 needs_nvrtc = needs_extra("cuda", "cuda")
+needs_cuda_stand_in = needs(
+    cuda_stand_in.can_build() and importlib.util.find_spec("cuda"),
+    "g++, cuda.h and the cuda extra: bash .ci/tools; uv sync --inexact --extra cuda",
+)
 needs_acl = needs(
     succeeds(find_installation) and succeeds(cxx_compiler) and succeeds(qemu_command, ()),
     "Arm Compute Library: bash .ci/tools; export TENSORKILN_ACL_ROOT=$(bash .ci/acl)",
