@@ -5,7 +5,7 @@ import pytest
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # A whole cached package would hide the compiler from the tests. Those of that cache turn it on.
 os.environ["TENSORKILN_PACKAGE_CACHE_MIB"] = "0"
-pytest_plugins = ["tests.support.commands", "tests.support.targets"]
+pytest_plugins = ["tests.support.bare_cuda", "tests.support.commands", "tests.support.targets"]
 
 
 def pytest_addoption(parser):

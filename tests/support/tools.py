@@ -6,6 +6,7 @@ Without it they skip, and say what to install. Under `--no-skips`, as in CI, eve
 import importlib.util
 import shutil
 
+import platformdirs
 import pytest
 
 from tensorkiln.base import host
@@ -19,6 +20,7 @@ from tests.support.targets import why_unavailable
 
 CORTEX_A72 = "llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a72"
 NEOVERSE_N1 = "llvm -mtriple=aarch64-linux-gnu -mcpu=neoverse-n1"
+CUTLASS = platformdirs.user_cache_path("tensorkiln") / "cutlass"
 
 
 def needs(is_present, what):
@@ -59,6 +61,7 @@ needs_cuda_stand_in = needs(
     cuda_stand_in.can_build() and importlib.util.find_spec("cuda"),
     "g++, cuda.h and the cuda extra: bash .ci/tools; uv sync --inexact --extra cuda",
 )
+needs_cutlass = needs(CUTLASS.exists(), "the headers of CUTLASS: bash .ci/cutlass")
 needs_acl = needs(
     succeeds(find_installation) and succeeds(cxx_compiler) and succeeds(qemu_command, ()),
     "Arm Compute Library: bash .ci/tools; export TENSORKILN_ACL_ROOT=$(bash .ci/acl)",

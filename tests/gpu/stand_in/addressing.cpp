@@ -8,12 +8,6 @@ const char *name_of(Space space) {
   return names[int(space)];
 }
 
-void check_alignment(Space space, uint64_t address, unsigned bytes) {
-  if (address & (bytes - 1))
-    fail(CUDA_ERROR_MISALIGNED_ADDRESS, "misaligned in %s memory: %u bytes at %#lx",
-         name_of(space), bytes, address);
-}
-
 void switch_allocation(Block &block, uint64_t address, unsigned bytes) {
   const Allocation &found = allocation_holding(address, bytes, CUDA_ERROR_ILLEGAL_ADDRESS);
   if (found.kind == Allocation::Device && found.context != block.context)
@@ -26,6 +20,12 @@ void switch_allocation(Block &block, uint64_t address, unsigned bytes) {
 }
 
 }  // namespace
+
+void check_alignment(Space space, uint64_t address, unsigned bytes) {
+  if (address & (bytes - 1))
+    fail(CUDA_ERROR_MISALIGNED_ADDRESS, "misaligned in %s memory: %u bytes at %#lx",
+         name_of(space), bytes, address);
+}
 
 char *Warp::locate(int lane, Space space, uint64_t address, unsigned bytes, Access access) {
   current_lane = lane;

@@ -3,12 +3,14 @@
 
 #include <algorithm>
 #include <unordered_map>
+#include <utility>
 
 #include "faults.h"
 
 class KernelBuilder {
  public:
   Kernel kernel;
+  std::unordered_map<std::string_view, int> mentions;  // In the function that is being decoded.
 
   KernelBuilder(const ModuleSyntax &module, const FunctionSyntax &function,
                 const std::map<std::string, uint64_t> &globals)
@@ -116,14 +118,25 @@ class KernelBuilder {
     else refuse("directive ." + declared.space);
   }
 
+  void count_mentions(const std::vector<Statement> &body) {
+    for (auto &statement : body) {
+      count_mentions(statement.body);
+      for (auto &operand : statement.operands)
+        for (auto &word : operand.words) ++mentions[word];
+    }
+  }
+
   void add_function(const FunctionSyntax &function, const Names &parameters) {
     if (std::ranges::count(callers, &function)) refuse("recursive function " + function.name);
     callers.push_back(&function);
     uint32_t outer_return = return_label;
     return_label = new_label();
+    auto outer_mentions = std::exchange(mentions, {});
+    count_mentions(function.body);
     scopes.push_back(parameters);
     add_scope(function.body);
     scopes.pop_back();
+    mentions = std::move(outer_mentions);
     label_places[return_label] = kernel.code.size();
     return_label = outer_return;
     callers.pop_back();
@@ -231,6 +244,10 @@ Operand Decoding::operand(size_t position, size_t word) {
 Operand Decoding::constant(uint64_t bits) { return builder.constant(bits); }
 
 Operand Decoding::temporary() { return builder.new_register(); }
+
+bool Decoding::is_named_elsewhere(const std::string &word) const {
+  return word != "_" && builder.mentions[word] > 1;
+}
 
 Instruction Decoding::with_operands() {
   Instruction made = instruction;

@@ -27,6 +27,7 @@ class Decoding {
   Operand operand(size_t position, size_t word = 0);
   Operand constant(uint64_t bits);
   Operand temporary();
+  bool is_named_elsewhere(const std::string &word) const;
 
   // Resolves every word of every operand, in order.
   Instruction with_operands();

@@ -88,6 +88,8 @@ struct Warp {
   char *locate(int lane, Space, uint64_t address, unsigned bytes, Access);
 };
 
+void check_alignment(Space, uint64_t address, unsigned bytes);
+
 // For `for (int lane : LanesOf{mask})`.
 struct LanesOf {
   Mask rest;

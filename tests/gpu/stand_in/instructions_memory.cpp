@@ -122,6 +122,28 @@ void take_cache_hints(Decoding &d) {
   d.take_one_of({"L2::64B", "L2::128B", "L2::256B"});
 }
 
+// NVRTC widens three neighbouring loads to four, even past the end of an array, and never uses the
+// extra element. Only those that are used are checked, apart from the alignment of the whole.
+bool emit_used_elements(Decoding &d, const Instruction &whole) {
+  Instruction check = whole;
+  check.run = [](Warp &warp, const Instruction &instruction, Mask mask) {
+    const Mode mode = instruction.mode;
+    for (int lane : LanesOf{mask}) {
+      warp.current_lane = lane;
+      check_alignment(mode.space, warp.get(instruction.operands[0], lane) + instruction.offset,
+                      mode.type.bytes() * mode.count);
+    }
+  };
+  d.emit(check);
+  for (int element = 0; element < whole.mode.count; ++element) {
+    Instruction one = whole;
+    one.mode.count = 1, one.operands[1] = whole.operands[1 + element];
+    one.offset += element * whole.mode.type.bytes();
+    if (d.is_named_elsewhere(d.syntax(0).words[element])) d.emit(one);
+  }
+  return true;
+}
+
 bool decode_transfer(Decoding &d) {
   Instruction &made = d.instruction;
   bool is_load = d.name != "st";
@@ -138,7 +160,11 @@ bool decode_transfer(Decoding &d) {
     case 4: made.run = transfer<uint32_t>(is_load, type); break;
     case 8: made.run = transfer<uint64_t>(is_load, type); break;
   }
-  return made.run && d.emit(made);
+  if (!made.run) return false;
+  auto is_used = [&](auto &word) { return d.is_named_elsewhere(word); };
+  if (is_load && made.mode.count > 1 && !std::ranges::all_of(d.syntax(0).words, is_used))
+    return emit_used_elements(d, made);
+  return d.emit(made);
 }
 
 bool decode_atomic(Decoding &d) {

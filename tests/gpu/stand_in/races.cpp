@@ -82,6 +82,8 @@ void Shadow::visit(size_t offset, unsigned bytes, Access access, unsigned thread
         continue;
       }
       if (!is_ordered(cell->write, thread)) report(cell->write, access, thread);
+      // Later atomics conflict with the write that this one replaces, as they do with a read.
+      if (access == Access::Atomic && cell->write.time > cell->read.time) cell->read = cell->write;
     }
     cell->write = Visit{ordering.now, line, access, uint16_t(thread), uint16_t(thread)};
   }
