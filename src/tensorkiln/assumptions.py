@@ -10,12 +10,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
-import numpy as np
-
 from tensorkiln.base.errors import ModelError, SignatureError
 from tensorkiln.base.input_facts import InputAllowances
 from tensorkiln.base.remembering import remembered
 from tensorkiln.recipe import Recipe
+from tensorkiln.runtime.devices.dlpack import shape_of
 from tensorkiln.runtime.executable import Executable
 from tensorkiln.runtime.manifest import StateSpec, TensorSpec
 from tensorkiln.runtime.model import Model
@@ -52,7 +51,7 @@ class Assumptions:
         sizes: dict[str | None, set[int]] = {}
         for input, names in self._repeated.items():
             with suppress(KeyError, ValueError):  # The model says what is wrong with the input.
-                for name, size in zip(names, np.shape(inputs[input]), strict=False):
+                for name, size in zip(names, shape_of(inputs[input]), strict=False):
                     sizes.setdefault(name, set()).add(size)
         unequal = frozenset(name for name, found in sizes.items() if name and len(found) > 1)
         return InputAllowances(unequal, self._optional.intersection(inputs))
@@ -84,8 +83,8 @@ class AssumingModel(Model):
     def metadata(self) -> dict[str, str]:
         return self._usual.metadata
 
-    def run(self, inputs: Mapping[str, Any]) -> list[Any]:
-        return self._serve(inputs, lambda build: build.run(inputs))
+    def run(self, inputs: Mapping[str, Any], *, stream: object = None) -> list[Any]:
+        return self._serve(inputs, lambda build: build.run(inputs, stream=stream))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         self._proven.save(path)

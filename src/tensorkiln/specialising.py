@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 import weakref
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from tensorkiln.assumptions import Assumptions
 from tensorkiln.base.dtypes import DTYPES, Array
@@ -19,6 +21,7 @@ from tensorkiln.base.input_facts import Form, InputAllowances, InputFacts, Needs
 from tensorkiln.base.remembering import remembered
 from tensorkiln.base.text import format_shape
 from tensorkiln.recipe import Recipe
+from tensorkiln.runtime.devices.dlpack import is_on_device, shape_of
 from tensorkiln.runtime.manifest import StateSpec, TensorSpec
 from tensorkiln.runtime.model import Model, variant_for
 from tensorkiln.runtime.signature import Signature, conform, fits
@@ -65,13 +68,25 @@ class _Needs:
 @dataclass(frozen=True)
 class _Feeds:
     forms: dict[str, Form]
-    tensors: dict[str, Array]
+    tensors: dict[str, Any]
+    """Arrays, and tensors on a GPU as they were given."""
     allowances: InputAllowances
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return shape_of(self.tensors[name])
+
+    def value(self, name: str) -> Array:
+        if not isinstance(array := self.tensors[name], np.ndarray):
+            raise InputError(
+                f"Input {name!r} is on a device, and the model is compiled for its value. "
+                "Give it as a NumPy array."
+            )
+        return array
 
     def key(self, needs: _Needs) -> Hashable:
         """Returns a key that is equal for the feeds that one variant serves."""
-        shapes = (self.tensors[name].shape for name in needs.shapes if name in self.tensors)
-        values = (self.tensors[name].tobytes() for name in needs.values if name in self.tensors)
+        shapes = (self.shape(name) for name in needs.shapes if name in self.tensors)
+        values = (self.value(name).tobytes() for name in needs.values if name in self.tensors)
         return needs, self.allowances, *self.tensors, *self.forms.values(), *shapes, *values
 
 
@@ -107,9 +122,9 @@ class SpecialisingModel(Model):
     def metadata(self) -> dict[str, str]:
         return dict(self._outline.metadata)
 
-    def run(self, inputs: Mapping[str, Any]) -> list[Any]:
+    def run(self, inputs: Mapping[str, Any], *, stream: object = None) -> list[Any]:
         feeds = self._flattened(inputs)
-        return self._variant(feeds).run(feeds.tensors)
+        return self._variant(feeds).run(feeds.tensors, stream=stream)
 
     def _variant_for(self, inputs: Mapping[str, Any]) -> Model:
         feeds = self._flattened(inputs)
@@ -136,7 +151,7 @@ class SpecialisingModel(Model):
         self._signature.check_names(inputs, ignoring=self._outline.optional)
         optional = (spec for name, spec in self._outline.optional.items() if name in inputs)
         forms: dict[str, Form] = {}
-        tensors: dict[str, Array] = {}
+        tensors: dict[str, Any] = {}
         for spec in (*self._outline.inputs, *optional):
             if isinstance(spec, str):
                 raise ModelError(spec)
@@ -149,10 +164,10 @@ class SpecialisingModel(Model):
                 if "sequence" in spec.kind
                 else {spec.name: given}
             )
-            arrays = {name: conform(spec, dtype, value) for name, value in held.items()}
+            arrays = {n: x if is_on_device(x) else conform(spec, dtype, x) for n, x in held.items()}
             tensors.update(arrays)
             if spec.kind != "tensor" or spec.shape == ("...",):
-                forms[spec.name] = tuple((name, x.ndim) for name, x in arrays.items())
+                forms[spec.name] = tuple((name, len(shape_of(x))) for name, x in arrays.items())
         return _Feeds(forms, tensors, self._assumptions.needed_for(tensors))
 
     @staticmethod
@@ -193,7 +208,7 @@ class SpecialisingModel(Model):
                 variant = self._compile_for(feeds, needs)
                 break
             except NeedsSpecialisingError as error:
-                sizes = (feeds.tensors[name].size for name in error.values)
+                sizes = (math.prod(feeds.shape(name)) for name in error.values)
                 if max(sizes, default=0) > MAX_SPECIALISED_ELEMENTS:
                     raise UnsupportedError(
                         f"{error}. A model is not specialised on an input of over "
@@ -212,13 +227,13 @@ class SpecialisingModel(Model):
     def _compile_for(self, feeds: _Feeds, needs: _Needs) -> Model:
         fixed = {x: shape for x, shape in self._recipe.input_shapes.items() if x in feeds.tensors}
         for name, shape in fixed.items():
-            if not fits(found := feeds.tensors[name].shape, shape):
+            if not fits(found := feeds.shape(name), shape):
                 raise InputError(
                     f"Input {name!r} has shape {format_shape(found)}, "
                     f"but the model expects {format_shape(shape)}."
                 )
-        shapes = fixed | {name: feeds.tensors[name].shape for name in needs.shapes}
-        values = {name: feeds.tensors[name].copy() for name in needs.values}
+        shapes = fixed | {name: feeds.shape(name) for name in needs.shapes}
+        values = {name: feeds.value(name).copy() for name in needs.values}
         # Streams feed the state back through `run`, so a variant need not know of it.
         recipe = self._recipe._replace(input_shapes=shapes, state=None)
         return recipe.model_for(InputFacts(feeds.forms, values, feeds.allowances))

@@ -8,6 +8,7 @@ import pytest
 
 import tensorkiln as tk
 from benchmarks.mobilenet import mobilenet_v2
+from tensorkiln.runtime.devices.cuda.executable import CudaExecutable
 from tensorkiln.runtime.devices.driver import driver_for
 from tensorkiln.runtime.model import executable_of, package_of
 from tests.models.test_vision import check_classifier
@@ -44,6 +45,7 @@ def ranking():
 
 
 @pytest.mark.gate
+@pytest.mark.python_driven
 def test_a_later_run_moves_only_inputs_and_outputs_and_all_is_freed(target, monkeypatch):
     gc.collect()
     allocated, freed = (spy(monkeypatch, target, x) for x in ("allocate", "free"))
@@ -88,6 +90,7 @@ def test_the_suites_notice_a_model_that_ran_elsewhere(target, monkeypatch):
         with pytest.raises(AssertionError, match="compiled for another target"):
             compile_for(model, target)(feeds)
     monkeypatch.setattr("tensorkiln.runtime.devices.session.DeviceSession._launch", lambda *_: None)
+    monkeypatch.setattr(CudaExecutable, "_call", lambda *_: None)
     with pytest.raises(AssertionError, match="no kernel was launched"):
         compile_for(model, target)(feeds)
 
@@ -118,6 +121,7 @@ def test_a_device_with_lower_limits_refuses_the_package(target, monkeypatch):
         executable_of(compiled)
 
 
+@pytest.mark.python_driven
 def test_an_interrupt_inside_a_request_is_not_lost(target, monkeypatch):
     model, feeds = dense()
     compiled = tk.compile(model, target)

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import tensorkiln as tk
+from tensorkiln.runtime.devices.driver import driver_for
 from tensorkiln.runtime.model import executable_of
 from tests.gpu.layers import LAYERS
 from tests.support.cuda_stand_in import Hooks, run_on_stand_in
@@ -40,7 +41,7 @@ def main():
     ((nanoseconds, calls),) = executable_of(compiled).time_calls(feeds).tolist()
     assert nanoseconds > 0 and calls == 1
     with pytest.raises(tk.TensorkilnError, match="Stand-in has too little memory"):
-        executable_of(compiled).device.driver.allocate(1 << 40)
+        driver_for(target.to_json()).allocate(1 << 40)
     assert_matches(tk.compile(model, "cuda -arch=sm_80").run(feeds), expected)
     with pytest.raises(tk.TensorkilnError, match="is for sm_100, and Stand-in is sm_90"):
         tk.compile(model, "cuda -arch=sm_100").run(feeds)

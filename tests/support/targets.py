@@ -67,6 +67,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "cpu: takes only the CPUs among the targets")
     config.addinivalue_line("markers", "gpu: takes only the GPUs among the targets")
     config.addinivalue_line("markers", "unsampled: is in every sample of the tests on a GPU")
+    config.addinivalue_line("markers", "python_driven: leaves out cuda, which launches natively")
     if config.getoption("cuda_stand_in"):
         try:
             config.stash[STAND_IN] = cuda_stand_in.install()
@@ -84,6 +85,8 @@ def _is_gpu(text):
 def _suits(item, text):
     if not _is_gpu(text):
         return not item.get_closest_marker("gpu")
+    if "cuda" in text and item.get_closest_marker("python_driven"):
+        return False
     return not item.get_closest_marker("cpu") and not GPU_SUITES.isdisjoint(item.path.parts[-2:])
 
 
@@ -91,6 +94,15 @@ def _is_sampled(item):
     option = item.config.getoption
     one_in = option("gpu_sample") or (1 if option("target") else DEFAULT_SAMPLE)
     return item.get_closest_marker("unsampled") or zlib.crc32(item.name.encode()) % one_in == 0
+
+
+def _lacks_its_cuda(item):
+    """The fixture `local_cuda` needs that target to be named, and `driver_counts` the stand-in."""
+    option, fixtures = item.config.getoption, getattr(item, "fixturenames", ())
+    if option("cuda_stand_in"):
+        return False
+    is_named = any("cuda" in text for text in option("target") or ())
+    return "driver_counts" in fixtures or ("local_cuda" in fixtures and not is_named)
 
 
 def _target_of(item):
@@ -108,7 +120,7 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         text = _target_of(item)
         is_kept = not text or (_suits(item, text) and (not _is_gpu(text) or _is_sampled(item)))
-        (kept if is_kept else left).append(item)
+        (kept if is_kept and not _lacks_its_cuda(item) else left).append(item)
     config.hook.pytest_deselected(items=left)
     items[:] = kept
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from tensorkiln.assemble.buffers.views import BufferPlan
 from tensorkiln.assemble.host_code import REQUEST, HostCode
 from tensorkiln.assemble.host_control import ControlFlow
 from tensorkiln.assemble.host_memory import Buffer, HostMemory, MemorySpace
+from tensorkiln.assemble.host_staging import CallerStaging
 from tensorkiln.assemble.kernels import KernelRequest
 from tensorkiln.assemble.versions import usable_versions
 from tensorkiln.base.dtypes import INT64
@@ -35,7 +36,7 @@ from tensorkiln.ir.loops import (
 from tensorkiln.ir.node import Substitution
 from tensorkiln.ir.tensor import Tensor
 from tensorkiln.ops import host as ops
-from tensorkiln.runtime.abi import Context, Request
+from tensorkiln.runtime.abi import STREAM, Context, Request
 from tensorkiln.runtime.manifest import KernelCall
 from tensorkiln.targets.common.kernel import Kernel
 
@@ -51,6 +52,7 @@ class HostProgram:
         plan: BufferPlan,
         kernels: Mapping[KernelRequest, Kernel],
         target: Target,
+        drives_device: bool = False,
     ) -> None:
         self._code = HostCode()
         self.memory = HostMemory(self._code, plan, target)
@@ -60,10 +62,12 @@ class HostProgram:
         """The kernel node of each of `calls`."""
         self.failures = self._code.failures
         self.output_slots: list[int | None] = []
+        self.output_device_slots: list[int | None] = [None] * len(graph.outputs)
         self.on_device: dict[KernelRequest, int] = {}
         """The position of each of those kernels among the manifest's programs."""
         self.on_host: dict[KernelRequest, None] = {}
         """The kernels that it calls itself, with their versions, in order."""
+        self.is_replayable = drives_device and _launches_are_fixed(graph, plan)
         self._plan, self._kernels = plan, kernels
         offloaded = (node for node, request in plan.requests.items() if request.is_library)
         self._sites = {node: number for number, node in enumerate(offloaded)}
@@ -71,9 +75,15 @@ class HostProgram:
         self._control = ControlFlow(self._code, self.memory, self._run)
 
         code = self._code
-        frame = Tensor("frame", (sum(1 + v.rank for v in graph.inputs + graph.outputs),), INT64)
+        tensors = graph.inputs + graph.outputs
+        starts = list(itertools.accumulate((1 + v.rank for v in tensors), initial=0))
+        frame = Tensor("frame", (starts[-1] + drives_device * len(tensors),), INT64)
+        self._staging: CallerStaging | None = None
+        if drives_device:
+            residences = [frame[starts[-1] + number] for number in range(len(tensors))]
+            self._staging = CallerStaging(code, self.memory, plan, graph, residences)
         with code.nested() as rest:
-            self._main(graph, frame)
+            self._main(graph, frame, starts)
         # Only now is the arena's size known, but it has to be there first.
         with code.nested() as first:
             if target.has_device:
@@ -86,36 +96,58 @@ class HostProgram:
         buffers = tuple((tensor, Storage.whole(tensor)) for tensor in (code.context, frame))
         self.function = Function(support.MAIN, buffers, (), Block((*first, *rest)))
 
-    def _main(self, graph: Graph, frame: Tensor) -> None:
-        code, memory = self._code, self.memory
-        starts = list(
-            itertools.accumulate((1 + v.rank for v in graph.inputs + graph.outputs), initial=0)
-        )
+    def _main(self, graph: Graph, frame: Tensor, starts: Sequence[int]) -> None:
+        code, memory, staging = self._code, self.memory, self._staging
         code.add(Let(_THREADS, code.word(Context.THREADS)))
         given: set[Index] = set()
         for value, start in zip(graph.inputs, starts, strict=False):
-            memory.buffers[value] = Buffer(frame[start], memory.host)
             for axis, extent in enumerate(value.shape, start + 1):
                 if isinstance(extent, Symbol) and extent not in given:
                     given.add(extent)
                     code.add(Let(extent, frame[axis]))
+            memory.buffers[value] = Buffer(*self._home_for(value, frame[start]))
+            if staging:
+                staging.bring_in(value, frame[start])
         results = list(zip(graph.outputs, starts[len(graph.inputs) :], strict=False))
         for value, start in results:
             is_known = all(isinstance(extent, int) or extent in given for extent in value.shape)
             if value.node in self._plan.grown:
                 self._holders[value] = frame[start]
             if is_known and value not in self._holders:
-                memory.send_to_address(value, frame[start], memory.host)
+                memory.send_to_address(value, *self._home_for(value, frame[start]))
                 self.output_slots.append(None)
             else:
-                memory.send_to_slot(value, own := memory.new_slot(memory.host))
+                own = memory.new_slot(staging.home_of(value) if staging else memory.host)
+                memory.send_to_slot(value, own)
                 self.output_slots.append(own)
-        self._run(graph)
-        for (value, start), slot in zip(results, self.output_slots, strict=True):
-            if slot is not None:
-                words = [memory.address(value, memory.host), *map(from_index, value.shape)]
-                code.add(*(Store(frame, (at,), word) for at, word in enumerate(words, start)))
+        if self.is_replayable:
+            with code.when(code.invoke(support.REPLAYS).equal(0)):
+                self._run(graph)
+            code.request(Request.SUBMIT)
+        else:
+            self._run(graph)
+        for number, (value, start) in enumerate(results):
+            self._return_output(number, value, frame, start)
         memory.trim_slots()
+
+    def _home_for(self, value: Value, given: Expr) -> tuple[Expr, MemorySpace]:
+        """Says where the program uses a tensor for which the caller has given an address."""
+        if staging := self._staging:
+            return staging.address_at_home(value, given), staging.home_of(value)
+        return given, self.memory.host
+
+    def _return_output(self, number: int, value: Value, frame: Tensor, start: int) -> None:
+        if (slot := self.output_slots[number]) is None:
+            if self._staging:
+                self._staging.send_out(value, frame[start])
+            return
+        if self._staging:
+            address, on_host, on_device = self._staging.hand_over(value, slot)
+            self.output_slots[number], self.output_device_slots[number] = on_host, on_device
+        else:
+            address = self.memory.address(value, self.memory.host)
+        words = [address, *map(from_index, value.shape)]
+        self._code.add(*(Store(frame, (at,), word) for at, word in enumerate(words, start)))
 
     def _run(self, graph: Graph) -> None:
         """Writes the code of a graph's nodes.
@@ -194,16 +226,16 @@ class HostProgram:
         built = [kernel, *(self._kernels[version.request] for version in versions)]
         shared = own(maximum(*(index_from_json(x.shared_bytes) for x in built)))
         each = own(maximum(*(index_from_json(x.thread_bytes) for x in built)))
-        if request.is_library:
-            workspace = code.invoke(support.SITE, self._sites[node], len(self._sites))
-            code.fail_unless(~workspace.equal(0), node.sources, "there is no memory")
-        elif (size := shared + each * _THREADS) == 0:
-            workspace = const(0, INT64)
+        if (size := shared + each * _THREADS) == 0:
+            workspace: Expr = const(0, INT64)
         else:
             workspace = code.reserve(space.workspace_slot, size, node.sources)
-        pointers = (workspace, *self._operands(node, request, space), *results)
+        first = self._site_of(node) if request.is_library else workspace
+        pointers = (first, *self._operands(node, request, space), *results)
 
-        if request.is_on_device:
+        if request.is_library and request.is_on_device:
+            self._call_device_library(request, (*pointers, workspace))
+        elif request.is_on_device:
             program = self.on_device.setdefault(request, len(self.on_device))
             blocks = (own(index_from_json(x.blocks)) for x in kernel.launches)
             words = (len(self.failures), *symbols)
@@ -222,6 +254,22 @@ class HostProgram:
             memory.copy_back(value)
         self.calls.append(_call_of(node, request))
 
+    def _site_of(self, node: Node) -> Expr:
+        site = self._code.invoke(support.SITE, self._sites[node], len(self._sites))
+        self._code.fail_unless(~site.equal(0), node.sources, "there is no memory")
+        return site
+
+    def _call_device_library(self, request: KernelRequest, pointers: Sequence[Expr]) -> None:
+        """Calls code on the host that queues a library's work on the call's stream."""
+        code, context = self._code, address_of(self._code.context)
+        if not self._staging:
+            raise InternalError(f"{request.algorithm} needs a package that drives its device")
+        self.on_host[request] = None
+        code.request(Request.ENTER_LIBRARY)
+        stream = code.mapped("stream", context + STREAM * INT64.size, 1)[0]
+        code.add(Invoke(request.symbol, (context, *pointers, stream)))
+        code.request(Request.LEAVE_LIBRARY, len(self.calls), len(self.failures))
+
     def _operands(self, node: Node, request: KernelRequest, space: MemorySpace) -> Iterator[Expr]:
         inputs = {f"in{n}": x for n, x in enumerate(node.inputs)}
         for name, text in self._kernels[request].operands:
@@ -230,6 +278,17 @@ class HostProgram:
             else:
                 offset = self.weights.add_computed(request, node.inputs, name, Layout.parse(text))
                 yield self.memory.weight(offset, space)
+
+
+def _launches_are_fixed(graph: Graph, plan: BufferPlan) -> bool:
+    """Says whether a graph is only launches on the device, with no size that a run decides."""
+    requests = [plan.requests[node] for node in graph.nodes if node in plan.requests]
+    return (
+        bool(requests)
+        and all(request.is_on_device for request in requests)
+        and all(node.op in (ops.KERNEL, ops.ALIAS) for node in graph.nodes)
+        and all(isinstance(extent, int) for value in graph.inputs for extent in value.shape)
+    )
 
 
 def _call_of(node: Node, request: KernelRequest) -> KernelCall:

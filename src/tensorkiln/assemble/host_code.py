@@ -49,6 +49,12 @@ class HostCode:
         yield self._statements
         self._statements = outer
 
+    @contextmanager
+    def when(self, condition: Expr) -> Iterator[None]:
+        with self.nested() as statements:
+            yield
+        self.add(If(condition, Block(tuple(statements))))
+
     def word(self, position: int) -> Expr:
         return self.context[int(position)]
 
@@ -105,9 +111,8 @@ class HostCode:
         """Makes a slot hold `size` bytes, which may lose its data, and returns its address."""
         if slot in self.device_slots:
             words = self.slot(slot)
-            with self.nested() as grow:
+            with self.when(words[1] <= size):
                 self.request(Request.RESERVE, slot, size)
-            self.add(If(words[1] <= size, Block(tuple(grow))))
             return self.named("reserved", words[0])
         address = self.invoke(support.RESERVE, slot, size)
         self.fail_unless(~address.equal(0), sources, "there is no memory for ", size, " bytes")

@@ -267,7 +267,10 @@ class HostMemory:
     def _transfer(self, value: Value, destination: Buffer, source: Buffer) -> None:
         kind = Request.DOWNLOAD if destination.space is self.host else Request.UPLOAD
         self._code.request(kind, destination.address, source.address, value.type.bytes)
-        self.transfers.append(Transfer(destination.space.name, str(value.type), _title(value)))
+        self.note_transfer(value, destination.space)
+
+    def note_transfer(self, value: Value, destination: MemorySpace) -> None:
+        self.transfers.append(Transfer(destination.name, str(value.type), _title(value)))
 
 
 def _allotment(value: Value, buffer: Buffer, slot: int | None) -> Allotment:

@@ -217,9 +217,18 @@ def _is_cached(request: KernelRequest) -> bool:
 
 @cache
 def support_code(cpu: Cpu, openmp: bool = False) -> bytes:
-    store, key = KernelCache(), f"{compiler_fingerprint()} support {cpu} {openmp}"
+    return _cached_object(f"support {cpu} {openmp}", partial(support_ir, cpu, openmp), cpu)
+
+
+@cache
+def device_support_code(llvm_ir: str, cpu: Cpu) -> bytes:
+    return _cached_object(llvm_ir, lambda: llvm_ir, cpu)
+
+
+def _cached_object(name: str, write_ir: Callable[[], str], cpu: Cpu) -> bytes:
+    store, key = KernelCache(), f"{compiler_fingerprint()} {name}"
     code = store.get(key)
     if code is None:
-        code = compile_ir(support_ir(cpu, openmp), cpu).data
+        code = compile_ir(write_ir(), cpu).data
         store.put(key, code)
     return code

@@ -10,7 +10,7 @@ import numpy as np
 from tensorkiln.assemble.buffers.verifier import verify_buffers
 from tensorkiln.assemble.buffers.views import BufferPlan
 from tensorkiln.assemble.host import HostProgram
-from tensorkiln.assemble.kernels import KernelRequest, support_code
+from tensorkiln.assemble.kernels import KernelRequest, device_support_code, support_code
 from tensorkiln.assemble.threads import run_in_threads
 from tensorkiln.base.dtypes import Array
 from tensorkiln.base.recursion import deep_recursion
@@ -30,6 +30,7 @@ from tensorkiln.runtime.manifest import (
     TensorSpec,
 )
 from tensorkiln.targets.common.kernel import Kernel
+from tensorkiln.targets.kind import kind_of
 
 
 @dataclass(frozen=True)
@@ -54,12 +55,13 @@ def assemble(
     with_weights: bool = True,
 ) -> Assembly:
     requests = plan.requests
+    device_support = kind_of(target).device_support(target)
     with deep_recursion():
-        program = HostProgram(graph, plan, kernels, target)
+        program = HostProgram(graph, plan, kernels, target, device_support is not None)
         verify_buffers(graph, plan, program.memory.allotments(), program.memory.mirrors.values())
         host_ir = emit_host(program.function, target.cpu)
         listed = {"loops": format_function(program.function)} if listings else {}
-    results = zip(graph.outputs, graph.output_names, program.output_slots, strict=True)
+    slots = zip(program.output_slots, program.output_device_slots, strict=True)
     manifest = Manifest(
         target=target.to_json(),
         architecture=target.cpu.architecture,
@@ -67,7 +69,8 @@ def assemble(
         threads=target.num_cores,
         inputs=tuple(map(input_spec, graph.inputs)),
         outputs=tuple(
-            TensorSpec(name, x.dtype.name, _shape(x), slot=slot) for x, name, slot in results
+            TensorSpec(name, x.dtype.name, _shape(x), slot=slot, device_slot=other)
+            for x, name, (slot, other) in zip(graph.outputs, graph.output_names, slots, strict=True)
         ),
         calls=tuple(program.calls),
         failures=tuple(program.failures),
@@ -80,6 +83,8 @@ def assemble(
         weight_starts=program.weights.starts() if target.has_device else (),
         transfers=tuple(program.memory.transfers),
         copies=(*plan.copies, *program.memory.copies),
+        drives_device=device_support is not None,
+        is_replayable=program.is_replayable,
     )
     code = (kernels[request].code for request in (*program.on_host, *program.on_device))
     openmp = any(library.soname == OPENMP for library in manifest.libraries)
@@ -89,6 +94,8 @@ def assemble(
         # The host program is straight-line code: optimising it would cost more than it could save.
         host = compile_ir(host_ir, target.cpu, False, listings)
         objects.extend((support_code(target.cpu, openmp), host.data))
+        if device_support:
+            objects.append(device_support_code(device_support, target.cpu))
         listed.update(host.listings)
 
     weights, packing = program.weights.packing() if with_weights else (np.zeros(0, np.uint8), [])

@@ -12,7 +12,7 @@ from tensorkiln.base.dtypes import DTYPES, Array
 from tensorkiln.export import qemu
 from tensorkiln.export.emulator import Emulator
 from tensorkiln.runtime import abi
-from tensorkiln.runtime.executable import Executable, Runnable, failure_of
+from tensorkiln.runtime.executable import Runnable, failure_of, open_natively
 from tensorkiln.runtime.manifest import Manifest, Package
 from tensorkiln.runtime.memory import no_memory_for
 from tensorkiln.runtime.model import Model, open_with, package_of
@@ -29,7 +29,7 @@ def open_executable(package: Package, threads: int) -> Runnable:
 
     Raises `PackageError` if neither can run it, and `ToolError` if something must be installed.
     """
-    kind = EmulatedExecutable if needs_emulation(package.manifest) else Executable
+    kind = EmulatedExecutable if needs_emulation(package.manifest) else open_natively
     return kind(package, threads)
 
 

@@ -39,6 +39,14 @@ A request is a word of `Request` and then its operands. The caller sets `DEVICE_
 the runtime replaces that with 0, or with the number of a failure, once it has done what was asked.
 Requests take effect in order. The manifest's `device_slots` hold the device's addresses, which
 only requests may use, though offsets may be added to them.
+
+A package whose manifest says `drives_device` defines that function itself, and exports one to call
+in place of `tk_run`, which may also return `DEVICE_FAILED`::
+
+    int64_t tk_device_run(int64_t *context, int64_t *frame);
+
+Words of the device's own precede its context. Its frame ends with a `Residence` for each input and
+then each output. An output with a slot that is wanted on the device is left in its `device_slot`.
 """
 
 from enum import IntEnum
@@ -48,6 +56,7 @@ POOL_CREATE = "tk_pool_create"
 POOL_START = "tk_pool_start"
 POOL_DESTROY = "tk_pool_destroy"
 DEVICE = "tk_device"
+DEVICE_RUN = "tk_device_run"
 
 OPENMP = "libgomp.so.1"
 """A package that needs this library runs its own parallel loops on OpenMP's threads too."""
@@ -59,6 +68,12 @@ DETAIL_WORDS = 4
 
 STOPPED = -2
 """The status of a call that its `Watch` has ended. The context and the pool serve as before."""
+DEVICE_FAILED = -3
+
+STREAM = -1
+"""If a package drives its device, this word before a context names the queue that work goes to."""
+IN_PLACE_ALIGNMENT = 16
+"""A device uses the caller's tensor where it lies only if that is on such a boundary."""
 
 
 class Context(IntEnum):
@@ -114,6 +129,15 @@ class Watch(IntEnum):
     """Generated code keeps the time of the next question here."""
 
 
+class Residence(IntEnum):
+    """Says where the caller has an input, or wants an output."""
+
+    HOST = 0
+    DEVICE = 1
+    DEVICE_COPIED = 2
+    """On the device, but kernels use a copy of it at an address that stays the same."""
+
+
 class Request(IntEnum):
     RESERVE = 0
     """A slot and a size: replaces the slot's memory."""
@@ -124,3 +148,13 @@ class Request(IntEnum):
     LAUNCH = 4
     """A position among `Manifest.calls` and one among its `programs`, the blocks of each entry,
     and then the program's pointers and words."""
+
+    # Only a package that drives its device makes the rest.
+    FEED = 5
+    """An upload from memory that stays as it is until the device has finished the call."""
+    ENTER_LIBRARY = 6
+    LEAVE_LIBRARY = 7
+    """They enclose a library's call. The second takes a position among `Manifest.calls`, and the
+    number of failures that precede the library's own."""
+    SUBMIT = 8
+    """Ends the launches that are the same in every run, which the device may replay as one."""

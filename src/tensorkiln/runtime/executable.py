@@ -7,7 +7,7 @@ import itertools
 import os
 import struct
 import weakref
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 
 class Runnable(Protocol):
-    """Declares what `Executable` shares with its counterpart under an emulator."""
+    """Declares what `Executable` shares with its counterparts for CUDA and under an emulator."""
 
     manifest: Manifest
     threads: int
@@ -45,11 +45,22 @@ class Runnable(Protocol):
     def run(self, feeds: Mapping[str, Any]) -> list[Array]: ...
 
 
-class _Context:
+class StreamRunnable(Runnable, Protocol):
+    """Declares what a package that drives its device adds: the caller may name a queue there."""
+
+    def run_on(self, stream: object, feeds: Mapping[str, Any]) -> list[Any]: ...
+
+
+class CallContext:
     """Holds the native state of one call at a time, with the frame for that call."""
 
-    def __init__(self, slots: int, frame_words: int, pool: int, weights: int) -> None:
-        self.words = (ctypes.c_int64 * (abi.Context.SLOTS + 2 * slots))()
+    def __init__(
+        self, slots: int, frame_words: int, pool: int, weights: int, device_words: int = 0
+    ) -> None:
+        count = abi.Context.SLOTS + 2 * slots
+        whole = (ctypes.c_int64 * (device_words + count))()
+        self.words = (ctypes.c_int64 * count).from_buffer(whole, 8 * device_words)
+        self.words[abi.Context.ENTROPY] = int.from_bytes(os.urandom(7))
         self.words[abi.Context.POOL] = pool
         self.words[abi.Context.WEIGHTS] = weights
         self.words[abi.Context.WATCH] = watch.address
@@ -68,15 +79,35 @@ class _Context:
             if slot not in but:
                 free(allocation)
 
+    def take_output(self, frame: Any, slot: int, output: OutputPlace) -> Array:
+        data, *shape = frame[output.words]
+        if 0 in shape:
+            return np.empty(shape, output.dtype)
+        if not (layout := output.layout):
+            return adopt(self.take_slot(slot), data, tuple(shape), output.dtype)
+        stored = adopt(self.take_slot(slot), data, layout.stored_shape(shape), output.dtype)
+        try:
+            return layout.unpack(stored, shape)
+        except MemoryError:
+            raise no_memory_for(output.name, tuple(shape), output.dtype) from None
 
-class _Output:
+    def failure(self, manifest: Manifest, status: int) -> BaseException:
+        self.words[abi.Context.FAILED_CHECK] = 0
+        if status == abi.STOPPED:
+            return watch.take_error()
+        return failure_of(manifest, status, self.words[:])
+
+
+class OutputPlace:
+    """Says where an output is in the frame, and what to make of it."""
+
     def __init__(
         self, spec: TensorSpec, index: int, frame_position: int, layout: StateLayout | None
     ) -> None:
         self.index, self.layout = index, layout
         self.name = spec.name
         self.dtype = DTYPES[spec.dtype].numpy
-        self.slot = spec.slot
+        self.slot, self.device_slot = spec.slot, spec.device_slot or 0
         self.shape: tuple[Any, ...] = spec.shape
         self.is_symbolic = any(isinstance(size, str) for size in spec.shape)
         self.words = slice(frame_position, frame_position + 1 + len(spec.shape))
@@ -102,11 +133,11 @@ class Executable:
         self._signature = Signature(manifest.inputs)
 
         self._frame_words = sum(1 + len(spec.shape) for spec in manifest.inputs)
-        self._outputs: list[_Output] = []
+        self._outputs: list[OutputPlace] = []
         self._layouts = layouts = StateLayouts(manifest)
         for index, spec in enumerate(manifest.outputs):
             self._outputs.append(
-                _Output(spec, index, self._frame_words, layouts.outputs.get(index))
+                OutputPlace(spec, index, self._frame_words, layouts.outputs.get(index))
             )
             self._frame_words += 1 + len(spec.shape)
         self._fill_frame = struct.Struct(f"{self._frame_words}q").pack_into
@@ -129,9 +160,9 @@ class Executable:
         if not self._pool:
             library.close()
             raise PackageError("There is no memory for the model's thread pool.")
-        self._contexts: list[_Context] = []
-        self._idle_contexts: list[_Context] = []
-        self._first_draws = itertools.count(step=1 << 38)
+        self._contexts: list[CallContext] = []
+        self._idle_contexts: list[CallContext] = []
+        self._first_draws = first_draws()
         release = weakref.finalize(self, _release, library, self._pool, self._contexts, self.device)
         release.atexit = False  # A daemon thread may still be inside the code at exit.
         _executables.add(self)
@@ -201,10 +232,10 @@ class Executable:
             else:
                 status = native_run(context.words, frame)
             if status:
-                raise self._failure(context, status)
+                raise context.failure(self.manifest, status)
             for output in outputs:
                 if output.slot is not None:
-                    results[output.index] = _take_output(context, frame, output.slot, output)
+                    results[output.index] = context.take_output(frame, output.slot, output)
         finally:
             self._idle_contexts.append(context)
         return results
@@ -221,20 +252,27 @@ class Executable:
         self._native_run = self._library.run
         return status
 
-    def _new_context(self) -> _Context:
+    def _new_context(self) -> CallContext:
         weights = address_of(self._weights)
-        context = _Context(self.manifest.slots, self._frame_words, self._pool, weights)
+        context = CallContext(self.manifest.slots, self._frame_words, self._pool, weights)
         context.words[abi.Context.DRAWS] = next(self._first_draws)
-        context.words[abi.Context.ENTROPY] = int.from_bytes(os.urandom(7))
         context.session = self.device.open_session(context.words) if self.device else None
         self._contexts.append(context)
         return context
 
-    def _failure(self, context: _Context, status: int) -> BaseException:
-        context.words[abi.Context.FAILED_CHECK] = 0
-        if status == abi.STOPPED:
-            return watch.take_error()
-        return failure_of(self.manifest, status, context.words[:])
+
+def first_draws() -> Iterator[int]:
+    """Yields the `DRAWS` of each new context of a model."""
+    return itertools.count(step=1 << 38)
+
+
+def open_natively(package: Package, threads: int) -> Runnable:
+    """Opens a package in this process, or raises `PackageError` or `DeviceError`."""
+    if package.manifest.drives_device:
+        from tensorkiln.runtime.devices.driver import open_driving
+
+        return open_driving(package, threads)
+    return Executable(package, threads)
 
 
 _executables: weakref.WeakSet[Executable] = weakref.WeakSet()
@@ -260,21 +298,8 @@ def failure_of(manifest: Manifest, status: int, context: Sequence[int]) -> Excep
     )
 
 
-def _take_output(context: _Context, frame: Any, slot: int, output: _Output) -> Array:
-    data, *shape = frame[output.words]
-    if 0 in shape:
-        return np.empty(shape, output.dtype)
-    if not (layout := output.layout):
-        return adopt(context.take_slot(slot), data, tuple(shape), output.dtype)
-    stored = adopt(context.take_slot(slot), data, layout.stored_shape(shape), output.dtype)
-    try:
-        return layout.unpack(stored, shape)
-    except MemoryError:
-        raise no_memory_for(output.name, tuple(shape), output.dtype) from None
-
-
 def _release(
-    library: Library, pool: int, contexts: list[_Context], device: LoadedDevice | None
+    library: Library, pool: int, contexts: list[CallContext], device: LoadedDevice | None
 ) -> None:
     # The pool's threads run the library's code, so they must be gone before it is.
     library.pool_destroy(pool)

@@ -40,14 +40,19 @@ class Library:
     """Holds the functions of `abi.py`, callable until `close`. Calls release the GIL."""
 
     def __init__(
-        self, objects: Sequence[bytes], shared: Sequence[Path] = (), device: int | None = None
+        self,
+        objects: Sequence[bytes],
+        shared: Sequence[Path] = (),
+        device: int | None = None,
+        driver: ctypes.CDLL | None = None,
     ) -> None:
         """Links the objects. No page of them is ever both writable and executable.
 
-        `device` is the address of the function that serves device requests.
+        `device` is the address of the function that serves device requests. A package that serves
+        them itself calls the device's `driver`.
         """
         # They stay out of the global scope, where they could displace another package's copy.
-        libraries = [_opened(path) for path in shared]
+        libraries = [*map(_opened, shared), *([driver] if driver else [])]
 
         def find(name: str) -> int | None:
             return device if name == abi.DEVICE else _address_in(libraries, name)
@@ -74,6 +79,7 @@ class Library:
             return None if offset is None else prototype(base + offset)
 
         self.run: Callable[[Any, Any], int] = function(_Run, abi.RUN)
+        self.device_run: Callable[[Any, Any], int] | None = function(_Run, abi.DEVICE_RUN)
         self.pool_create: Callable[[int], int] = function(_PoolCreate, abi.POOL_CREATE)
         self.pool_destroy: Callable[[int], None] = function(_PoolAction, abi.POOL_DESTROY)
         self.pool_start: Callable[[int], None] | None = function(_PoolAction, abi.POOL_START)

@@ -42,6 +42,8 @@ class TensorSpec:
     """The shape in the model's own words, if it has one name for sizes that may differ."""
     default: StoredArray | None = field(default=None, repr=False)
     """For an input that may be left out: its initialiser."""
+    device_slot: Count | None = field(default=None, repr=False)
+    """The slot that holds an output instead of `slot`, if the caller wants it on the device."""
 
     def as_declared(self) -> Self:
         """Returns the description that users see."""
@@ -241,6 +243,10 @@ class Manifest:
     metadata: dict[str, str] = field(default_factory=dict)
     """The model's `metadata_props`."""
     state: tuple[StateSpec, ...] = ()
+    drives_device: bool = False
+    """Whether the code calls the device's driver itself. Otherwise it asks the runtime to."""
+    is_replayable: bool = False
+    """Whether such code makes the same launches in every run, but for its tensors' addresses."""
 
     @property
     def has_device(self) -> bool:

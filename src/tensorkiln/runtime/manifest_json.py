@@ -68,6 +68,10 @@ def check_manifest(manifest: Manifest) -> None:
 
     if any(slot >= manifest.slots or slot in slots for slot in manifest.device_slots):
         raise ValueError("a slot of the device does not exist, or holds an output")
+    for spec in manifest.outputs:
+        needs_one = manifest.drives_device and spec.slot is not None
+        if needs_one != (spec.device_slot in manifest.device_slots):
+            raise ValueError(f"the output {spec.name!r} has the wrong slot on the device")
     if any(len(entry.threads) != 2 for each in manifest.programs for entry in each.entries):
         raise ValueError("a block of threads does not have two sizes")
 

@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from tensorkiln.base import host
 from tensorkiln.base.errors import InternalError, TensorkilnError
 from tensorkiln.base.target_syntax import MAX_CORES
-from tensorkiln.runtime.executable import Executable, Runnable
+from tensorkiln.runtime.executable import Executable, Runnable, StreamRunnable, open_natively
 from tensorkiln.runtime.library import host_mismatch
 from tensorkiln.runtime.manifest import Package, StateSpec, TensorSpec
 from tensorkiln.runtime.manifest_json import check_manifest
@@ -58,12 +58,22 @@ class Model:
         """Gives the keys and values that the ONNX file has as its `metadata_props`."""
         return dict(self._package.manifest.metadata)
 
-    def run(self, inputs: Mapping[str, Any]) -> list[Any]:
+    def run(self, inputs: Mapping[str, Any], *, stream: object = None) -> list[Any]:
         """Computes the outputs, as new arrays, from a dict of the inputs by name.
 
-        A sequence is a list of arrays, and an empty optional is None.
+        A sequence is a list of arrays, and an empty optional is None. For the target `cuda`, if an
+        input is on the GPU then so are the outputs, and `stream` names the stream to run on.
         """
-        tensors, results = executable_of(self).run(inputs), self._package.manifest.results
+        executable, results = executable_of(self), self._package.manifest.results
+        if stream is None:
+            tensors = executable.run(inputs)
+        elif self._package.manifest.drives_device:
+            tensors = cast(StreamRunnable, executable).run_on(stream, inputs)
+        else:
+            raise TensorkilnError(
+                f"This package for {self._package.manifest.target['kind']} cannot run on a stream "
+                "that the caller names. Leave stream out."
+            )
         return grouped(results, tensors) if results else tensors
 
     def stream(self, state: Mapping[str, Any] | None = None) -> Stream:
@@ -142,5 +152,5 @@ def executable_of(model: Model) -> Runnable:
     """
     model = model._compiled()
     if model._executable is None:
-        model._executable = Executable(model._package, model._threads)
+        model._executable = open_natively(model._package, model._threads)
     return model._executable

@@ -31,6 +31,13 @@ def output_specs(manifest: Manifest) -> tuple[TensorSpec, ...]:
     )
 
 
+def read_by_grouping(manifest: Manifest) -> set[int]:
+    """Returns the positions of the tensors that `grouped` needs as arrays on the host."""
+    needed = {"packed": 2, "choice": 1}
+    groups = _groups(manifest.results, range(len(manifest.outputs)))
+    return {position for result, own in groups for position in own[: needed.get(result.form, 0)]}
+
+
 def grouped(results: Sequence[ResultSpec], tensors: Sequence[Array]) -> list[Any]:
     outputs: list[Any] = []
     for result, own in _groups(results, tensors):

@@ -1,6 +1,6 @@
 """Checks a caller's inputs against those that a model declares."""
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -27,11 +27,15 @@ class Signature:
         }
 
     def bind(
-        self, feeds: Mapping[str, Any], known: Mapping[str, int] | None = None
+        self,
+        feeds: Mapping[str, Any],
+        known: Mapping[str, int] | None = None,
+        convert: Callable[[TensorSpec, np.dtype[Any], object], Any] | None = None,
     ) -> tuple[list[Array], dict[str, int]]:
         """Returns the inputs in order, as dense, aligned, native arrays, and each symbol's size.
 
-        `known` has the sizes of any symbols that something else has fixed.
+        `known` has the sizes of any symbols that something else has fixed. `convert` replaces
+        `conform`, for a device that takes other tensors too.
         """
         self.check_names(feeds)
         arrays = []
@@ -39,7 +43,7 @@ class Signature:
         for spec, dtype in self._inputs:
             array = feeds[spec.name] if spec.name in feeds else self._defaults[spec.name]
             if type(array) is not np.ndarray or array.dtype is not dtype or not array.flags.carray:
-                array = conform(spec, dtype, array)
+                array = (convert or conform)(spec, dtype, array)
             if array.shape != spec.shape:
                 self.bind_shape(spec, array.shape, sizes)
             arrays.append(array)
@@ -98,18 +102,38 @@ def conform(spec: TensorSpec, dtype: np.dtype[Any], value: object) -> Array:
     """Returns a value as a dense, aligned, native array, but never casts one that has a type."""
     try:
         array = np.asarray(value)
-    except (TypeError, ValueError, RuntimeError) as error:
+    except TypeError as error:
+        array = _borrowed(spec, value, f"is not an array: {error}")
+    except (ValueError, RuntimeError) as error:
         raise InputError(f"Input {spec.name!r} is not an array: {error}") from None
+    if array.dtype == object and hasattr(value, "__dlpack__") and array is not value:
+        array = _borrowed(spec, value, "is on a device that no target reads from.")
     if type(value) in _PLAIN_PYTHON and array.dtype.kind in "biuf":
         return _converted(spec, value, array)
     if array.dtype != dtype and array.dtype != dtype.newbyteorder():
         found = type(value).__name__ if array.dtype == object else array.dtype.name
-        raise InputError(
-            f"Input {spec.name!r} has type {found}, but the model expects {spec.dtype}."
-        )
+        raise wrong_type(spec, found)
     if array.dtype == dtype and array.flags.c_contiguous and array.flags.aligned:
         return array
     return array.astype(dtype, order="C")
+
+
+def _borrowed(spec: TensorSpec, value: object, otherwise: str) -> Array:
+    """Reads, through DLPack, a tensor that NumPy has no other way to read."""
+    from tensorkiln.runtime.devices import dlpack
+
+    if dlpack.is_on_host(value):
+        return dlpack.BorrowedTensor(spec.name, value).host_array()
+    if dlpack.is_on_device(value):
+        raise InputError(
+            f"Input {spec.name!r} is on a device, and is needed on the CPU. Copy it there, or "
+            "compile the model for that device."
+        )
+    raise InputError(f"Input {spec.name!r} {otherwise}")
+
+
+def wrong_type(spec: TensorSpec, found: str) -> InputError:
+    return InputError(f"Input {spec.name!r} has type {found}, but the model expects {spec.dtype}.")
 
 
 def _converted(spec: TensorSpec, value: object, numbers: Array) -> Array:

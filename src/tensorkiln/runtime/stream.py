@@ -83,7 +83,7 @@ class Stream:
         """Gives a copy of the state, by the inputs' names. Before a run, an open batch is 1."""
         with self._turn:
             self._check_idle()
-            arrays = {name: array.copy() for name, array in self._completed({}).items()}
+            arrays = {name: np.asarray(x).copy() for name, x in self._completed({}).items()}
             arrays |= self._grown.arrays() if self._grown else {}
         return {name: arrays[name] for name in self._specs}
 
@@ -174,7 +174,7 @@ def _size(source: InputAxis, inputs: Mapping[str, Any]) -> int:
 
 def _next(spec: StateSpec, before: Array, after: Array) -> Array:
     """Returns the next state. An output with an empty batch means that it has not changed."""
-    if after.size == 0 and any(
+    if 0 in after.shape and any(
         now == 0 != then and start != 0
         for now, then, start in zip(after.shape, before.shape, spec.start, strict=False)
     ):

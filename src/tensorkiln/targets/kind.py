@@ -65,6 +65,13 @@ class TargetKind(TargetSyntax, ABC):
         """Names, for the cache, the versions of outside tools. It raises if one is missing."""
         return ""
 
+    def device_support(self, target: Target) -> str | None:
+        """Returns LLVM IR with which a package drives its device, or None if the runtime does.
+
+        It defines the functions that `runtime/abi.py` asks of such a package.
+        """
+        return None
+
     def memory(self, target: Target) -> DeviceMemory:
         return DeviceMemory()
 

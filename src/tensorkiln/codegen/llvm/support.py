@@ -20,6 +20,8 @@ LAP = "tk_lap"
 POLL = "tk_poll"
 STOPPED = "tk_stopped"
 SITE = "tk_site"
+REPLAYS = "tk_device_replays"
+"""A device's own support code defines this. Unless it gives 0, the launches are skipped."""
 
 _SPIN_NANOSECONDS = 2_000_000
 """Long enough to bridge serial kernels and back-to-back calls, as waking a thread is slow."""

@@ -8,13 +8,16 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tensorkiln.base.errors import DeviceError
 from tensorkiln.base.forking import ForkSafeLock
 from tensorkiln.base.plugins import Plugins
 from tensorkiln.base.target_syntax import has_device
-from tensorkiln.runtime.manifest import DeviceEntry, DeviceProgram
+from tensorkiln.runtime.manifest import DeviceEntry, DeviceProgram, Package
+
+if TYPE_CHECKING:
+    from tensorkiln.runtime.executable import Runnable
 
 POISON = 0xFF
 """Fills new memory. It is NaN in every float type, so an element that nothing wrote shows."""
@@ -29,13 +32,13 @@ DEVICES = Plugins(
     "tensorkiln.devices",
     {
         "opencl": "tensorkiln.runtime.devices.opencl:DEVICE",
-        "cuda": "tensorkiln.runtime.devices.cuda:DEVICE",
+        "cuda": "tensorkiln.runtime.devices.cuda.driver:DEVICE",
         "vta": "tensorkiln.runtime.devices.vta.driver:DEVICE",
     },
     DeviceError,
 )
 """The `DeviceKind` of each kind of target."""
-_drivers: dict[Hashable, tuple[int, Driver]] = {}
+_drivers: dict[Hashable, Driver] = {}
 _opening = ForkSafeLock()
 
 
@@ -48,6 +51,8 @@ class Driver(ABC):
     name: str
     max_threads: int
     shared_bytes: int
+    process: int
+    """The one that opened it."""
 
     @abstractmethod
     def load(
@@ -116,6 +121,8 @@ class DeviceKind:
     """Gives those of `open`, from a target's JSON. Targets with equal arguments share a driver."""
     is_simulated: bool = False
     """Whether it opens a `SimulatedDriver`."""
+    open_executable: Callable[[Package, int], Runnable] | None = None
+    """Opens, with so many threads, a package whose manifest says `drives_device`."""
 
 
 @cache
@@ -139,11 +146,24 @@ def driver_for(target: Mapping[str, Any]) -> Driver:
     if key not in _drivers:
         with _opening:
             if key not in _drivers:
-                _drivers[key] = os.getpid(), device.open(*key[1])
-    process, driver = _drivers[key]
-    if process != os.getpid():
+                driver = device.open(*key[1])
+                driver.process = os.getpid()
+                _drivers[key] = driver
+    check_process(_drivers[key])
+    return _drivers[key]
+
+
+def check_process(driver: Driver) -> None:
+    if driver.process != os.getpid():
         raise DeviceError(
-            f"The {kind} device was opened before this process was forked, and drivers do not "
+            f"{driver.name} was opened before this process was forked, and drivers do not "
             "survive that. Start processes with the method 'spawn'."
         )
-    return driver
+
+
+def open_driving(package: Package, threads: int) -> Runnable:
+    """Opens a package that drives its device itself."""
+    kind = package.manifest.target["kind"]
+    if not (device := _device_kind(kind)) or not device.open_executable:
+        raise DeviceError(f"There is no way to run a package that drives {kind!r} itself.")
+    return device.open_executable(package, threads)

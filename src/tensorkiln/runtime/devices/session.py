@@ -5,18 +5,18 @@ from __future__ import annotations
 import ctypes
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from tensorkiln.base.errors import DeviceError, PackageError
+from tensorkiln.base.errors import DeviceError
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.abi import Context, Request
 from tensorkiln.runtime.devices.backlog import Backlog
-from tensorkiln.runtime.devices.driver import Stopwatch, driver_for
+from tensorkiln.runtime.devices.driver import Stopwatch, check_process, driver_for
+from tensorkiln.runtime.devices.loading import host_objects, load_package
 from tensorkiln.runtime.devices.requests import serving
 from tensorkiln.runtime.manifest import Package
-from tensorkiln.runtime.memory import address_of
 
 _Words = ctypes.POINTER(ctypes.c_int64)
 _Status = ctypes.c_int64 * (1 + abi.DETAIL_WORDS)
@@ -28,31 +28,11 @@ class LoadedDevice:
     """Holds a package's programs and weights on its device, which all its calls share."""
 
     def __init__(self, package: Package) -> None:
-        manifest = self.manifest = package.manifest
-        self.driver = driver = driver_for(manifest.target)
-        if len(manifest.programs) > len(package.objects):
-            raise PackageError("The package lacks the code of its device.")
-        for entry in (entry for program in manifest.programs for entry in program.entries):
-            if excess := entry.exceeds(driver.max_threads, driver.shared_bytes):
-                raise DeviceError(
-                    f"On {driver.name}, {excess}. Compile the model with "
-                    f"-max-threads-per-block={min(driver.max_threads, 1024)} "
-                    f"-max-shared-memory-per-block={driver.shared_bytes}."
-                )
-        first = len(package.objects) - len(manifest.programs)
-        self.host_objects = package.objects[:first]
-        with ExitStack() as held:
-            self.functions: Mapping[str, Any] = held.enter_context(
-                driver.load(manifest.target, manifest.programs, package.objects[first:])
-            )
-            self.weights = driver.allocate(
-                package.weights.nbytes + abi.ALIGNMENT,
-                (*manifest.weight_starts, package.weights.nbytes),
-            )
-            held.callback(driver.free, self.weights)
-            if package.weights.nbytes:
-                driver.upload(self.weights, address_of(package.weights), package.weights.nbytes)
-            self._held = held.pop_all()
+        self.manifest = package.manifest
+        self.driver = driver_for(package.manifest.target)
+        self.host_objects = host_objects(package)
+        self._held = ExitStack()
+        self.functions, self.weights = self._held.enter_context(load_package(self.driver, package))
         self._process = os.getpid()
         self._sessions: list[DeviceSession] = []
 
@@ -66,7 +46,7 @@ class LoadedDevice:
         return session
 
     def check_process(self) -> None:
-        driver_for(self.manifest.target)
+        check_process(self.driver)
 
     def close(self) -> None:
         if self._process == os.getpid():

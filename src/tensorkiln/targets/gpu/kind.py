@@ -27,6 +27,7 @@ from tensorkiln.targets.gpu.attention import GpuAttention
 from tensorkiln.targets.gpu.codegen import nvrtc
 from tensorkiln.targets.gpu.codegen.statements import VECTOR, emit_source
 from tensorkiln.targets.gpu.contraction import Conv, GpuGemm
+from tensorkiln.targets.gpu.cuda_support import cuda_support_ir
 from tensorkiln.targets.gpu.generic import GpuGeneric
 from tensorkiln.targets.gpu.limits import Gpu
 from tensorkiln.targets.gpu.stencil import GpuStencil
@@ -104,6 +105,9 @@ class CudaKind(GpuKind):
         report = "".join(f"// {line}\n" for line in cubin.report.splitlines())
         code = CudaCode(cubin.data, cubin.ptx.encode()).to_bytes()
         return replace(source, code=code, listings=source.listings | {"asm": report + cubin.ptx})
+
+    def device_support(self, target: Target) -> str:
+        return cuda_support_ir(target.cpu)
 
     def toolchain(self, target: Target) -> str:
         return f" NVRTC {nvrtc.version_for(target.to_json()['arch'])}"

@@ -1,0 +1,1 @@
+"""Runs packages on NVIDIA GPUs, through the driver API."""
