@@ -147,6 +147,8 @@ def prepare_model(
         imported = replace(imported, graph=last_logits(imported.graph, last_logits_of))
     target = target.for_half_model() if imported.is_half else target
     graph, quantised = prepare_graph(imported.graph, target, feeds, stays_float, progress)
+    if imported.is_half and not target.insists_on_full:
+        graph = kind_of(target).for_half_model(graph, target)
     return PreparedModel(
         graph,
         target,

@@ -50,7 +50,11 @@ def test_a_product_is_staged_by_vectors_between_two_barriers():
     schedule, _ = scheduled("matmul", OPENCL, lambda *_: {**sides, "depth_parts": 1})
     emitted = source_of(schedule, OPENCL)
     body = emitted.text.partition("#endif")[2]
-    assert (body.count("TK_SHARED"), body.count("TK_BARRIER"), body.count("TK_LOAD4")) == (2, 2, 2)
+    assert (body.count("TK_SHARED"), body.count("TK_BARRIER"), body.count("TK_LOAD(float, 4")) == (
+        2,
+        2,
+        2,
+    )
     assert "[16];" in body and emitted.entries[0].threads == (4, 4)
 
 

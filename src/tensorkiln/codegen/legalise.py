@@ -30,11 +30,12 @@ from tensorkiln.ir.node import Rewriter
 from tensorkiln.ir.tensor import Indices, Tensor
 
 
-def legalise(function: Function, native: Collection[DType] = ()) -> Function:
+def legalise(function: Function, native: Collection[DType | str] = ()) -> Function:
     """Rewrites a function so that every tensor has one axis and is stored whole.
 
     Narrow types are then only loaded, stored, selected and bitcast, but for those in `native`,
-    which the back end can also cast to and from float32.
+    which the back end can also cast to and from float32. Names there are float32 functions that
+    it has its own code for.
     """
     scope = _Scope({}, native)
     buffers = []
@@ -44,7 +45,9 @@ def legalise(function: Function, native: Collection[DType] = ()) -> Function:
     return replace(function, buffers=tuple(buffers), body=scope.statement(function.body))
 
 
-def _expand(term: Call, native: Collection[DType]) -> Any:
+def _expand(term: Call, native: Collection[DType | str]) -> Any:
+    if term.dtype is FLOAT32 and term.op in native:
+        return term
     if term.op == "cast" and (term.dtype.is_narrow or term.operands[0].dtype.is_narrow):
         return narrow_cast(term.operands[0], term.dtype, native)
     if term.dtype is FLOAT32 and term.op in FLOAT32_FUNCTIONS:
@@ -60,7 +63,7 @@ class _Scope:
     """Holds the buffers in scope. One tensor may be stored differently in different branches."""
 
     def __init__(
-        self, buffers: dict[Tensor, tuple[Tensor, Storage]], native: Collection[DType]
+        self, buffers: dict[Tensor, tuple[Tensor, Storage]], native: Collection[DType | str]
     ) -> None:
         self._buffers, self._native = buffers, native
         self._rewrite = Rewriter(self._rule)

@@ -47,7 +47,7 @@ def narrow_constant(value: Const) -> Expr:
     return bitcast(const(code.item(), storage), value.dtype)
 
 
-def narrow_cast(x: Expr, to: DType, native: Collection[DType]) -> Expr:
+def narrow_cast(x: Expr, to: DType, native: Collection[DType | str]) -> Expr:
     """Spells a cast to or from a narrow type.
 
     `native` are the narrow types that the back end itself casts to and from float32.

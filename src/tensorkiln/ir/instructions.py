@@ -21,6 +21,9 @@ from tensorkiln.ir.tensor import Reducer, Stage, Tensor, reduce
 Strides: TypeAlias = tuple[Index | None, ...]
 """How far one step of a loop moves in each of some tensors. None stands for no fixed distance."""
 
+_Pairs: TypeAlias = tuple[tuple[Load, Load], ...]
+"""Each load of a pattern, with the one that stands for it."""
+
 _COMMUTATIVE = ("add", "mul")
 
 
@@ -66,7 +69,9 @@ class DeclaredInstruction(Instruction):
 
     def matches(self, value: Expr) -> Iterator[tuple[Load, ...]]:
         """Yields each way in which the loads of a value can stand for the operands, in order."""
-        return _unify(self.stage().values[0], value)
+        for pairs in _unify(self.stage().values[0], value):
+            if len(bound := dict(pairs)) == len(set(pairs)):  # An operand may be read twice.
+                yield tuple(bound.values())
 
     def axes(self, *sizes: int) -> list[tuple[Strides, int]]:
         """Gives each of its loops as the strides in the result and the operands, and an extent."""
@@ -102,11 +107,11 @@ def _stage_of(meaning: Callable[..., Tensor], sizes: tuple[int, ...]) -> Stage:
     return stage
 
 
-def _unify(pattern: Expr, value: Expr) -> Iterator[tuple[Load, ...]]:
+def _unify(pattern: Expr, value: Expr) -> Iterator[_Pairs]:
     if pattern.dtype is not value.dtype:
         return
     if isinstance(pattern, Load) and isinstance(value, Load):
-        yield (value,)
+        yield ((pattern, value),)
     elif isinstance(pattern, Call) and isinstance(value, Call) and pattern.op == value.op:
         yield from _unify_all(pattern.operands, value.operands)
         if value.op in _COMMUTATIVE:
@@ -115,7 +120,7 @@ def _unify(pattern: Expr, value: Expr) -> Iterator[tuple[Load, ...]]:
         yield ()
 
 
-def _unify_all(patterns: Sequence[Expr], values: Sequence[Expr]) -> Iterator[tuple[Load, ...]]:
+def _unify_all(patterns: Sequence[Expr], values: Sequence[Expr]) -> Iterator[_Pairs]:
     if not patterns:
         yield ()
         return

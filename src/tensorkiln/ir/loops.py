@@ -32,13 +32,17 @@ class LoopKind:
     """Iterations share nothing, so it is at the top level, and holds all that its stage does."""
     cooperative: bool = False
     """Iterations are threads that share data between such loops, so a stage has only one."""
+    holds_threads: bool = False
+    """Each iteration is several threads, so the stages in it may have cooperative loops too."""
+    sequential: bool = False
+    """It is a plain loop, whose iterations take effect in order however many there are."""
 
     @property
     def holds_nothing(self) -> bool:
         return self.innermost or self.within_lanes
 
 
-SERIAL = LoopKind("serial")
+SERIAL = LoopKind("serial", sequential=True)
 PARALLEL = LoopKind("parallel", concurrent=True)
 UNROLLED = LoopKind("unrolled", bounded=True)
 VECTORISED = LoopKind("vectorised", bounded=True, innermost=True)
@@ -51,6 +55,8 @@ class Scope:
     name: str
     max_bytes: int | None = None
     """If set, a buffer needs a constant size within it."""
+    is_by_thread: bool = False
+    """Each of the threads that work on a buffer together keeps its own part of it."""
 
 
 SCRATCH = Scope("scratch")

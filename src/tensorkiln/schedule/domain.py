@@ -53,7 +53,8 @@ class Domain:
             if isinstance(relation, Split):
                 whole = extents[relation.parent]
                 extents[relation.outer] = ceil_div(whole, relation.factor)
-                extents[relation.inner] = max(1, min(relation.factor, ceiling(whole)))
+                most = relation.factor if relation.tail == "pad" else ceiling(whole)
+                extents[relation.inner] = max(1, min(relation.factor, most))
             else:
                 # An empty region may have negative extents, and two would make a positive one.
                 parts = [extents[part] for part in relation.parts]

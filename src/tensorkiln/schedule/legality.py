@@ -66,7 +66,8 @@ def _check_bindings(s: Schedule, nest: Nest, around: tuple[str, ...]) -> None:
     later = [host.kind(loop) for loop in host.loops[host.loops.index(around[-1]) + 1 :]]
     if any(kind.isolated for kind in later):
         raise ScheduleError(f"{nest.name} must be inside every block loop of {host.name}")
-    is_in_thread = any(s.owner(loop).kind(loop).cooperative for loop in around)
+    outside = (s.owner(loop).kind(loop) for loop in around)
+    is_in_thread = any(kind.cooperative and not kind.holds_threads for kind in outside)
     if is_in_thread and (own or any(kind.cooperative for kind in later)):
         raise ScheduleError(
             f"{nest.name} must be outside every thread loop, or inside all and with none of its own"

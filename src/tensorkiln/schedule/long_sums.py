@@ -16,7 +16,6 @@ from tensorkiln.ir.index import Index, ceil_div, minimum, product, variable
 from tensorkiln.ir.loops import (
     LOCAL,
     SCRATCH,
-    SERIAL,
     Allocate,
     Block,
     For,
@@ -39,7 +38,7 @@ from tensorkiln.schedule.partitioning import MIDDLE_MARK
 from tensorkiln.schedule.state import Nest
 
 _PRODUCT_BLOCK_TERMS = 256
-_LONGEST_PLAIN_PRODUCT = 8192
+LONGEST_PLAIN_PRODUCT = 8192
 """A plain sum waits for memory, so its blocks are free. A product is bound by arithmetic, and pays
 about 2% for its longer blocks, which is more than the layers of ordinary networks would gain."""
 
@@ -64,7 +63,7 @@ class LongSum:
         for loop, stand_in in reversed(domain.pending.items()):
             if most and loop in nest.reduce_loops:
                 count = max(ceiling(stand_in.extent), 1)
-                if nest.kind(loop) is SERIAL and count > 1 and terms * count > most:
+                if nest.kind(loop).sequential and count > 1 and terms * count > most:
                     periods[loop] = _period(stand_in.extent, max(most // terms, 1))
                 terms *= count
         totals = Tensor(f"{sums.name}_totals", sums.shape, sums.dtype)
@@ -92,7 +91,8 @@ class LongSum:
 
     def allocate(self, nest: Nest, held: Storage, body: Statement) -> Allocate:
         size = held.size * FLOAT32.size
-        if any(isinstance(each, For) and each.kind.cooperative for each in statements_in(body)):
+        is_divided = (isinstance(x, For) and x.kind.cooperative for x in statements_in(body))
+        if nest.scope.is_by_thread or any(is_divided):
             scope = nest.scope  # Threads then divide the totals as they do the accumulators.
         else:
             scope = LOCAL if isinstance(size, int) and size <= (LOCAL.max_bytes or 0) else SCRATCH
@@ -109,7 +109,8 @@ class LongSum:
         first = number.value * period
         within = variable(var.name, minimum(statement.extent - first, period))
         body = map_terms(statement.body, Substitution({var: first + within.value}))
-        steps = [branch(nonnegative(number.value - 1), carry), For(within, within.extent, body)]
+        inner = For(within, within.extent, body, statement.kind)
+        steps = [branch(nonnegative(number.value - 1), carry), inner]
         return For(number, number.extent, block(steps))
 
 
@@ -127,7 +128,7 @@ def _block_terms(nest: Nest) -> int | None:
     if is_plain_sum(nest):
         return BLOCK_TERMS
     length = product(axis.extent for axis in (*nest.reduce_axes, *nest.part_axes))
-    return _PRODUCT_BLOCK_TERMS if ceiling(length) > _LONGEST_PLAIN_PRODUCT else None
+    return _PRODUCT_BLOCK_TERMS if ceiling(length) > LONGEST_PLAIN_PRODUCT else None
 
 
 def _period(extent: Index, most: int) -> int:

@@ -10,7 +10,7 @@ from tensorkiln.ir.loops import PARALLEL, UNROLLED, VECTORISED
 from tensorkiln.schedule.state import Fuse, Lookahead, Nest, Schedule, Split
 from tensorkiln.schedule.trace import Primitive
 
-TAILS = ("guard", "peel")
+TAILS = ("guard", "peel", "pad")
 _MOST_LINES = 16
 
 
@@ -53,6 +53,8 @@ def split(s: Schedule, loop: str, factor: int, tail: str = "guard") -> tuple[str
     - `guard` gives `i.i` an extent that is computed at run time, or a mask if it is vectorised.
     - `peel` makes a copy of the body of `i.o` for each size that the last tile can have, so that
       every tile has constant extents, and a narrower tile stays in registers too.
+    - `pad` is `guard`, but later steps see `factor` iterations even if `n` is less. Threads then
+      share the tile out as they would a whole one.
     """
     nest = s.owner(loop)
     check_positive("factor", factor)

@@ -83,6 +83,10 @@ class TargetKind(TargetSyntax, ABC):
         """Changes the graph as the model and `-precision` allow. Its algorithms may do more."""
         return graph
 
+    def for_half_model(self, graph: Graph, target: Target) -> Graph:
+        """Rounds what a 16-bit model would round itself, where its device gains by that."""
+        return graph
+
     def legalise(self, graph: Graph, target: Target) -> Graph:
         """Respells what the device would refuse, with the same results, before it is placed."""
         return graph

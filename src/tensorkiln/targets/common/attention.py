@@ -5,14 +5,17 @@ Whatever scales or masks the rows is elementwise, so it makes no difference how 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from tensorkiln.base.target import Target
 from tensorkiln.graph.chain import Chain
 from tensorkiln.graph.ir import Node
+from tensorkiln.graph.operator import Compute
 from tensorkiln.graph.workload import Expression, Step
 from tensorkiln.ir.index import product
+from tensorkiln.ir.tensor import Tensor
 from tensorkiln.targets.common.algorithm import Algorithm
 from tensorkiln.targets.common.extents import typical
 from tensorkiln.targets.common.problem import Problem
@@ -46,12 +49,39 @@ class AttentionParts(NamedTuple):
         return self.scoring, self.mixing
 
     @property
+    def heads(self) -> tuple[Tensor, Tensor]:
+        """Gives the queries and the values, whose last axes are the sizes of a head."""
+        return self.scoring.operands[0], self.mixing.operands[1]
+
+    @property
     def typical_terms(self) -> int:
         """Counts the terms of both products, for estimates."""
         return sum(
             typical(product(each.results[0].shape) * each.operands[0].shape[-1])
             for each in self.products
         )
+
+
+def as_one_expression(
+    problem: Problem, build: Callable[[AttentionParts], Tensor]
+) -> Mapping[str, Compute]:
+    """Returns the alternatives with which `build` makes the result from the three parts."""
+    reference, steps = AttentionParts.of(problem), list[Step]()
+
+    def recorded(like: Step, *operands: Tensor) -> Tensor:
+        result = like.op.compute(*operands, **like.attributes)
+        assert isinstance(result, Tensor)
+        steps.append(replace(like, operands=operands, results=(result,)))
+        return result
+
+    def matmul(a: Tensor, b: Tensor) -> Tensor:
+        """Leaves the first product as it is. The second stands for all three parts."""
+        if not steps:
+            return recorded(reference.scoring, a, b)
+        recorded(reference.mixing, a, b)
+        return build(AttentionParts(*steps))
+
+    return {"matmul": matmul, "softmax": lambda x, axes: recorded(reference.softmax, x)}
 
 
 class FusedAttention(Algorithm):

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 
-from tensorkiln.ir.expr import FALSE, TRUE, Call, Const, Expr, Load, loads_in, select
+from tensorkiln.ir.expr import FALSE, TRUE, Call, Const, Expr, Load, loads_in, nonnegative, select
 from tensorkiln.ir.index import variable
 from tensorkiln.ir.node import Rewriter
 from tensorkiln.ir.tensor import Indices, Tensor, inlined
@@ -70,6 +70,20 @@ def zeroing_of(parts: AttentionParts, position: Indices) -> Expr | None:
     is_number = own.equal(own)
     is_by_mask = key not in test.variables and not _reads(test, softmax)
     return test if is_by_mask or test is ~is_number else None
+
+
+def only_zeroes_rows(parts: AttentionParts) -> bool:
+    """Says whether `zeroing_of` describes all that is done to the weights after the softmax."""
+    return zeroing_of(parts, _position_in(parts.scoring.results[0].shape[:-1], "i")) is not None
+
+
+def normalised(parts: AttentionParts, row: Indices, total: Expr, mass: Expr) -> Expr:
+    """Returns an element of the result, from its weighted sum and the sum of its row's weights."""
+    # A row whose keys are all masked has no mass, and gives NaN as a plain softmax does.
+    share = 1 / select(nonnegative(parts.scoring.results[0].shape[-1] - 1), mass, 1)
+    zeroing = zeroing_of(parts, row)
+    assert zeroing is not None
+    return select(with_loads_of(zeroing, parts.softmax.results[0], mass * share), 0, total * share)
 
 
 def is_hidden(logit: Expr, scores: Tensor) -> Expr:

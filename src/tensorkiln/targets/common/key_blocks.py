@@ -29,8 +29,8 @@ from tensorkiln.targets.common.attention import AttentionParts
 from tensorkiln.targets.common.attention_forms import (
     element_of,
     is_hidden,
+    normalised,
     with_loads_of,
-    zeroing_of,
 )
 from tensorkiln.targets.common.extents import parts
 
@@ -242,11 +242,6 @@ class KeyBlocks:
 
         def element(i: Indices) -> Expr:
             row = self._row(i[:-1])
-            # A row whose keys are all masked has no mass, and gives NaN as a plain softmax does.
-            share = 1 / select(nonnegative(self._shape[-1] - 1), mass[row], 1)
-            zeroing = zeroing_of(self.parts, i[:-1])
-            assert zeroing is not None
-            zeroing = with_loads_of(zeroing, self.parts.softmax.results[0], mass[row] * share)
-            return select(zeroing, 0, totals[(*row, i[-1])] * share)
+            return normalised(self.parts, i[:-1], totals[(*row, i[-1])], mass[row])
 
         return compute("attention", (*self._shape[:-1], width), element)

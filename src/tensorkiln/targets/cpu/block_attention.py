@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 from tensorkiln.base.dtypes import FLOAT32
 from tensorkiln.graph.operator import Compute
-from tensorkiln.graph.workload import Expression, Step
-from tensorkiln.ir.index import Index, product, variable
-from tensorkiln.ir.tensor import Tensor
+from tensorkiln.graph.workload import Expression
+from tensorkiln.ir.index import Index, product
 from tensorkiln.schedule import Schedule
 from tensorkiln.targets.common.algorithm import Decisions, Footprints, Sizer, Version
-from tensorkiln.targets.common.attention import AttentionParts, FusedAttention
-from tensorkiln.targets.common.attention_forms import heads_in_group, zeroing_of
+from tensorkiln.targets.common.attention import AttentionParts, FusedAttention, as_one_expression
+from tensorkiln.targets.common.attention_forms import heads_in_group, only_zeroes_rows
 from tensorkiln.targets.common.extents import parts, typical
 from tensorkiln.targets.common.key_blocks import BLOCK_KEYS, STAGES, KeyBlocks, band_tokens
 from tensorkiln.targets.common.problem import Problem
@@ -37,33 +35,19 @@ class BlockAttention(FusedAttention):
         found = AttentionParts.of(problem)
         (scores,), (logits,) = found.scoring.results, found.softmax.operands
         *rows, keys = scores.shape
-        sizes = found.scoring.operands[0].shape[-1], found.mixing.results[0].shape[-1]
-        position = tuple(variable(f"i{axis}", extent).value for axis, extent in enumerate(rows))
         return (
             scores.dtype is logits.dtype is FLOAT32
             and keys != rows[-1]
             and (not isinstance(keys, int) or keys >= _FEWEST_FIXED_KEYS)
-            and all(isinstance(size, int) and size <= _MOST_WIDTH for size in sizes)
-            and zeroing_of(found, position) is not None
+            and all(
+                isinstance(x.shape[-1], int) and x.shape[-1] <= _MOST_WIDTH for x in found.heads
+            )
+            and only_zeroes_rows(found)
         )
 
     def alternatives(self, problem: Problem) -> Mapping[str, Compute]:
-        reference, steps = AttentionParts.of(problem), list[Step]()
-
-        def recorded(like: Step, *operands: Tensor) -> Tensor:
-            result = like.op.compute(*operands, **like.attributes)
-            assert isinstance(result, Tensor)
-            steps.append(replace(like, operands=operands, results=(result,)))
-            return result
-
-        def matmul(a: Tensor, b: Tensor) -> Tensor:
-            """Leaves the first product as it is. The second stands for all three parts."""
-            if not steps:
-                return recorded(reference.scoring, a, b)
-            recorded(reference.mixing, a, b)
-            return KeyBlocks(AttentionParts(*steps), heads_in_group(reference)).result()
-
-        return {"matmul": matmul, "softmax": lambda x, axes: recorded(reference.softmax, x)}
+        group = heads_in_group(AttentionParts.of(problem))
+        return as_one_expression(problem, lambda found: KeyBlocks(found, group).result())
 
     def estimate(self, problem: Problem) -> float:
         """Weighs the merge against what whole rows would read again for each head, or repack."""

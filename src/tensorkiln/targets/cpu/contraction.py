@@ -21,13 +21,14 @@ from tensorkiln.ir.tensor import Tensor
 from tensorkiln.schedule import Schedule
 from tensorkiln.targets.common.access import channel_block, contiguous_axis, is_plain_read
 from tensorkiln.targets.common.algorithm import Algorithm, Decisions, Footprints, Sizer, Version
+from tensorkiln.targets.common.byte_products import precompute_column_sums
 from tensorkiln.targets.common.constants import is_encoded, pack_constant, stored_size
 from tensorkiln.targets.common.extents import fewest, parts, typical
 from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.common.products import ProductStages
 from tensorkiln.targets.common.stages import arrange, inline_all_but, lay_out_like_operands
 from tensorkiln.targets.cpu import spaces
-from tensorkiln.targets.cpu.arithmetic import COLUMN_SUMS, Arithmetic
+from tensorkiln.targets.cpu.arithmetic import Arithmetic
 from tensorkiln.targets.cpu.channels import scatter_cycles
 from tensorkiln.targets.cpu.decoding import decode_panel, is_worth_decoding_ahead
 from tensorkiln.targets.cpu.elements import map_elements
@@ -235,8 +236,7 @@ class Contraction(Algorithm):
         dot = self.arithmetic(problem).dot
         panels = self.panel_layout(right, width)
         panels = panels.blocked(panels.order[-1], dot.group) if dot else panels
-        if COLUMN_SUMS in s.nests:
-            step.precompute(s, COLUMN_SUMS, str(s.layout(s.tensor(COLUMN_SUMS))))
+        precompute_column_sums(s)
         packed = pack_constant(s, right, panels) if s.is_constant(right) else []
         decodes_ahead = bool(packed and decisions.get("decode_ahead"))
         is_staged = decodes_ahead or not packed

@@ -10,11 +10,12 @@ from typing import Any
 from tensorkiln import schedule as step
 from tensorkiln.graph.operator import Compute
 from tensorkiln.ir.expr import Expr, Operand
-from tensorkiln.ir.index import Index, product, ravel, unravel
+from tensorkiln.ir.index import product, ravel, unravel
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.tensor import Indices, Tensor, compute, reduce
 from tensorkiln.ops.window import Window
 from tensorkiln.schedule import Schedule
+from tensorkiln.targets.common.byte_products import filter_column
 from tensorkiln.targets.common.extents import typical
 from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.common.products import can_flatten, has_work
@@ -59,10 +60,6 @@ def _conv_as_product(
     return compute("conv", (x.shape[0], w.shape[0], *pixels), element)
 
 
-def _column_of(w: Tensor, i: Indices) -> tuple[Index | None, ...]:
-    return (i[1], *[None] * (w.rank - 1))
-
-
 class DirectConv(Contraction):
     name = "direct"
     flattens = True
@@ -80,7 +77,7 @@ class DirectConv(Contraction):
     def alternatives(self, problem: Problem) -> Mapping[str, Compute]:
         arithmetic = Arithmetic.of(problem)
         multiply = partial(_conv_as_product, arithmetic=arithmetic, flatten=self.flattens)
-        return {problem.anchors[0].op.name: arithmetic.operator(multiply, _column_of)}
+        return {problem.anchors[0].op.name: arithmetic.operator(multiply, filter_column)}
 
     def sizes(self, problem: Problem) -> Sizes:
         conv = problem.anchors[0]

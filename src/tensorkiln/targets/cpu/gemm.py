@@ -7,11 +7,12 @@ from functools import partial
 
 from tensorkiln.graph.operator import Compute
 from tensorkiln.ir.expr import Expr, Operand
-from tensorkiln.ir.index import Index, product, ravel, unravel
+from tensorkiln.ir.index import product, ravel, unravel
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.tensor import Indices, Tensor, compute, reduce
 from tensorkiln.ops.elementwise import broadcast_indices, common_shape
 from tensorkiln.schedule import Schedule
+from tensorkiln.targets.common.byte_products import matrix_column
 from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.common.products import can_flatten, has_work
 from tensorkiln.targets.cpu.arithmetic import Arithmetic
@@ -47,10 +48,6 @@ def matmul_as_product(
     return compute("matmul", shape, lambda i: sums[ravel(i[:-1], shape[:-1]), i[-1]])
 
 
-def _column_of(b: Tensor, i: Indices) -> tuple[Index | None, ...]:
-    return (*broadcast_indices(b.shape[:-2], i[:-2]), None, i[-1])
-
-
 def matrix_panels(columns: Tensor, width: int) -> Layout:
     last = columns.rank - 1
     return Layout.permuted([*range(last - 1), last, last - 1]).blocked(last, width)
@@ -71,7 +68,7 @@ class Gemm(Contraction):
     def alternatives(self, problem: Problem) -> Mapping[str, Compute]:
         arithmetic = Arithmetic.of(problem)
         multiply = partial(matmul_as_product, arithmetic=arithmetic, flatten=self.flattens(problem))
-        return {problem.anchors[0].op.name: arithmetic.operator(multiply, _column_of)}
+        return {problem.anchors[0].op.name: arithmetic.operator(multiply, matrix_column)}
 
     def sizes(self, problem: Problem) -> Sizes:
         shape, depth = problem.anchors[0].results[0].shape, problem.anchors[0].operands[0].shape[-1]

@@ -21,9 +21,10 @@ from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.common.products import ProductStages
 from tensorkiln.targets.common.stages import arrange, inline_all_but
 from tensorkiln.targets.gpu import forms, tiles
+from tensorkiln.targets.gpu.forms import DEPTH, PLAIN
 from tensorkiln.targets.gpu.limits import Gpu
 from tensorkiln.targets.gpu.steps import bind_blocks, reduce_across_threads
-from tensorkiln.targets.gpu.tiles import DEPTH, BlockTile, Side, widest_tile
+from tensorkiln.targets.gpu.tiles import BlockTile, Side
 from tensorkiln.targets.gpu.vocabulary import SHARED
 
 _PRODUCTS = "score", "mix"
@@ -40,7 +41,7 @@ def _tiles(decisions: Decisions) -> list[BlockTile]:
 def _widest(problem: Problem) -> list[int]:
     """Returns the widest tiles along the queries, the keys and the values' features."""
     scores, result = (each.results[0].shape for each in AttentionParts.of(problem).products)
-    return list(map(widest_tile, (*scores[-2:], result[-1])))
+    return list(map(PLAIN.widest_tile, (*scores[-2:], result[-1])))
 
 
 def _staging_bytes(problem: Problem, decisions: Decisions) -> int:

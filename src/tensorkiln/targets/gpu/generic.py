@@ -10,7 +10,8 @@ from collections.abc import Mapping, Sequence
 
 from tensorkiln import schedule as step
 from tensorkiln.graph.workload import Expression
-from tensorkiln.ir.index import Index, product
+from tensorkiln.ir.index import Index, low, product
+from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.loops import LOCAL
 from tensorkiln.schedule import Nest, Schedule
 from tensorkiln.targets.common.algorithm import Algorithm, Decisions, Sizer
@@ -26,12 +27,18 @@ from tensorkiln.targets.common.stages import (
     reduces_along_memory,
     work_stage,
 )
-from tensorkiln.targets.gpu.codegen.statements import VECTOR
+from tensorkiln.targets.gpu.codegen.dialects import VECTOR
+from tensorkiln.targets.gpu.instructions import LANES
 from tensorkiln.targets.gpu.limits import Gpu
-from tensorkiln.targets.gpu.steps import bind_blocks, cooperate, reduce_across_threads
-from tensorkiln.targets.gpu.vocabulary import SHARED, THREAD_X
+from tensorkiln.targets.gpu.steps import (
+    bind_blocks,
+    can_shuffle,
+    cooperate,
+    reduce_across_threads,
+    reduce_by_shuffles,
+)
+from tensorkiln.targets.gpu.vocabulary import SHARED, SPREAD, THREAD_X, WARP
 
-WARP = 32
 _UNTILED_SLOWDOWN = 100
 """Makes it the last resort for an anchor operator."""
 _BLOCK_WORK = 1 << 14
@@ -40,12 +47,36 @@ _ENOUGH_BLOCKS = 16
 _ENOUGH_THREADS = 1 << 14
 _PARTS = 4096
 _MOST_REPEATS = 4
+_TERMS_OF_A_LANE, _MOST_TERMS_OF_A_LANE = 8, 32
+"""A warp takes a row by itself if its lanes get the first, or the second when rows are many."""
 _MOST_PRIVATE, _MOST_SHARED = 32, 64
 """Elements of one stage. Larger ones go to the workspace."""
 
 
 def block_sizes(gpu: Gpu) -> list[int]:
     return [size for size in (32, 64, 128, 256, 512, 1024) if size <= gpu.max_threads]
+
+
+def inherited_layout(problem: Problem) -> Layout | None:
+    """Returns channels-last for a result that is computed from such an image."""
+    expression = problem.workload.reference
+    shape, operands = (
+        expression.outputs[0].shape,
+        zip(expression.inputs, problem.input_layouts, strict=True),
+    )
+    if len(shape) < 3:
+        return None
+    last = Layout.channels_last(len(shape))
+    images = [
+        x.shape for x, layout in operands if layout == last and not last.is_row_major(x.shape)
+    ]
+    moves_axes = any(each.op.name == "transpose" for each in expression.steps)
+    return last if images and not moves_axes else None
+
+
+def layout_penalty(problem: Problem) -> float:
+    """Counts a kernel double if its threads read and write along different axes."""
+    return 1 if inherited_layout(problem) in (None, problem.output_layouts[0]) else 2
 
 
 class GpuGeneric(Algorithm):
@@ -56,7 +87,10 @@ class GpuGeneric(Algorithm):
 
     def estimate(self, problem: Problem) -> float:
         size = typical(product(problem.workload.reference.outputs[0].shape))
-        return size * (_UNTILED_SLOWDOWN if problem.anchors else 1)
+        return size * (_UNTILED_SLOWDOWN if problem.anchors else 1) * layout_penalty(problem)
+
+    def natural_layout(self, problem: Problem) -> Layout | None:
+        return inherited_layout(problem)
 
     def default_decisions(self, problem: Problem) -> Decisions:
         size = typical(product(problem.workload.reference.outputs[0].shape))
@@ -76,9 +110,10 @@ class GpuGeneric(Algorithm):
         for nest in list(s.nests.values()):
             if nest.reducer:
                 _share_among_blocks(s, nest)
+        gpu = Gpu.of(problem.target)
         waiting = [nest.name for nest in s.nests.values() if not nest.routine]
         while waiting:
-            done = _schedule_family(s, waiting.pop(), waiting, decisions)
+            done = _schedule_family(s, waiting.pop(), waiting, decisions, gpu)
             waiting = [name for name in waiting if name not in done]
 
 
@@ -110,7 +145,9 @@ def _is_partial(nest: Nest) -> bool:
     return bool(nest.part_axes)
 
 
-def _schedule_family(s: Schedule, name: str, earlier: list[str], decisions: Decisions) -> list[str]:
+def _schedule_family(
+    s: Schedule, name: str, earlier: list[str], decisions: Decisions, gpu: Gpu
+) -> list[str]:
     """Schedules a top-level stage, and returns the earlier stages that it took inside."""
     own_work = work_stage(s, name) if s.nest(name).reducer else None
     head = s.nest(name)
@@ -128,10 +165,12 @@ def _schedule_family(s: Schedule, name: str, earlier: list[str], decisions: Deci
     found = family(s, head, [*earlier, own_work] if own_work else earlier, admits)
     if not found.members:
         map_elements(s, name, decisions["threads"], bool(decisions["vectors"]))
-    elif _is_by_blocks(s, head, found):
-        _row_per_block(s, head, found, decisions["threads"])
-    else:
+    elif not _is_by_blocks(s, head, found):
         _row_per_thread(s, head, found, decisions["threads"])
+    elif gpu.has_warps and _is_by_warps(s, head, found):
+        _row_per_warp(s, head, found, decisions["threads"])
+    else:
+        _row_per_block(s, head, found, decisions["threads"], gpu)
     return list(found.members)
 
 
@@ -165,13 +204,29 @@ def _is_by_blocks(s: Schedule, head: Nest, found: Family) -> bool:
         return False
     few_rows = typical(product(head.axes[axis].extent for axis in found.shared)) < _ENOUGH_THREADS
     for member in map(s.nest, found.members):
-        is_long = member.reducer and typical(_terms(member)) >= WARP
+        is_long = member.reducer and typical(_terms(member)) >= LANES
         if is_long and (few_rows or reduces_along_memory(s, member)):
             return True
     if not found.shared:
         return True
     is_across = memory_order(s, head)[-1] not in found.shared
-    return _row_length(head, found) >= WARP and (few_rows or is_across)
+    return _row_length(head, found) >= LANES and (few_rows or is_across)
+
+
+def _longest_row(s: Schedule, head: Nest, found: Family) -> int:
+    return max(_row_length(head, found), *(typical(_terms(s.nest(x))) for x in found.members))
+
+
+def _is_by_warps(s: Schedule, head: Nest, found: Family) -> bool:
+    """Says whether rows are short enough for a warp each, and need only a few numbers kept."""
+    rows = typical(product(head.axes[axis].extent for axis in found.shared))
+    most = _MOST_TERMS_OF_A_LANE if rows * LANES >= _ENOUGH_THREADS else _TERMS_OF_A_LANE
+    members = [(s.nest(name), product(extents)) for name, extents in found.members.items()]
+    return (
+        bool(found.shared)
+        and _longest_row(s, head, found) <= most * LANES
+        and all(size == 1 and (not x.reducer or can_shuffle(x)) for x, size in members)
+    )
 
 
 def _loops_of(s: Schedule, head: Nest, found: Family) -> tuple[list[str], list[str]]:
@@ -191,9 +246,23 @@ def _row_per_thread(s: Schedule, head: Nest, found: Family, threads: int) -> Non
             step.store_at(s, member, scope=LOCAL.name)
 
 
-def _row_per_block(s: Schedule, head: Nest, found: Family, most_threads: int) -> None:
-    lengths = [_row_length(head, found), *(typical(_terms(s.nest(x))) for x in found.members)]
-    threads = max(min(1 << (max(lengths) // 2).bit_length(), most_threads), WARP)
+def _row_per_warp(s: Schedule, head: Nest, found: Family, threads: int) -> None:
+    outer, inner = _loops_of(s, head, found)
+    blocks, warp = step.split(s, step.fuse(s, outer), max(threads // 2 // LANES, 1))
+    bind_blocks(s, [blocks])
+    step.annotate(s, warp, WARP.name)
+    if inner:
+        cooperate(s, inner, LANES)
+    for member in found.members:
+        if s.nest(member).reducer:
+            reduce_by_shuffles(s, member, warp, LANES)
+        else:
+            step.compute_at(s, member, warp)
+            step.store_at(s, member, scope=SPREAD.name)
+
+
+def _row_per_block(s: Schedule, head: Nest, found: Family, most_threads: int, gpu: Gpu) -> None:
+    threads = max(min(1 << (_longest_row(s, head, found) // 2).bit_length(), most_threads), LANES)
     outer, inner = _loops_of(s, head, found)
     if outer:
         block = step.fuse(s, outer)
@@ -207,10 +276,16 @@ def _row_per_block(s: Schedule, head: Nest, found: Family, most_threads: int) ->
     for member, extents in found.members.items():
         nest, size = s.nest(member), product(extents)
         if nest.reducer and size == 1:
-            reduce_across_threads(s, member, block, threads)
+            # Shuffles need every lane of every warp to have a term.
+            is_shuffled = gpu.has_warps and can_shuffle(nest) and low(_terms(nest)) >= threads
+            (reduce_by_shuffles if is_shuffled else reduce_across_threads)(
+                s, member, block, threads
+            )
             continue
         step.compute_at(s, member, block)
-        if isinstance(size, int) and size <= _MOST_SHARED:
+        if size == 1 and gpu.has_warps:  # Each thread works it out sooner than it could wait.
+            step.store_at(s, member, scope=SPREAD.name)
+        elif isinstance(size, int) and size <= _MOST_SHARED:
             step.store_at(s, member, scope=SHARED.name)
         if size != 1:
             cooperate(s, nest.spatial_roots, threads)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, ClassVar
@@ -18,20 +19,26 @@ from tensorkiln.base.target_syntax import (
     read_name,
     read_names,
 )
-from tensorkiln.graph.ir import Node
+from tensorkiln.graph.ir import Graph, Node
 from tensorkiln.ir.index_json import index_to_json
 from tensorkiln.ir.loops import Function
+from tensorkiln.passes.half_operands import half_operands
 from tensorkiln.runtime.devices.cuda_code import CudaCode
+from tensorkiln.targets.common.algorithm import Algorithm
 from tensorkiln.targets.common.kernel import Kernel, KernelLaunch, checks_of
 from tensorkiln.targets.gpu.attention import GpuAttention
 from tensorkiln.targets.gpu.codegen import nvrtc
-from tensorkiln.targets.gpu.codegen.statements import VECTOR, emit_source
-from tensorkiln.targets.gpu.contraction import Conv, GpuGemm
+from tensorkiln.targets.gpu.codegen.dialects import VECTOR
+from tensorkiln.targets.gpu.codegen.statements import emit_source
 from tensorkiln.targets.gpu.cuda_support import cuda_support_ir
 from tensorkiln.targets.gpu.generic import GpuGeneric
+from tensorkiln.targets.gpu.layers import CONV, MATMUL
 from tensorkiln.targets.gpu.limits import Gpu
 from tensorkiln.targets.gpu.stencil import GpuStencil
-from tensorkiln.targets.gpu.vocabulary import VOCABULARY
+from tensorkiln.targets.gpu.thread_products import ThreadProduct
+from tensorkiln.targets.gpu.vocabulary import CUDA_VOCABULARY, VOCABULARY
+from tensorkiln.targets.gpu.warp_attention import WarpAttention
+from tensorkiln.targets.gpu.warp_products import WarpProduct
 from tensorkiln.targets.kind import DeviceMemory, TargetKind
 
 _SEQUENTIAL = {
@@ -52,7 +59,13 @@ class GpuKind(TargetKind):
         "mtriple": read_name,
         "precision": CPU_OPTIONS["precision"],
     }
-    algorithms = GpuGeneric(), GpuGemm(), Conv(), GpuStencil(), GpuAttention()
+    algorithms: Sequence[Algorithm] = (
+        GpuGeneric(),
+        ThreadProduct(MATMUL),
+        ThreadProduct(CONV),
+        GpuStencil(),
+        GpuAttention(),
+    )
     view_alignment = 16  # Four floats are loaded at once.
     vocabulary = VOCABULARY
 
@@ -93,8 +106,9 @@ class CudaKind(GpuKind):
     options: ClassVar[OptionReaders] = {
         **GpuKind.options,
         "arch": _read_arch,
-        "max-shared-memory-per-block": partial(read_count, 16 << 10, 48 << 10),
     }
+    algorithms = *GpuKind.algorithms, WarpProduct(MATMUL), WarpProduct(CONV), WarpAttention()
+    vocabulary = CUDA_VOCABULARY
 
     def canonical(self, options: dict[str, Any]) -> dict[str, Any]:
         return options if "arch" in options else {**options, "arch": _local_cuda_arch()}
@@ -108,6 +122,9 @@ class CudaKind(GpuKind):
 
     def device_support(self, target: Target) -> str:
         return cuda_support_ir(target.cpu)
+
+    def for_half_model(self, graph: Graph, target: Target) -> Graph:
+        return half_operands(graph) if Gpu.of(target).has_tensor_cores else graph
 
     def toolchain(self, target: Target) -> str:
         return f" NVRTC {nvrtc.version_for(target.to_json()['arch'])}"

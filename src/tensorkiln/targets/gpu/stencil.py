@@ -11,6 +11,7 @@ from tensorkiln import schedule as step
 from tensorkiln.graph.operator import Compute
 from tensorkiln.graph.workload import Expression
 from tensorkiln.ir.index import Shape, product
+from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.loops import LOCAL
 from tensorkiln.ir.tensor import Tensor, compute, stages_of
 from tensorkiln.schedule import Schedule
@@ -19,7 +20,12 @@ from tensorkiln.targets.common.extents import typical
 from tensorkiln.targets.common.problem import Problem
 from tensorkiln.targets.common.products import has_work
 from tensorkiln.targets.common.stages import arrange, inline_all_but, memory_order
-from tensorkiln.targets.gpu.generic import block_sizes, one_per_thread
+from tensorkiln.targets.gpu.generic import (
+    block_sizes,
+    inherited_layout,
+    layout_penalty,
+    one_per_thread,
+)
 from tensorkiln.targets.gpu.limits import Gpu
 
 _STRIPS = (1, 2, 4, 7, 8)
@@ -42,7 +48,10 @@ class GpuStencil(Algorithm):
         return problem.has_anchors("pool") and has_work(problem)
 
     def estimate(self, problem: Problem) -> float:
-        return typical(product(problem.anchors[0].results[0].shape))
+        return typical(product(problem.anchors[0].results[0].shape)) * layout_penalty(problem)
+
+    def natural_layout(self, problem: Problem) -> Layout | None:
+        return inherited_layout(problem)
 
     def alternatives(self, problem: Problem) -> Mapping[str, Compute]:
         op = problem.anchors[0].op

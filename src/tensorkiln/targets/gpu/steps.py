@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from tensorkiln.schedule.location_steps import compute_at, store_at
 from tensorkiln.schedule.loop_steps import annotate, fuse, split
 from tensorkiln.schedule.stage_steps import fuse_reduction, split_reduction
-from tensorkiln.schedule.state import Schedule
-from tensorkiln.targets.gpu.vocabulary import BLOCK, SHARED, THREAD_X, THREAD_Y
+from tensorkiln.schedule.state import Nest, Schedule
+from tensorkiln.targets.gpu.instructions import LANES
+from tensorkiln.targets.gpu.vocabulary import BLOCK, SHARED, SHUFFLED, SPREAD, THREAD_X, THREAD_Y
 
 _LAST_TERMS = 8
 """What the one thread that finishes a reduction adds up."""
@@ -54,3 +55,24 @@ def reduce_across_threads(
             annotate(s, elements[-1], THREAD_X.name)
         if rows:
             annotate(s, split(s, elements[rows[0]], rows[1])[1], THREAD_Y.name)
+
+
+def can_shuffle(nest: Nest) -> bool:
+    """Says whether `reduce_by_shuffles` takes a reduction."""
+    return bool(nest.reducer and nest.reducer.op) and not nest.outputs[0].dtype.is_narrow
+
+
+def reduce_by_shuffles(s: Schedule, stage: str, loop: str, threads: int) -> None:
+    """Computes a reduction to one element at `loop`, into a register of each of so many threads.
+
+    They are whole warps along x. If there are several, only their totals meet in shared memory.
+    """
+    terms = fuse_reduction(s, stage)
+    own = split_reduction(s, terms, threads, "inner")
+    warps = split_reduction(s, terms, LANES, "outer") if threads > LANES else None
+    for name in filter(None, (stage, warps, own)):
+        compute_at(s, name, loop)
+        store_at(s, name, scope=(SHARED if name == warps else SPREAD).name)
+        if name != stage:
+            annotate(s, s.nest(name).spatial_roots[-1], THREAD_X.name)
+    annotate(s, s.nest(warps or stage).reduce_roots[0], SHUFFLED.name)

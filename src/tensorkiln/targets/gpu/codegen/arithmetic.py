@@ -88,6 +88,8 @@ def _integer_operation(op: str, dtype: DType, a: str, b: str) -> str:
 
 
 def convert(x: str, source: DType, target: DType) -> str:
+    if source.is_narrow or target.is_narrow:  # Only those that `legalise` was told are native.
+        return f"tk_from_{source.name}({x})" if source.is_narrow else f"tk_to_{target.name}({x})"
     if target is BOOL:
         return f"!({operation('eq', source, x, literal(0, source))})"
     if source is not FLOAT64 and target is FLOAT64:

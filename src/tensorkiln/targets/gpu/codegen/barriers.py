@@ -6,40 +6,21 @@ Barriers go only between thread loops, where every thread of the block reaches t
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import NamedTuple
 
 from tensorkiln.ir import loops
-from tensorkiln.ir.expr import loads_in
-from tensorkiln.ir.loops import Allocate, For, Statement, statements_in, terms_in
-from tensorkiln.ir.tensor import Tensor
-from tensorkiln.targets.gpu.codegen.launches import has_loop
+from tensorkiln.ir.loops import Allocate, For, Statement, statements_in
+from tensorkiln.targets.gpu.codegen.accesses import Touched, allocated_in, has_loop
+from tensorkiln.targets.gpu.codegen.pipelines import BARRIER, STAGED
 from tensorkiln.targets.gpu.vocabulary import BLOCK, SPREAD, THREADS
 
-BARRIER = loops.Invoke("TK_BARRIER", ())
 
-
-class _Touched(NamedTuple):
-    read: frozenset[Tensor] = frozenset()
-    written: frozenset[Tensor] = frozenset()
-
-    def __or__(self, other: _Touched) -> _Touched:
-        return _Touched(self.read | other.read, self.written | other.written)
-
-    def conflicts(self, later: _Touched) -> bool:
-        return bool(self.written & later.read or (self.read | self.written) & later.written)
-
-
-def with_barriers(body: Statement) -> Statement:
+def with_barriers(body: Statement, closes_branches: bool) -> Statement:
     if not has_loop(body, *THREADS):
         return body
-    allocations = (each for each in statements_in(body) if isinstance(each, Allocate))
-    private = {each.tensor for each in allocations if each.scope in (loops.LOCAL, SPREAD)}
+    ignored = allocated_in(body, loops.LOCAL, SPREAD, STAGED)
 
-    def touched(statement: Statement) -> _Touched:
-        parts = list(statements_in(statement))
-        read = {load.tensor for load in loads_in(x for part in parts for x in terms_in(part))}
-        written = {part.tensor for part in parts if isinstance(part, loops.Store)}
-        return _Touched(frozenset(read - private), frozenset(written - private))
+    def touched(statement: Statement) -> Touched:
+        return Touched.by(statement, ignored)
 
     def is_one_step(statement: Statement) -> bool:
         """Says whether a statement needs no barrier inside it.
@@ -52,11 +33,13 @@ def with_barriers(body: Statement) -> Statement:
             return statement.kind is not BLOCK
         return not has_loop(statement, *THREADS)
 
-    def place(statement: Statement, before: _Touched) -> tuple[Statement, _Touched]:
+    def place(statement: Statement, before: Touched) -> tuple[Statement, Touched]:
         """Adds barriers to a statement, and returns it with what is touched after the last one.
 
         `before` is what has been touched since the last barrier in front of it.
         """
+        if statement == BARRIER:
+            return statement, Touched()
         if is_one_step(statement):
             own = touched(statement)
             if before.conflicts(own):
@@ -77,28 +60,27 @@ def with_barriers(body: Statement) -> Statement:
                 repeats = statement.kind is not BLOCK and statement.var.high > 0
                 around = before | touched(statement) if repeats else before
                 inside, after = place(statement.body, around)
-                if not isinstance(statement.extent, int) and _has_barrier(inside):
+                if not isinstance(statement.extent, int) and needs_closing(inside):
                     inside, after = _closed(place(statement.body, before)[0])
                 return replace(statement, body=inside), before | after
         assert isinstance(statement, Allocate)
         inside, after = place(statement.body, before)
         return replace(statement, body=inside), after
 
-    def place_skippable(statement: Statement, before: _Touched) -> tuple[Statement, _Touched]:
+    def place_skippable(statement: Statement, before: Touched) -> tuple[Statement, Touched]:
         placed, after = place(statement, before)
-        return _closed(placed) if _has_barrier(placed) else (placed, after)
+        return _closed(placed) if needs_closing(placed) else (placed, after)
 
-    return place(body, _Touched())[0]
+    def needs_closing(statement: Statement) -> bool:
+        return closes_branches and BARRIER in statements_in(statement)
+
+    return place(body, Touched())[0]
 
 
-def _has_barrier(statement: Statement) -> bool:
-    return any(each is BARRIER for each in statements_in(statement))
-
-
-def _closed(body: Statement) -> tuple[Statement, _Touched]:
+def _closed(body: Statement) -> tuple[Statement, Touched]:
     """Adds a closing barrier to a body that has a barrier and that a block may skip.
 
     Otherwise a branch that only some threads take can end where the skip does, and PoCL 3.1 then
     sends every thread the way that the first one went.
     """
-    return loops.Block((body, BARRIER)), _Touched()
+    return loops.Block((body, BARRIER)), Touched()

@@ -21,6 +21,7 @@ from tensorkiln.ir.loops import (
 )
 from tensorkiln.ir.node import Substitution
 from tensorkiln.ir.tensor import Tensor
+from tensorkiln.targets.gpu.codegen.accesses import Touched, allocated_in, has_loop
 from tensorkiln.targets.gpu.vocabulary import BLOCK, SHARED, SPREAD, THREAD_X, THREADS
 
 _ROUTINE_THREADS = 32
@@ -43,10 +44,6 @@ class Launch:
         return product(self.grid)
 
 
-def has_loop(statement: Statement, *kinds: LoopKind) -> bool:
-    return any(isinstance(each, For) and each.kind in kinds for each in statements_in(statement))
-
-
 def launches_of(
     statement: Statement, scratch: dict[Tensor, Index] | None = None, end: Index = 0
 ) -> Iterator[Launch]:
@@ -64,7 +61,8 @@ def launches_of(
             statement = _as_grid(statement)
         threads = tuple(_thread_count(statement, kind) for kind in THREADS)
         idle = tuple(kind for kind, count in zip(THREADS, threads, strict=True) if count > 1)
-        yield Launch(_with_every_axis(statement, idle), _grid(statement), threads, scratch, end)
+        body = _with_every_axis(statement, idle, allocated_in(statement, SPREAD))
+        yield Launch(body, _grid(statement), threads, scratch, end)
 
 
 def _as_grid(loop: For) -> For:
@@ -108,12 +106,17 @@ def _only_wraps(statement: Statement) -> bool:
     return isinstance(statement, loops.If) and statement.otherwise == loops.Block(())
 
 
-def _with_every_axis(statement: Statement, idle: tuple[LoopKind, ...]) -> Statement:
-    """Leaves whatever has no loop along an axis of the block to the first thread there."""
-    if not idle or statement == loops.Block(()):
+def _with_every_axis(
+    statement: Statement, idle: tuple[LoopKind, ...], spread: set[Tensor]
+) -> Statement:
+    """Leaves whatever has no loop along an axis of the block to the first thread there.
+
+    What is only kept in `spread` buffers is instead computed by every thread.
+    """
+    if not idle or (written := Touched.by(statement).written) <= spread:
         return statement
-    is_shared = (isinstance(x, Allocate) and x.scope is SHARED for x in statements_in(statement))
-    if not has_loop(statement, BLOCK, *THREADS) and not any(is_shared):
+    is_shared = allocated_in(statement, SHARED) or not written.isdisjoint(spread)
+    if not has_loop(statement, BLOCK, *THREADS) and not is_shared:
         for kind in idle:
             statement = For(variable(kind.name, 1), 1, statement, kind)
         return statement
@@ -124,5 +127,5 @@ def _with_every_axis(statement: Statement, idle: tuple[LoopKind, ...]) -> Statem
         )
     if isinstance(statement, For) and statement.kind in THREADS:
         rest = tuple(kind for kind in idle if kind is not statement.kind)
-        return replace(statement, body=_with_every_axis(statement.body, rest))
-    return map_children(statement, lambda child: _with_every_axis(child, idle))
+        return replace(statement, body=_with_every_axis(statement.body, rest, spread))
+    return map_children(statement, lambda child: _with_every_axis(child, idle, spread))

@@ -1,21 +1,36 @@
-"""Gives each thread its own part of a `spread` buffer, once it is proven to touch no other."""
+"""Gives each thread its own part of a `spread` buffer, once it is proven to touch no other.
+
+Some digits of an element's offset say which thread has it, and the rest are its place there.
+Threads that no digit tells apart each compute and keep a copy.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from tensorkiln.base.errors import ScheduleError
 from tensorkiln.ir import loops
 from tensorkiln.ir.expr import Load
-from tensorkiln.ir.index import Index, Var, stride_of
+from tensorkiln.ir.index import Index, ceil_div, high, terms_of, variable
 from tensorkiln.ir.loops import Allocate, For, LoopKind, Statement, map_children
-from tensorkiln.ir.node import Rewriter
+from tensorkiln.ir.node import Rewriter, substitute, variables_of
 from tensorkiln.ir.tensor import Tensor
+from tensorkiln.targets.gpu.codegen.warps import WarpCall
 from tensorkiln.targets.gpu.vocabulary import SPREAD, THREADS
 
-_Threads: TypeAlias = Mapping[LoopKind, Var]
+_Threads: TypeAlias = Mapping[LoopKind, For]
+_Place: TypeAlias = Callable[[Index, _Threads, bool], Index]
+"""Moves an offset, given the thread loops around it and whether it is written."""
+
+
+class _Digit(NamedTuple):
+    kind: LoopKind
+    value: Index
+    """In terms of the thread's position along `kind`."""
+    stride: int
 
 
 def unspread(statement: Statement, threads: Sequence[int]) -> Statement:
@@ -24,30 +39,40 @@ def unspread(statement: Statement, threads: Sequence[int]) -> Statement:
     if not isinstance(statement, Allocate) or statement.scope is not SPREAD:
         return statement
     whole = statement.tensor
-    counts = {kind: count for kind, count in zip(THREADS, threads, strict=True) if count > 1}
-    strides: dict[LoopKind, int] = {}
+    positions = {kind: variable(kind.name, n) for kind, n in zip(THREADS, threads, strict=True)}
+    found: dict[LoopKind, list[_Digit]] = {}
 
-    def observe(offset: Index, inside: _Threads) -> Index:
-        for kind in counts.keys() & inside.keys():
-            stride = stride_of(offset, inside[kind])
-            if isinstance(stride, int) and stride > 0:
-                strides.setdefault(kind, stride)
-        return offset
-
-    def private(offset: Index, inside: _Threads | None) -> Index:
-        """Drops the digits that are the thread's position. None is for the size."""
-        for kind in sorted(strides, key=lambda kind: -strides[kind]):
-            stride, count = strides[kind], counts[kind]
-            owner = inside[kind].value if inside and kind in inside else None
-            if offset // stride % count != (0 if inside is None else owner):
-                raise _shared(whole)
-            offset = offset // (stride * count) * stride + offset % stride
+    def observe(offset: Index, inside: _Threads, is_written: bool) -> Index:
+        for kind, loop in inside.items():
+            found[kind] = found.get(kind) or [
+                _Digit(kind, substitute(atom, {loop.var: positions[kind]}), stride)
+                for atom, stride in terms_of(offset)[0].items()
+                if atom.variables == {loop.var} and stride > 0
+            ]
         return offset
 
     _moved(statement.body, whole, whole, observe, {})
-    if strides.keys() != counts.keys():
-        raise _shared(whole)
-    own = Tensor(whole.name, (private(whole.shape[0], None),), whole.dtype)
+    digits = sorted((x for each in found.values() for x in each), key=lambda x: -x.stride)
+
+    def private(offset: Index, inside: _Threads, is_written: bool) -> Index:
+        for kind, value, stride in digits:
+            count = high(value) + 1
+            if kind not in inside or offset // stride % count != substitute(
+                value, {positions[kind]: inside[kind].var.value}
+            ):
+                raise _shared(whole)
+            offset = offset // (stride * count) * stride + offset % stride
+        for kind, loop in inside.items() if is_written else ():
+            count = positions[kind].high + 1
+            told_apart = math.prod(high(x.value) + 1 for x in found[kind])
+            if loop.var in variables_of(offset) or (told_apart < count and loop.extent != count):
+                raise _shared(whole)
+        return offset
+
+    size = whole.shape[0]
+    for _, value, stride in digits:
+        size = ceil_div(size, stride * (high(value) + 1)) * stride
+    own = Tensor(whole.name, (size,), whole.dtype)
     body = _moved(statement.body, whole, own, private, {})
     return Allocate(own, loops.Storage.whole(own), loops.LOCAL, body)
 
@@ -60,22 +85,19 @@ def _shared(tensor: Tensor) -> ScheduleError:
 
 
 def _moved(
-    statement: Statement,
-    old: Tensor,
-    new: Tensor,
-    place: Callable[[Index, _Threads], Index],
-    inside: _Threads,
+    statement: Statement, old: Tensor, new: Tensor, place: _Place, inside: _Threads
 ) -> Statement:
     if isinstance(statement, For) and statement.kind in THREADS:
-        inside = {**inside, statement.kind: statement.var}
+        inside = {**inside, statement.kind: statement}
 
     def rule(term: Any) -> Any:
         is_ours = isinstance(term, Load) and term.tensor is old
-        return new[place(term.operands[0], inside)] if is_ours else term
+        is_written = isinstance(statement, WarpCall) and term in statement.results
+        return new[place(term.operands[0], inside, is_written)] if is_ours else term
 
-    if not isinstance(statement, loops.Store | loops.Let):
+    if loops.children(statement):
         return map_children(statement, lambda child: _moved(child, old, new, place, inside))
-    statement = loops.map_terms(statement, Rewriter(rule))
-    if isinstance(statement, loops.Store) and statement.tensor is old:
-        return replace(statement, tensor=new, indices=(place(statement.indices[0], inside),))
-    return statement
+    moved = loops.map_terms(statement, Rewriter(rule))
+    if isinstance(moved, loops.Store) and moved.tensor is old:
+        return replace(moved, tensor=new, indices=(place(moved.indices[0], inside, True),))
+    return moved

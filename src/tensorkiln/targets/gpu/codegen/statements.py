@@ -7,36 +7,34 @@ then, as int64, the number to add to that of a failed check, and each symbol.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
-from tensorkiln.base.dtypes import FLOAT32
 from tensorkiln.base.errors import ScheduleError, UnsupportedError
 from tensorkiln.codegen.legalise import legalise
 from tensorkiln.codegen.memory_plan import buffer_bytes
 from tensorkiln.ir import loops
 from tensorkiln.ir.bounds import ceiling
-from tensorkiln.ir.expr import Call, Expr, Fail, Guard, Load, NonNegative, nonnegative
-from tensorkiln.ir.index import Index, Var, maximum, round_up, stride_of, unravel, variable
+from tensorkiln.ir.expr import Fail, Load
+from tensorkiln.ir.index import Extremum, Index, maximum, unravel, variable
 from tensorkiln.ir.loops import Allocate, For, Function, Statement, Store
-from tensorkiln.ir.node import Rewriter, Term, substitute, variables_of
 from tensorkiln.ir.tensor import Tensor
 from tensorkiln.runtime.manifest import DeviceEntry
-from tensorkiln.targets.gpu.codegen import arithmetic
+from tensorkiln.targets.gpu.codegen.accesses import Touched
 from tensorkiln.targets.gpu.codegen.arithmetic import memory_type, value_type
 from tensorkiln.targets.gpu.codegen.barriers import with_barriers
-from tensorkiln.targets.gpu.codegen.dialects import DIALECTS
+from tensorkiln.targets.gpu.codegen.dialects import DIALECTS, VECTOR_BYTES
 from tensorkiln.targets.gpu.codegen.float64 import float64_prelude
 from tensorkiln.targets.gpu.codegen.launches import Launch, launches_of
+from tensorkiln.targets.gpu.codegen.pipelines import STAGED, with_pipelines
 from tensorkiln.targets.gpu.codegen.registers import unspread
 from tensorkiln.targets.gpu.codegen.terms import GpuTerms, index_type
+from tensorkiln.targets.gpu.codegen.vectors import Stores
+from tensorkiln.targets.gpu.codegen.warps import WarpCall, by_lanes, needs_whole_warps
+from tensorkiln.targets.gpu.instructions import LANES
 from tensorkiln.targets.gpu.limits import Gpu
 from tensorkiln.targets.gpu.vocabulary import BLOCK, THREAD_X, THREAD_Y, THREADS
 
-VECTOR = 4
-"""The float32 elements of the widest load."""
-_VECTOR_BYTES = VECTOR * FLOAT32.size
+_VECTOR_LANES = 2, 4, 8, 16
 _THREAD_NAMES = {THREAD_X: "tx", THREAD_Y: "ty"}
 
 
@@ -53,7 +51,7 @@ class EmittedSource:
 
 def emit_source(function: Function, gpu: Gpu) -> EmittedSource:
     """Prints a function's kernels. Raises `ScheduleError` if it is past the device's limits."""
-    function, dialect = legalise(function), DIALECTS[gpu.kind]
+    function, dialect = legalise(function, gpu.native), DIALECTS[gpu.kind]
     pointers, words = 2 + len(function.buffers), 1 + len(function.symbols)
     if pointers * dialect.pointer_bytes + 8 * words > gpu.parameter_bytes:
         raise UnsupportedError(
@@ -61,8 +59,9 @@ def emit_source(function: Function, gpu: Gpu) -> EmittedSource:
             "allows. Split the node that reads or writes so many."
         )
     checks: list[Fail] = []
-    launches = [launch for launch in launches_of(function.body) if launch.blocks != 0]
-    printers = [_Printer(function, launch, checks) for launch in launches]
+    body = by_lanes(function.body, gpu.generation)
+    launches = [launch for launch in launches_of(body) if launch.blocks != 0]
+    printers = [_Printer(function, launch, gpu, checks) for launch in launches]
     entries = [
         DeviceEntry(f"{function.name}_{number}", launch.threads, printer.shared_bytes)
         for number, (launch, printer) in enumerate(zip(launches, printers, strict=True))
@@ -70,7 +69,7 @@ def emit_source(function: Function, gpu: Gpu) -> EmittedSource:
     for entry in entries:
         if excess := entry.exceeds(gpu.max_threads, gpu.shared_bytes):
             raise ScheduleError(excess)
-    text = "".join(x.text(entry.name) for x, entry in zip(printers, entries, strict=True))
+    text = "".join(x.text(entry) for x, entry in zip(printers, entries, strict=True))
     return EmittedSource(
         dialect.prelude + float64_prelude(text, dialect.may_lack_float64) + text,
         tuple(entries),
@@ -81,13 +80,14 @@ def emit_source(function: Function, gpu: Gpu) -> EmittedSource:
 
 
 class _Printer:
-    def __init__(self, function: Function, launch: Launch, checks: list[Fail]) -> None:
+    def __init__(self, function: Function, launch: Launch, gpu: Gpu, checks: list[Fail]) -> None:
+        self._gpu, self._dialect = gpu, DIALECTS[gpu.kind]
         self._function, self._launch, self._checks = function, launch, checks
         self._terms = t = GpuTerms(self._check_number)
         self.shared_bytes, self.scratch_end = 0, launch.scratch_end
-        self._declarations: list[str] = []
-        """Of shared memory, which OpenCL allows only at the top of a kernel."""
-        self._private: set[Tensor] = set()
+        self._shared: list[tuple[str, str, int, int]] = []
+        """Each array's type, name, length and offset. OpenCL allows them only at the top."""
+        self._stores = Stores(t)
         self._in_thread = False
 
         self._block = variable("#block", launch.blocks)
@@ -97,24 +97,33 @@ class _Printer:
         t.bind(self._block, "block")
         for number, symbol in enumerate(function.symbols):
             t.bind(symbol, f"size{number}")
-        stores = (each for each in loops.statements_in(launch.body) if isinstance(each, Store))
-        written = {store.tensor for store in stores}
+        written = Touched.by(launch.body).written
         for number, (tensor, _) in enumerate(function.buffers):
             self._point(tensor, f"TK_ADDRESS(p{number})", tensor in written)
         for tensor, offset in launch.scratch.items():
             self._point(tensor, f"TK_ADDRESS(workspace) + {t(offset)}", tensor in written)
-        self._statement(unspread(with_barriers(launch.body), launch.threads))
+        if needs_whole_warps(launch.body) and launch.threads[0] % LANES:
+            raise ScheduleError(f"{launch.threads[0]} threads along x are not whole warps")
+        body = with_barriers(with_pipelines(launch.body), self._dialect.closes_branches)
+        self._statement(unspread(body, launch.threads))
 
-    def text(self, name: str) -> str:
+    def text(self, entry: DeviceEntry) -> str:
+        is_dynamic = self._dialect.has_dynamic_shared and entry.dynamic_shared_bytes
+        shared = [
+            f"{type} *{name} = ({type} *)(tk_dynamic_shared + {offset});"
+            if is_dynamic
+            else f"TK_SHARED {type} {name}[{length}];"
+            for type, name, length, offset in self._shared
+        ]
         pointers = ["status", "workspace", *(f"p{n}" for n in range(len(self._function.buffers)))]
         words = ["first_check", *(f"size{n}" for n in range(len(self._function.symbols)))]
         parameters = [*(f"TK_PARAMETER({x})" for x in pointers), *(f"i64 {x}" for x in words)]
         first = [
-            *self._declarations,
+            *shared,
             "TK_GLOBAL i64 *status = (TK_GLOBAL i64 *)TK_ADDRESS(status);",
             "const i32 block = TK_BLOCK, tx = TK_THREAD_X, ty = TK_THREAD_Y;",
         ]
-        head = f"TK_KERNEL{self._launch.threads} {name}({', '.join(parameters)}) {{"
+        head = f"TK_KERNEL{self._launch.threads} {entry.name}({', '.join(parameters)}) {{"
         return "\n".join(["", head, *(f"  {line}" for line in first), *self._terms.lines, "}\n"])
 
     def _check_number(self, check: Fail) -> int:
@@ -127,6 +136,8 @@ class _Printer:
     def _point(self, tensor: Tensor, address: str, is_written: bool = True) -> None:
         type = f"TK_GLOBAL {'' if is_written else 'const '}{memory_type(tensor.dtype)} *"
         name = self._terms.buffers[tensor] = self._terms.fresh("b")
+        if not is_written:
+            self._stores.constant.add(tensor)
         # What a block writes, its other threads may read after a barrier.
         self._terms.line(
             f"{type}{'' if is_written else 'TK_RESTRICT '}{name} = ({type})({address});"
@@ -137,7 +148,7 @@ class _Printer:
         t.forget_reads()
         match statement:
             case Store():
-                self._store(statement)
+                self._stores.scalar(statement)
             case loops.Block(body):
                 with t.braces():
                     for child in body:
@@ -159,21 +170,24 @@ class _Printer:
                     self._allocate(statement)
             case loops.Let(name, value):
                 t.bind(name, t.named(value_type(value.dtype), t(value)))
-            case loops.Invoke(function, ()):
-                t.line(f"{function}();")
+            case loops.Invoke():
+                self._invoke(statement)
             case _:
                 raise ScheduleError(f"a GPU has no {type(statement).__name__.lower()}")
 
-    def _store(self, store: Store) -> None:
-        t, dtype, value, op = self._terms, store.tensor.dtype, store.value, store.combine
-        element = t.element(store.tensor, store.indices[0])
-        if op is None:
-            text = t(value)
-        elif op == "add" and dtype.is_float and isinstance(value, Call) and value.op == "mul":
-            text = arithmetic.operation("fma", dtype, *map(t, value.operands), element)
+    def _invoke(self, invoke: loops.Invoke) -> None:
+        t = self._terms
+        if isinstance(invoke, WarpCall):
+            places = [
+                t.element(x.tensor, x.operands[0]) for x in invoke.arguments if isinstance(x, Load)
+            ]
+            t.line(invoke.instruction.spelling(*invoke.grouped(places)))
+            return
+        text = f"{invoke.function}({', '.join(map(t, invoke.arguments))})"
+        if invoke.result is None:
+            t.line(f"{text};")
         else:
-            text = arithmetic.operation(op, dtype, t(value), t.named(value_type(dtype), element))
-        t.line(f"{element} = {text};")
+            t.bind(invoke.result, t.named(value_type(invoke.result.dtype), text))
 
     def _allocate(self, allocation: Allocate) -> None:
         t, tensor, size = self._terms, allocation.tensor, allocation.storage.size
@@ -182,15 +196,17 @@ class _Printer:
         else:
             assert isinstance(size, int)
             name = t.buffers[tensor] = t.fresh("b")
-            array = f"{memory_type(tensor.dtype)} {name}[{max(size, 1)}];"
+            type, length = memory_type(tensor.dtype), max(size, 1)
             if allocation.scope is loops.LOCAL:
-                self._private.add(tensor)
-                t.line(array)
+                self._stores.private.add(tensor)
+                t.line(f"{type} {name}[{length}];")
             elif self._in_thread:
                 raise ScheduleError(f"{tensor.name} is shared, so compute it outside the threads")
             else:
-                self._declarations.append(f"TK_SHARED {array}")
-                self.shared_bytes += -(-size * tensor.dtype.size // _VECTOR_BYTES) * _VECTOR_BYTES
+                self._shared.append((type, name, length, self.shared_bytes))
+                self.shared_bytes += -(-size * tensor.dtype.size // VECTOR_BYTES) * VECTOR_BYTES
+                if allocation.scope is STAGED and self._gpu.copies_in_background:
+                    self._stores.staged.add(tensor)
         self._statement(allocation.body)
 
     def _allocate_scratch(self, allocation: Allocate) -> None:
@@ -217,12 +233,18 @@ class _Printer:
             raise ScheduleError(f"a GPU has no {loop.kind.name} loops")
         elif most <= 1:
             self._once(loop, "0", extent == 1)
-        elif loop.kind is loops.VECTORISED and extent == VECTOR and isinstance(loop.body, Store):
-            value = Rewriter(lambda term: _alike_in_lanes(term, loop.var))(loop.body.value)
-            self._store_vector(replace(loop.body, value=value), loop.var)
+        elif (
+            loop.kind is loops.VECTORISED
+            and _is_whole_or_empty(extent, most)
+            and isinstance(loop.body, Store)
+        ):
+            with t.braces("" if extent == most else f"if (0 < {t(extent)})"):
+                self._stores.vector(loop.body, loop.var, most)
         else:
             # An array stays in registers only if every index into it ends up a constant.
-            is_unrolled = loop.kind is loops.UNROLLED or (loop.kind.bounded and most <= VECTOR)
+            is_unrolled = loop.kind is loops.UNROLLED or (
+                loop.kind.bounded and most <= _VECTOR_LANES[-1]
+            )
             name, stop = t.fresh("n"), t(most if is_unrolled else extent)
             if is_unrolled:
                 t.line("#pragma unroll")
@@ -235,55 +257,9 @@ class _Printer:
             t.bind(loop.var, position)
             self._statement(loop.body)
 
-    def _store_vector(self, store: Store, lane: Var) -> None:
-        t, value = self._terms, store.value
-        if isinstance(value, Guard) and lane not in value.operands[0].variables:
-            condition, *sides = value.operands
-            for head, side in zip((f"if ({t(condition)})", "else"), sides, strict=True):
-                with t.braces(head):
-                    self._store_vector(replace(store, value=side), lane)
-            return
-        lanes = [{lane: number} for number in range(VECTOR)]
-        for load in _always_read(value):
-            if first := self._vector_at(load.tensor, load.operands[0], lane):
-                vector = t.named("float4", f"TK_LOAD4({first})")
-                for place, part in zip(lanes, "xyzw", strict=True):
-                    t.bind(substitute(load, place), f"{vector}.{part}")
-        if not store.combine and (first := self._vector_at(store.tensor, store.indices[0], lane)):
-            values = [t(substitute(value, place)) for place in lanes]
-            t.line(f"TK_STORE4({', '.join([first, *values])});")
-            return
-        for place in lanes:
-            indices = (substitute(store.indices[0], place),)
-            self._store(replace(store, indices=indices, value=substitute(value, place)))
 
-    def _vector_at(self, tensor: Tensor, offset: Index, lane: Var) -> str | None:
-        """Returns the address of an aligned float32 vector along `lane`, or else None.
-
-        A buffer starts on a vector's boundary if its size is whole vectors.
-        """
-        if tensor.dtype is not FLOAT32 or tensor in self._private or stride_of(offset, lane) != 1:
-            return None
-        first = offset - lane
-        if first % VECTOR != 0 or round_up(tensor.shape[0], VECTOR) != tensor.shape[0]:
-            return None
-        return f"&{self._terms.element(tensor, first)}"
-
-
-def _alike_in_lanes(term: Any, lane: Var) -> Any:
-    """Drops the lane from a test that whole vectors pass or fail together."""
-    if isinstance(term, NonNegative) and lane in term.variables:
-        whole = term.operands[0] // VECTOR
-        return term if lane in variables_of(whole) else nonnegative(whole)
-    return term
-
-
-def _always_read(value: Expr) -> Iterator[Load]:
-    seen, waiting = set[Term](), [value]
-    while waiting:
-        term = waiting.pop()
-        if isinstance(term, Term) and term.reads and term not in seen:
-            seen.add(term)
-            waiting += term.operands[:1] if isinstance(term, Guard) else term.operands
-            if isinstance(term, Load):
-                yield term
+def _is_whole_or_empty(extent: Index, lanes: int) -> bool:
+    """Says whether a vectorised loop runs all its lanes or none."""
+    is_least = isinstance(extent, Extremum) and extent.sign < 0
+    options = extent.operands if isinstance(extent, Extremum) and is_least else (extent,)
+    return lanes in _VECTOR_LANES and all(option % lanes == 0 for option in options)
