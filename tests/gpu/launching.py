@@ -46,10 +46,10 @@ def launch(schedule, target, inputs, sizes):
     return [layout.unpack(array, shape) for array, _, layout, shape in results]
 
 
-def check_schedule(schedule, target, sizes=None):
+def check_schedule(schedule, target, sizes=None, tolerance=1e-4):
     """Against the NumPy evaluator, which knows nothing of schedules."""
     sizes = sizes or {}
     inputs = random_inputs([x for x in schedule.inputs if x.stage is None], sizes)
     expected = evaluate(schedule.outputs, inputs, sizes)
     for result, wanted in zip(launch(schedule, target, inputs, sizes), expected, strict=True):
-        np.testing.assert_allclose(result, wanted, rtol=1e-4, atol=1e-4)
+        np.testing.assert_allclose(result, wanted, rtol=tolerance, atol=tolerance)

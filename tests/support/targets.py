@@ -66,6 +66,7 @@ def why_unavailable(text):
 def pytest_configure(config):
     config.addinivalue_line("markers", "cpu: takes only the CPUs among the targets")
     config.addinivalue_line("markers", "gpu: takes only the GPUs among the targets")
+    config.addinivalue_line("markers", "cuda: takes only CUDA among the targets")
     config.addinivalue_line("markers", "unsampled: is in every sample of the tests on a GPU")
     config.addinivalue_line("markers", "python_driven: leaves out cuda, which launches natively")
     if config.getoption("cuda_stand_in"):
@@ -83,6 +84,8 @@ def _is_gpu(text):
 
 
 def _suits(item, text):
+    if item.get_closest_marker("cuda"):
+        return "cuda" in text
     if not _is_gpu(text):
         return not item.get_closest_marker("gpu")
     if "cuda" in text and item.get_closest_marker("python_driven"):

@@ -16,6 +16,7 @@ from tensorkiln.ir.index import (
     Sum,
     SymInt,
     Var,
+    complexity,
     extremum,
     high,
     linear,
@@ -30,6 +31,7 @@ Facts: TypeAlias = tuple[SymInt, ...]
 
 _PROOF_STEPS = 6
 _MOST_CHOICES = 4
+_LARGE = 1 << 20
 _NO_GOAL = -(1 << 200)
 
 
@@ -86,6 +88,14 @@ def _ceiling(index: Index, goal: int, facts: Facts, steps: int) -> int:
     return best
 
 
+def _relaxing_order(atom: SymInt) -> tuple[bool, int]:
+    """Puts the outermost quotient of a size first, as its terms may cancel the others.
+
+    A small one comes last, since its own range bounds it more tightly.
+    """
+    return (True, 0) if atom.high < _LARGE else (False, -complexity(atom))
+
+
 def _relaxations(index: SymInt, facts: Facts) -> Iterator[tuple[Index, int, Facts]]:
     """Yields simpler indices, each at least `scale * index`, with the facts still unused."""
     terms, _ = terms_of(index)
@@ -99,7 +109,8 @@ def _relaxations(index: SymInt, facts: Facts) -> Iterator[tuple[Index, int, Fact
     if loops:
         innermost = max(loops, key=lambda var: (var.depth, var.order))
         yield extreme(index, innermost, innermost.extent, 1), 1, facts
-    for atom, factor in terms.items():
+    for atom in sorted(terms, key=_relaxing_order):
+        factor = terms[atom]
         if isinstance(atom, FloorDiv) and isinstance(atom.operands[1], int) and len(terms) > 1:
             dividend, divisor = atom.operands
             scale = divisor // math.gcd(factor, divisor)

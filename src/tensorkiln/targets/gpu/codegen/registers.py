@@ -13,17 +13,25 @@ from typing import Any, NamedTuple, TypeAlias
 
 from tensorkiln.base.errors import ScheduleError
 from tensorkiln.ir import loops
-from tensorkiln.ir.expr import Load
+from tensorkiln.ir.bounds import Facts
+from tensorkiln.ir.expr import Call, Expr, Load, NonNegative
 from tensorkiln.ir.index import Index, ceil_div, high, terms_of, variable
 from tensorkiln.ir.loops import Allocate, For, LoopKind, Statement, map_children
-from tensorkiln.ir.node import Rewriter, substitute, variables_of
+from tensorkiln.ir.node import Rewriter, Substitution, substitute, variables_of
 from tensorkiln.ir.tensor import Tensor
 from tensorkiln.targets.gpu.codegen.warps import WarpCall
 from tensorkiln.targets.gpu.vocabulary import SPREAD, THREADS
 
-_Threads: TypeAlias = Mapping[LoopKind, For]
-_Place: TypeAlias = Callable[[Index, _Threads, bool], Index]
-"""Moves an offset, given the thread loops around it and whether it is written."""
+
+class _Around(NamedTuple):
+    """Holds the thread loops around an access, and what the branches around it have tested."""
+
+    threads: Mapping[LoopKind, For]
+    facts: Facts = ()
+
+
+_Place: TypeAlias = Callable[[Index, _Around, bool], Index]
+"""Moves an offset, given whether it is written."""
 
 
 class _Digit(NamedTuple):
@@ -31,6 +39,10 @@ class _Digit(NamedTuple):
     value: Index
     """In terms of the thread's position along `kind`."""
     stride: int
+
+    @property
+    def span(self) -> int:
+        return self.stride * (high(self.value) + 1)
 
 
 def unspread(statement: Statement, threads: Sequence[int]) -> Statement:
@@ -42,8 +54,8 @@ def unspread(statement: Statement, threads: Sequence[int]) -> Statement:
     positions = {kind: variable(kind.name, n) for kind, n in zip(THREADS, threads, strict=True)}
     found: dict[LoopKind, list[_Digit]] = {}
 
-    def observe(offset: Index, inside: _Threads, is_written: bool) -> Index:
-        for kind, loop in inside.items():
+    def observe(offset: Index, around: _Around, is_written: bool) -> Index:
+        for kind, loop in around.threads.items():
             found[kind] = found.get(kind) or [
                 _Digit(kind, substitute(atom, {loop.var: positions[kind]}), stride)
                 for atom, stride in terms_of(offset)[0].items()
@@ -51,18 +63,26 @@ def unspread(statement: Statement, threads: Sequence[int]) -> Statement:
             ]
         return offset
 
-    _moved(statement.body, whole, whole, observe, {})
+    _moved(statement.body, whole, whole, observe, _Around({}))
     digits = sorted((x for each in found.values() for x in each), key=lambda x: -x.stride)
 
-    def private(offset: Index, inside: _Threads, is_written: bool) -> Index:
-        for kind, value, stride in digits:
-            count = high(value) + 1
-            if kind not in inside or offset // stride % count != substitute(
-                value, {positions[kind]: inside[kind].var.value}
-            ):
+    def is_own(offset: Index, digit: _Digit, around: _Around) -> bool:
+        if digit.kind not in around.threads:
+            return False
+        thread = around.threads[digit.kind].var
+        own = substitute(digit.value, {positions[digit.kind]: thread.value})
+        excess = offset // digit.stride % (digit.span // digit.stride) - own
+        # A result with one row names no thread, and is read by only those that have that row.
+        each = (Substitution({thread: number}) for number in range(thread.high + 1))
+        reaching = (at for at in each if all(high(at(fact)) >= 0 for fact in around.facts))
+        return excess == 0 or all(at(excess) == 0 for at in reaching)
+
+    def private(offset: Index, around: _Around, is_written: bool) -> Index:
+        for digit in digits:
+            if not is_own(offset, digit, around):
                 raise _shared(whole)
-            offset = offset // (stride * count) * stride + offset % stride
-        for kind, loop in inside.items() if is_written else ():
+            offset = offset // digit.span * digit.stride + offset % digit.stride
+        for kind, loop in around.threads.items() if is_written else ():
             count = positions[kind].high + 1
             told_apart = math.prod(high(x.value) + 1 for x in found[kind])
             if loop.var in variables_of(offset) or (told_apart < count and loop.extent != count):
@@ -70,10 +90,10 @@ def unspread(statement: Statement, threads: Sequence[int]) -> Statement:
         return offset
 
     size = whole.shape[0]
-    for _, value, stride in digits:
-        size = ceil_div(size, stride * (high(value) + 1)) * stride
+    for digit in digits:
+        size = ceil_div(size, digit.span) * digit.stride
     own = Tensor(whole.name, (size,), whole.dtype)
-    body = _moved(statement.body, whole, own, private, {})
+    body = _moved(statement.body, whole, own, private, _Around({}))
     return Allocate(own, loops.Storage.whole(own), loops.LOCAL, body)
 
 
@@ -84,20 +104,32 @@ def _shared(tensor: Tensor) -> ScheduleError:
     )
 
 
+def _facts_in(condition: Expr) -> Facts:
+    if isinstance(condition, Call) and condition.op == "and":
+        return tuple(fact for side in condition.operands for fact in _facts_in(side))
+    return condition.operands if isinstance(condition, NonNegative) else ()
+
+
 def _moved(
-    statement: Statement, old: Tensor, new: Tensor, place: _Place, inside: _Threads
+    statement: Statement, old: Tensor, new: Tensor, place: _Place, around: _Around
 ) -> Statement:
     if isinstance(statement, For) and statement.kind in THREADS:
-        inside = {**inside, statement.kind: statement}
+        around = around._replace(threads={**around.threads, statement.kind: statement})
+    if isinstance(statement, loops.If):
+        taken = around._replace(facts=around.facts + _facts_in(statement.condition))
+        body = _moved(statement.body, old, new, place, taken)
+        return replace(
+            statement, body=body, otherwise=_moved(statement.otherwise, old, new, place, around)
+        )
+    if loops.children(statement):
+        return map_children(statement, lambda child: _moved(child, old, new, place, around))
 
     def rule(term: Any) -> Any:
         is_ours = isinstance(term, Load) and term.tensor is old
         is_written = isinstance(statement, WarpCall) and term in statement.results
-        return new[place(term.operands[0], inside, is_written)] if is_ours else term
+        return new[place(term.operands[0], around, is_written)] if is_ours else term
 
-    if loops.children(statement):
-        return map_children(statement, lambda child: _moved(child, old, new, place, inside))
     moved = loops.map_terms(statement, Rewriter(rule))
     if isinstance(moved, loops.Store) and moved.tensor is old:
-        return replace(moved, tensor=new, indices=(place(moved.indices[0], inside, True),))
+        return replace(moved, tensor=new, indices=(place(moved.indices[0], around, True),))
     return moved
