@@ -97,7 +97,7 @@ PRODUCTS = {
 CONVOLUTIONS = {
     "stem": conv((1, 3, 20, 18), (32, 3, 7, 7), pads=[3] * 4, strides=[2, 2]),
     "groups": conv((2, 32, 6, 6), (48 * 2, 16, 3, 3), group=2, dilations=[1, 2], pads=[1] * 4),
-    "open and strided": conv((1, 16, 9, 20), (7, 16, 3, 3), (1, 16, "h", 20), strides=[2, 1]),
+    "open and strided": conv((1, 80, 9, 20), (7, 80, 3, 3), (1, 80, "h", 20), strides=[2, 1]),
     "open": conv((2, 16, 7, 9), (288, 16, 1, 1), ("n", 16, "h", "w")),
 }
 
