@@ -110,7 +110,7 @@ def pytest_generate_tests(metafunc):
     if "any_driver" in metafunc.fixturenames:
         option = metafunc.config.getoption
         has_gpu = "cuda" in (option("target") or ()) and not option("cuda_stand_in")
-        metafunc.parametrize("any_driver", ["stand-in", *["gpu"] * has_gpu], indirect=True)
+        metafunc.parametrize("any_driver", ["stand-in", *["hardware"] * has_gpu], indirect=True)
 
 
 @pytest.fixture
@@ -121,6 +121,6 @@ def stand_in_driver():
 @pytest.fixture
 def any_driver(request):
     """The stand-in, and with `--target cuda` the GPU, which then checks what we expect of it."""
-    is_gpu = request.param == "gpu"
+    is_gpu = request.param == "hardware"
     driver = BareDriver(ctypes.CDLL(cuda_stand_in.DRIVER)) if is_gpu else _private_stand_in()
     yield from _in_a_new_context(driver)

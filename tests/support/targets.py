@@ -1,5 +1,7 @@
 """The `target` fixture: which targets each test runs on, and the tally for each."""
 
+import ctypes
+import os
 import zlib
 from collections import Counter, defaultdict
 from functools import cache
@@ -156,6 +158,25 @@ def pytest_runtest_call(item):
         return (yield)
     finally:
         item.user_properties.append(("used_host", bool(host_kernels)))
+
+
+def _is_cuda_broken():
+    driver, context = ctypes.CDLL(cuda_stand_in.DRIVER), ctypes.c_void_p()
+    if driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0):
+        return True
+    driver.cuCtxPushCurrent_v2(context)
+    status = driver.cuCtxSynchronize()
+    driver.cuCtxPopCurrent_v2(ctypes.byref(context))
+    return status != 0
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_logreport(report):
+    """After a kernel's fault, a GPU fails all of that process's work. xdist replaces the worker."""
+    on_cuda = "cuda" in dict(report.user_properties).get("target", "")
+    is_worker = "PYTEST_XDIST_WORKER" in os.environ
+    if report.failed and on_cuda and is_worker and _is_cuda_broken():
+        os._exit(1)
 
 
 def pytest_terminal_summary(terminalreporter):

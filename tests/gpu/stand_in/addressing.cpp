@@ -12,11 +12,11 @@ void switch_allocation(Block &block, uint64_t address, unsigned bytes) {
   const Allocation &found = allocation_holding(address, bytes, CUDA_ERROR_ILLEGAL_ADDRESS);
   if (found.kind == Allocation::Device && found.context != block.context)
     fail(CUDA_ERROR_ILLEGAL_ADDRESS, "%#lx belongs to another context", address);
-  block.recent = &found;
   // Registered memory may start anywhere, and the shadow needs aligned offsets.
-  size_t padded = found.bytes + found.address % 256;
-  block.recent_shadow =
-      &block.global_shadows.try_emplace(&found, block.ordering, padded, false).first->second;
+  size_t padding = found.address % 256;
+  auto shadow =
+      block.global_shadows.try_emplace(&found, block.ordering, padding + found.bytes, false);
+  block.recent_global = {found.address, found.bytes, found.storage, &shadow.first->second, padding};
 }
 
 }  // namespace
@@ -31,11 +31,12 @@ char *Warp::locate(int lane, Space space, uint64_t address, unsigned bytes, Acce
   current_lane = lane;
   if (space == Space::Global || (space == Space::Generic && address < Variable::GENERIC_WINDOW)) {
     check_alignment(Space::Global, address, bytes);
-    if (!block.recent || !block.recent->holds(address, bytes))
+    const Region &region = block.recent_global;
+    if (address < region.address || address - region.address + bytes > region.bytes)
       switch_allocation(block, address, bytes);
-    block.recent_shadow->visit(address - block.recent->address / 256 * 256, bytes, access,
-                               thread(lane), current->line);
-    return block.recent->storage + (address - block.recent->address);
+    uint64_t offset = address - region.address;
+    region.shadow->visit(region.shadow_offset + offset, bytes, access, thread(lane), current->line);
+    return region.storage + offset;
   }
 
   uint32_t near_address = address, number = near_address >> Variable::SPACING_BITS;
@@ -53,7 +54,10 @@ char *Warp::locate(int lane, Space space, uint64_t address, unsigned bytes, Acce
   check_alignment(variable.space, near_address, bytes);
   // A variable may be misaligned for this access in storage, although its address is not.
   if (variable.space == Space::Shared) {
-    offset += variable.is_dynamic ? block.dynamic_offset : variable.offset;
+    size_t start = variable.is_dynamic ? block.dynamic_offset : variable.offset;
+    block.recent_shared = {variable.address, size, &block.shared[start], &block.shared_shadow,
+                           start};
+    offset += start;
     if (offset & (bytes - 1))
       fail(CUDA_ERROR_MISALIGNED_ADDRESS,
            "misaligned in shared memory: %s is not declared with an alignment of %u",

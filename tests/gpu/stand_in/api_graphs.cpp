@@ -25,7 +25,8 @@ Node &node_in_any_graph(CUgraphNode handle) {
 }
 
 void set_launch(Node &node, const CUDA_KERNEL_NODE_PARAMS &launch, CUcontext context) {
-  if (node.work.type != CU_GRAPH_NODE_TYPE_KERNEL) fail(CUDA_ERROR_INVALID_VALUE, "the node is no kernel");
+  if (node.work.type != CU_GRAPH_NODE_TYPE_KERNEL)
+    fail(CUDA_ERROR_INVALID_VALUE, "the node is no kernel");
   node.work = kernel_work(launch, context);
 }
 
@@ -85,9 +86,12 @@ CUresult cuStreamEndCapture(CUstream handle, CUgraph *graph) {
     auto capture = stream->capture;
     if (!capture) fail(CUDA_ERROR_ILLEGAL_STATE, "the stream is not being captured");
     if (capture->origin != stream.get())
-      break_capture(*capture, CUDA_ERROR_STREAM_CAPTURE_UNMATCHED, "another stream began the capture");
-    if (capture->mode != CU_STREAM_CAPTURE_MODE_RELAXED && capture->thread != std::this_thread::get_id())
-      break_capture(*capture, CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD, "another thread began the capture");
+      break_capture(*capture, CUDA_ERROR_STREAM_CAPTURE_UNMATCHED,
+                    "another stream began the capture");
+    if (capture->mode != CU_STREAM_CAPTURE_MODE_RELAXED &&
+        capture->thread != std::this_thread::get_id())
+      break_capture(*capture, CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD,
+                    "another thread began the capture");
     bool has_joined = is_joined(capture->graph, stream->captured_tail);
     capture->origin = nullptr;
     for (auto &member : all_streams())
@@ -103,7 +107,8 @@ CUresult cuStreamIsCapturing(CUstream handle, CUstreamCaptureStatus *status) {
   return call(__func__, [&] {
     auto stream = stream_of(handle);
     for (auto &other : all_streams())
-      if (stream->is_legacy && other->capture && other->is_blocking && other->context == stream->context)
+      if (stream->is_legacy && other->capture && other->is_blocking &&
+          other->context == stream->context)
         fail(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, "a blocking stream is being captured");
     *status = !stream->capture                  ? CU_STREAM_CAPTURE_STATUS_NONE
               : stream->capture->is_invalidated ? CU_STREAM_CAPTURE_STATUS_INVALIDATED
@@ -128,7 +133,8 @@ CUresult cuGraphAddKernelNode(CUgraphNode *node, CUgraph handle, const CUgraphNo
   return call(__func__, [&] {
     auto graph = graphs.at(handle);
     std::set<size_t> earlier;
-    for (size_t j = 0; j < dependency_count; ++j) earlier.insert(position_of(*graph, dependencies[j]));
+    for (size_t j = 0; j < dependency_count; ++j)
+      earlier.insert(position_of(*graph, dependencies[j]));
     *node = graph->nodes[graph->add(kernel_work(*launch, current_context()), earlier)].handle;
   });
 }
@@ -140,7 +146,8 @@ CUresult cuGraphKernelNodeSetParams(CUgraphNode node, const CUDA_KERNEL_NODE_PAR
 CUresult cuGraphGetNodes(CUgraph handle, CUgraphNode *nodes, size_t *count) {
   return call(__func__, [&] {
     auto &all = graphs.at(handle)->nodes;
-    for (size_t j = 0; nodes && j < *count; ++j) nodes[j] = j < all.size() ? all[j].handle : nullptr;
+    for (size_t j = 0; nodes && j < *count; ++j)
+      nodes[j] = j < all.size() ? all[j].handle : nullptr;
     *count = nodes ? std::min(*count, all.size()) : all.size();
   });
 }

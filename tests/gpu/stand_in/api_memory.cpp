@@ -27,7 +27,8 @@ Place anywhere(CUdeviceptr address) { return {address, !allocation_at(address)};
 
 Place on_host(const void *pointer) {
   Place place = anywhere(CUdeviceptr(pointer));
-  if (!pointer || place.is_on_device()) fail(CUDA_ERROR_INVALID_VALUE, "%p is not on the host", pointer);
+  if (!pointer || place.is_on_device())
+    fail(CUDA_ERROR_INVALID_VALUE, "%p is not on the host", pointer);
   return place;
 }
 
@@ -173,19 +174,23 @@ CUresult cuMemcpyDtoD(CUdeviceptr to, CUdeviceptr from, size_t bytes) {
 }
 
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
-  return call(__func__, [&] { queue_copy(anywhere(to), anywhere(from), bytes, *stream_of(stream)); });
+  return call(__func__,
+              [&] { queue_copy(anywhere(to), anywhere(from), bytes, *stream_of(stream)); });
 }
 
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t bytes, CUstream stream) {
-  return call(__func__, [&] { queue_copy(on_device(to), on_host(from), bytes, *stream_of(stream)); });
+  return call(__func__,
+              [&] { queue_copy(on_device(to), on_host(from), bytes, *stream_of(stream)); });
 }
 
 CUresult cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t bytes, CUstream stream) {
-  return call(__func__, [&] { queue_copy(on_host(to), on_device(from), bytes, *stream_of(stream)); });
+  return call(__func__,
+              [&] { queue_copy(on_host(to), on_device(from), bytes, *stream_of(stream)); });
 }
 
 CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
-  return call(__func__, [&] { queue_copy(on_device(to), on_device(from), bytes, *stream_of(stream)); });
+  return call(__func__,
+              [&] { queue_copy(on_device(to), on_device(from), bytes, *stream_of(stream)); });
 }
 
 CUresult cuMemsetD8(CUdeviceptr to, unsigned char value, size_t length) {

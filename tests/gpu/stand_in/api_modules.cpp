@@ -40,9 +40,10 @@ CUmodule load(const char *image) {
     if (!function.is_kernel) continue;
     Kernel kernel = decode_kernel(syntax, function, module->globals);
     int room = DEFAULT_SHARED_BYTES - int(kernel.shared_bytes);
-    if (room < 0) fail(CUDA_ERROR_INVALID_PTX, "%s declares too much shared memory", kernel.name.c_str());
-    module->functions[function.name] =
-        functions.add(std::make_shared<Function>(Function{std::move(kernel), module->context, room}));
+    if (room < 0)
+      fail(CUDA_ERROR_INVALID_PTX, "%s declares too much shared memory", kernel.name.c_str());
+    module->functions[function.name] = functions.add(
+        std::make_shared<Function>(Function{std::move(kernel), module->context, room}));
   }
   return modules.add(module);
 }
@@ -52,7 +53,8 @@ void check_limits(const Function &function, const Grid &grid) {
   auto [x, y, z] = grid.threads;
   uint32_t most = std::min(function.kernel.max_threads, 1024u);
   if (!x || !y || !z || x > 1024 || y > 1024 || z > 64 || x * y * z > most)
-    fail(CUDA_ERROR_INVALID_VALUE, "%s takes 1 to %u threads, and not %u x %u x %u", name, most, x, y, z);
+    fail(CUDA_ERROR_INVALID_VALUE, "%s takes 1 to %u threads, and not %u x %u x %u", name, most, x,
+         y, z);
   auto [wide, high, deep] = grid.blocks;
   if (!wide || !high || !deep || wide > INT32_MAX || high > 65535 || deep > 65535)
     fail(CUDA_ERROR_INVALID_VALUE, "%s cannot have %u x %u x %u blocks", name, wide, high, deep);
@@ -87,7 +89,8 @@ std::vector<char> parameter_bytes(const Kernel &kernel, void **pointers, void **
 Work kernel_work(const CUDA_KERNEL_NODE_PARAMS &launch, CUcontext context) {
   auto function = functions.at(launch.func);
   if (function->context != context)
-    fail(CUDA_ERROR_INVALID_HANDLE, "%s was loaded in another context", function->kernel.name.c_str());
+    fail(CUDA_ERROR_INVALID_HANDLE, "%s was loaded in another context",
+         function->kernel.name.c_str());
   Grid grid{{launch.gridDimX, launch.gridDimY, launch.gridDimZ},
             {launch.blockDimX, launch.blockDimY, launch.blockDimZ},
             launch.sharedMemBytes,
@@ -119,7 +122,8 @@ CUresult cuModuleUnload(CUmodule handle) {
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule handle, const char *name) {
   return call(__func__, [&] {
     auto module = modules.at(handle);
-    if (!module->functions.contains(name)) fail(CUDA_ERROR_NOT_FOUND, "no kernel is named %s", name);
+    if (!module->functions.contains(name))
+      fail(CUDA_ERROR_NOT_FOUND, "no kernel is named %s", name);
     *function = module->functions[name];
   });
 }
@@ -132,15 +136,17 @@ CUresult cuFuncSetAttribute(CUfunction handle, CUfunction_attribute attribute, i
       fail(CUDA_ERROR_INVALID_VALUE, "the stand-in lacks the attribute %d", attribute);
     int room = opt_in_shared_bytes() - function->kernel.shared_bytes;
     if (value < 0 || value > room)
-      fail(CUDA_ERROR_INVALID_VALUE, "%s has room for %d bytes of dynamic shared memory, and not %d",
+      fail(CUDA_ERROR_INVALID_VALUE,
+           "%s has room for %d bytes of dynamic shared memory, and not %d",
            function->kernel.name.c_str(), room, value);
     function->max_dynamic_bytes = value;
   });
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned blocks_x, unsigned blocks_y, unsigned blocks_z,
-                        unsigned threads_x, unsigned threads_y, unsigned threads_z,
-                        unsigned dynamic_bytes, CUstream handle, void **parameters, void **extra) {
+CUresult cuLaunchKernel(CUfunction function, unsigned blocks_x, unsigned blocks_y,
+                        unsigned blocks_z, unsigned threads_x, unsigned threads_y,
+                        unsigned threads_z, unsigned dynamic_bytes, CUstream handle,
+                        void **parameters, void **extra) {
   return call(__func__, [&] {
     auto stream = stream_of(handle);
     if (stream->context != current_context())

@@ -22,7 +22,8 @@ Handles<CUevent, Event> events{"event"};
 std::shared_ptr<Event> uncaptured_event(CUevent handle) {
   auto event = events.at(handle);
   if (event->capture)
-    break_capture(*event->capture, CUDA_ERROR_CAPTURED_EVENT, "the event was recorded in a capture");
+    break_capture(*event->capture, CUDA_ERROR_CAPTURED_EVENT,
+                  "the event was recorded in a capture");
   return event;
 }
 
@@ -57,7 +58,8 @@ CUresult cuStreamGetCtx(CUstream stream, CUcontext *context) {
 }
 
 CUresult cuStreamGetFlags(CUstream stream, unsigned *flags) {
-  return call(__func__, [&] { *flags = stream_of(stream)->is_blocking ? 0 : CU_STREAM_NON_BLOCKING; });
+  return call(__func__,
+              [&] { *flags = stream_of(stream)->is_blocking ? 0 : CU_STREAM_NON_BLOCKING; });
 }
 
 CUresult cuStreamQuery(CUstream handle) {

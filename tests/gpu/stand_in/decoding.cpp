@@ -149,7 +149,9 @@ class KernelBuilder {
     for (auto &statement : body) {
       line = statement.line;
       switch (statement.kind) {
-        case Statement::Label: label_places[resolve(statement.word).slot] = kernel.code.size(); break;
+        case Statement::Label:
+          label_places[resolve(statement.word).slot] = kernel.code.size();
+          break;
         case Statement::Variable: declare(statement.declared); break;
         case Statement::Scope: add_scope(statement.body); break;
         case Statement::Instruction: add_instruction(statement); break;

@@ -72,14 +72,16 @@ void defer_fault(const Fault &fault) {
 }
 
 void raise_deferred_fault() {
-  if (auto fault = std::exchange(state.deferred, std::nullopt)) throw *fault;
+  if (!state.deferred) return;
+  throw getenv("CUDA_STAND_IN_STICKY") ? *state.deferred : *std::exchange(state.deferred, {});
 }
 
 CUresult cuInit(unsigned flags) {
   return call_before_init(__func__, [&] {
     if (flags) fail(CUDA_ERROR_INVALID_VALUE, "the flags must be 0");
     const char *visible = getenv("CUDA_VISIBLE_DEVICES");
-    if (visible && *visible != '0') fail(CUDA_ERROR_NO_DEVICE, "CUDA_VISIBLE_DEVICES hides the GPU");
+    if (visible && *visible != '0')
+      fail(CUDA_ERROR_NO_DEVICE, "CUDA_VISIBLE_DEVICES hides the GPU");
     if (state.started_in && state.started_in != getpid())
       fail(CUDA_ERROR_NOT_INITIALIZED, "the driver was started before a fork");
     state.started_in = getpid();

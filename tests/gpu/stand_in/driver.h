@@ -13,7 +13,7 @@ CUresult call_before_init(const char *name, const std::function<void()> &body);
 void count(const std::string &name);
 
 // Keeps a fault of queued work for the next synchronisation. A GPU's context would stay broken,
-// but this one goes on, so that one test does not fail all those after it.
+// but this one goes on unless CUDA_STAND_IN_STICKY is set.
 void defer_fault(const Fault &);
 void raise_deferred_fault();
 

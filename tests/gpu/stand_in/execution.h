@@ -17,6 +17,14 @@ struct Grid {
 // Runs every block, or throws a `Fault` that says where it stopped.
 void run_grid(const Kernel &, const Grid &, CUcontext);
 
+// A global allocation or a shared array.
+struct Region {
+  uint64_t address = 0, bytes = 0;
+  char *storage = nullptr;
+  Shadow *shadow = nullptr;
+  size_t shadow_offset = 0;
+};
+
 // The memory that the running block sees.
 struct Block {
   Block(const Kernel &kernel, const Grid &grid, CUcontext context)
@@ -32,8 +40,7 @@ struct Block {
   std::vector<char> shared, local;
   Shadow shared_shadow;
   std::map<const Allocation *, Shadow> global_shadows;
-  const Allocation *recent = nullptr;
-  Shadow *recent_shadow = nullptr;
+  Region recent_global, recent_shared;
 };
 
 struct alignas(64) Slot {
@@ -86,6 +93,20 @@ struct Warp {
 
   // Checks the range, the alignment and for races, and gives the storage.
   char *locate(int lane, Space, uint64_t address, unsigned bytes, Access);
+
+  // The same for a read, but quicker when it is near the last one.
+  const char *locate_read(int lane, Space space, uint64_t address, unsigned bytes, Access access) {
+    if (space == Space::Global || space == Space::Shared) {
+      const Region &region = space == Space::Global ? block.recent_global : block.recent_shared;
+      uint64_t offset = (space == Space::Global ? address : uint32_t(address)) - region.address;
+      size_t shadow_offset = region.shadow_offset + offset;
+      if (offset < region.bytes && offset + bytes <= region.bytes &&
+          !((address | shadow_offset) & (bytes - 1)) &&
+          region.shadow->visit_settled(shadow_offset, bytes, access, thread(lane), current->line))
+        return region.storage + offset;
+    }
+    return locate(lane, space, address, bytes, access);
+  }
 };
 
 void check_alignment(Space, uint64_t address, unsigned bytes);

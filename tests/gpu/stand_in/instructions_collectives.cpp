@@ -17,7 +17,8 @@ enum Shuffle { UP, DOWN, BUTTERFLY, INDEX };
 void shuffle(Warp &warp, const Instruction &instruction, Mask mask) {
   Slot values = warp.slots[instruction.operands[2].slot];
   for (int lane : LanesOf{mask}) {
-    int b = warp.get(instruction.operands[3], lane) & 31, c = warp.get(instruction.operands[4], lane);
+    int b = warp.get(instruction.operands[3], lane) & 31,
+        c = warp.get(instruction.operands[4], lane);
     int segment = c >> 8 & 31, first = lane & segment, bound = first | (c & 31 & ~segment);
     int sources[] = {lane - b, lane + b, lane ^ b, first | (b & ~segment)};
     int source = sources[instruction.mode.variant];

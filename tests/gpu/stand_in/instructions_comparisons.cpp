@@ -47,8 +47,12 @@ bool decode_class_test(Decoding &d) {
   d.instruction.mode.variant = test;
   auto make = []<class T>(T) {
     return lanewise<uint32_t, T>([](Mode mode, T a) {
-      bool answers[] = {std::isfinite(a), std::isinf(a),               !std::isnan(a),
-                        std::isnan(a),    std::isnormal(a) || a == 0, std::fpclassify(a) == FP_SUBNORMAL};
+      bool answers[] = {std::isfinite(a),
+                        std::isinf(a),
+                        !std::isnan(a),
+                        std::isnan(a),
+                        std::isnormal(a) || a == 0,
+                        std::fpclassify(a) == FP_SUBNORMAL};
       return answers[mode.variant];
     });
   };
@@ -68,6 +72,7 @@ bool decode_comparisons(Decoding &d) {
   Operand answer = d.temporary();
   uint32_t truth = mode.type.is_float() ? float_bits(1, mode.type, Rounding::Nearest) : ~0u;
   return d.emit(comparison(mode), {answer, d.operand(1), d.operand(2)}) &&
-         d.emit(lanewise<uint32_t, uint32_t, uint32_t>([](uint32_t a, uint32_t b) { return a * b; }),
-                {d.operand(0), answer, d.constant(truth)});
+         d.emit(
+             lanewise<uint32_t, uint32_t, uint32_t>([](uint32_t a, uint32_t b) { return a * b; }),
+             {d.operand(0), answer, d.constant(truth)});
 }

@@ -54,7 +54,8 @@ void convert_floats(Warp &warp, const Instruction &instruction, Mask mask) {
   for (int lane : LanesOf{mask}) {
     uint64_t bits = 0;
     for (int source = 1; source <= instruction.mode.type.count; ++source)  // The upper half first.
-      bits = bits << 16 | from_float(instruction.mode, warp.get(instruction.operands[source], lane));
+      bits =
+          bits << 16 | from_float(instruction.mode, warp.get(instruction.operands[source], lane));
     warp.set(instruction.operands[0], lane, bits);
   }
 }

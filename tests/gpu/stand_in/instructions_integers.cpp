@@ -25,7 +25,8 @@ void add_with_carry(Warp &warp, const Instruction &instruction, Mask mask) {
 }
 
 Handler sum(Type type) {
-  return for_width(type, []<class T>(T) { return lanewise<T, T, T>([](T a, T b) { return a + b; }); });
+  return for_width(type,
+                   []<class T>(T) { return lanewise<T, T, T>([](T a, T b) { return a + b; }); });
 }
 
 Handler product(Decoding &d, Type type, bool is_wide) {
@@ -38,7 +39,8 @@ Handler product(Decoding &d, Type type, bool is_wide) {
       return lanewise<T, T, T>([](T a, T b) { return Doubled<T>(a) * b >> 8 * sizeof(T); });
     });
   if (!d.take("lo")) return nullptr;
-  return for_width(type, []<class T>(T) { return lanewise<T, T, T>([](T a, T b) { return a * b; }); });
+  return for_width(type,
+                   []<class T>(T) { return lanewise<T, T, T>([](T a, T b) { return a * b; }); });
 }
 
 bool decode_sums_and_products(Decoding &d) {
@@ -53,7 +55,8 @@ bool decode_sums_and_products(Decoding &d) {
     Operand multiplied = d.temporary();
     Type summed{mode.type.kind, uint8_t(mode.type.bits << is_wide)};
     return d.emit(product(d, mode.type, is_wide), {multiplied, d.operand(1), d.operand(2)}) &&
-           d.emit(has_carry ? add_with_carry : sum(summed), {d.operand(0), multiplied, d.operand(3)});
+           d.emit(has_carry ? add_with_carry : sum(summed),
+                  {d.operand(0), multiplied, d.operand(3)});
   }
   if (has_carry) return d.emit(add_with_carry);
   if (!subtracts) return d.emit(sum(mode.type));

@@ -52,7 +52,8 @@ template <class Element> void multiply(Warp &warp, const Instruction &instructio
   }
   for (int k = 0; k < DEPTH; ++k)
     for (int row = 0; row < 16; ++row)
-      for (int column = 0; column < 8; ++column) sums[row][column] += left[row][k] * right[k][column];
+      for (int column = 0; column < 8; ++column)
+        sums[row][column] += left[row][k] * right[k][column];
   for (int lane = 0; lane < LANES; ++lane)
     for (int j = 0; j < 4; ++j)
       warp.lanes(d[j])[lane] = to_bits(sums[lane / 4 + j / 2 * 8][lane % 4 * 2 + j % 2]);
@@ -75,14 +76,15 @@ void load_matrices(Warp &warp, const Instruction &instruction, Mask) {
   uint16_t rows[LANES][8];
   for (int lane = 0; lane < 8 * mode.count; ++lane) {
     uint64_t address = warp.get(instruction.operands[0], lane) + instruction.offset;
-    memcpy(rows[lane], warp.locate(lane, mode.space, address, 16, Access::Read), 16);
+    memcpy(rows[lane], warp.locate_read(lane, mode.space, address, 16, Access::Read), 16);
     // Several lanes receive the row, so not even the lane that names it may skip the barrier.
-    warp.locate(lane ^ 1, mode.space, address, 16, Access::Read);
+    warp.locate_read(lane ^ 1, mode.space, address, 16, Access::Read);
   }
   for (int matrix = 0; matrix < mode.count; ++matrix)
     for (int lane = 0; lane < LANES; ++lane) {
       auto element = [&](int along) -> uint32_t {
-        return mode.variant ? rows[8 * matrix + along][lane / 4] : rows[8 * matrix + lane / 4][along];
+        return mode.variant ? rows[8 * matrix + along][lane / 4]
+                            : rows[8 * matrix + lane / 4][along];
       };
       warp.lanes(instruction.operands[1 + matrix])[lane] =
           element(lane % 4 * 2) | element(lane % 4 * 2 + 1) << 16;

@@ -4,22 +4,35 @@
 
 namespace {
 
-template <class T> void load(Warp &warp, const Instruction &instruction, Mask mask) {
+template <class T, int COUNT> void load(Warp &warp, const Instruction &instruction, Mask mask) {
   const Mode mode = instruction.mode;
+  bool is_common = mode.space == Space::Global || mode.space == Space::Shared;
   uint64_t previous = 0;
   const char *from = nullptr;
   int repeats = 0;
+  T values[LANES][COUNT] = {};
   for (int lane : LanesOf{mask}) {
     uint64_t address = warp.get(instruction.operands[0], lane) + instruction.offset;
     // Two readers of one address are all that the search for races keeps.
     repeats = from && address == previous ? repeats + 1 : 0;
-    bool is_common = mode.space == Space::Global || mode.space == Space::Shared;
     if (repeats < 2 || !is_common)
-      from = warp.locate(lane, mode.space, address, sizeof(T) * mode.count, Access(mode.variant));
+      from = warp.locate_read(lane, mode.space, address, sizeof values[0], Access(mode.variant));
     previous = address;
-    for (int element = 0; element < mode.count; ++element)
-      warp.set(instruction.operands[1 + element], lane, ((const T *)from)[element]);
+    memcpy(values[lane], from, sizeof values[0]);
   }
+  for (int element = 0; element < COUNT; ++element) {
+    Operand to = instruction.operands[1 + element];
+    for (int half = 0; half <= to.is_wide; ++half) {
+      Slot words;
+      for (int lane = 0; lane < LANES; ++lane)
+        words.lanes[lane] = half ? uint64_t(values[lane][element]) >> 32 : values[lane][element];
+      store_lanes(warp.slots[to.slot + half].lanes, words.lanes, mask);
+    }
+  }
+}
+
+template <class T> Handler load_of(int count) {
+  return count == 1 ? load<T, 1> : count == 2 ? load<T, 2> : load<T, 4>;
 }
 
 template <class T> void store(Warp &warp, const Instruction &instruction, Mask mask) {
@@ -32,8 +45,19 @@ template <class T> void store(Warp &warp, const Instruction &instruction, Mask m
   }
 }
 
-template <class T> Handler transfer(bool is_load, Type type) {
-  return !is_load ? store<T> : type.is_signed() ? load<std::make_signed_t<T>> : load<T>;
+template <class T> Handler transfer_of(bool is_load, Mode mode) {
+  if (!is_load) return store<T>;
+  return (mode.type.is_signed() ? load_of<std::make_signed_t<T>> : load_of<T>)(mode.count);
+}
+
+Handler transfer(bool is_load, Mode mode) {
+  switch (mode.type.bytes()) {
+    case 1: return transfer_of<uint8_t>(is_load, mode);
+    case 2: return transfer_of<uint16_t>(is_load, mode);
+    case 4: return transfer_of<uint32_t>(is_load, mode);
+    case 8: return transfer_of<uint64_t>(is_load, mode);
+  }
+  return nullptr;
 }
 
 enum Atomic { ADD, MIN, MAX, AND, OR, XOR, EXCHANGE, COMPARE_AND_SWAP, INCREMENT, DECREMENT };
@@ -88,7 +112,8 @@ void start_copy(Warp &warp, const Instruction &instruction, Mask mask) {
     memset(to, 0, bytes);
     for (unsigned done = 0, piece; done < taken; done += piece) {
       piece = std::bit_floor(taken - done);
-      memcpy(to + done, warp.locate(lane, Space::Global, source + done, piece, Access::Read), piece);
+      auto from = warp.locate_read(lane, Space::Global, source + done, piece, Access::Read);
+      memcpy(to + done, from, piece);
     }
     warp.copies.push_back({uint32_t(to - warp.block.shared.data()), warp.committed_groups[lane],
                            uint8_t(bytes), uint8_t(lane)});
@@ -138,6 +163,7 @@ bool emit_used_elements(Decoding &d, const Instruction &whole) {
   for (int element = 0; element < whole.mode.count; ++element) {
     Instruction one = whole;
     one.mode.count = 1, one.operands[1] = whole.operands[1 + element];
+    one.run = transfer(true, one.mode);
     one.offset += element * whole.mode.type.bytes();
     if (d.is_named_elsewhere(d.syntax(0).words[element])) d.emit(one);
   }
@@ -154,12 +180,7 @@ bool decode_transfer(Decoding &d) {
   made.operands[0] = d.operand(is_load), made.offset = d.syntax(is_load).offset;
   for (int element = 0; element < made.mode.count; ++element)
     made.operands[1 + element] = d.operand(!is_load, element);
-  switch (Type type = made.mode.type; type.bytes()) {
-    case 1: made.run = transfer<uint8_t>(is_load, type); break;
-    case 2: made.run = transfer<uint16_t>(is_load, type); break;
-    case 4: made.run = transfer<uint32_t>(is_load, type); break;
-    case 8: made.run = transfer<uint64_t>(is_load, type); break;
-  }
+  made.run = transfer(is_load, made.mode);
   if (!made.run) return false;
   auto is_used = [&](auto &word) { return d.is_named_elsewhere(word); };
   if (is_load && made.mode.count > 1 && !std::ranges::all_of(d.syntax(0).words, is_used))

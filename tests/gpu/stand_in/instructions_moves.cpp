@@ -6,7 +6,8 @@ static void pack(Warp &warp, const Instruction &instruction, Mask mask) {
   for (int lane : LanesOf{mask}) {
     uint64_t whole = 0;
     for (int part = 0; part < count; ++part)
-      whole |= (warp.get(instruction.operands[1 + part], lane) & ((1ul << bits) - 1)) << part * bits;
+      whole |= (warp.get(instruction.operands[1 + part], lane) & ((1ul << bits) - 1))
+               << part * bits;
     warp.set(instruction.operands[0], lane, whole);
   }
 }

@@ -54,7 +54,7 @@ inline bool Shadow::is_ordered(const Visit &earlier, unsigned thread) const {
 }
 
 // Adds an access to others of its own kind, with which it does not conflict.
-inline void Shadow::join(Visit &earlier, Access access, unsigned thread, unsigned line) const {
+void Shadow::join(Visit &earlier, Access access, unsigned thread, unsigned line) const {
   if (is_ordered(earlier, thread)) {
     earlier = Visit{ordering.now, line, access, uint16_t(thread), uint16_t(thread)};
   } else if (earlier.time >= ordering.block && earlier.thread / 32 == earlier.other_thread / 32) {

@@ -65,6 +65,26 @@ class Shadow {
   // `offset` is a multiple of `bytes`, which is a power of two. Throws a `Fault` at a race.
   void visit(size_t offset, unsigned bytes, Access access, unsigned thread, unsigned line);
 
+  // Does the same for a read of what was last written long ago, which is most of all accesses.
+  // After false, the read is still to be visited.
+  bool visit_settled(size_t offset, unsigned bytes, Access access, unsigned thread, unsigned line) {
+    Page &page = pages[offset / PAGE_BYTES];
+    uint32_t settled = is_shared ? ordering.barrier : ordering.launch;
+    Cell *cell = page.cells.data() + (offset % PAGE_BYTES >> page.cell_shift);
+    Cell *end = cell + (bytes >> page.cell_shift);
+    if (cell == end) return false;
+    for (; cell < end; ++cell) {
+      Visit &read = cell->read;
+      if (cell->write.time >= settled || cell->write.access == Access::CopyStart) return false;
+      if (read.time < settled)
+        read = Visit{ordering.now, line, access, uint16_t(thread), uint16_t(thread)};
+      else if (read.time < ordering.block) continue;
+      else if (read.time < ordering.barrier || (read.thread ^ read.other_thread) < 32)
+        join(read, access, thread, line);
+    }
+    return true;
+  }
+
  private:
   static constexpr size_t PAGE_BYTES = 2048;
   struct Cell {

@@ -64,7 +64,8 @@ void Stream::synchronise() {
 }
 
 std::shared_ptr<Stream> make_stream(CUcontext context, bool is_blocking) {
-  std::erase_if(known_streams, [](auto &old) { return old.use_count() == 1 && old->queue.empty(); });
+  std::erase_if(known_streams,
+                [](auto &old) { return old.use_count() == 1 && old->queue.empty(); });
   auto stream = known_streams.emplace_back(std::make_shared<Stream>());
   stream->context = context, stream->is_blocking = is_blocking;
   return stream;
