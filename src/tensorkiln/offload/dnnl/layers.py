@@ -10,6 +10,7 @@ from typing import Any
 from tensorkiln.graph.pattern import Pattern, anything, op
 from tensorkiln.offload.dnnl import api
 from tensorkiln.offload.dnnl.post_ops import ONLY_NAN, Binary, PostOp, by_number, linear
+from tensorkiln.offload.epilogues import is_along, is_whole, steps_between
 from tensorkiln.offload.interface import Match, Tensor
 
 _MOST_POST_OPS = 8
@@ -55,11 +56,6 @@ class DnnlLayer:
         return [x for x in (self.source, self.weights, self.bias, *others) if x]
 
 
-def aligned(shape: tuple[int, ...], rank: int) -> tuple[int, ...]:
-    """Returns the shape as it broadcasts against one of this rank."""
-    return (1,) * (rank - len(shape)) + shape
-
-
 def layer_of(match: Match) -> DnnlLayer | str:
     """Returns the layer that runs a match, or the reason to decline."""
     anchor, source, weights = match.named["anchor"], match.named["x"], match.named.get("w")
@@ -79,10 +75,10 @@ def layer_of(match: Match) -> DnnlLayer | str:
     if reason := _misfit(match.pattern, anchor, attributes):
         return reason
 
-    steps = _steps(match.result, anchor)
+    steps = steps_between(anchor, match.result)
     channels = len(anchor.shape) - 1 if match.pattern == "matmul" else 1
     bias = None
-    if weights and steps and steps[0][0] == "add" and _is_along(steps[0][1], anchor, channels):
+    if weights and steps and steps[0][0] == "add" and is_along(steps[0][1], anchor, channels):
         bias = steps.pop(0)[1]
     post_ops: list[PostOp] = []
     if attributes.get("op") == "add":  # oneDNN only averages.
@@ -94,8 +90,6 @@ def layer_of(match: Match) -> DnnlLayer | str:
     if match.result.shape != anchor.shape:
         return "a post-operation broadcasts the result"
     for operator, operand in steps:
-        # Other broadcasts fall to oneDNN's reference code, which is many times slower than ours.
-        is_whole = aligned(operand.shape, len(anchor.shape)) == anchor.shape
         if operand.scalar is not None:
             more = by_number(operator, operand.scalar, post_ops)
             if isinstance(more, str):
@@ -103,9 +97,10 @@ def layer_of(match: Match) -> DnnlLayer | str:
             post_ops += more
         elif operator not in api.BINARY:
             return f"{operator} is a post-operation only with a number"
-        elif is_whole or (channels == 1 and _is_along(operand, anchor, 1)):
+        elif is_whole(operand, anchor) or (channels == 1 and is_along(operand, anchor, 1)):
             post_ops.append(Binary(api.BINARY[operator], operand))
         else:
+            # Other broadcasts fall to oneDNN's reference code, many times slower than ours.
             return f"the operand of {operator} is neither whole nor one number for each channel"
     kind, result = match.pattern, match.result
     return DnnlLayer(kind, source, weights, anchor, attributes, bias, tuple(post_ops), result)
@@ -142,19 +137,3 @@ def _misfit(kind: str, anchor: Tensor, window: Mapping[str, Any]) -> str | None:
     if kind == "pooling" and max(window["dilations"]) > 1:
         return "its window is dilated"
     return None
-
-
-def _steps(result: Tensor, anchor: Tensor) -> list[tuple[str, Tensor]]:
-    """Lists each operator after the anchor, with its other operand."""
-    steps: list[tuple[str, Tensor]] = []
-    while result != anchor:
-        assert result.operator
-        earlier, other = sorted(result.operands, key=lambda x: x.operator is None)
-        steps.insert(0, (result.operator, other))
-        result = earlier
-    return steps
-
-
-def _is_along(operand: Tensor, anchor: Tensor, axis: int) -> bool:
-    wanted = tuple(n if other == axis else 1 for other, n in enumerate(anchor.shape))
-    return operand.scalar is None and aligned(operand.shape, len(wanted)) == wanted

@@ -13,10 +13,12 @@ from tensorkiln.base.cpu import Cpu
 from tensorkiln.base.errors import InternalError
 from tensorkiln.codegen.llvm.writer import Register, literal
 from tensorkiln.ir.layout import Layout
+from tensorkiln.offload.calls import NULL
 from tensorkiln.offload.dnnl import api
-from tensorkiln.offload.dnnl.layers import DnnlLayer, aligned, keeping_nan, layer_of
+from tensorkiln.offload.dnnl.layers import DnnlLayer, keeping_nan, layer_of
 from tensorkiln.offload.dnnl.post_ops import Binary
-from tensorkiln.offload.dnnl.program import NULL, Argument, DnnlProgram, ReusedBuffer
+from tensorkiln.offload.dnnl.program import Argument, DnnlProgram, ReusedBuffer
+from tensorkiln.offload.epilogues import aligned
 from tensorkiln.offload.interface import Region, Tensor
 
 Dims: TypeAlias = tuple[int, ...]

@@ -1,9 +1,7 @@
-; What every region has beside the `build` and `compute` that program.py writes. Its state is an
-; array of words, and `owned` lists the words that hold an object, with what destroys each.
+; What every region has beside the `build` and `compute` that program.py writes.
 
 declare i32 @omp_get_max_threads()
 declare void @omp_set_num_threads(i32)
-declare ptr @calloc(i64, i64)
 declare i32 @dnnl_memory_set_data_handle(ptr, ptr)
 declare i32 @dnnl_primitive_execute(ptr, ptr, i32, ptr)
 
@@ -33,31 +31,6 @@ define internal i64 @on_threads(ptr %function, ptr %state, ptr %tensors, i64 %th
   call void @omp_set_num_threads(i32 %before)
   %wide = zext i32 %status to i64
   ret i64 %wide
-}
-
-define internal void @release(ptr %state) #0 {
-entry:
-  br label %visit
-visit:
-  %count = phi i64 [$OWNED, %entry], [%number, %next]
-  %number = sub i64 %count, 1
-  %word.at = getelementptr { i64, ptr }, ptr @owned, i64 %number, i32 0
-  %destroy.at = getelementptr { i64, ptr }, ptr @owned, i64 %number, i32 1
-  %word = load i64, ptr %word.at
-  %object.at = getelementptr ptr, ptr %state, i64 %word
-  %object = load ptr, ptr %object.at
-  %absent = icmp eq ptr %object, null
-  br i1 %absent, label %next, label %call
-call:
-  %destroy = load ptr, ptr %destroy.at
-  call void %destroy(ptr %object)
-  br label %next
-next:
-  %more = icmp ne i64 %number, 0
-  br i1 %more, label %visit, label %done
-done:
-  call void @free(ptr %state)
-  ret void
 }
 
 ; A reorder that turned out not to be needed has no memory and no primitive.

@@ -6,20 +6,16 @@ only on the machine that runs it. `build` finds that out once, and `compute` exe
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from importlib.resources import files
-from string import Template
 from typing import TypeAlias
 
 from tensorkiln.base.cpu import Cpu
-from tensorkiln.codegen.llvm.writer import Module, Register, Writer, literal
+from tensorkiln.codegen.llvm.writer import Register, literal
+from tensorkiln.offload.calls import NULL, CallProgram, table
 from tensorkiln.offload.dnnl import api
 from tensorkiln.runtime.abi import ALIGNMENT
 
-NULL = Register("ptr", "null")
-_STATE, _TENSORS = Register("ptr", "%state"), Register("ptr", "%tensors")
 _MOST_DIMENSIONS = 12
 
 Argument: TypeAlias = Register | int | tuple[int, ...]
@@ -42,17 +38,11 @@ class _Execution:
     count: int
 
 
-class DnnlProgram:
-    """Writes a region's LLVM IR, with methods that add to its `build` function.
-
-    An object that outlives `build` is known by its word in the state.
-    """
+class DnnlProgram(CallProgram):
+    """Writes a region's LLVM IR, with methods that add to its `build` function."""
 
     def __init__(self, cpu: Cpu) -> None:
-        self._module = Module(cpu)
-        self.w = Writer(self._module)
-        self._words = 0
-        self._owned: list[tuple[int, str]] = []
+        super().__init__(cpu)
         self._arrays: dict[tuple[int, ...], Register] = {}
         self._buffers: list[ReusedBuffer] = []
         self._boundary: list[tuple[int, int]] = []
@@ -61,16 +51,6 @@ class DnnlProgram:
         self.engine = self.load(self.create("engine", "engine", api.CPU, literal("i64", 0)))
         self._stream = self.create("stream", "stream", self.engine, api.STREAM_IN_ORDER)
         self._scratchpad = self.new_buffer()
-
-    def _reserve(self, words: int = 1) -> int:
-        self._words += words
-        return self._words - words
-
-    def _at(self, word: int) -> Register:
-        return self.w.offset(_STATE, "ptr", literal("i64", word))
-
-    def load(self, word: int, type: str = "ptr") -> Register:
-        return self.w.value(type, 0, f"load {type}, {self._at(word)}")
 
     def _operand(self, argument: Argument) -> Register:
         if isinstance(argument, Register):
@@ -83,57 +63,35 @@ class DnnlProgram:
         return self.w.call(result, f"dnnl_{function}", *map(self._operand, arguments))
 
     def call(self, function: str, *arguments: Argument) -> None:
-        self._check(self.ask("i32", function, *arguments))
-
-    def _check(self, status: Register) -> None:
-        with self.when(self.w.compare("icmp ne", status, literal("i32", 0))):
-            self.w.do(f"ret {status}")
-            self.w.start(self.w.fresh("unreachable"))
-
-    def _helper(self, name: str, *arguments: Register) -> None:
-        self._check(self.w.value("i32", 0, f"call i32 @{name}({', '.join(map(str, arguments))})"))
-
-    @contextmanager
-    def when(self, condition: Register) -> Iterator[None]:
-        then, after = self.w.fresh("then"), self.w.fresh("join")
-        self.w.fork(condition, then, after)
-        self.w.start(then)
-        yield
-        self.w.jump(after)
-        self.w.start(after)
+        self.check(self.ask("i32", function, *arguments))
 
     def create(self, kind: str, maker: str, *arguments: Argument) -> int:
         """Calls `dnnl_MAKER`, with `_create` added if it lacks that. The state owns the result."""
-        word, destroy = self._reserve(), f"dnnl_{kind}_destroy"
-        self._owned.append((word, destroy))
+        word = self.owned(destroy := f"dnnl_{kind}_destroy")
         self._module.declarations[destroy] = f"declare void @{destroy}(ptr)"
-        self.call(maker if "create" in maker else f"{maker}_create", self._at(word), *arguments)
+        self.call(maker if "create" in maker else f"{maker}_create", self.at(word), *arguments)
         return word
 
     def new_buffer(self) -> ReusedBuffer:
-        self._buffers.append(ReusedBuffer(self._reserve()))
+        self._buffers.append(ReusedBuffer(self.reserve()))
         return self._buffers[-1]
 
     def memory_in(self, buffer: ReusedBuffer, descriptor: Register) -> int:
         size = self.ask("i64", "memory_desc_get_size", descriptor)
         larger = self.w.intrinsic("umax", size, self.load(buffer.size, "i64"))
-        self.w.do(f"store {larger}, {self._at(buffer.size)}")
+        self.w.do(f"store {larger}, {self.at(buffer.size)}")
         buffer.memories.append(self.create("memory", "memory", descriptor, self.engine, NULL))
         return buffer.memories[-1]
 
     def memory_at(self, position: int, descriptor: Register) -> int:
         """Creates a memory over one of the region's inputs or outputs, and returns its word."""
-        word = self.create("memory", "memory", descriptor, self.engine, self._tensor(position))
+        word = self.create("memory", "memory", descriptor, self.engine, self.tensor(position))
         self._boundary.append((word, position))
         return word
 
     def own_memory(self, descriptor: Register) -> int:
         allocate = Register("ptr", f"inttoptr (i64 {api.MEMORY_ALLOCATE} to ptr)")
         return self.create("memory", "memory", descriptor, self.engine, allocate)
-
-    def _tensor(self, position: int) -> Register:
-        at = self.w.offset(_TENSORS, "ptr", literal("i64", position))
-        return self.w.value("ptr", 0, f"load ptr, {at}")
 
     def wanted(self, description: Register, argument: Register | int) -> Register:
         """Returns the memory descriptor that a primitive has chosen for an argument."""
@@ -149,10 +107,10 @@ class DnnlProgram:
         """Adds a primitive and each argument's memory, to run `once` or else in every run."""
         scratch = self.memory_in(self._scratchpad, self.wanted(description, api.ARG_SCRATCHPAD))
         arguments = [*arguments, (api.ARG_SCRATCHPAD, self.load(scratch))]
-        first = self._reserve(2 * len(arguments))
+        first = self.reserve(2 * len(arguments))
         for number, (argument, memory) in enumerate(arguments):
-            self.w.do(f"store {self._operand(argument)}, {self._at(first + 2 * number)}")
-            self.w.do(f"store {memory}, {self._at(first + 2 * number + 1)}")
+            self.w.do(f"store {self._operand(argument)}, {self.at(first + 2 * number)}")
+            self.w.do(f"store {memory}, {self.at(first + 2 * number + 1)}")
         step = _Execution(self.create("primitive", "primitive", description), first, len(arguments))
         (self._once if once else self._each_run).append(step)
 
@@ -160,45 +118,30 @@ class DnnlProgram:
         for buffer in self._buffers:
             self._allocate(buffer)
         self._end_function("build", self._once)
-        self.w = Writer(self._module)
         for word, position in self._boundary:
-            self._helper("bind", self.load(word), self._tensor(position))
+            self.helper("bind", self.load(word), self.tensor(position))
         self._end_function("compute", self._each_run)
 
-        fixed = Template(files(__package__).joinpath("program.ll").read_text()).substitute(
-            WORDS=self._words, OWNED=len(self._owned), OUT_OF_MEMORY=api.OUT_OF_MEMORY
-        )
-        owned = [f"{{ i64, ptr }} {{ i64 {word}, ptr @{name} }}" for word, name in self._owned]
-        tables = [_table("@owned", "{ i64, ptr }", owned)]
         for numbers, array in self._arrays.items():
             padded = numbers + (0,) * (_MOST_DIMENSIONS - len(numbers))
-            tables.append(_table(array.name, "i64", [f"i64 {n}" for n in padded]))
-        module = self._module
-        return "\n".join([fixed, *tables, *module.definitions, *module.declarations.values()])
+            self._module.definitions.append(table(array.name, "i64", [f"i64 {n}" for n in padded]))
+        return self.text(["dnnl/program.ll"], OUT_OF_MEMORY=api.OUT_OF_MEMORY)
 
     def _allocate(self, buffer: ReusedBuffer) -> None:
-        w, word = self.w, self._reserve()
+        w, word = self.w, self.owned("free")
         last = w.binary("or", self.load(buffer.size, "i64"), literal("i64", ALIGNMENT - 1))
         size = w.binary("add", last, literal("i64", 1))
         address = w.call("ptr", "aligned_alloc", literal("i64", ALIGNMENT), size)
-        w.do(f"store {address}, {self._at(word)}")
-        self._owned.append((word, "free"))
-        self._module.declarations["free"] = "declare void @free(ptr)"
+        w.do(f"store {address}, {self.at(word)}")
         failed = w.compare("icmp eq", address, NULL)
-        self._check(w.select(failed, literal("i32", api.OUT_OF_MEMORY), literal("i32", 0)))
+        self.check(w.select(failed, literal("i32", api.OUT_OF_MEMORY), literal("i32", 0)))
         for memory in buffer.memories:
-            self._helper("bind", self.load(memory), address)
+            self.helper("bind", self.load(memory), address)
 
     def _end_function(self, name: str, steps: Sequence[_Execution]) -> None:
         stream = self.load(self._stream)
         for step in steps:
-            count, arguments = literal("i32", step.count), self._at(step.arguments)
-            self._helper("execute", self.load(step.primitive), stream, count, arguments)
+            count, arguments = literal("i32", step.count), self.at(step.arguments)
+            self.helper("execute", self.load(step.primitive), stream, count, arguments)
         self.call("stream_wait", stream)
-        self.w.do("ret i32 0")
-        # It is all calls, so optimising would only take time.
-        self.w.define(f"internal i32 @{name}({_STATE}, {_TENSORS}) noinline optnone")
-
-
-def _table(name: str, element: str, entries: Sequence[str]) -> str:
-    return f"{name} = private constant [{len(entries)} x {element}] [{', '.join(entries)}]"
+        self.end_function(name)
