@@ -111,7 +111,8 @@ def prepare_graph(
 ) -> tuple[Graph, tuple[QuantisedLayer, ...]]:
     """Runs the stages before placement. It quantises the graph if there are feeds to calibrate."""
     graph = optimise(graph, progress)
-    if feeds or target.libs:  # Calibration and libraries need the weights' values.
+    # Calibration and a CPU's libraries need float32 weights. A device's libraries take 16 bits too.
+    if feeds or (target.libs and not target.has_device):
         graph = _verified(decode_constants(graph), "decode_constants")
     layers: tuple[QuantisedLayer, ...] = ()
     if feeds:

@@ -39,7 +39,9 @@ def test_a_missing_part_is_an_error(tmp_path, text, blocked, environment, words)
     ("text", "words"),
     [
         ("opencl -libs=clblast", "no library is offered for opencl yet"),
-        pytest.param("cuda -arch=sm_90 -libs=cudnn", "-libs=cudnn: no library", marks=needs_nvrtc),
+        ("opencl -libs=cudnn", "no library is offered for opencl yet"),
+        ("llvm -libs=cudnn", "-libs=cudnn: that library is for the target cuda, not llvm"),
+        pytest.param("cuda -arch=sm_90 -libs=dnnl", "target llvm, not cuda", marks=needs_nvrtc),
         pytest.param("cuda -arch=sm_35", "has no sm_35. It has sm_", marks=needs_nvrtc),
     ],
 )

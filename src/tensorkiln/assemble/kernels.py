@@ -11,7 +11,7 @@ from functools import cache, cached_property, partial
 from tensorkiln.assemble.cache import KernelCache, compiler_fingerprint
 from tensorkiln.assemble.workers import attempt_jobs, run_jobs
 from tensorkiln.base.cpu import Cpu
-from tensorkiln.base.dtypes import DType
+from tensorkiln.base.dtypes import FLOAT32, DType
 from tensorkiln.base.errors import TargetError, TensorkilnError
 from tensorkiln.base.recursion import deep_recursion
 from tensorkiln.base.target import Target
@@ -20,7 +20,7 @@ from tensorkiln.codegen.llvm.support import support_ir
 from tensorkiln.codegen.llvm.toolchain import compile_ir
 from tensorkiln.graph.operator import operators
 from tensorkiln.ir.printer import format_function
-from tensorkiln.offload.glue import failures_of, kernel_ir
+from tensorkiln.offload.glue import failures_of, kernel_ir, workspace_bytes
 from tensorkiln.offload.registry import backend_for
 from tensorkiln.schedule import Schedule, lower, replay
 from tensorkiln.strategy.libraries import required_coverage
@@ -64,13 +64,18 @@ class KernelRequest:
     @property
     def operand_type(self) -> DType:
         """Gives the type that the kernel multiplies in, or else that of its result."""
+        if self.is_library and self.is_on_device:  # It reads 16-bit operands without widening them.
+            stored = (x.dtype for x in self.problem.workload.reference.inputs)
+            return min(stored, key=lambda dtype: dtype.size)
         if self.is_library:
             return self.problem.working_type
         return algorithms_of(self.problem.target)[self.algorithm].operand_type(self.problem)
 
     @property
     def rounds_operands(self) -> bool:
-        """Says whether it multiplies float weights as integers."""
+        """Says whether it multiplies float weights as integers, or may do so in TF32."""
+        if self.is_library and self.is_on_device:
+            return self.problem.target.is_fast and self.operand_type is FLOAT32
         return self.problem.working_type.is_float and self.operand_type.is_integer
 
     @property
@@ -103,7 +108,7 @@ def _build_region(request: KernelRequest, listings: bool) -> Kernel:
         raise TargetError(f"-libs={library} cannot take the layouts {' '.join(map(str, layouts))}.")
     region = coverage.region(request.symbol, layouts)
     generated = backend_for(library, target).generate(region)
-    code = compile_ir(kernel_ir(region, generated, target.cpu), target.cpu, listings=listings)
+    code = compile_ir(kernel_ir(region, generated, target), target.cpu, listings=listings)
     patterns = ", ".join(match.pattern for match in region.matches)
     loops = {"loops": f"# {request.symbol} calls {library}: {patterns}\n"} if listings else {}
     last_step = len(problem.workload.reference.steps) - 1
@@ -112,6 +117,7 @@ def _build_region(request: KernelRequest, listings: bool) -> Kernel:
         checks=[KernelCheck(last_step, message) for message in failures_of(library, generated)],
         listings={**loops, **code.listings},
         code=code.data,
+        shared_bytes=workspace_bytes(generated) if target.has_device else 0,
     )
 
 

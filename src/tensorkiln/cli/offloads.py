@@ -26,7 +26,7 @@ def describe_offloads(
     placements = compiled.placements
     regions = {
         library: len({each.region for each in placements if each.library == library})
-        for library in ([target.kind] if target.has_device else target.libs)
+        for library in (*target.libs, *[target.kind] * target.has_device)
     }
     return {"target": str(target), "regions": regions, "nodes": list(map(asdict, placements))}
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tensorkiln.base.cpu import Cpu
+from tensorkiln.base.target import Target
 from tensorkiln.codegen.llvm.writer import Module, Register, Writer, literal
 from tensorkiln.offload.interface import Code, Region
 
@@ -11,6 +11,13 @@ _CONTEXT, _SITE, _NULL = (
     Register("ptr", "%site"),
     Register("ptr", "null"),
 )
+_WORKSPACE, _STREAM = Register("ptr", "%workspace"), Register("ptr", "%stream")
+_WORKSPACE_ALIGNMENT = 256
+
+
+def workspace_bytes(code: Code) -> int:
+    """Returns the bytes that the host program reserves, with room to align the workspace."""
+    return code.workspace_bytes and code.workspace_bytes + _WORKSPACE_ALIGNMENT
 
 
 def failures_of(library: str, code: Code) -> list[list[str | int]]:
@@ -19,16 +26,21 @@ def failures_of(library: str, code: Code) -> list[list[str | int]]:
     return [[f"{library} failed with status ", 0], *known]
 
 
-def kernel_ir(region: Region, code: Code, cpu: Cpu) -> str:
+def kernel_ir(region: Region, code: Code, target: Target) -> str:
     """Returns the LLVM IR of the kernel that calls a back end's code for a region.
 
-    In place of a workspace, the kernel is given its call site's entry: see `sites.ll`.
+    In place of a workspace, the kernel is given its call site's entry: see `sites.ll`. On a device,
+    the device's workspace and the stream follow the operands.
     """
-    module = Module(cpu)
+    module = Module(target.cpu)
     w, count = Writer(module), len(region.inputs + region.outputs)
     buffers = [Register("ptr", f"%buffer{number}") for number in range(count)]
-    tensors = w.stack(f"[{count} x ptr]", 8)
-    for number, buffer in enumerate(buffers):
+    parameters, entries = [_CONTEXT, _SITE, *buffers], buffers
+    if target.has_device:
+        parameters += [_WORKSPACE, _STREAM]
+        entries = [*buffers, _rounded_up(w, _WORKSPACE), _STREAM]
+    tensors = w.stack(f"[{len(entries)} x ptr]", 8)
+    for number, buffer in enumerate(entries):
         w.do(f"store {buffer}, {w.offset(tensors, 'ptr', literal('i64', number))}")
     signatures = (
         (code.prepare, "i64 @{}(ptr, ptr, ptr, i64)"),
@@ -52,10 +64,18 @@ def kernel_ir(region: Region, code: Code, cpu: Cpu) -> str:
     w.jump("done")
     w.start("done")
     w.do("ret void")
-    w.define(f"void @{region.symbol}({', '.join(map(str, [_CONTEXT, _SITE, *buffers]))})")
+    w.define(f"void @{region.symbol}({', '.join(map(str, parameters))})")
 
     data = code.description + b"\0"
     text = "".join(f"\\{byte:02x}" for byte in data)
     stored = f'{description.name} = private constant [{len(data)} x i8] c"{text}", align 8'
     module.definitions[:0] = [code.llvm_ir, stored]
     return module.text()
+
+
+def _rounded_up(w: Writer, address: Register) -> Register:
+    number = w.convert("ptrtoint", address, "i64")
+    beyond = w.binary("add", number, literal("i64", _WORKSPACE_ALIGNMENT - 1))
+    return w.convert(
+        "inttoptr", w.binary("and", beyond, literal("i64", -_WORKSPACE_ALIGNMENT)), "ptr"
+    )

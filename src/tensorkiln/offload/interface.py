@@ -71,6 +71,9 @@ class Code:
     model, and `release` if it has set `*state`, even if it then failed. Without `prepare`, the
     state is the description. No two calls use one state at once. A status other than 0 fails the
     inference.
+
+    On a device, the addresses are the device's, and two more follow them: the workspace and the
+    stream. `run` may be captured in a graph, so it only enqueues work on that stream.
     """
 
     run: str
@@ -82,6 +85,9 @@ class Code:
     """Definitions in LLVM's text form: `internal`, or with names that start with the symbol."""
     errors: Mapping[int, str] = field(default_factory=dict)
     """What to tell the user that a status means."""
+    workspace_bytes: int = 0
+    """On a device, the size of the workspace, which is aligned to 256 bytes. It keeps nothing from
+    one call to the next."""
 
 
 class Backend(ABC):
@@ -94,6 +100,8 @@ class Backend(ABC):
     """By name. At each node the largest accepted match wins, and among equals the earliest."""
     merges: bool = True
     """Whether a region may hold several matches."""
+    device: str | None = None
+    """The kind of target whose device it runs on, which can only be `cuda`. None is a CPU."""
 
     def __init__(self, target: Target) -> None:
         self.target = target

@@ -15,6 +15,7 @@ from tensorkiln.graph.pattern import Pattern, matches, scalar_of
 from tensorkiln.offload.interface import Backend, Match, Tensor
 
 NO_PATTERN = "no pattern matches"
+_STAYS_NARROW = "an operand is stored in a narrow form, which only our kernels decode"
 _INSIDE, _LEAF = "#inside", "#leaf"
 
 
@@ -60,6 +61,12 @@ class _Matcher:
     def offer(self, root: Node, library: str, backend: Backend) -> None:
         found = sorted(self._found(root, backend), key=lambda each: -len(each[2]))
         for pattern, named, nodes in found:
+            if _needs_decoding(nodes):
+                # A larger match, which covers the decoding, has a reason that says more.
+                for node in nodes:
+                    reasons = self.claims.declines.setdefault(node, {})
+                    reasons.setdefault(library, f"{pattern}: {_STAYS_NARROW}")
+                continue
             reason = _beyond_any_library(nodes)
             if reason is None:
                 tensors = self._tensors(nodes)
@@ -112,6 +119,19 @@ class _Matcher:
 
 def _public(attribute: Any) -> Any:
     return attribute.name if isinstance(attribute, DType) else attribute
+
+
+def _needs_decoding(nodes: tuple[Node, ...]) -> bool:
+    """Says whether each run would have to write out a wide copy of a factor for these nodes."""
+    anchors = (node for node in nodes if node.op.kind is Kind.ANCHOR)
+    for value in (x for node in anchors for x in node.inputs[:2]):
+        while view := value.producer("reshape", "transpose", "decode"):
+            if view.op.name == "decode" and view not in nodes:
+                return True
+            value = view.inputs[0]
+        if value.producer("block_weights", "unpack"):
+            return True
+    return False
 
 
 def _beyond_any_library(nodes: tuple[Node, ...]) -> str | None:

@@ -8,6 +8,7 @@ from functools import lru_cache
 from tensorkiln.base.errors import PackageError, TargetError, TensorkilnError
 from tensorkiln.base.plugins import Plugins
 from tensorkiln.base.target import Target
+from tensorkiln.base.target_syntax import HOST_KIND
 from tensorkiln.base.text import did_you_mean
 from tensorkiln.offload.interface import Backend
 from tensorkiln.runtime.shared_libraries import locate
@@ -17,10 +18,14 @@ LIBRARIES = Plugins(
     "tensorkiln.libraries",
     {
         "acl": "tensorkiln.offload.acl.backend:ArmComputeLibrary",
+        "cublas": "tensorkiln.offload.nvidia.cublas:Cublas",
+        "cudnn": "tensorkiln.offload.nvidia.cudnn:Cudnn",
         "dnnl": "tensorkiln.offload.dnnl:OneDnn",
     },
     TargetError,
 )
+_DEVICE_WITH_LIBRARIES = "cuda"
+"""Only its host program can give a library the device's addresses and stream."""
 
 
 def backends_of(target: Target) -> dict[str, Backend]:
@@ -33,12 +38,18 @@ def backends_of(target: Target) -> dict[str, Backend]:
 
 @lru_cache(maxsize=32)
 def backend_for(name: str, target: Target) -> Backend:
-    if target.has_device:
+    if target.has_device and target.kind != _DEVICE_WITH_LIBRARIES:
         raise TargetError(
             f"-libs={name}: no library is offered for {target.kind} yet. Leave -libs out, and "
             "every kernel is generated."
         )
     backend_class = _load(name)
+    if backend_class.device != (target.kind if target.has_device else None):
+        kind = backend_class.device or HOST_KIND
+        raise TargetError(
+            f"-libs={name}: that library is for the target {kind}, not {target.kind}. Leave it "
+            f"out, or use '{kind} -libs={name}'."
+        )
     if name in algorithms_of(target):  # A kernel and its records name either in the same field.
         raise TargetError(
             f"-libs={name}: Tensorkiln has an algorithm of that name. Rename the entry point."

@@ -18,11 +18,12 @@ from tensorkiln.graph.operator import Kind
 from tensorkiln.graph.place import ON_DEVICE, Place, Site
 from tensorkiln.graph.workload import Workload
 from tensorkiln.offload.interface import Backend
-from tensorkiln.offload.matching import claim_nodes
+from tensorkiln.offload.matching import Claims, claim_nodes
 from tensorkiln.offload.registry import backend_for
 from tensorkiln.ops.host import KERNEL
 from tensorkiln.passes.grouping import Patterns, group_nodes
 from tensorkiln.passes.partition import Assignment, outline_regions
+from tensorkiln.strategy.half_products import with_narrow_operands, with_rounded_results
 from tensorkiln.targets.kind import IS_FLOAT, kind_of, patterns_of
 
 
@@ -37,6 +38,7 @@ class DeviceRanges:
 
 
 NO_RANGES = DeviceRanges()
+_FUSED_WITH_ANOTHER = "our kernel fuses it with a product that no library takes"
 
 
 def place(
@@ -49,16 +51,17 @@ def place(
     graph = kind_of(target).legalise(graph, target)
     if _takes_layers(target, ranges):
         return outline_regions(graph, lambda each: _by_layer(each, target, ranges, each is graph))
-    if target.has_device:
-        return outline_regions(graph, lambda each: Assignment(partial(_by_node, target)))
     backends = {name: backend_for(name, target) for name in libraries}
+    if target.has_device and target.libs:  # A plan may give a kernel to a library later.
+        graph = with_narrow_operands(graph)
+        graph = with_rounded_results(graph, backends) if backends else graph
     merging = {name for name, backend in backends.items() if backend.merges}
-    return outline_regions(graph, partial(_by_library, backends), merging)
+    return outline_regions(graph, partial(_by_node, target, backends), merging)
 
 
 def target_of(kernel: Node, target: Target) -> Target:
-    """Returns the target that a kernel is compiled for."""
-    return target if kernel.place.site is Site.DEVICE else target.host
+    """Returns the target that a kernel is compiled for. A device's libraries run on the device."""
+    return target.host if kernel.place.site is Site.HOST else target
 
 
 def general_target(target: Target) -> Target:
@@ -91,21 +94,34 @@ def _takes_layers(target: Target, ranges: DeviceRanges) -> bool:
     return ranges.is_annotated is not None or not kind_of(target).runs_any_kernel
 
 
-def _by_library(backends: Mapping[str, Backend], graph: Graph) -> Assignment:
+def _by_node(target: Target, backends: Mapping[str, Backend], graph: Graph) -> Assignment:
     claims, names = claim_nodes(graph, backends), list(backends)
+    if target.has_device and claims.of:
+        _keep_chains_whole(graph, target, claims)
 
     def place_of(node: Node) -> Place:
         library = claims.of[node].library if node in claims.of else None
         asked = names[: names.index(library)] if library else names
         declines = {name: claims.reason(node, name) for name in asked}
-        return Place(Site.LIBRARY if library else Site.HOST, library, declines=declines)
+        if library:
+            return Place(Site.LIBRARY, library, declines=declines)
+        reason = _node_refusal(node, target, NO_RANGES) if target.has_device else None
+        site = Site.DEVICE if target.has_device and not reason else Site.HOST
+        return Place(site, reason=reason, declines=declines)
 
     return Assignment(place_of, {node: claim.nodes for node, claim in claims.of.items()})
 
 
-def _by_node(target: Target, node: Node) -> Place:
-    reason = _node_refusal(node, target, NO_RANGES)
-    return Place(reason=reason) if reason else ON_DEVICE
+def _keep_chains_whole(graph: Graph, target: Target, claims: Claims) -> None:
+    """Takes back the products that we fuse with another one, if the libraries leave that to us."""
+    # No node has a place yet, so all are at the default site.
+    for group in group_nodes(graph, {Site.HOST: patterns_of(target)}):
+        products = [node for node in group.nodes if node.op.name == "matmul"]
+        taken = [claims.of[node] for node in products if node in claims.of]
+        for claim in taken if len(taken) < len(products) else ():
+            for node in claim.nodes:
+                del claims.of[node]
+                claims.declines.setdefault(node, {})[claim.library] = _FUSED_WITH_ANOTHER
 
 
 def _by_layer(graph: Graph, target: Target, ranges: DeviceRanges, is_outermost: bool) -> Assignment:

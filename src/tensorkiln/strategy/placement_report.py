@@ -37,14 +37,15 @@ def placements_in(selection: Selection, target: Target) -> tuple[Placement, ...]
     def visit(graph: Graph) -> Iterator[Placement]:
         for node in graph.nodes:
             if origin := selection.origins.get(node):
-                library = target.kind if origin.place.site is Site.DEVICE else node.place.library
+                device = target.kind if origin.place.site is Site.DEVICE else None
+                library = node.place.library or device
                 region, shared = (
                     next(regions) if library else None,
                     _declines(origin, library, target),
                 )
                 for part in origin.subgraphs[0].nodes:
                     if part.op.name != "full":
-                        declines = part.place.declines or shared
+                        declines = {**part.place.declines, **shared}
                         yield Placement(part.op.name, part.sources, library, region, declines)
             elif node.op is not KERNEL:
                 for subgraph in node.subgraphs:

@@ -148,7 +148,8 @@ class _Selector:
         value, is_single = node.outputs[0], len(node.outputs) == 1
         plain, free = candidates(problem, False)[0], candidates(problem, is_single)[0]
         if is_single and readers is not None:
-            choice = _for_libraries(_for_readers(free.choice, value, readers), value, readers)
+            choice = _for_readers(free.choice, value, readers)
+            choice = _for_libraries(choice, value, readers, self._target)
             return self._add_kernel(node, inputs, self._packed(node, choice, readers))
         if free.cycles + _CALL_CYCLES + typical(value.size) < plain.cycles:
             return [self._laid_out(x) for x in self._add_kernel(node, inputs, free.choice)]
@@ -269,12 +270,12 @@ def _is_private(value: Value, users: Mapping[Value, list[Node]], results: Contai
     return value not in results and all(x.op is KERNEL for x in users.get(value, ()))
 
 
-def _for_libraries(choice: Choice, value: Value, readers: list[Node]) -> Choice:
+def _for_libraries(choice: Choice, value: Value, readers: list[Node], target: Target) -> Choice:
     """Stores a result as a library that reads it wants it, which saves a conversion."""
     problem = choice.problem
     for reader in readers:
         if library := reader.place.library:
-            coverage = required_coverage(Workload.of(reader)[0], library, problem.target)
+            coverage = required_coverage(Workload.of(reader)[0], library, target)
             port = coverage.inputs[reader.inputs.index(value)]
             if not port.accepts(problem.output_layouts[0]):
                 return Choice(replace(problem, output_layouts=port.layouts[:1]), choice.algorithm)
