@@ -15,7 +15,10 @@ from tensorkiln.tuning.tuner import Settings, Tuner
 
 
 def compare(name, seconds, folder):
-    """Every build has default schedules, and the plan is raced whether or not it would be kept."""
+    """Every build has default schedules, and the plan is raced whether or not it would be kept.
+
+    The prediction is its share of the default's predicted time, times the default's real time.
+    """
     with LocalDevice() as device:
         tuned_model = tuned_model_of(name, device, f"{TARGET} -libs=dnnl")
         database, settings = Database.open(folder / name, create=True), Settings(graph_only=True)
@@ -25,6 +28,7 @@ def compare(name, seconds, folder):
         graph = tuner.graph_tuner()
         graph.measure(time.monotonic() + seconds, lambda *_: None)
         plan, _ = graph.plan(tuner.best_choices(graph, math.inf))
+        share = plan.predicted_secs / graph.predicted_seconds(graph.untuned())
         builds = {
             "plan": tuned_model.build_plan(plan, database),
             "default": tuned_model.native,
@@ -40,7 +44,7 @@ def compare(name, seconds, folder):
         f"{graph.candidate_count - len(graph.unmeasured())} of {graph.candidate_count}",
         f"{graph.solving_seconds:.2f}{'' if plan.is_optimal else ', not proven'}",
         f"{algorithms.count('dnnl')} / {len(plan.conversions)}",
-        *(f"{ms:.2f}" for ms in (plan.predicted_secs * 1e3, *times.values())),
+        *(f"{ms:.2f}" for ms in (share * times["default"], *times.values())),
     )
 
 

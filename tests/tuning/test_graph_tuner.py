@@ -2,6 +2,7 @@ import itertools
 import math
 import zlib
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -118,6 +119,21 @@ def test_changes_stand_only_if_they_pay_inside_the_model(layer, copies, stands):
     assert choices != incumbents
     before = Profile(dict.fromkeys(incumbents, 1), {x.problem: 1 for x in default_copies()}, 1)
     after = Profile(dict.fromkeys(choices, layer), {}, copies)
+    assert tuner.revised(choices, before, after) == (choices if stands else incumbents)
+
+
+@pytest.mark.parametrize(("delay", "stands"), [(0, True), (0.7, False)])
+def test_a_change_is_charged_with_what_it_costs_the_next_layer(delay, stands):
+    tuner, _ = measured(lambda request: 0.5)
+    incumbents, faster = tuner.incumbents(), tuner.fastest_alone()
+    layer, following = next(
+        (x, y)
+        for x, y in itertools.pairwise(incumbents)
+        if faster[x] != incumbents[x] and faster[x].problem == incumbents[x].problem
+    )
+    choices, copies = {**incumbents, layer: faster[layer]}, default_copies()
+    before = Profile(dict.fromkeys(incumbents, 1), {x.problem: 1 for x in copies}, len(copies))
+    after = replace(before, layers={**before.layers, layer: 0.5, following: 1 + delay})
     assert tuner.revised(choices, before, after) == (choices if stands else incumbents)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -270,16 +272,23 @@ class GraphTuner:
     def revised(self, choices: Choices, before: Profile, after: Profile) -> Choices:
         """Takes back the changes that did not pay in a race of `incumbents` against `choices`.
 
-        A trial cannot know which core's cache the real neighbours leave a tensor in.
+        A trial cannot know which core's cache the real neighbours leave a tensor in. So a change is
+        also charged with whatever it adds to the unchanged layer that runs after it.
         """
         incumbents = self.incumbents()
         expected = sum(self._cost(*each) for each in incumbents.items())
         drift = sum(before.layers.get(node, 0) for node in incumbents) / (expected or 1)
         for group in self._by_weight:
             group.seconds = {node: seconds * drift for node, seconds in group.seconds.items()}
+        self._fixed_seconds *= drift
         for node, incumbent in incumbents.items():
             self._observed[node, choices[node]] = after.layers.get(node, 0)
             self._observed[node, incumbent] = before.layers.get(node, 0)
+        changed = {node for node in incumbents if choices[node] != incumbents[node]}
+        for node, following in itertools.pairwise(after.layers):
+            if node in changed and following not in changed:
+                delay = after.layers[following] - before.layers.get(following, 0)
+                self._observed[node, choices[node]] += max(delay, 0)
         copies = [each for each in self._conversions_of(choices) if self._conversion(*each)]
         if expected := sum(self._conversion_cost(*each) for each in copies):
             self._conversion_scale *= max(after.conversion_seconds / expected, 1)
@@ -295,6 +304,11 @@ class GraphTuner:
 
     def untuned(self) -> Choices:
         return {node: group.yardstick for node, group in self._groups.items()}
+
+    def predicted_seconds(self, choices: Choices) -> float:
+        layers = (self._cost(*each) for each in choices.items())
+        copies = (self._conversion_cost(*each) for each in self._conversions_of(choices))
+        return self._fixed_seconds + sum(filter(math.isfinite, (*layers, *copies)))
 
     def plan(self, choices: Choices) -> tuple[Plan, list[Workload]]:
         """Returns a plan, whose `run_secs` are yet to be measured, and the workloads it names."""
@@ -321,7 +335,7 @@ class GraphTuner:
             steps={keys[node]: layer for node, layer in zip(choices, layers, strict=True)},
             conversions=copies,
             is_optimal=self.is_optimal,
-            predicted_secs=self._fixed_seconds + sum(x.seconds for x in layers + copies),
+            predicted_secs=self.predicted_seconds(choices),
             run_secs=[],
         )
         return plan, [request.problem.workload for request, _ in kernels]

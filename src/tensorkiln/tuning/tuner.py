@@ -28,6 +28,7 @@ _GRAPH_SHARE = 0.35
 _TRIAL_SECONDS = 0.2
 """A guess, until some trials have been timed."""
 _RACE_SHARE = 0.02
+_MOST_PLAN_RACES = 3
 _PLOT_SECONDS = 0.5
 
 Report: TypeAlias = dict[str, Any]
@@ -173,17 +174,25 @@ class Tuner:
         )
 
     def best_choices(self, graph: GraphTuner, deadline: float) -> Choices:
+        """Returns a plan's choices, once each change in them has paid inside the model.
+
+        Taking a change back gives its neighbours other surroundings, and those that are left were
+        partly lucky. So they race again, while there is time, until none is taken back.
+        """
         choices, tuned_model, database = graph.best(deadline), self._tuned_model, self._database
-        if choices == graph.incumbents():
-            return choices
-        self._note("Timing the plan's layers in the model")
-        builds = [
-            tuned_model.build_native(database),
-            tuned_model.build_plan(graph.plan(choices)[0], database),
-        ]
-        standings = tuned_model.race(builds, self._race_seconds)
-        pairs = zip(builds, standings, strict=True)
-        return graph.revised(choices, *(Profile.of(x.selection, y.by_node(x)) for x, y in pairs))
+        unplanned: Compiled | None = None
+        for turn in range(_MOST_PLAN_RACES):
+            if choices == graph.incumbents() or (turn and time.monotonic() >= deadline):
+                break
+            self._note("Timing the plan's layers in the model")
+            unplanned = unplanned or tuned_model.build_native(database)
+            builds = [unplanned, tuned_model.build_plan(graph.plan(choices)[0], database)]
+            pairs = zip(builds, tuned_model.race(builds, self._race_seconds), strict=True)
+            profiles = (Profile.of(x.selection, y.by_node(x)) for x, y in pairs)
+            raced, choices = choices, graph.revised(choices, *profiles)
+            if choices == raced:
+                break
+        return choices
 
     def _tune_graph(self) -> Report:
         tuned_model, database, graph = self._tuned_model, self._database, self.graph_tuner()
@@ -193,7 +202,7 @@ class Tuner:
             self.measurer.trials,
         )
         graph.measure(
-            now + 0.75 * (deadline - now),
+            now + 0.65 * (deadline - now),
             lambda stage, done, total: self._note(f"{stage}: {done} of {total}"),
         )
         self._note("Planning the graph")
@@ -207,6 +216,9 @@ class Tuner:
         ]
         spare = min(self._end - time.monotonic() - _PLOT_SECONDS, 2 * self._race_seconds)
         untuned, unplanned, planned = (x.seconds for x in tuned_model.race(builds, spare))
+        # The machine's speed has moved since the costs were taken, and the untuned build shows how.
+        if builds[0] is tuned_model.native and (expected := graph.predicted_seconds(graph.untuned())):
+            plan.predicted_secs *= untuned / expected
         report = {
             "predicted_ms": plan.predicted_secs * 1e3,
             "measured_ms": planned * 1e3,
