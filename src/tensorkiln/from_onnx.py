@@ -148,7 +148,7 @@ def prepare_model(
     target = target.for_half_model() if imported.is_half else target
     graph, quantised = prepare_graph(imported.graph, target, feeds, stays_float, progress)
     if imported.is_half and not target.insists_on_full:
-        graph = kind_of(target).for_half_model(graph, target)
+        graph = kind_of(target).for_half_model(graph, target, imported.wide_sources)
     return PreparedModel(
         graph,
         target,

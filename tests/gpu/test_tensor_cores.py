@@ -162,6 +162,25 @@ def test_weights_that_are_only_stored_in_16_bits_leave_the_rest_its_range(target
     assert_matches(compiled.run(feeds), onnx_runtime(model, feeds), 1e-3)
 
 
+@pytest.mark.unsampled
+def test_what_a_half_model_computes_in_float32_is_not_rounded(target):
+    """Rotary embeddings multiply positions, which float16 cannot tell apart, by frequencies."""
+    feeds = {"x": random(8, 128).astype(HALF), "positions": np.arange(3001, 3009).reshape(8, 1)}
+    constants = {"w": random(128, 128).astype(HALF), "frequencies": random(1, 16)}
+    nodes = [node("MatMul", "x w", "y"), node("Cast", "positions", "p", to=onnx.TensorProto.FLOAT)]
+    nodes.append(node("MatMul", "p frequencies", "angles"))
+    model = make_model(nodes, feeds, "y angles", constants)
+    assert_matches(tk.compile(model, target).run(feeds)[1:], reference(model, feeds)[1:])
+
+
+def test_float32_attention_to_half_tensors_keeps_its_weights_unrounded(target):
+    feeds = {name: random(2, 40, 40, seed=n).astype(HALF) for n, name in enumerate("QKV")}
+    nodes = [node("Cast", name, name.lower(), to=onnx.TensorProto.FLOAT) for name in feeds]
+    nodes += node("MatMul", "q k", "s"), node("Softmax", "s", "p"), node("MatMul", "p v", "y")
+    model = make_model(nodes, feeds)
+    assert_matches(tk.compile(model, target).run(feeds), reference(model, feeds))
+
+
 @pytest.mark.parametrize("dtype", [HALF, SINGLE])
 def test_nan_and_infinity_reach_only_their_rows(dtype, target):
     def build(c):

@@ -62,6 +62,8 @@ class OnnxBuilder(Builder):
         self._unrounded: dict[Value, Value] = parent._unrounded if parent else {}
         self.weight_types: set[DType] = parent.weight_types if parent else set()
         """The types of the large float constants and low-bit weights computed with so far."""
+        self.wide_sources: set[str] = parent.wide_sources if parent else set()
+        """The nodes that have no 16-bit operand."""
 
     def _add_folded(
         self, op: Operator, inputs: tuple[Value, ...], attributes: Mapping[str, Any]

@@ -52,6 +52,8 @@ class Imported:
     """The initialisers of those of the graph's inputs that have one."""
     is_half: bool
     """Whether the model multiplies by its weights in float16 or bfloat16."""
+    wide_sources: frozenset[str]
+    """The nodes that have no 16-bit operand. Even a 16-bit model needs their precision."""
 
 
 def read_model(
@@ -92,7 +94,14 @@ def read_model(
         scope |= {info.name: input_item(info, known, tensors) for info in fed}
         outputs = _Importer(b, definitions, files).run(body, scope, None)
         built, results = _finish(b, body.outputs, list(filter(None, outputs)))
-        return Imported(built, results, inputs.names.declared, defaults, is_half_model(b))
+        return Imported(
+            built,
+            results,
+            inputs.names.declared,
+            defaults,
+            is_half_model(b),
+            frozenset(b.wide_sources),
+        )
 
     return inputs.names.settle(build)
 

@@ -47,6 +47,8 @@ def in_working_precision(
     if op_type not in _MOVERS and op_type not in _READERS and op_type != "CastLike":
         b.weight_types.update(x.dtype for x in operands if _is_weight(x))
     halves = {j: x for j, x in enumerate(operands) if _is_half(x)}
+    if not halves:
+        b.wide_sources.update(b.sources)
     if op_type == "CastLike":
         return convert([b.unrounded(operands[0]), *operands[1:]])
     bound = {schema.input_type(position): x.dtype for position, x in halves.items()}

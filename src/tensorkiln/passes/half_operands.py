@@ -7,7 +7,7 @@ The weights of attention are left to the kernel that makes and uses them.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 from tensorkiln.base.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from tensorkiln.graph.encoding import constants_behind
@@ -16,11 +16,12 @@ from tensorkiln.graph.operator import Kind, operators
 from tensorkiln.graph.pattern import anything, op, result_of
 from tensorkiln.passes.rewrite import Rewriting, Rule, rewrite
 
-_MOVERS = ("reshape", "transpose", "slice", "broadcast", "pad")
+_MOVERS = ("reshape", "transpose", "slice", "broadcast")
 _MOST_STEPS_AFTER_SOFTMAX = 4
 
 
-def half_operands(graph: Graph) -> Graph:
+def half_operands(graph: Graph, wide: Set[str]) -> Graph:
+    """Leaves out products with a source in `wide`, such as that of positions and frequencies."""
     types = Counter(
         constant.dtype
         for product in _products(graph)
@@ -29,8 +30,13 @@ def half_operands(graph: Graph) -> Graph:
     )
     if not types:
         return graph
-    graph = rewrite(graph, [Rule(op("matmul", anything("x"), anything("y")), _scale_afterwards)])
-    return _rounded(graph, types.most_common(1)[0][0])
+
+    def scale_afterwards(b: Rewriting, result: Value, x: Value, y: Value) -> Value | None:
+        return _scaled_afterwards(b, result, x, y) if wide.isdisjoint(b.sources) else None
+
+    graph = rewrite(graph, [Rule(op("matmul", anything("x"), anything("y")), scale_afterwards)])
+    products = [node for node in _products(graph) if wide.isdisjoint(node.sources)]
+    return _rounded(graph, products, types.most_common(1)[0][0])
 
 
 def _products(graph: Graph) -> Iterator[Node]:
@@ -41,7 +47,7 @@ def _products(graph: Graph) -> Iterator[Node]:
             yield from _products(subgraph)
 
 
-def _scale_afterwards(b: Rewriting, result: Value, x: Value, y: Value) -> Value | None:
+def _scaled_afterwards(b: Rewriting, result: Value, x: Value, y: Value) -> Value | None:
     """Moves a factor from the queries or the keys to the scores, so that they need no kernel."""
     if constants_behind([y]) is not None:
         return None
@@ -73,8 +79,8 @@ def _follows_softmax(value: Value, steps: int) -> bool:
     )
 
 
-def _rounded(graph: Graph, dtype: DType) -> Graph:
-    waiting = {_source(x) for product in _products(graph) for x in product.inputs}
+def _rounded(graph: Graph, products: list[Node], dtype: DType) -> Graph:
+    waiting = {_source(x) for product in products for x in product.inputs}
 
     def round_once(b: Rewriting, result: Value) -> Value | None:
         if b.original not in waiting:

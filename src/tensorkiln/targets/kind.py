@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Sequence, Set
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
 
 from tensorkiln.base.dtypes import DType
@@ -83,8 +83,11 @@ class TargetKind(TargetSyntax, ABC):
         """Changes the graph as the model and `-precision` allow. Its algorithms may do more."""
         return graph
 
-    def for_half_model(self, graph: Graph, target: Target) -> Graph:
-        """Rounds what a 16-bit model would round itself, where its device gains by that."""
+    def for_half_model(self, graph: Graph, target: Target, wide: Set[str]) -> Graph:
+        """Rounds what a 16-bit model would round itself, where its device gains by that.
+
+        The model computes the nodes with a source in `wide` in a wider type.
+        """
         return graph
 
     def legalise(self, graph: Graph, target: Target) -> Graph:

@@ -217,7 +217,9 @@ class Tuner:
         spare = min(self._end - time.monotonic() - _PLOT_SECONDS, 2 * self._race_seconds)
         untuned, unplanned, planned = (x.seconds for x in tuned_model.race(builds, spare))
         # The machine's speed has moved since the costs were taken, and the untuned build shows how.
-        if builds[0] is tuned_model.native and (expected := graph.predicted_seconds(graph.untuned())):
+        if builds[0] is tuned_model.native and (
+            expected := graph.predicted_seconds(graph.untuned())
+        ):
             plan.predicted_secs *= untuned / expected
         report = {
             "predicted_ms": plan.predicted_secs * 1e3,

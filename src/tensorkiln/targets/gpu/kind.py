@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, ClassVar
@@ -123,8 +123,8 @@ class CudaKind(GpuKind):
     def device_support(self, target: Target) -> str:
         return cuda_support_ir(target.cpu)
 
-    def for_half_model(self, graph: Graph, target: Target) -> Graph:
-        return half_operands(graph) if Gpu.of(target).has_tensor_cores else graph
+    def for_half_model(self, graph: Graph, target: Target, wide: Set[str]) -> Graph:
+        return half_operands(graph, wide) if Gpu.of(target).has_tensor_cores else graph
 
     def toolchain(self, target: Target) -> str:
         return f" NVRTC {nvrtc.version_for(target.to_json()['arch'])}"

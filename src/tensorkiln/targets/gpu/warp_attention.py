@@ -41,9 +41,11 @@ def _block_keys(problem: Problem) -> int:
 
 
 def _type(problem: Problem) -> DType | None:
-    found = AttentionParts.of(problem)
+    """Returns the type to multiply in. The weights are rounded to it, which must be allowed."""
+    found, target = AttentionParts.of(problem), problem.target
     operands = *found.scoring.operands, found.mixing.operands[1]
-    return fragments.float_type(operands, Gpu.of(problem.target), problem.target.insists_on_full)
+    dtype = fragments.float_type(operands, Gpu.of(target), target.insists_on_full)
+    return dtype if target.is_fast or dtype is problem.workload.reference.outputs[0].dtype else None
 
 
 class WarpAttention(FusedAttention):
