@@ -6,6 +6,7 @@ The stand-in runs nothing until something waits for it, so a missing order gives
 import ctypes
 import gc
 import sys
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +16,8 @@ import pytest
 
 import tensorkiln as tk
 from tensorkiln.from_onnx import compile_model
+from tensorkiln.runtime import library
+from tensorkiln.runtime.abi import Context
 from tensorkiln.runtime.devices import dlpack
 from tensorkiln.runtime.devices.cuda import graphs
 from tensorkiln.runtime.devices.cuda.driver import driver_in, primary_driver
@@ -477,3 +480,54 @@ def test_a_saved_package_loads_without_llvm_or_the_bindings(local_cuda, driver_c
         "model = tk.load(sys.argv[1]); print([model.run({'x0': [1, 2]})[0] for _ in 'ab'][1])"
     )
     assert run_on_stand_in("-c", code, tmp_path / "neg.tkm") == "[-1. -2.]\n"
+
+
+@pytest.mark.parametrize(
+    "step", ["cuStreamBeginCapture_v2", "cuLaunchKernel", "cuStreamEndCapture"]
+)
+def test_a_capture_that_is_spoilt_falls_back_to_launches(local_cuda, step, monkeypatch):
+    """Another thread can spoil one at any step, by waiting for the whole context."""
+    driver, armed, find = primary_driver(0), [], library._address_in
+    real = ctypes.CDLL("libcuda.so.1")[step]
+    prototype = ctypes.CFUNCTYPE(ctypes.c_int, *[handle] * (11 if step == "cuLaunchKernel" else 2))
+
+    @prototype
+    def spoiling(*arguments):
+        if armed and armed.pop():
+            if step == "cuStreamBeginCapture_v2":
+                return 900
+            assert driver.api.cuCtxSynchronize()
+        return real(*map(handle, arguments))
+
+    spoilt = ctypes.cast(spoiling, ctypes.c_void_p).value
+    monkeypatch.setattr(library, "_address_in", lambda at, x: spoilt if x == step else find(at, x))
+    model = layers()
+    compiled = tk.compile(model, local_cuda)
+    compiled.run(feeds_of(0))
+    armed.append(True)
+    with pytest.warns(UserWarning, match="could not be captured.*CUDA_ERROR_STREAM_CAPTURE"):
+        assert_right(compiled.run(feeds_of(1)), model, feeds_of(1))
+    assert_right(compiled.run(feeds_of(2)), model, feeds_of(2))
+    assert executable_of(compiled).launches == 3 * LAYERS
+
+
+def test_a_wait_stops_and_the_next_run_follows_the_work_that_was_left(local_cuda, monkeypatch):
+    is_busy, find = [False], library._address_in
+    real = ctypes.CDLL("libcuda.so.1").cuEventQuery
+    query = ctypes.CFUNCTYPE(ctypes.c_int, handle)(lambda x: 600 if is_busy[0] else real(handle(x)))
+    slow = ctypes.cast(query, ctypes.c_void_p).value
+    monkeypatch.setattr(
+        library, "_address_in", lambda at, x: slow if x == "cuEventQuery" else find(at, x)
+    )
+    model, feeds = single_node("Gather", random(5, 3), Fed(ints(1, 4)))
+    compiled = warmed(model, local_cuda, feeds)
+    # A real signal could be lost inside the callback above, so the watch's answer is replaced.
+    stop = ctypes.CFUNCTYPE(ctypes.c_int64)(lambda: 1)
+    watched = (ctypes.c_int64 * 3)(threading.get_ident(), ctypes.cast(stop, ctypes.c_void_p).value)
+    for context in executable_of(compiled).device.contexts():
+        context.words[Context.WATCH] = ctypes.addressof(watched)
+    is_busy[0] = True
+    with pytest.raises(KeyboardInterrupt):
+        compiled.run({"x1": ints(1, 77)})
+    is_busy[0] = False
+    assert_right(compiled.run(feeds), model, feeds)

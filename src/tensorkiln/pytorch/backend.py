@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
+import numpy as np
 import onnx
 import torch
 from torch._dynamo.backends.common import aot_autograd
@@ -22,15 +23,19 @@ from tensorkiln.pytorch.exporting import file_with_constants, program_as_onnx
 from tensorkiln.pytorch.splitting import split
 from tensorkiln.pytorch.tensors import as_array, as_tensor
 from tensorkiln.recipe import recipe_for
+from tensorkiln.runtime.devices.dlpack import DEVICES_READ_IN_PLACE
 from tensorkiln.runtime.model import Model, check_threads
 
 _OPTIONS = ("target", "threads")
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
 class BackendOptions:
     target: Target
     threads: int
+    device: torch.device | None
+    """The one that holds any of the graph's inputs that are not on the CPU."""
 
 
 def compile_graph(
@@ -45,7 +50,9 @@ def compile_graph(
     AOTAutograd first makes the graph pure, and itself writes back to inputs and buffers.
     """
     try:
-        compiler = partial(CompiledGraph, options=_parsed(options or {}, mode))
+        compiler = partial(
+            CompiledGraph, options=_parsed(options or {}, mode, _device_of(examples))
+        )
         if torch.is_grad_enabled() and _gives_gradients(module):
             _refuse_gradients()
         backend = aot_autograd(fw_compiler=_refuse_gradients, inference_compiler=compiler)
@@ -74,15 +81,34 @@ def _refuse_gradients(*_: object) -> NoReturn:
     )
 
 
-def _parsed(options: Mapping[str, Any], mode: str | None) -> BackendOptions:
+def _device_of(examples: Sequence[Any]) -> torch.device | None:
+    devices = {x.device for x in examples if isinstance(x, torch.Tensor) and not x.is_cpu}
+    if len(devices) > 1:
+        raise UnsupportedError(
+            f"One graph takes tensors on {quote_all(sorted(map(str, devices)))}, and Tensorkiln "
+            "runs it on one device."
+        )
+    return next(iter(devices), None)
+
+
+def _parsed(
+    options: Mapping[str, Any], mode: str | None, device: torch.device | None
+) -> BackendOptions:
     unknown = [name for name in options if name not in _OPTIONS]
     if unknown or mode:
         what = f"option {quote_all(unknown)}" if unknown else f"mode {mode!r}"
         raise TensorkilnError(f"Tensorkiln has no {what}. Its options are {quote_all(_OPTIONS)}.")
-    target = Target(options.get("target") or os.environ.get("TENSORKILN_TARGET") or "llvm")
+    # Where torch and we both have a kind of device, we give it the same name.
+    fitting = device.type if device and device.type in DEVICES_READ_IN_PLACE else "llvm"
+    target = Target(options.get("target") or os.environ.get("TENSORKILN_TARGET") or fitting)
+    if device and (device.type not in DEVICES_READ_IN_PLACE or target.kind != device.type):
+        raise UnsupportedError(
+            f"The target '{target}' takes no tensor that is on {device}. Move the module and its "
+            "inputs to the CPU, or name a target for that device."
+        )
     check_threads(threads := options.get("threads"))
     usual = target.num_cores or min(torch.get_num_threads(), host.usable_cores())
-    return BackendOptions(target, threads or usual)
+    return BackendOptions(target, threads or usual, device)
 
 
 class CompiledGraph:
@@ -102,6 +128,9 @@ class CompiledGraph:
         self._weight_positions = [n for n in _weight_positions(examples) if n in names]
         self._weight_names = [names.pop(n) for n in self._weight_positions]
         self._input_names = names
+        results = parts.program.graph.output_node().args[0] if parts.program else ()
+        self._result_devices = [getattr(x.meta["val"], "device", _CPU) for x in results]
+        self._is_all_on_cpu = not options.device and set(self._result_devices) <= {_CPU}
         self._builds = WeightedBuilds(self._compile_with)
 
     def __call__(self, inputs: list[Any]) -> Any:
@@ -112,8 +141,11 @@ class CompiledGraph:
         build = self._builds.build_for(weights)
         feeds = {name: _as_feed(inputs[n]) for n, name in self._input_names.items()}
         for n in build.fed:
-            feeds[self._weight_names[n]] = as_array(weights[n])
-        return list(map(as_tensor, build.model.run(feeds)))
+            feeds[self._weight_names[n]] = _as_feed(weights[n])
+        if self._is_all_on_cpu:
+            return list(map(as_tensor, build.model.run(feeds)))
+        results = _run_on(self._options.device, build.model, feeds)
+        return [x.to(device) for x, device in zip(results, self._result_devices, strict=True)]
 
     def _compile_with(self, weights: Mapping[int, torch.Tensor]) -> Model:
         constants = {self._weight_names[n]: as_array(x) for n, x in weights.items()}
@@ -123,7 +155,21 @@ class CompiledGraph:
 
 
 def _as_feed(value: Any) -> Any:
-    return as_array(value) if isinstance(value, torch.Tensor) else value
+    if not isinstance(value, torch.Tensor):
+        return value
+    return as_array(value) if value.is_cpu else value.detach().resolve_neg().contiguous()
+
+
+def _run_on(device: torch.device | None, model: Model, feeds: dict[str, Any]) -> list[torch.Tensor]:
+    """Runs on torch's current stream of a device, so that neither side waits for the other."""
+    if device is None:
+        return list(map(as_tensor, model.run(feeds)))
+    module = torch.get_device_module(device)
+    with module.device(device):  # torch lends only the tensors of its current device.
+        results = model.run(feeds, stream=module.current_stream(device))
+        return [
+            as_tensor(x) if isinstance(x, np.ndarray) else torch.from_dlpack(x) for x in results
+        ]
 
 
 def _weight_positions(examples: Sequence[Any]) -> list[int]:

@@ -20,6 +20,16 @@ from torch.utils._pytree import tree_structure
 from tensorkiln.pytorch.tensors import check_crosses
 
 _aten = torch.ops.aten
+_ATTENTION_KERNELS = (
+    _aten._scaled_dot_product_flash_attention_for_cpu.default,
+    _aten._scaled_dot_product_flash_attention.default,
+    _aten._scaled_dot_product_efficient_attention.default,
+    _aten._scaled_dot_product_cudnn_attention.default,
+)
+_ATTENTION_OPTIONS = {name: name for name in ("attn_mask", "dropout_p", "is_causal", "scale")} | {
+    "attn_bias": "attn_mask"
+}
+"""The operator's name for each option of those kernels that changes the result."""
 
 
 @dataclass(frozen=True)
@@ -151,12 +161,12 @@ def _read_sizes_from_tensors(graph: fx.Graph, inputs: list[fx.Node]) -> None:
 
 
 def _restore_attention(graph: fx.Graph) -> None:
-    """Turns torch's kernel for attention back into the operator that is exported whole."""
-    flash = _aten._scaled_dot_product_flash_attention_for_cpu.default
-    for node in graph.find_nodes(op="call_function", target=flash):
+    """Turns torch's kernels for attention back into the operator that is exported whole."""
+    for node in [x for x in graph.nodes if x.target in _ATTENTION_KERNELS]:
         for user in [x for x in node.users if x.args[1] == 0]:
             given = node.normalized_arguments(None, normalize_to_only_use_kwargs=True).kwargs
             operands = [given.pop(name) for name in ("query", "key", "value")]
+            given = {_ATTENTION_OPTIONS[n]: x for n, x in given.items() if n in _ATTENTION_OPTIONS}
             heads, shared_heads = (x.meta["val"].shape[1] for x in operands[:2])
             given["enable_gqa"] = bool(heads != shared_heads)
             with graph.inserting_before(node):

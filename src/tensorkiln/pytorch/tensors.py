@@ -22,11 +22,6 @@ _NUMPY_TYPES = {getattr(torch, name): np.dtype(name) for name in _NAMES} | {
 
 def check_crosses(tensor: torch.Tensor) -> None:
     """Refuses a tensor that cannot be an input, a weight or an output."""
-    if tensor.device.type != "cpu":
-        raise UnsupportedError(
-            f"Tensorkiln takes and gives tensors on the CPU, not on {tensor.device}. "
-            "Its own target says where they are computed."
-        )
     if tensor.dtype not in _NUMPY_TYPES or tensor.layout != torch.strided:
         what = tensor.layout if tensor.dtype in _NUMPY_TYPES else tensor.dtype
         raise UnsupportedError(f"Tensorkiln neither takes nor gives tensors of {what}.")
@@ -48,14 +43,14 @@ class _LentMemory:
 
 
 def as_array(tensor: torch.Tensor) -> Array:
-    """Returns a read-only view.
+    """Returns a read-only view, or a copy of a tensor that is on a device.
 
     `Tensor.numpy` would count as a write to a watched weight, and forbid resizing ever after.
     """
     dtype = _NUMPY_TYPES[tensor.dtype]
     if not tensor.numel():
         return np.empty(tensor.shape, dtype)
-    return np.asarray(_LentMemory(tensor.resolve_neg())).view(dtype)
+    return np.asarray(_LentMemory(tensor.cpu().resolve_neg())).view(dtype)
 
 
 def as_tensor(array: Array) -> torch.Tensor:

@@ -62,7 +62,7 @@ class WeightWatch:
             except RuntimeError:  # The memory is not torch's own.
                 self.markings -= 1
                 return None
-            contents = torch.empty(0, dtype=torch.uint8).set_(storage)
+            contents = torch.empty(0, dtype=torch.uint8, device=weight.device).set_(storage)
             self._digests[storage] = hashlib.sha256(as_array(contents).data).digest()
         return self._digests[storage], weight.storage_offset()
 

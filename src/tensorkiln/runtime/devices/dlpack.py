@@ -21,6 +21,9 @@ class DLDeviceType(IntEnum):
     CUDA_MANAGED = 13
 
 
+DEVICES_READ_IN_PLACE = frozenset({"cuda"})
+"""The kinds of target whose packages take tensors that are on their device."""
+
 _ON_HOST = frozenset({DLDeviceType.CPU, DLDeviceType.CUDA_HOST})
 _ON_GPU = frozenset({DLDeviceType.CUDA, DLDeviceType.CUDA_MANAGED})
 _VERSION = (1, 1)

@@ -10,8 +10,10 @@ from typing import Any
 
 from tensorkiln.base.errors import DeviceError
 
-_DRIVER_VERSION = 13000
-"""That of the toolkit which compiles our kernels."""
+_OLDEST_DRIVER = 12080
+"""The first with every function that we call."""
+_TOOLKIT = 13000
+"""The version that compiles our kernels."""
 
 SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuInit": (c_uint,),
@@ -79,12 +81,7 @@ def started_api() -> ctypes.CDLL:
         raise DeviceError(
             "This machine has no NVIDIA driver, so it can compile for cuda but not run it."
         ) from None
-    version = c_int()
-    if not api.cuDriverGetVersion(ctypes.byref(version)) and version.value < _DRIVER_VERSION:
-        raise DeviceError(
-            f"The NVIDIA driver is for CUDA {version.value // 1000}.{version.value % 1000 // 10}. "
-            f"Install one for CUDA {_DRIVER_VERSION // 1000} or later."
-        )
+    check_version(api, _OLDEST_DRIVER)
     for name, parameters in SIGNATURES.items():
         getattr(api, name).argtypes = parameters
     if result := api.cuInit(0):
@@ -92,6 +89,15 @@ def started_api() -> ctypes.CDLL:
             f"The NVIDIA driver finds no GPU that it can use: {error_name(api, result)}."
         )
     return api
+
+
+def check_version(api: ctypes.CDLL, least: int = _TOOLKIT) -> None:
+    version = c_int()
+    if not api.cuDriverGetVersion(ctypes.byref(version)) and version.value < least:
+        raise DeviceError(
+            f"The NVIDIA driver is for CUDA {version.value // 1000}.{version.value % 1000 // 10}. "
+            f"Install one for CUDA {_TOOLKIT // 1000} or later."
+        )
 
 
 def error_name(api: ctypes.CDLL, result: int) -> str:

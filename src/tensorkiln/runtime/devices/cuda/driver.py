@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensorkiln.base.errors import DeviceError
 from tensorkiln.base.forking import ForkSafeLock
-from tensorkiln.runtime.devices.cuda.api import Cu, error_name, started_api
+from tensorkiln.runtime.devices.cuda.api import Cu, check_version, error_name, started_api
 from tensorkiln.runtime.devices.cuda_abi import LEGACY_STREAM
 from tensorkiln.runtime.devices.cuda_code import CudaCode
 from tensorkiln.runtime.devices.driver import POISON, DeviceKind, Driver, Stopwatch
@@ -109,6 +109,8 @@ class CudaDriver(Driver):
         result = self.api.cuModuleLoadData(byref(module), code.cubin)
         if result == Cu.CUDA_ERROR_NO_BINARY_FOR_GPU and code.ptx and self._arch >= wanted:
             result = self.api.cuModuleLoadData(byref(module), code.ptx)
+        if result:
+            check_version(self.api)
         if result in (Cu.CUDA_ERROR_NO_BINARY_FOR_GPU, Cu.CUDA_ERROR_UNSUPPORTED_PTX_VERSION):
             raise DeviceError(
                 f"The package is for sm_{wanted}, and {self.name} is sm_{self._arch}. "

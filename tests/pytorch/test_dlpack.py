@@ -1,11 +1,13 @@
-"""Compiles what the runtime believes of DLPack against the header that torch ships."""
+"""Checks what the runtime believes of DLPack against torch, and the header that it ships."""
 
 import ctypes
 import subprocess
 from pathlib import Path
 
+import pytest
 import torch
 
+from tensorkiln.base.dtypes import DTYPES
 from tensorkiln.runtime.devices import dlpack
 
 
@@ -31,3 +33,17 @@ def test_the_structures_and_codes_are_as_declared():
     source = "".join(f"static_assert({claim});\n" for claim in claims)
     command = ["g++", "-fsyntax-only", "-include", header, "-xc++", "-"]
     subprocess.run(command, input=source, text=True, check=True)
+
+
+@pytest.mark.parametrize("name", dlpack.TYPE_CODES)
+def test_torch_takes_our_capsules_and_we_take_its(name):
+    dtype, bits = DTYPES[name], torch.arange(48, dtype=torch.uint8).reshape(2, 24)
+    theirs = bits.view(getattr(torch, name))
+    borrowed = dlpack.BorrowedTensor("x", theirs)
+    assert (borrowed.dtype, borrowed.shape, borrowed.is_dense) == (dtype, theirs.shape, True)
+    assert not dlpack.BorrowedTensor("x", theirs.T).is_dense
+    for version in (None, (1, 0)):
+        where = borrowed.address, borrowed.shape, dtype, (1, 0)
+        back = torch.from_dlpack(dlpack.capsule_of(borrowed, *where, version))
+        assert (back.dtype, back.data_ptr()) == (theirs.dtype, theirs.data_ptr())
+        assert torch.equal(back.view(torch.uint8), bits)
