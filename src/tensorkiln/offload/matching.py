@@ -122,9 +122,8 @@ def _public(attribute: Any) -> Any:
 
 
 def _needs_decoding(nodes: tuple[Node, ...]) -> bool:
-    """Says whether each run would have to write out a wide copy of a factor for these nodes."""
-    anchors = (node for node in nodes if node.op.kind is Kind.ANCHOR)
-    for value in (x for node in anchors for x in node.inputs[:2]):
+    """Says whether each run would have to write out a wide copy of an operand of these nodes."""
+    for value in (x for node in nodes for x in node.inputs):
         while view := value.producer("reshape", "transpose", "decode"):
             if view.op.name == "decode" and view not in nodes:
                 return True

@@ -90,6 +90,16 @@ def test_a_16_bit_attention_stays_one_kernel_and_the_dense_layers_have_their_bia
     assert all(sizes[x.region] > 1 for x in found if x.operator == "decode"), "a kernel only widens"
 
 
+def test_a_16_bit_residual_of_a_float32_result_is_widened_by_the_kernel_that_follows():
+    constants = {"first": random(128, 128), "second": random(128, 128, seed=1), "gain": random(128)}
+    nodes = [node("MatMul", "x first", "a"), node("MatMul", "a second", "b")]
+    nodes += [node("Add", "a b", "c"), node("LayerNormalization", "c gain", "y")]
+    model = make_model(nodes, feeds := {"x": random(4, 128)}, "y", constants)
+    found = placements(as_type(model, feeds, np.float16)[0])
+    assert [x.library for x in found if x.operator == "matmul"] == ["cublas"] * 2
+    assert len({x.region for x in found}) == 3
+
+
 def test_inspect_says_what_runs_where(cli):
     model, _ = conv(tail="bias relu tanh")
     model.graph.node.append(node("TopK", "t3 k", "best places"))
