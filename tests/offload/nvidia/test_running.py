@@ -11,9 +11,11 @@ from onnx import ValueInfoProto, helper, numpy_helper
 
 import tensorkiln as tk
 from tensorkiln.from_onnx import compile_model
-from tensorkiln.runtime.model import Model
+from tensorkiln.runtime.model import Model, executable_of
+from tests.gpu.cuda_caller import CallerStream, counting, on_gpu
 from tests.offload.libraries import algorithms
 from tests.offload.nvidia.layers import as_type, conv, encoder, product, residual_network
+from tests.support.cuda_stand_in import Hooks
 from tests.support.models import assert_matches, make_model, node, onnx_runtime, random
 
 pytestmark = pytest.mark.filterwarnings("error")  # A capture that fails only warns.
@@ -212,3 +214,16 @@ def test_a_library_without_a_kernel_fails_the_run(layer, library, stand_ins, cud
     assert stand_ins.count(library, "Descriptors") == descriptors
     monkeypatch.delenv("STAND_IN_HAS_NO_KERNELS")
     assert_matches(compiled.run(feeds), onnx_runtime(model, feeds))
+
+
+def test_the_libraries_calls_are_replayed_and_timed_as_launches(stand_ins, cuda):
+    (model, feeds), stream = residual_network(8), CallerStream()
+    compiled, tensors = tk.compile(model, cuda), on_gpu(feeds, stream=stream.handle)
+    for _ in range(2):
+        np.asarray(compiled.run(tensors, stream=stream)[0])
+    with counting(Hooks()) as grown:
+        results = compiled.run(tensors, stream=stream)
+    assert grown == {"graph launches": 1}
+    assert_matches(list(map(np.asarray, results)), onnx_runtime(model, feeds))
+    clock = executable_of(compiled).time_calls(feeds)
+    assert (clock > 0).all() and executable_of(compiled).launches == 4 * len(clock)
