@@ -23,7 +23,6 @@ from pathlib import Path
 from benchmarks import gpu_report
 from benchmarks.gpu_cases import BATCHES, MODELS, TOLERANCES, Case
 from benchmarks.gpu_steps import GRACE_SECONDS, Runner, Step
-from tests.support import cuda_stand_in
 
 ROOT = Path(__file__).parents[1]
 PARTS = ("tests", "sanitizer", *gpu_report.OURS, "eager", "compile")
@@ -53,7 +52,7 @@ def test_steps(options):
         # With a worker, even if only one, a test that breaks the context takes no other with it.
         command += [f"-n{cores}", "-v", "--tb=short", "-rfEs", "-pno:cacheprovider"]
         command += ["--gpu-sample", options.sample]
-        return Step(name, command, seconds, cores, log="tests.log")
+        return Step(name, command, seconds, cores, is_pinned=True, log="tests.log")
 
     on_hardware = "(cuda and not stand_in) or hardware"
     steps = [
@@ -62,6 +61,9 @@ def test_steps(options):
         suite("operators", 330, 1 / 8, "tests/operators", "tests/control"),
         suite("random graphs", 150, 1 / 16, "tests/fuzz", "--seeds", "0:12"),
     ]
+    if "libraries" in options.parts:
+        running = "tests/offload/nvidia/test_running.py"
+        steps.append(suite("cuDNN and cuBLAS", 240, 1 / 16, running, chosen=""))
     if importlib.util.find_spec("torch") and not options.rehearse:
         exchange = module("benchmarks.gpu_checks", "torch")
         steps.append(Step("tensors of torch", exchange, 60, log="tests.log"))
@@ -146,6 +148,18 @@ def describe_machine(options):
     return f"{(gpu or 'An unknown GPU').splitlines()[0]}, with {options.cores} cores"
 
 
+def rehearsal_environment(options):
+    # Imported here, so that on a GPU a missing package fails only the steps that need it.
+    from tensorkiln.runtime.shared_libraries import SEARCH_PATH
+    from tests.offload.nvidia import stand_in_libraries
+    from tests.support import cuda_stand_in
+
+    if "libraries" in options.parts:
+        stand_in_libraries.build()
+    libraries = {SEARCH_PATH: str(stand_in_libraries.FOLDER), "GPU_RACE_REHEARSAL": "1"}
+    return cuda_stand_in.environment() | libraries
+
+
 def main(options, scratch):
     start, folder = time.monotonic(), options.folder
     folder.mkdir(parents=True, exist_ok=True)
@@ -156,7 +170,7 @@ def main(options, scratch):
     environment |= {"GPU_RACE_SCRATCH": str(scratch), "GPU_RACE_RESULTS": str(results)}
     environment |= {"TENSORKILN_CACHE_DIR": str(scratch / "kernels")}
     if options.rehearse:
-        environment |= cuda_stand_in.environment() | {"GPU_RACE_REHEARSAL": "1"}
+        environment |= rehearsal_environment(options)
 
     cases = [
         Case(*x) for x in itertools.product(options.models, options.batches, options.precisions)

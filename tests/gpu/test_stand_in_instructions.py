@@ -57,10 +57,9 @@ def test_conversions_of_narrow_floats(any_driver, name, dtype):
     assert (instruction(any_driver, f"cvt.rn.{name}.f32", narrow, x) == narrow).all()
     pairs = narrow.astype(np.uint32) << 16 | narrow[::-1]
     assert (instruction(any_driver, f"cvt.rn.{name}x2.f32", pairs, x, x[::-1]) == pairs).all()
-    if name == "f16":
-        every = np.arange(1 << 16, dtype=np.uint16)
-        wide = every.view(dtype).astype(np.float32)
-        np.testing.assert_array_equal(instruction(any_driver, "cvt.f32.f16", wide, every), wide)
+    every = np.arange(1 << 16, dtype=np.uint16)
+    wide = every.view(dtype).astype(np.float32)
+    np.testing.assert_array_equal(instruction(any_driver, f"cvt.f32.{name}", wide, every), wide)
 
 
 def test_tf32_rounds_ties_away_from_zero(any_driver):
