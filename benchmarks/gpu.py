@@ -175,6 +175,8 @@ def main(options, scratch):
     cases = [
         Case(*x) for x in itertools.product(options.models, options.batches, options.precisions)
     ]
+    if set(options.parts).isdisjoint(gpu_report.CONTESTANTS):
+        cases = []
     race, description = Race(cases, options.parts), describe_machine(options)
     first = test_steps(options) if "tests" in options.parts else []
     first += sanitizer_steps(options) if "sanitizer" in options.parts else []

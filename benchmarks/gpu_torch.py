@@ -12,6 +12,7 @@ from functools import cache
 import numpy as np
 from export_transformers import FirstOutput, hub, torch
 from gpu_cases import Case, error_of, median_milliseconds, record, wait_for_turn
+from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 IS_REHEARSAL = "GPU_RACE_REHEARSAL" in os.environ
 DEVICE = "cpu" if IS_REHEARSAL else "cuda"
@@ -52,8 +53,18 @@ def seeded(name):
     return FirstOutput(hub.ViTForImageClassification(config), ["pixel_values"]).eval()
 
 
-def model_and_input(case, device):
-    model, generator = copy.deepcopy(seeded(case.model)), torch.Generator().manual_seed(1)
+def folded(model):
+    """The exporter would fold batch normalisation after rounding, and so change float16 weights."""
+    model = copy.deepcopy(model)
+    for layer in list(model.modules()):
+        if isinstance(getattr(layer, "normalization", None), torch.nn.BatchNorm2d):
+            layer.convolution = fuse_conv_bn_eval(layer.convolution, layer.normalization)
+            layer.normalization = torch.nn.Identity()
+    return model
+
+
+def model_and_input(model, case, device):
+    model, generator = copy.deepcopy(model), torch.Generator().manual_seed(1)
     dtype = torch.float16 if case.precision == "float16" else torch.float32
     if model.names == ["input_ids"]:
         x = torch.randint(30522, (case.batch, TOKENS), generator=generator)
@@ -62,24 +73,24 @@ def model_and_input(case, device):
     return model.to(device, dtype), x.to(device)
 
 
-def exact_output(case):
+def exact_output(model, case):
     """From the case's own weights and input, in float64, so that torch's errors show too."""
-    model, x = model_and_input(case, DEVICE)
+    model, x = model_and_input(model, case, DEVICE)
     return model.double()(x.double() if x.is_floating_point() else x).cpu().numpy()
 
 
 def export(case):
-    model, x = model_and_input(case, "cpu")
+    model, x = model_and_input(folded(seeded(case.model)), case, "cpu")
     options = {"input_names": model.names, "opset_version": 18, "external_data": False}
     torch.onnx.export(model, (x,), case.path(".onnx"), dynamo=True, **options)
     np.savez(case.path(".feeds.npz"), **{model.names[0]: x.numpy()})
-    np.save(case.path(".expected.npy"), exact_output(case))
+    np.save(case.path(".expected.npy"), exact_output(model, case))
 
 
 class Contestant:
     def __init__(self, name, case):
-        self.name, self.case, self.expected = name, case, exact_output(case)
-        model, self.x = model_and_input(case, DEVICE)
+        model, self.x = model_and_input(seeded(case.model), case, DEVICE)
+        self.name, self.case, self.expected = name, case, exact_output(model, case)
         self.model = torch.compile(model, dynamic=False) if name == "compile" else model
         self.use_precision()
         self.check(name, self.run())
