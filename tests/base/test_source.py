@@ -18,13 +18,14 @@ def nodes():
     return [(path.as_posix(), node) for path, tree in trees.items() for node in ast.walk(tree)]
 
 
-def test_no_code_outside_targets_and_drivers_names_a_kind_of_device():
+def test_no_code_outside_targets_drivers_and_their_libraries_names_a_kind_of_device():
+    own = "targets/", "runtime/devices/", "offload/nvidia/"
     kind = re.compile("|".join(KINDS.built_in.keys() - {HOST_KIND} | {"gpu"}), re.IGNORECASE)
     docstrings = {node.value for _, node in nodes() if isinstance(node, ast.Expr)}
     naming = {
         path
         for path, node in nodes()
-        if not path.startswith(("targets/", "runtime/devices/")) and node not in docstrings
+        if not path.startswith(own) and node not in docstrings
         for _, word in ast.iter_fields(node)
         if isinstance(word, str) and kind.search(word)
     }

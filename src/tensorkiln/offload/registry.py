@@ -12,7 +12,7 @@ from tensorkiln.base.target_syntax import HOST_KIND
 from tensorkiln.base.text import did_you_mean
 from tensorkiln.offload.interface import Backend
 from tensorkiln.runtime.shared_libraries import locate
-from tensorkiln.targets.kind import algorithms_of
+from tensorkiln.targets.kind import algorithms_of, kind_of
 
 LIBRARIES = Plugins(
     "tensorkiln.libraries",
@@ -24,8 +24,6 @@ LIBRARIES = Plugins(
     },
     TargetError,
 )
-_DEVICE_WITH_LIBRARIES = "cuda"
-"""Only its host program can give a library the device's addresses and stream."""
 
 
 def backends_of(target: Target) -> dict[str, Backend]:
@@ -38,7 +36,8 @@ def backends_of(target: Target) -> dict[str, Backend]:
 
 @lru_cache(maxsize=32)
 def backend_for(name: str, target: Target) -> Backend:
-    if target.has_device and target.kind != _DEVICE_WITH_LIBRARIES:
+    # Only a package that drives its device itself has the addresses and the stream to give.
+    if target.has_device and not kind_of(target).device_support(target):
         raise TargetError(
             f"-libs={name}: no library is offered for {target.kind} yet. Leave -libs out, and "
             "every kernel is generated."
