@@ -1,8 +1,6 @@
 """SmolLM2-135M-Instruct, as GenAI's builder writes it, against transformers."""
 
-import importlib.util
 import json
-import os
 import subprocess
 
 import pytest
@@ -11,14 +9,11 @@ import tensorkiln as tk
 from benchmarks.decoder_files import checkpoint, export_python, genai_folder
 from tensorkiln.generation.files import DecoderFiles
 from tensorkiln.generation.text import TextCodec
-from tests.support.tools import needs
+from tests.support.tools import needs_exporter
 
 pytestmark = [
     pytest.mark.full,
-    needs(
-        os.environ.get("TENSORKILN_EXPORT_PYTHON") or importlib.util.find_spec("transformers"),
-        "the dependency group export-models, here or in TENSORKILN_EXPORT_PYTHON",
-    ),
+    needs_exporter,
 ]
 
 CHATS = [

@@ -181,6 +181,23 @@ def test_float32_attention_to_half_tensors_keeps_its_weights_unrounded(target):
     assert_matches(tk.compile(model, target).run(feeds), reference(model, feeds))
 
 
+def test_a_small_layer_and_a_test_for_nan_keep_a_half_model_on_the_tensor_cores(target):
+    def build(c):
+        feeds = {"x": c(random(70, 512))}
+        constants = {"w": c(random(512, 32) / 40), "small": c(random(32, 64) / 6)}
+        nodes = [node("MatMul", "x w", "q"), node("MatMul", "q small", "v")]
+        nodes += node("Transpose", "q", "k"), node("MatMul", "q k", "s"), node("Softmax", "s", "p")
+        nodes += node("IsNaN", "p", "unseen"), node("Where", "unseen zero p", "kept")
+        nodes.append(node("MatMul", "kept v", "y"))
+        return make_model(nodes, feeds, constants={**constants, "zero": c(np.zeros(()))}), feeds
+
+    model, feeds = build(lambda x: x.astype(HALF))
+    compiled = tk.compile(model, target)
+    assert algorithms(compiled) == ["mma_gemm", "mma_gemm", "mma_attention"]
+    expected = reference(*build(lambda x: x.astype(HALF).astype(np.float64)))
+    assert_matches([compiled.run(feeds)[0].astype(np.float64)], expected, 2e-3)
+
+
 @pytest.mark.parametrize("dtype", [HALF, SINGLE])
 def test_nan_and_infinity_reach_only_their_rows(dtype, target):
     def build(c):

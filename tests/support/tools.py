@@ -4,6 +4,7 @@ Without it they skip, and say what to install. Under `--no-skips`, as in CI, eve
 """
 
 import importlib.util
+import os
 import shutil
 
 import platformdirs
@@ -55,6 +56,10 @@ needs_opencl = needs(not why_unavailable("opencl"), f"OpenCL: {why_unavailable('
 needs_oclgrind = needs(
     shutil.which("oclgrind") and importlib.util.find_spec("pyopencl"),
     "Oclgrind and the opencl extra: apt-get install oclgrind",
+)
+needs_exporter = needs(
+    os.environ.get("TENSORKILN_EXPORT_PYTHON") or importlib.util.find_spec("transformers"),
+    "the dependency group export-models, here or in TENSORKILN_EXPORT_PYTHON",
 )
 needs_nvrtc = needs_extra("cuda", "cuda")
 needs_cuda_stand_in = needs(

@@ -29,7 +29,7 @@ _MOVERS = frozenset(
 )
 """These only move elements, so stored ones, such as a table's, can stay 16 bits wide."""
 _READERS = frozenset(
-    "Cast Equal Less LessOrEqual Greater GreaterOrEqual ArgMax ArgMin NonZero".split()  # noqa: SIM905
+    "Cast Equal Less LessOrEqual Greater GreaterOrEqual ArgMax ArgMin NonZero IsNaN".split()  # noqa: SIM905
 )
 """The types of their results do not follow from those of their operands."""
 _TYPE_BOUND = frozenset(("QuantizeLinear", "DequantizeLinear", "If", "Loop", "Scan"))

@@ -9,24 +9,27 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Set
 
+import numpy as np
+
 from tensorkiln.base.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
-from tensorkiln.graph.encoding import constants_behind
+from tensorkiln.graph.encoding import constants_behind, decoded
 from tensorkiln.graph.ir import Graph, Node, Value
 from tensorkiln.graph.operator import Kind, operators
-from tensorkiln.graph.pattern import anything, op, result_of
+from tensorkiln.graph.pattern import anything, constant, op, result_of
 from tensorkiln.passes.rewrite import Rewriting, Rule, rewrite
 
 _MOVERS = ("reshape", "transpose", "slice", "broadcast")
 _MOST_STEPS_AFTER_SOFTMAX = 4
+_WIDENING = {"by": "cast", "to": FLOAT32}
 
 
 def half_operands(graph: Graph, wide: Set[str]) -> Graph:
     """Leaves out products with a source in `wide`, such as that of positions and frequencies."""
     types = Counter(
-        constant.dtype
+        weights.dtype
         for product in _products(graph)
-        for constant in constants_behind(product.inputs[1:]) or ()
-        if constant.dtype in (FLOAT16, BFLOAT16)
+        for weights in constants_behind(product.inputs[1:]) or ()
+        if weights.dtype in (FLOAT16, BFLOAT16)
     )
     if not types:
         return graph
@@ -82,6 +85,19 @@ def _follows_softmax(value: Value, steps: int) -> bool:
 def _rounded(graph: Graph, products: list[Node], dtype: DType) -> Graph:
     waiting = {_source(x) for product in products for x in product.inputs}
 
+    layers = set(products)
+
+    def narrow_weights(b: Rewriting, result: Value, x: Value, w: Value) -> Value | None:
+        """Undoes the folding that widens a small layer's weights."""
+        assert result.node
+        if b.original not in layers or w.size == 1:
+            return None
+        stored = b.apply("cast", w, to=dtype)
+        if not np.array_equal(decoded(stored).astype(w.dtype.numpy), decoded(w)):
+            return None
+        (wide,) = b.add(operators()["decode"], [stored], _WIDENING, [w.type]).outputs
+        return b.apply(result.node.op, x, wide, **result.node.attributes)
+
     def round_once(b: Rewriting, result: Value) -> Value | None:
         if b.original not in waiting:
             return None
@@ -89,6 +105,7 @@ def _rounded(graph: Graph, products: list[Node], dtype: DType) -> Graph:
         cast = result.producer("cast")
         is_widened = cast and cast.inputs[0].dtype is dtype
         narrow = cast.inputs[0] if cast and is_widened else b.apply("cast", result, to=dtype)
-        return b.apply("decode", narrow, by="cast", to=FLOAT32)
+        return b.apply("decode", narrow, **_WIDENING)
 
-    return rewrite(graph, [Rule(result_of(*operators()), round_once)])
+    small = Rule(op("matmul conv", anything("x"), constant("w")), narrow_weights)
+    return rewrite(graph, [small, Rule(result_of(*operators()), round_once)])

@@ -17,6 +17,7 @@ from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.tensor import Tensor
 from tensorkiln.schedule import Schedule
 from tensorkiln.schedule.long_sums import LONGEST_PLAIN_PRODUCT
+from tensorkiln.schedule.stored_forms import sources_of
 from tensorkiln.targets.common.access import innermost_axis
 from tensorkiln.targets.common.algorithm import Decisions, Footprints, Sizer
 from tensorkiln.targets.common.byte_products import (
@@ -79,14 +80,13 @@ class WarpTile:
         sides = self.rows, self.columns
         return self.stages * sum(slab_bytes(x.width, self.slab_bytes, dtype) for x in sides)
 
-    def fits(self, gpu: Gpu, sizes: GpuProductSizes, dtype: DType) -> bool:
-        has_totals = dtype.is_float and ceiling(sizes.depth) > LONGEST_PLAIN_PRODUCT
+    def fits(self, gpu: Gpu, sizes: GpuProductSizes, dtype: DType, most_sums: int) -> bool:
         return (
             self.rows.width <= sizes.widest[0]
             and self.columns.width <= sizes.widest[1]
             and self.slab_bytes <= sizes.depth_multiple * dtype.size
             and self.warps <= min(_MOST_WARPS, gpu.max_threads // LANES)
-            and self.sums * (1 + has_totals) <= _MOST_SUMS
+            and self.sums <= most_sums
             and self.shared_bytes(dtype) <= gpu.shared_bytes
         )
 
@@ -130,11 +130,11 @@ class WarpTile:
 
 
 @lru_cache(maxsize=1024)
-def _best(gpu: Gpu, sizes: GpuProductSizes, dtype: DType) -> tuple[WarpTile, int]:
+def _best(gpu: Gpu, sizes: GpuProductSizes, dtype: DType, most_sums: int) -> tuple[WarpTile, int]:
     known = {x: typical(x) for x in (sizes.batch, sizes.rows, sizes.columns, sizes.depth)}
     sides = [WarpSide(*x) for x in itertools.product(_WARPS, _EACH)]
     offered = itertools.starmap(WarpTile, itertools.product(sides, sides, _SLAB_BYTES, PIPELINES))
-    fitting = [tile for tile in offered if tile.fits(gpu, sizes, dtype)]
+    fitting = [tile for tile in offered if tile.fits(gpu, sizes, dtype, most_sums)]
     # With a warp for each scheduler, one block alone keeps a processor busy.
     fewest = min(max(tile.warps for tile in fitting), _SCHEDULERS)
     fitting = [tile for tile in fitting if tile.warps >= fewest]
@@ -159,6 +159,19 @@ class WarpProduct(GpuContraction):
 
     def operand_type(self, problem: Problem) -> DType:
         return self._type(problem) or problem.working_type
+
+    def _most_sums(self, problem: Problem) -> int:
+        """Counts those that a thread has room for, beside what else wants as many registers.
+
+        That is rounded TF32 operands, a residual, whose loads all start at once, and the totals of
+        a long sum.
+        """
+        expression, dtype = problem.workload.reference, self.operand_type(problem)
+        factors = set().union(*map(sources_of, problem.anchors[0].operands))
+        others = set(expression.inputs) - expression.constants - factors
+        has_residual = any(product(x.shape) != 1 for x in others)
+        has_totals = dtype.is_float and ceiling(self.layer.depth(problem)) > LONGEST_PLAIN_PRODUCT
+        return _MOST_SUMS >> ((dtype is FLOAT32 or has_residual) + has_totals)
 
     def applies(self, problem: Problem) -> bool:
         if not self.layer.is_anchor_of(problem) or not self._type(problem):
@@ -195,7 +208,7 @@ class WarpProduct(GpuContraction):
 
     def default_decisions(self, problem: Problem) -> Decisions:
         gpu, dtype = Gpu.of(problem.target), self.operand_type(problem)
-        tile, depth_parts = _best(gpu, self.sizes(problem), dtype)
+        tile, depth_parts = _best(gpu, self.sizes(problem), dtype, self._most_sums(problem))
         decisions = {"slab_bytes": tile.slab_bytes, "stages": tile.stages}
         for name, side in zip(_SIDES, (tile.rows, tile.columns), strict=True):
             decisions |= {f"{name}_warps": side.warps, f"{name}_each": side.each}
@@ -211,7 +224,8 @@ class WarpProduct(GpuContraction):
 
     def footprints(self, problem: Problem, decisions: Decisions, size: Sizer) -> Footprints | None:
         gpu, sizes, tile = Gpu.of(problem.target), self.sizes(problem), WarpTile.of(decisions)
-        if not tile.fits(gpu, sizes, dtype := self.operand_type(problem)):
+        dtype = self.operand_type(problem)
+        if not tile.fits(gpu, sizes, dtype, self._most_sums(problem)):
             return None
         return tile.footprints(gpu, sizes, dtype, decisions["depth_parts"], size)
 
