@@ -75,6 +75,16 @@ def test_filters_are_enlarged_only_where_many_tiles_use_them(side, channels, cor
     assert (best in ("winograd2", "winograd4")) == stores_filters
 
 
+def test_a_processor_that_multiplies_at_half_rate_saves_multiplications_sooner():
+    x, w = (1, 512, 7, 7), (512, 512, 3, 3)
+
+    def best(cpu):
+        target = tk.Target(f"llvm -mcpu={cpu} -mtriple=x86_64-linux-gnu -num-cores=2")
+        return candidates(convolution(x, w, target, pads=[1] * 4), True)[0].choice.algorithm
+
+    assert (best("znver4"), best("znver5")) == ("winograd2", "direct")
+
+
 @pytest.mark.parametrize("dtype", [np.int64, np.float64])
 def test_a_vector_of_wide_numbers_stays_in_its_own_block(dtype, target):
     a, b = (np.arange(m * n).reshape(m, n).astype(dtype) % 7 for m, n in ((5, 3), (3, 27)))

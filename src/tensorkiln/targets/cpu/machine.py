@@ -18,6 +18,8 @@ MOST_TAILS = 8
 """Each size that the last tile of a symbolic extent can have is another copy of the code."""
 
 _FMA_PORTS, _LOAD_PORTS, _FMA_LATENCY = 2, 2, 4
+_HALF_RATE_AVX512 = frozenset({"znver4", "cannonlake", "icelake-client", "tigerlake", "rocketlake"})
+"""These start one multiply-add of 64 bytes in a cycle, where others start two."""
 _L2_BYTES_PER_CYCLE = 32
 MEMORY_BYTES_PER_CYCLE = 8
 """The most that one core reads from beyond its own caches. Weights are assumed to lie there."""
@@ -63,6 +65,7 @@ class Machine:
     cores: int
     most_cores: int
     """A package without `-num-cores` may be loaded on a machine with more cores than this one."""
+    fma_ports: int = _FMA_PORTS
     task_cycles: int = TASK_CYCLES
 
     @classmethod
@@ -75,6 +78,7 @@ class Machine:
             cpu.l2_bytes,
             target.cores,
             target.num_cores or max(target.cores, _WORKSTATION_CORES),
+            1 if cpu.vector_bytes == 64 and cpu.name in _HALF_RATE_AVX512 else _FMA_PORTS,
         )
 
     @property
@@ -111,7 +115,7 @@ class Machine:
             tile.vectors * self.vector_bytes / _L2_BYTES_PER_CYCLE,
         )
         bound = max(
-            tile.rows * tile.vectors / _FMA_PORTS, loads / _LOAD_PORTS, _FMA_LATENCY, arriving
+            tile.rows * tile.vectors / self.fma_ports, loads / _LOAD_PORTS, _FMA_LATENCY, arriving
         )
         return bound + 0.05 * loads + 0.05 * tile.vectors
 
