@@ -20,7 +20,7 @@ from tensorkiln.assemble.kernels import (
 )
 from tensorkiln.assemble.package import assemble
 from tensorkiln.assemble.tables import share_tables
-from tensorkiln.assemble.versions import offered_versions
+from tensorkiln.assemble.versions import KernelVersion, Versions, can_stand_in, offered_versions
 from tensorkiln.base.errors import InternalError, within_memory
 from tensorkiln.base.notices import warn
 from tensorkiln.base.recursion import deep_recursion
@@ -96,6 +96,7 @@ class Compiled:
     selection: Selection
     launches: tuple[tuple[Node, KernelRequest], ...]
     """The node and the kernel behind each of the manifest's `calls`."""
+    versions: Versions
 
     @property
     def placements(self) -> tuple[Placement, ...]:
@@ -192,17 +193,20 @@ def build_package(
         chosen = history.choose(selection)
         buffers = assign_buffers(selection.graph, {n: x.request for n, x in chosen.items()}, target)
     chosen = {node: chosen[node].adapted(request) for node, request in buffers.requests.items()}
-    chosen, kernels = _build_kernels(chosen, listings, partial(progress, "Compiling kernels"))
+    compiling = partial(progress, "Compiling kernels")
+    chosen, kernels = _build_kernels(chosen, listings, compiling)
     requests = {node: wanted.request for node, wanted in chosen.items()}
+    versions, tuned = _choose_versions(requests, kernels, history, listings, compiling)
+    kernels |= tuned
     sharing, tables = share_tables(requests, kernels)
     kernels |= build_kernels(list(sharing.values()), listings, partial(progress, "Sharing tables"))
     requests |= sharing
     buffers, packed = replace(buffers, requests=requests), partial(progress, "Packing weights")
-    assembly = assemble(selection.graph, target, buffers, kernels, listings, packed)
+    assembly = assemble(selection.graph, target, buffers, kernels, versions, listings, packed)
 
     launched = assembly.program.launched
     calls = (
-        _described(call, chosen[node], node not in selection.origins)
+        _described(call, chosen[node], node not in selection.origins, versions)
         for call, node in zip(assembly.manifest.calls, launched, strict=True)
     )
     manifest = replace(
@@ -216,9 +220,8 @@ def build_package(
     parts = [*(kernel.listings for kernel in kernels.values()), assembly.listings]
     for kind in (kind for kind in dump if kind != "graph"):
         dumps[kind] = "\n".join(part[kind] for part in parts if kind in part)
-    return Compiled(
-        package, target, dumps, selection, tuple((node, requests[node]) for node in launched)
-    )
+    launches = tuple((node, requests[node]) for node in launched)
+    return Compiled(package, target, dumps, selection, launches, versions)
 
 
 def _build_kernels(
@@ -230,11 +233,7 @@ def _build_kernels(
     kernels, errors = attempt_kernels(stored, listings, progress) if stored else ({}, {})
     for node, wanted in chosen.items():
         if wanted.request in errors:
-            reason = str(errors[wanted.request]).splitlines()[-1]
-            warn(
-                f"The stored schedule for {', '.join(node.sources[:1])} does not build, so the "
-                f"default is used: {reason} `validate --prune` removes such records."
-            )
+            _warn_of_stored_schedule(node, errors[wanted.request])
             with deep_recursion():
                 chosen[node] = ChosenKernel(KernelRequest(*default_choice(wanted.request.problem)))
     rest = [wanted.request for wanted in chosen.values() if wanted.request not in kernels]
@@ -242,9 +241,45 @@ def _build_kernels(
     return chosen, kernels | build_kernels(rest, listings, progress)
 
 
-def _described(call: KernelCall, wanted: ChosenKernel, is_conversion: bool) -> KernelCall:
-    choice = str(Choice(wanted.request.problem, wanted.request.algorithm))
-    call = replace(call, is_conversion=is_conversion, choice=choice, chosen_by=wanted.chosen_by)
+def _choose_versions(
+    requests: Mapping[Node, KernelRequest],
+    kernels: Mapping[KernelRequest, Kernel],
+    history: TuningHistory,
+    listings: bool,
+    progress: Callable[[int, int], None],
+) -> tuple[Versions, dict[KernelRequest, Kernel]]:
+    """Returns each kernel's versions, tuned ones where those can serve, and the tuned code."""
+    offered = dict.fromkeys(x for request in requests.values() for x in offered_versions(request))
+    stored = {each: won for each in offered if (won := history.tuned_version(each))}
+    tuned, errors = attempt_kernels([*stored.values()], listings, progress) if stored else ({}, {})
+    versions: dict[KernelRequest, list[KernelVersion]] = {}
+    for request, node in {request: node for node, request in requests.items()}.items():
+        versions[request] = []
+        for version in offered_versions(request):
+            won = stored.get(version)
+            if won in errors:
+                _warn_of_stored_schedule(node, errors[won])
+            if won in tuned and can_stand_in(tuned[won], kernels[request]):
+                versions[request].append(version._replace(request=won))
+            elif can_stand_in(kernels[version.request], kernels[request]):
+                versions[request].append(version)
+    return versions, tuned
+
+
+def _warn_of_stored_schedule(node: Node, error: Exception) -> None:
+    warn(
+        f"The stored schedule for {', '.join(node.sources[:1])} does not build, so the default is "
+        f"used: {str(error).splitlines()[-1]} `validate --prune` removes such records."
+    )
+
+
+def _described(
+    call: KernelCall, wanted: ChosenKernel, is_conversion: bool, versions: Versions
+) -> KernelCall:
+    choice, chosen_by = Choice(wanted.request.problem, wanted.request.algorithm), wanted.chosen_by
+    if chosen_by == "estimate" and any(x.request.trace for x in versions[wanted.request]):
+        chosen_by = "record"
+    call = replace(call, is_conversion=is_conversion, choice=str(choice), chosen_by=chosen_by)
     if wanted.step is None:
         return call
     return replace(

@@ -9,7 +9,7 @@ from onnx import TensorProto
 
 from tensorkiln import Target
 from tensorkiln.assemble.kernels import build_kernels
-from tensorkiln.assemble.versions import offered_versions, usable_versions
+from tensorkiln.assemble.versions import can_stand_in, offered_versions, version_at
 from tensorkiln.from_onnx import compile_model
 from tests.support.models import check, make_model, node, random
 
@@ -65,17 +65,24 @@ def test_versions_share_one_copy_of_the_weights(cpu):
     compiled = compile_model(product(weights), target)
     general = only_request(compiled)
     versions = list(offered_versions(general))
-    kernels = build_kernels([general, *(version.request for version in versions)])
     assert len(versions) == 2
-    assert usable_versions(general, kernels) == versions
+    assert compiled.versions[general] == versions
     assert compiled.package.weights.nbytes == weights.nbytes
 
 
-def test_a_version_that_packs_its_weights_in_another_way_is_not_used():
+def test_a_version_that_packs_its_weights_in_another_way_cannot_stand_in():
     general = only_request(compile_model(product(random(96, 200)), CPU))
     tuned = replace(general, decisions=(("tile_vectors", 1),))
     (one,) = offered_versions(tuned)
-    assert usable_versions(tuned, build_kernels([tuned, one.request])) == []
+    kernels = build_kernels([general, tuned, one.request])
+    assert can_stand_in(kernels[one.request], kernels[general])
+    assert not can_stand_in(kernels[one.request], kernels[tuned])
+
+
+def test_a_size_gets_the_first_version_that_fits():
+    general = only_request(compile_model(product(random(128, 384).astype("f2"), ["rows"]), CPU))
+    one, few = offered_versions(general)
+    assert [version_at(general, [rows]) for rows in (1, 2, 100)] == [one, few, None]
 
 
 @pytest.mark.parametrize("model", [product(random(96, 200), [5]), attention("queries")])

@@ -11,7 +11,7 @@ from tensorkiln.assemble.host_control import ControlFlow
 from tensorkiln.assemble.host_memory import Buffer, HostMemory, MemorySpace
 from tensorkiln.assemble.host_staging import CallerStaging
 from tensorkiln.assemble.kernels import KernelRequest
-from tensorkiln.assemble.versions import usable_versions
+from tensorkiln.assemble.versions import Versions
 from tensorkiln.base.dtypes import INT64
 from tensorkiln.base.errors import InternalError
 from tensorkiln.base.target import Target
@@ -51,6 +51,7 @@ class HostProgram:
         graph: Graph,
         plan: BufferPlan,
         kernels: Mapping[KernelRequest, Kernel],
+        versions: Versions,
         target: Target,
         drives_device: bool = False,
     ) -> None:
@@ -68,7 +69,7 @@ class HostProgram:
         self.on_host: dict[KernelRequest, None] = {}
         """The kernels that it calls itself, with their versions, in order."""
         self.is_replayable = drives_device and _launches_are_fixed(graph, plan)
-        self._plan, self._kernels = plan, kernels
+        self._plan, self._kernels, self._versions = plan, kernels, versions
         offloaded = (node for node, request in plan.requests.items() if request.is_library)
         self._sites = {node: number for number, node in enumerate(offloaded)}
         self._holders: dict[Value, Expr] = {}
@@ -222,7 +223,7 @@ class HostProgram:
         own = Substitution(dict(zip(request.problem.symbols, symbols, strict=True)))
         space = memory.device if request.is_on_device else memory.host
         results = [memory.allocate(value, node.sources, space) for value in node.outputs]
-        versions = usable_versions(request, self._kernels)
+        versions = self._versions.get(request, ())
         built = [kernel, *(self._kernels[version.request] for version in versions)]
         shared = own(maximum(*(index_from_json(x.shared_bytes) for x in built)))
         each = own(maximum(*(index_from_json(x.thread_bytes) for x in built)))

@@ -12,6 +12,7 @@ from tensorkiln.assemble.buffers.views import BufferPlan
 from tensorkiln.assemble.host import HostProgram
 from tensorkiln.assemble.kernels import KernelRequest, device_support_code, support_code
 from tensorkiln.assemble.threads import run_in_threads
+from tensorkiln.assemble.versions import Versions
 from tensorkiln.base.dtypes import Array
 from tensorkiln.base.recursion import deep_recursion
 from tensorkiln.base.target import Target
@@ -50,6 +51,7 @@ def assemble(
     target: Target,
     plan: BufferPlan,
     kernels: Mapping[KernelRequest, Kernel],
+    versions: Versions,
     listings: bool = False,
     progress: Callable[[int, int], None] = lambda done, total: None,
     with_weights: bool = True,
@@ -57,7 +59,7 @@ def assemble(
     requests = plan.requests
     device_support = kind_of(target).device_support(target)
     with deep_recursion():
-        program = HostProgram(graph, plan, kernels, target, device_support is not None)
+        program = HostProgram(graph, plan, kernels, versions, target, device_support is not None)
         verify_buffers(graph, plan, program.memory.allotments(), program.memory.mirrors.values())
         host_ir = emit_host(program.function, target.cpu)
         listed = {"loops": format_function(program.function)} if listings else {}

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from tensorkiln.assemble.kernels import KernelRequest
 from tensorkiln.ir.index import Index, low
+from tensorkiln.ir.node import substitute
 from tensorkiln.targets.common.kernel import Kernel
 from tensorkiln.targets.kind import algorithms_of
 
@@ -17,6 +18,9 @@ class KernelVersion(NamedTuple):
 
     margin: Index
     request: KernelRequest
+
+
+Versions: TypeAlias = Mapping[KernelRequest, Sequence[KernelVersion]]
 
 
 @lru_cache(maxsize=1024)
@@ -36,17 +40,16 @@ def offered_versions(request: KernelRequest) -> tuple[KernelVersion, ...]:
     )
 
 
-def usable_versions(
-    request: KernelRequest, kernels: Mapping[KernelRequest, Kernel]
-) -> list[KernelVersion]:
-    """Returns the versions that were built, and that can be called exactly as the kernel is.
+def version_at(request: KernelRequest, sizes: Sequence[int]) -> KernelVersion | None:
+    """Returns the version that runs at these values of the workload's symbols, if one does."""
+    values: dict[Index, int] = dict(zip(request.problem.workload.symbols, sizes, strict=False))
+    offered = offered_versions(request)
+    return next((each for each in offered if low(substitute(each.margin, values)) >= 0), None)
 
-    A tuned schedule may pack its weights in another way. They are then not stored twice.
+
+def can_stand_in(version: Kernel, general: Kernel) -> bool:
+    """Says whether a version can be called exactly as its kernel is.
+
+    A stored schedule may pack its weights in another way. They are then not stored twice.
     """
-    general = kernels[request]
-    return [
-        version
-        for version in offered_versions(request)
-        if (built := kernels.get(version.request))
-        and (built.operands, built.checks) == (general.operands, general.checks)
-    ]
+    return (version.operands, version.checks) == (general.operands, general.checks)

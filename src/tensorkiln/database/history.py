@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tensorkiln.assemble.kernels import KernelRequest
+from tensorkiln.assemble.versions import KernelVersion, version_at
 from tensorkiln.base.errors import DatabaseError
 from tensorkiln.base.notices import warn
 from tensorkiln.base.target import Target
@@ -120,6 +121,11 @@ class TuningHistory:
                 )
         return chosen
 
+    def tuned_version(self, version: KernelVersion) -> KernelRequest | None:
+        """Returns the schedule that won at sizes where this version runs, if one did."""
+        won = best_record(self.database, version.request.problem, version)
+        return won and replace(version.request, trace=won[1].trace, decisions=())
+
     def _conversion(self, choice: Choice) -> ChosenKernel | None:
         for step in self.plan.conversions if self.plan else ():
             assert self.plan
@@ -137,13 +143,20 @@ def has_plan_for(database: Database, target: Target) -> bool:
     return any(_is_for(plan, target) for plan in database.plans)
 
 
-def best_record(database: Database, problem: Problem) -> tuple[Record, KernelRequest] | None:
-    """Returns the fastest winner that the target allows."""
+def best_record(
+    database: Database, problem: Problem, version: KernelVersion | None = None
+) -> tuple[Record, KernelRequest] | None:
+    """Returns the fastest winner that the target allows, for a kernel or for one of its versions.
+
+    A record serves whichever of those runs at the sizes that it was measured at.
+    """
     for record in database.winners(problem):
         try:
-            return record, record.kernel.request(problem.workload, problem.target)
+            request = record.kernel.request(problem.workload, problem.target)
         except DatabaseError:
             continue
+        if version_at(KernelRequest(problem, request.algorithm), record.sizes) == version:
+            return record, request
     return None
 
 

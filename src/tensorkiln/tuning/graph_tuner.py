@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from tensorkiln.assemble.kernels import KernelRequest
+from tensorkiln.assemble.versions import version_at
 from tensorkiln.base.target import Target
 from tensorkiln.database.history import best_record
 from tensorkiln.database.records import (
@@ -105,6 +106,8 @@ class GraphTuner:
         A layout without a record of its own borrows the incumbent's decisions.
         """
         incumbent = self._best(yardstick)
+        if version_at(KernelRequest(incumbent.problem, incumbent.algorithm), incumbent.sizes):
+            return [incumbent]  # A change would hold for the larger sizes too, which are not timed.
         offered = [incumbent]
         for choice in choices_for(node, yardstick.problem, incumbent.algorithm, images):
             if choice.algorithm != incumbent.algorithm:

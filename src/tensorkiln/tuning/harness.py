@@ -196,7 +196,7 @@ class _Bench:
         names = tuple(f"out{number}" for number in range(len(outputs)))
         graph = Graph(inputs, tuple(self._nodes), tuple(outputs), names)
         plan = BufferPlan.without_views(graph, self._requests)
-        return assemble(graph, self.target, plan, self._kernels, with_weights=with_weights)
+        return assemble(graph, self.target, plan, self._kernels, {}, with_weights=with_weights)
 
 
 def _fixed(type: TensorType) -> tuple[int, ...]:

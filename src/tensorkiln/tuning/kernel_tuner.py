@@ -65,7 +65,9 @@ class KernelTuner:
         self, measurer: Measurer, tasks: Sequence[Task], search: Search, start: Start = defaults
     ) -> None:
         self._measurer, self._search = measurer, search
-        self.states = [TaskState(x, Space(x.choice.problem, x.sizes, start)) for x in tasks]
+        self.states = [
+            TaskState(x, Space(x.choice.problem, x.sizes, start, x.version)) for x in tasks
+        ]
         for state in self.states:
             self._resume(state)
 
@@ -80,7 +82,7 @@ class KernelTuner:
             if is_same and point in state.space:
                 state.history[point] = record.ratio
                 state.idle_trials = 0 if record.status == "won" else state.idle_trials + 1
-        if won := best_record(self._measurer.database, problem):
+        if won := best_record(self._measurer.database, problem, state.task.version):
             state.ratio = min(won[0].ratio, 1)
 
     def run_round(self, most_trials: int | None = None) -> list[TaskState]:
@@ -129,7 +131,7 @@ class KernelTuner:
         if state.yardstick:
             return True
         problem, first = state.task.choice.problem, state.first
-        won = best_record(self._measurer.database, problem)
+        won = best_record(self._measurer.database, problem, state.task.version)
         stored = [Candidate.stored(*won, state.task.sizes)] if won else []
         yardstick, *others = self._measurer.build([state.candidate(first), *stored])
         incumbent = others[0] if others else None

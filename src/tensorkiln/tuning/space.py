@@ -7,6 +7,8 @@ import random
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
+from tensorkiln.assemble.kernels import KernelRequest
+from tensorkiln.assemble.versions import KernelVersion, offered_versions
 from tensorkiln.graph import work
 from tensorkiln.strategy.select import candidates
 from tensorkiln.targets.common.algorithm import Algorithm, Decisions
@@ -42,17 +44,29 @@ def plausible_algorithms(problem: Problem) -> list[str]:
 
 
 class Space:
-    def __init__(self, problem: Problem, sizes: tuple[int, ...], start: Start = defaults) -> None:
+    """Holds the schedules of a kernel, or of one of its versions, which keeps its algorithm."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        sizes: tuple[int, ...],
+        start: Start = defaults,
+        version: KernelVersion | None = None,
+    ) -> None:
         self._problem, self._size = problem, sizer(problem.workload, sizes)
         self._features: dict[Point, Features | None] = {}
         self._values: dict[str, dict[str, list[int]]] = {}
         self.starts: dict[str, Point] = {}
         """Where the search begins, for each algorithm."""
-        for name in plausible_algorithms(problem):
-            first, offered = (
-                start(algorithms_of(problem.target)[name], problem),
-                algorithms_of(problem.target)[name].space(problem, self._size),
-            )
+        for name in [version.request.algorithm] if version else plausible_algorithms(problem):
+            algorithm = algorithms_of(problem.target)[name]
+            first = {
+                **start(algorithm, problem),
+                **dict(version.request.decisions if version else ()),
+            }
+            offered = dict(algorithm.space(problem, self._size))
+            if offered_versions(KernelRequest(problem, name)):
+                offered |= dict.fromkeys(algorithm.packing_decisions, ())
             self.starts[name] = Point.of(name, first)
             self._values[name] = {key: sorted({first[key], *offered.get(key, ())}) for key in first}
         outputs = problem.workload.reference.outputs

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from tensorkiln.assemble.kernels import KernelRequest
+from tensorkiln.assemble.versions import KernelVersion, version_at
 from tensorkiln.base.dtypes import Array
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.ir import Graph, Node
@@ -24,6 +26,11 @@ class Task:
     nodes: list[Node] = field(default_factory=list)
     seconds: float = 0
     """What all its calls take in one run of the model."""
+
+    @property
+    def version(self) -> KernelVersion | None:
+        """Returns the version that runs at its sizes, which is then what is tuned."""
+        return version_at(KernelRequest(*self.choice), self.sizes)
 
     @property
     def title(self) -> str:
@@ -59,12 +66,12 @@ def extract_tasks(selection: Selection, symbols: Mapping[Index, int]) -> list[Ta
     for node, choice in selection.choices.items():
         if (sizes := values_of(node.attributes["sizes"], symbols)) is not None:
             tasks.setdefault((choice, sizes), Task(choice, sizes)).nodes.append(node)
-    # Records do not depend on sizes, so a kernel that runs at several is tuned at its largest.
-    merged: dict[Choice, Task] = {}
+    # A record serves every size of a kernel or a version, so each is tuned at its largest.
+    merged: dict[tuple[Choice, KernelVersion | None], Task] = {}
     for task in sorted(tasks.values(), key=lambda task: task.sizes, reverse=True):
-        if merged.setdefault(task.choice, task) is not task:
-            merged[task.choice].nodes += task.nodes
-    return [task for task in tasks.values() if merged[task.choice] is task]
+        if (largest := merged.setdefault((task.choice, task.version), task)) is not task:
+            largest.nodes += task.nodes
+    return [task for task in tasks.values() if merged[task.choice, task.version] is task]
 
 
 def values_of(indices: Sequence[Index], symbols: Mapping[Index, int]) -> tuple[int, ...] | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -151,7 +151,7 @@ class TunedModel:
 
     def race(self, builds: Sequence[Compiled], seconds: float = 0) -> list[Standing]:
         """Runs the builds in turns, for about that long. Equal builds get one standing."""
-        keys = [tuple(_spelled_out(request) for _, request in build.launches) for build in builds]
+        keys = [tuple(map(_spelled_out, _kernels_of(build))) for build in builds]
         distinct = dict(zip(keys, builds, strict=True))
         spare = max(seconds - self.race_seconds(len(distinct)), 0) / len(distinct)
         timing = Timing(
@@ -174,12 +174,18 @@ class TunedModel:
         return [standings[key] for key in keys]
 
 
+def _kernels_of(build: Compiled) -> Iterator[KernelRequest]:
+    for _, request in build.launches:
+        yield request
+        yield from (version.request for version in build.versions.get(request, ()))
+
+
 @lru_cache(maxsize=4096)
 def _spelled_out(request: KernelRequest) -> KernelRequest:
     """Gives a request its trace, as a record that holds the default schedule is the same kernel."""
     if request.trace is not None or request.is_library:
         return request
-    return replace(request, trace=trace_text(schedule_of(request).trace))
+    return replace(request, trace=trace_text(schedule_of(request).trace), decisions=())
 
 
 def _laps(result: Result) -> Array:

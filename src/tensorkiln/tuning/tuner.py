@@ -237,6 +237,9 @@ class Tuner:
         if untuned < after and builds[0] is tuned_model.native:
             kept, after = "untuned", untuned
             plan, workloads = graph.plan(graph.untuned())
+            for state in self._kernels.states:
+                if state.task.version and state.ratio < 1:  # A plan has no say over versions.
+                    self._kernels.revert(state)
         elif kept == "default":
             plan.kernels, plan.steps, plan.conversions = [], {}, []
         plan.run_secs = [after]

@@ -40,6 +40,8 @@ class Algorithm(ABC):
 
     name: str
     """An identifier. It starts the symbol of each of its kernels."""
+    packing_decisions: tuple[str, ...] = ()
+    """Those that lay out the constants. Tuning leaves them alone where versions share those."""
 
     @abstractmethod
     def applies(self, problem: Problem) -> bool:

@@ -70,6 +70,7 @@ def byte_product(target: Target, bits: int) -> DotProduct | None:
 
 class BlockGemm(Gemm):
     name = "gemm_blocks"
+    packing_decisions = ()
 
     def applies(self, problem: Problem) -> bool:
         return (
@@ -162,7 +163,7 @@ class BlockGemm(Gemm):
 
     def space(self, problem: Problem, size: Sizer) -> Mapping[str, Sequence[int]]:
         space = dict(super().space(problem, size))
-        del space["unroll"], space["depth_block"]
+        del space["unroll"], space["depth_block"], space["tile_panels"]
         return {**space, "share_rounding": space["threaded"]}
 
     def schedule(

@@ -70,6 +70,8 @@ class TileLoops(NamedTuple):
 class Contraction(Algorithm):
     """Computes a product in register tiles. A subclass says what its rows and columns are."""
 
+    packing_decisions: tuple[str, ...] = ("tile_vectors",)
+
     @abstractmethod
     def sizes(self, problem: Problem) -> Sizes: ...
 
@@ -178,10 +180,12 @@ class Contraction(Algorithm):
         machine, sizes, arithmetic = _facts(self, problem)
         vectors = parts(size(sizes.columns), machine.lanes(arithmetic.sum_type))
         depths = [n for n in (64, 128, 192, 256, 384, 512, 768, 1024) if n < size(sizes.depth)]
+        is_one_row_version = sizes.may_have_one_row and size(sizes.rows) == 1
         return {
             **({"decode_ahead": (0, 1)} if self.decodes(problem) else {}),
             "tile_rows": spaces.tile_heights(machine, sizes.rows, size),
             "tile_vectors": spaces.tile_widths(vectors),
+            "tile_panels": spaces.tile_widths(vectors) if is_one_row_version else (1,),
             "block_tiles": spaces.block_sizes(parts(size(sizes.rows), 4)),
             "task_panels": spaces.block_sizes(vectors),
             "share_blocks": (0, 1),
@@ -198,10 +202,8 @@ class Contraction(Algorithm):
             size, (sizes.batch, sizes.rows, sizes.columns, sizes.depth)
         )
         lanes, element = machine.lanes(arithmetic.sum_type), arithmetic.operand_type.size
-        tile, vectors = (
-            Tile(decisions["tile_rows"], decisions["tile_vectors"]),
-            parts(columns, lanes),
-        )
+        tile = Tile(decisions["tile_rows"], decisions["tile_panels"] * decisions["tile_vectors"])
+        vectors = parts(columns, lanes)
         block, panels = decisions["block_tiles"] * tile.rows, parts(vectors, tile.vectors)
         strip, stretch = decisions["task_panels"], decisions["depth_block"] or depth
         if block >= 2 * rows + tile.rows or strip >= 2 * panels:
