@@ -25,7 +25,7 @@ from tensorkiln.targets.gpu.codegen.barriers import with_barriers
 from tensorkiln.targets.gpu.codegen.dialects import DIALECTS, VECTOR_BYTES
 from tensorkiln.targets.gpu.codegen.float64 import float64_prelude
 from tensorkiln.targets.gpu.codegen.launches import Launch, launches_of
-from tensorkiln.targets.gpu.codegen.pipelines import STAGED, with_pipelines
+from tensorkiln.targets.gpu.codegen.pipelines import BARRIER, STAGED, with_pipelines
 from tensorkiln.targets.gpu.codegen.registers import unspread
 from tensorkiln.targets.gpu.codegen.terms import GpuTerms, index_type
 from tensorkiln.targets.gpu.codegen.vectors import Stores
@@ -248,6 +248,9 @@ class _Printer:
             name, stop = t.fresh("n"), t(most if is_unrolled else extent)
             if is_unrolled:
                 t.line("#pragma unroll")
+            elif BARRIER in loops.statements_in(loop.body):
+                # Otherwise ptxas may unroll a short sum's slabs, and spill all their addresses.
+                t.line("#pragma unroll 1")
             with t.braces(f"for ({index_type(extent)} {name} = 0; {name} < {stop}; ++{name})"):
                 self._once(loop, name, not is_unrolled or extent == most)
 
