@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import math
 import struct
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -16,6 +15,7 @@ import numpy as np
 from tensorkiln.base.dtypes import DTYPES, Array
 from tensorkiln.base.errors import DeviceError, InputError, PackageError
 from tensorkiln.base.forking import ForkSafeLock
+from tensorkiln.base.notices import warn
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.abi import Context, Residence
 from tensorkiln.runtime.devices.cuda.api import error_name, started_api
@@ -225,10 +225,9 @@ class CudaExecutable:
         if captures and graph is not None and graph[CapturedGraph.EXECUTABLE] == UNCAPTURABLE:
             error = queue[Queue.CAPTURE_ERROR]
             reason = error_name(started_api(), error) if error else "a library refused"
-            warnings.warn(
+            warn(
                 f"The model's launches could not be captured as a CUDA graph ({reason}), so they "
-                "are made one at a time, which is slower.",
-                stacklevel=2,
+                "are made one at a time, which is slower."
             )
 
     def _device_error(self, call: _GpuCall) -> DeviceError:
