@@ -81,7 +81,12 @@ def test_a_command_feeds_one_from_its_file(cli, tmp_path):
 
 def test_the_usual_build_is_not_tried_again_with_inputs_that_it_refused(monkeypatch):
     compiled, tried, run = tk.compile(DENSE), [], tk.Model.run
-    monkeypatch.setattr(tk.Model, "run", lambda build, x: tried.append(build) or run(build, x))
+
+    def recorded(build, *arguments, **options):
+        tried.append(build)
+        return run(build, *arguments, **options)
+
+    monkeypatch.setattr(tk.Model, "run", recorded)
     for feeds in (FEEDS[0], FEEDS[1], FEEDS[1], FEEDS[0]):
         compiled.run(feeds)
     usual, general = dict.fromkeys(tried)

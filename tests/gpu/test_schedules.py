@@ -5,7 +5,7 @@ import pytest
 
 import tensorkiln as tk
 from tensorkiln import schedule as step
-from tensorkiln.base.dtypes import FLOAT32
+from tensorkiln.base.dtypes import DTYPES, FLOAT32
 from tensorkiln.base.errors import ScheduleError
 from tensorkiln.ir.tensor import Tensor, compute, reduce
 from tensorkiln.schedule import Schedule, long_sums
@@ -80,6 +80,25 @@ def tiled(s, threads, scope):
 @pytest.mark.parametrize("scope", ["shared", "scratch"])
 def test_threads_read_what_others_wrote(scope, target):
     check_schedule(tiled(neighbours(200), 64, scope), target)
+
+
+@pytest.mark.gpu
+@pytest.mark.unsampled
+@pytest.mark.parametrize(
+    "dtype", ["int8", "uint8", "int16", "uint16", "int32", "uint32", "float32"]
+)
+def test_every_type_is_loaded_and_stored_by_vectors(dtype, target):
+    x = Tensor("x", (64,), DTYPES[dtype])
+    y = compute("y", x.shape, lambda i: x[i] + 1)
+    s = Schedule([x], [y], vocabulary=kind_of(OPENCL).vocabulary)
+    thread, lane = step.split(s, "y/i0", 4)
+    block, thread = step.split(s, thread, 8)
+    bind_blocks(s, [block])
+    step.annotate(s, thread, "thread.x")
+    step.vectorise(s, lane)
+    body = source_of(s, OPENCL).text.partition("#endif")[2]
+    assert "TK_LOAD(" in body and "TK_STORE(" in body
+    check_schedule(s, target)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-typedef long long i64; typedef unsigned long long u64;
+typedef signed char i8; typedef long long i64; typedef unsigned long long u64;
 // Asking for one block on a processor stops the assembler from spilling to fit more.
 #define TK_KERNEL(x, y) extern "C" __global__ void __launch_bounds__((x) * (y), 1)
 #define TK_GLOBAL

@@ -12,7 +12,7 @@ VECTOR = 4
 """The float32 elements in that."""
 
 _TYPES = """\
-typedef signed char i8; typedef short i16; typedef int i32;
+typedef short i16; typedef int i32;
 typedef unsigned char u8; typedef unsigned short u16; typedef unsigned int u32;
 #define TK_FAIL(check, a, b, c, d) \\
   if (TK_CLAIM((TK_GLOBAL i32 *)status, (i32)(check)) == 0) \\

@@ -1,5 +1,6 @@
 #pragma OPENCL FP_CONTRACT OFF
-typedef long i64; typedef ulong u64;
+// OpenCL's char is signed, and its built-in functions take no `signed char`.
+typedef char i8; typedef long i64; typedef ulong u64;
 #define TK_KERNEL(x, y) __kernel __attribute__((reqd_work_group_size(x, y, 1))) void
 #define TK_GLOBAL __global
 #define TK_SHARED __local __attribute__((aligned(16)))
