@@ -24,7 +24,7 @@ OPENCL = tk.Target("opencl")
 @pytest.mark.parametrize("seed", range(4))
 def test_any_point_of_a_space_is_right(name, seed, target, monkeypatch):
     if seed == 3:  # These short sums are then cut into blocks, as long ones are.
-        monkeypatch.setattr(long_sums, "_block_terms", lambda nest: 3)
+        monkeypatch.setattr(long_sums, "_block_terms", lambda *_: 3)
 
     def draw(problem, algorithm):
         space = Space(problem, (OPEN_SIZE,) * len(problem.workload.symbols))

@@ -71,6 +71,7 @@ def test_a_normalisation_over_a_long_row(target):
     ("rows", "depth", "columns", "right"),
     [
         (1, MILLION, 1, "fed"),
+        (1, 8009, 1, "constant"),
         (3, 200_003, 17, "constant"),
         (40, 65_536, 33, "constant"),
         (7, 100_001, 20, "open"),

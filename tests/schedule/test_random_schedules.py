@@ -110,7 +110,7 @@ def random_schedule(seed):
 )
 def test_a_random_schedule_changes_no_result(seed, target, monkeypatch):
     if seed // len(PROGRAMS) % 2:  # These short sums are then cut into blocks, as long ones are.
-        monkeypatch.setattr(long_sums, "_block_terms", lambda nest: 3)
+        monkeypatch.setattr(long_sums, "_block_terms", lambda *_: 3)
     s, inputs, symbols = random_schedule(seed)
     kernel = Native(s, target, symbols)
     for rows in (0, 1, 6, 17) if symbols else (None,):

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from tensorkiln.base.dtypes import FLOAT32
 from tensorkiln.ir.bounds import ceiling
 from tensorkiln.ir.expr import Call, const, local, nonnegative
-from tensorkiln.ir.index import Index, ceil_div, minimum, product, variable
+from tensorkiln.ir.index import Index, ceil_div, high, minimum, product, variable
 from tensorkiln.ir.loops import (
     LOCAL,
     SCRATCH,
@@ -41,6 +41,8 @@ _PRODUCT_BLOCK_TERMS = 256
 LONGEST_PLAIN_PRODUCT = 8192
 """A plain sum waits for memory, so its blocks are free. A product is bound by arithmetic, and pays
 about 2% for its longer blocks, which is more than the layers of ordinary networks would gain."""
+_FEW_ACCUMULATORS, _LONGEST_WITH_FEW = 4, 2048
+"""A thread with so few waits for each step anyway, and has registers to spare for their totals."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class LongSum:
         sums = nest.outputs[0]
         if nest.reducer not in (SUM, SUM_OF_BLOCKS) or sums.dtype is not FLOAT32:
             return None
-        most = _block_terms(nest)
+        most = _block_terms(nest, domain)
         periods, terms = {}, 1
         for loop, stand_in in reversed(domain.pending.items()):
             if most and loop in nest.reduce_loops:
@@ -122,13 +124,19 @@ def is_plain_sum(nest: Nest) -> bool:
     return not isinstance(term, Call) or term.op != "mul" or len(set(term.operands)) == 1
 
 
-def _block_terms(nest: Nest) -> int | None:
+def _block_terms(nest: Nest, domain: Domain) -> int | None:
     if nest.reducer is SUM_OF_BLOCKS:
         return 1
     if is_plain_sum(nest):
         return BLOCK_TERMS
     length = product(axis.extent for axis in (*nest.reduce_axes, *nest.part_axes))
-    return _PRODUCT_BLOCK_TERMS if ceiling(length) > LONGEST_PLAIN_PRODUCT else None
+    accumulators = product(
+        ceiling(stand_in.extent)
+        for loop, stand_in in domain.pending.items()
+        if loop not in nest.reduce_loops and not nest.kind(loop).cooperative
+    )
+    longest = LONGEST_PLAIN_PRODUCT if high(accumulators) > _FEW_ACCUMULATORS else _LONGEST_WITH_FEW
+    return _PRODUCT_BLOCK_TERMS if ceiling(length) > longest else None
 
 
 def _period(extent: Index, most: int) -> int:
