@@ -4,12 +4,14 @@
 ; A pool is a header and then one range per thread. Words that different threads write are 128
 ; bytes apart. A parallel loop gives each thread its own range of iterations, which keeps data in
 ; that thread's cache from one kernel to the next. A thread that finishes takes from the others, so
-; a worker that is asleep or descheduled delays nobody.
+; a worker that is asleep or descheduled delays nobody, unless it is inside a task. A worker
+; therefore works in turns, and offers its core to others between tasks, before it would be preempted.
 ;
 ; Beside a library that uses OpenMP, the pool starts no workers and borrows OpenMP's, because two
 ; sets of spinning threads would fight for the cores. Otherwise those calls are optimised away.
 
 %range = type { i64, i64, i64, ptr, [12 x i64] }  ; next, stop, pthread, pool
+%turn.state = type { i64, i64 }  ; when it ends, and until when the core counts as shared
 %pool = type {
   i64,          ; 0: the process whose call holds the pool, or 0
   i64,          ; 1: the process that the workers belong to, or 0
@@ -271,7 +273,7 @@ own:
   %generation = load atomic i64, ptr %generation.at monotonic, align 8
   %opened = add i64 %generation, 1
   call void @announce(ptr %pool, i64 %opened)
-  call void @work(ptr %pool, i64 0)
+  call void @work(ptr %pool, i64 0, i64 0)
   ; A worker counts itself in and then looks again, so either it sees this or is waited for.
   %closed = add i64 %generation, 2
   store atomic i64 %closed, ptr %generation.at seq_cst, align 8
@@ -296,8 +298,11 @@ wait:
   br i1 %finished, label %done, label %rest
 rest:
   %spun = add i64 %spins, 1
-  %yielded = call i1 @relax(i64 %spun)
-  br i1 %yielded, label %poll, label %wait
+  %due = call i1 @relax(i64 %spun)
+  br i1 %due, label %yield, label %wait
+yield:
+  call i32 @sched_yield()
+  br label %poll
 done:
   ret void
 }
@@ -310,30 +315,30 @@ define internal void @borrowed_worker(ptr %context) #0 {
   %is.caller = icmp eq i64 %thread, 0
   br i1 %is.caller, label %lead, label %follow
 lead:
-  call void @work(ptr %pool, i64 0)
+  call void @work(ptr %pool, i64 0, i64 0)
   call void @await_workers(ptr %context, ptr %pool)
   ret void
 follow:
   %inside.at = getelementptr %pool, ptr %pool, i64 0, i32 11
   atomicrmw add ptr %inside.at, i64 1 seq_cst
-  call void @work_as_caller(ptr %pool, i64 %thread)
+  call void @work_as_caller(ptr %pool, i64 %thread, i64 0)
   atomicrmw sub ptr %inside.at, i64 1 release
   ret void
 }
 
 ; Rounding and denormals follow the caller's mode, so no result depends on the thread that it got.
-define internal void @work_as_caller(ptr %pool, i64 %thread) #0 {
+define internal void @work_as_caller(ptr %pool, i64 %thread, i64 %until) #0 {
   %mode.at = getelementptr %pool, ptr %pool, i64 0, i32 10
   %mode = load i64, ptr %mode.at
   %own = call i64 @float_mode()
   %same = icmp eq i64 %mode, %own
   br i1 %same, label %plain, label %switched
 plain:
-  call void @work(ptr %pool, i64 %thread)
+  call void @work(ptr %pool, i64 %thread, i64 %until)
   ret void
 switched:
   call void @set_float_mode(i64 %mode)
-  call void @work(ptr %pool, i64 %thread)
+  call void @work(ptr %pool, i64 %thread, i64 %until)
   call void @set_float_mode(i64 %own)
   ret void
 }
@@ -344,16 +349,11 @@ define internal i64 @process() #0 {
   ret i64 %wide
 }
 
-; One turn of a spin loop. Now and then it yields to any thread that wants this core, and says so.
+; One step of a spin loop. Now and then it says that a slower check is due.
 define internal i1 @relax(i64 %spins) #0 {
   call void @pause()
   %phase = and i64 %spins, 255
   %due = icmp eq i64 %phase, 0
-  br i1 %due, label %yield, label %done
-yield:
-  call i32 @sched_yield()
-  br label %done
-done:
   ret i1 %due
 }
 
@@ -425,8 +425,9 @@ done:
   ret i64 %running
 }
 
-; Empties this thread's range, and then each of the others.
-define internal void @work(ptr %pool, i64 %thread) #0 {
+; Empties this thread's range, and then each of the others. It stops at the time `until`, unless
+; that is 0.
+define internal void @work(ptr %pool, i64 %thread, i64 %until) #0 {
 entry:
   %task.at = getelementptr %pool, ptr %pool, i64 0, i32 6
   %closure.at = getelementptr %pool, ptr %pool, i64 0, i32 7
@@ -455,7 +456,12 @@ run:
   %past = add i64 %first, %chunk
   %stop = call i64 @llvm.smin.i64(i64 %past, i64 %end)
   call void %task(ptr %closure, i64 %first, i64 %stop, i64 %thread)
-  br label %claim
+  %untimed = icmp eq i64 %until, 0
+  br i1 %untimed, label %claim, label %clock
+clock:
+  %now = call i64 @now(i32 $FINE_CLOCK)
+  %early = icmp slt i64 %now, %until
+  br i1 %early, label %claim, label %done
 move:
   %neighbour = add i64 %owner, 1
   %beyond = icmp eq i64 %neighbour, %sharing
@@ -477,10 +483,13 @@ entry:
   %thread = lshr i64 %distance, 7
   %generation.at = getelementptr %pool, ptr %pool, i64 0, i32 5
   %inside.at = getelementptr %pool, ptr %pool, i64 0, i32 11
+  %turn = alloca %turn.state
+  %shared.at = getelementptr %turn.state, ptr %turn, i64 0, i32 1
+  store %turn.state zeroinitializer, ptr %turn
   br label %idle
 idle:
-  %seen = phi i64 [0, %entry], [%generation, %look], [%generation, %leave]
-  %generation = call i64 @await_change(ptr %pool, i64 %seen)
+  %seen = phi i64 [0, %entry], [%generation, %look], [%generation, %leave], [0, %turn.over]
+  %generation = call i64 @await_change(ptr %pool, i64 %seen, ptr %turn)
   %quit = icmp slt i64 %generation, 0
   br i1 %quit, label %done, label %look
 look:
@@ -492,23 +501,52 @@ enter:
   %still.open = icmp eq i64 %current, %generation
   br i1 %still.open, label %help, label %leave
 help:
-  call void @work_as_caller(ptr %pool, i64 %thread)
+  ; Reading the clock after every task would slow short kernels, so only a shared core pays for it.
+  %ends = load i64, ptr %turn
+  %shared.until = load i64, ptr %shared.at
+  %shared = icmp slt i64 %ends, %shared.until
+  %until = select i1 %shared, i64 %ends, i64 0
+  call void @work_as_caller(ptr %pool, i64 %thread, i64 %until)
   br label %leave
 leave:
   atomicrmw sub ptr %inside.at, i64 1 release
+  %now = call i64 @now(i32 $FINE_CLOCK)
+  %end = load i64, ptr %turn
+  %early = icmp slt i64 %now, %end
+  br i1 %early, label %idle, label %turn.over
+turn.over:
+  call void @give_way(ptr %turn, i64 %now)
   br label %idle
 done:
   ret ptr null
 }
 
+; Starts a new turn, after any other thread that wants this core has had its own.
+define internal void @give_way(ptr %turn, i64 %before) #0 {
+  call i32 @sched_yield()
+  %now = call i64 @now(i32 $FINE_CLOCK)
+  %ends = add i64 %now, $TURN_NANOSECONDS
+  store i64 %ends, ptr %turn
+  %away = sub i64 %now, %before
+  %taken = icmp sgt i64 %away, $BRIEF_NANOSECONDS
+  br i1 %taken, label %share, label %done
+share:
+  %shared.at = getelementptr %turn.state, ptr %turn, i64 0, i32 1
+  %shared.until = add i64 %now, $SHARED_NANOSECONDS
+  store i64 %shared.until, ptr %shared.at
+  br label %done
+done:
+  ret void
+}
+
 ; Spins for a short while, and then sleeps, until the generation is not the one seen.
-define internal i64 @await_change(ptr %pool, i64 %seen) #0 {
+define internal i64 @await_change(ptr %pool, i64 %seen, ptr %turn) #0 {
 entry:
   %generation.at = getelementptr %pool, ptr %pool, i64 0, i32 5
   %began = call i64 @now(i32 $FINE_CLOCK)
   br label %spin
 spin:
-  %spins = phi i64 [0, %entry], [%spun, %rest], [%spun, %clock]
+  %spins = phi i64 [0, %entry], [%spun, %rest], [%spun, %clock], [%spun, %yield]
   %generation = load atomic i64, ptr %generation.at acquire, align 8
   %same = icmp eq i64 %generation, %seen
   br i1 %same, label %rest, label %changed
@@ -516,11 +554,15 @@ changed:
   ret i64 %generation
 rest:
   %spun = add i64 %spins, 1
-  %yielded = call i1 @relax(i64 %spun)
-  br i1 %yielded, label %clock, label %spin
+  %due = call i1 @relax(i64 %spun)
+  br i1 %due, label %clock, label %spin
 clock:
   %now = call i64 @now(i32 $FINE_CLOCK)
   %waited = sub i64 %now, %began
+  %brief = icmp slt i64 %waited, $BRIEF_NANOSECONDS
+  br i1 %brief, label %spin, label %yield
+yield:
+  call void @give_way(ptr %turn, i64 %now)
   %patient = icmp slt i64 %waited, $SPIN_NANOSECONDS
   br i1 %patient, label %spin, label %lie.down
 lie.down:

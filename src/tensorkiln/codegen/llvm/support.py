@@ -25,6 +25,12 @@ REPLAYS = "tk_device_replays"
 
 _SPIN_NANOSECONDS = 2_000_000
 """Long enough to bridge serial kernels and back-to-back calls, as waking a thread is slow."""
+_TURN_NANOSECONDS = 1_200_000
+"""Just under the shortest slice that Linux gives on two cores or more."""
+_BRIEF_NANOSECONDS = 200_000
+"""A worker spins so long before it yields, which gives up the rest of its slice."""
+_SHARED_NANOSECONDS = 100_000_000
+"""A core counts as shared for so long after another thread has taken it."""
 PIECES_PER_THREAD = 16
 _WATCH_NANOSECONDS = 200_000_000
 """Asking takes the GIL, for which a busy Python thread can make the caller wait 5 ms."""
@@ -71,6 +77,9 @@ def support_ir(cpu: Cpu, openmp: bool = False) -> str:
             ALIGNMENT_MASK=ALIGNMENT - 1,
             MOST_BYTES=LIMIT,
             SPIN_NANOSECONDS=_SPIN_NANOSECONDS,
+            TURN_NANOSECONDS=_TURN_NANOSECONDS,
+            BRIEF_NANOSECONDS=_BRIEF_NANOSECONDS,
+            SHARED_NANOSECONDS=_SHARED_NANOSECONDS,
             PIECES_PER_THREAD=PIECES_PER_THREAD,
         )
     )
