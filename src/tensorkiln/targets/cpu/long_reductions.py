@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from tensorkiln import schedule as step
+from tensorkiln.ir.expr import Guard
 from tensorkiln.ir.index import Var, product
+from tensorkiln.ir.node import walk
 from tensorkiln.schedule import Nest, Schedule
 from tensorkiln.targets.common.access import contiguous_axis
 from tensorkiln.targets.common.extents import fewest, parts, typical
@@ -43,12 +45,20 @@ def has_long_columns(s: Schedule, machine: Machine, nest: Nest) -> bool:
     # Where every operand is broadcast, the blocks' results could be far larger than the operands.
     if all(is_repeated(nest, load) for load in nest.loads):
         return False
+    if _is_banded(nest):
+        return False
     rows = product(axis.extent for axis in nest.reduce_axes)
     if not isinstance(rows, int):
         return True
     strips = fewest(product(nest.outputs[0].shape)) / (STRIP_VECTORS * lanes_of(machine, nest))
     is_cached = rows * STRIP_VECTORS * machine.vector_bytes <= machine.block_bytes
     return rows > _SHORT_ROWS and (strips < machine.most_cores or not is_cached)
+
+
+def _is_banded(nest: Nest) -> bool:
+    """Says whether each result takes only some of the rows, as with overlapping windows."""
+    tests = (term.operands[0].variables for term in walk(nest.values) if isinstance(term, Guard))
+    return any(not (x.isdisjoint(nest.axes) or x.isdisjoint(nest.reduce_axes)) for x in tests)
 
 
 def is_reduced_in_blocks(s: Schedule, machine: Machine, nest: Nest) -> bool:
