@@ -7,6 +7,7 @@ import tensorkiln as tk
 from tensorkiln import schedule as step
 from tensorkiln.base.dtypes import FLOAT32
 from tensorkiln.codegen.reciprocals import without_division
+from tensorkiln.from_onnx import compile_model
 from tensorkiln.ir.evaluate import evaluate_index
 from tensorkiln.ir.loops import For, Prefetch, children
 from tensorkiln.ir.tensor import Tensor, compute
@@ -53,6 +54,31 @@ def test_a_window_is_summed_in_blocks(x, w, block, target):
 def test_compact_winograd_transforms_on_each_run(decisions, share_filters, target):
     problem = convolution((1, 37, 9, 10), (21, 37, 3, 3), target, pads=[1] * 4)
     assert_right("winograd4_compact", problem, {**decisions, "share_filters": share_filters})
+
+
+@pytest.mark.gate
+@pytest.mark.parametrize("share_blocks", [0, 1])
+def test_a_thread_takes_every_group_of_its_pixels(share_blocks, target):
+    problem = convolution((2, 15, 9, 7), (33, 5, 3, 3), target, group=3, pads=[1] * 4)
+    decisions = {"groups_inside": 1, "block_tiles": 2, "share_blocks": share_blocks}
+    assert_right("direct", problem, decisions)
+
+
+@pytest.mark.parametrize(("side", "channels", "is_inside"), [(28, 136, 1), (7, 1024, 0)])
+def test_threads_divide_the_groups_only_where_weights_outweigh_pixels(side, channels, is_inside):
+    x, w, target = (1, channels, side, side), (channels, channels // 4, 1, 1), tk.Target(AVX512)
+    decisions = algorithms_of(target)["direct"].default_decisions(
+        convolution(x, w, target, group=4)
+    )
+    assert decisions["groups_inside"] == is_inside
+
+
+def test_overlapping_windows_are_not_summed_in_blocks_of_rows():
+    """Nearly every partial sum would be zero, and their bounds take a minute to work out."""
+    sizes = Fed(np.array([5, 5])), Fed(np.array([1, 5]))
+    model, _ = single_node("Col2Im", Fed(random(1, 5, 5)), *sizes)
+    loops = compile_model(model, tk.Target(AVX512), dump=["loops"]).dumps["loops"]
+    assert "overlap_add" in loops and "overlap_add_partial" not in loops
 
 
 @pytest.mark.gate

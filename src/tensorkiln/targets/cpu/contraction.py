@@ -44,6 +44,7 @@ from tensorkiln.targets.cpu.product_caching import (
     Sizes,
     cached_tasks,
     depth_block_of,
+    group_order,
     prefetches,
 )
 from tensorkiln.targets.cpu.sharing import ProductSplit, ProductWork
@@ -163,6 +164,7 @@ class Contraction(Algorithm):
             "tile_vectors": tile.vectors,
             "tile_panels": 1,
             **tasks,
+            **group_order(sizes),
             "depth_block": depth_block,
             "unroll": arithmetic.unroll(unroll),
             **prefetches(machine, sizes, arithmetic, block_rows, depth_block),
@@ -189,6 +191,7 @@ class Contraction(Algorithm):
             "block_tiles": spaces.block_sizes(parts(size(sizes.rows), 4)),
             "task_panels": spaces.block_sizes(vectors),
             "share_blocks": (0, 1),
+            **dict.fromkeys(group_order(sizes), (0, 1)),
             "depth_block": (0, *depths) if not arithmetic.dot else (0,),
             "unroll": spaces.unrollings(ceil_div(sizes.inner_depth, arithmetic.group)),
             "prefetch": (0, 1, 2),
@@ -284,8 +287,11 @@ class Contraction(Algorithm):
         block, tiles = step.split(s, tiles, decisions["block_tiles"])
         panel, column = step.split(s, columns, width, "peel")
         strip, panel = step.split(s, panel, decisions["task_panels"])
-        arrange(s, result, [*batch, block, strip, panel, tiles, row, column])
-        task = step.fuse(s, [*batch, block, strip]) if decisions["share_blocks"] else strip
+        blocks = (
+            [*batch[:-1], block, batch[-1]] if decisions.get("groups_inside") else [*batch, block]
+        )
+        arrange(s, result, [*blocks, strip, panel, tiles, row, column])
+        task = step.fuse(s, [*blocks, strip]) if decisions["share_blocks"] else strip
         if decisions["threaded"]:
             step.parallel(s, task)
         store_tile(s, row, column, lanes)

@@ -93,6 +93,7 @@ class DirectConv(Contraction):
             column_axis=1,
             image=shape,
             has_even_rows=len(shape) == 3 or (is_pointwise and product(strides) == 1),
+            groups=groups,
         )
 
     def result_loops(

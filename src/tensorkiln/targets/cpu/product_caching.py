@@ -39,6 +39,8 @@ class Sizes:
     """The shape of the result, if its rows are pixels."""
     is_row_of_image: bool = False
     """Whether the batch counts an image's rows, which all meet the same weights."""
+    groups: int = 1
+    """The last factor of the batch, whose products lie side by side in the same rows."""
 
     @property
     def is_image(self) -> bool:
@@ -72,6 +74,18 @@ def cached_tasks(
     blocks = batch * parts(rows, block)
     strips = 1 if blocks >= 4 * machine.cores and machine.is_balanced(blocks) else panels
     return {"block_tiles": block // tile.rows, "task_panels": panels // strips, "share_blocks": 1}
+
+
+def group_order(sizes: Sizes) -> Decisions:
+    """Decides whether a thread takes every group of some pixels, or every pixel of some groups.
+
+    The first way it reads all the weights. The second way its pixels come from other cores' caches,
+    and its results share lines with theirs.
+    """
+    if sizes.groups == 1:
+        return {}
+    pixels = sizes.planned(sizes.rows) * typical(sizes.row_elements + sizes.columns)
+    return {"groups_inside": int(pixels >= typical(sizes.depth * sizes.columns))}
 
 
 def depth_block_of(machine: Machine, sizes: Sizes, tile: Tile, block_rows: int) -> int:
