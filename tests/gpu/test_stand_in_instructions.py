@@ -62,6 +62,24 @@ def test_conversions_of_narrow_floats(any_driver, name, dtype):
     np.testing.assert_array_equal(instruction(any_driver, f"cvt.f32.{name}", wide, every), wide)
 
 
+@pytest.mark.parametrize(("left", "right"), ["uu", "su", "us", "ss"])
+def test_dot_products_of_packed_integers(any_driver, left, right):
+    a, b, c = (random(64, dtype=np.uint32, seed=seed) for seed in range(3))
+
+    def parts(x, sign, size):
+        return x.view(f"{sign.replace('s', 'i')}{size}").reshape(len(x), -1).astype(np.int64)
+
+    halves, quarters = parts(a, left, 2), parts(b, right, 1)
+    for opcode, products in {
+        "dp4a": parts(a, left, 1) * quarters,
+        "dp2a.lo": halves * quarters[:, :2],
+        "dp2a.hi": halves * quarters[:, 2:],
+    }.items():
+        expected = (products.sum(axis=1) + c).astype(np.uint32)
+        found = instruction(any_driver, f"{opcode}.{left}32.{right}32", expected, a, b, c)
+        np.testing.assert_array_equal(found, expected)
+
+
 def test_tf32_rounds_ties_away_from_zero(any_driver):
     x = awkward_floats()
     expected = (x.view(np.uint32) + 0x1000) & ~np.uint32(0x1FFF)

@@ -207,10 +207,13 @@ def test_every_pair_of_types_folds_as_it_runs(target):
 
 @pytest.mark.gate
 def test_16_bit_layers_get_the_float32_algorithms(target):
-    def algorithms(dtype):
+    def algorithms(dtype, target):
         x, w = (random(*shape).astype(dtype) for shape in ((1, 32, 28, 28), (32, 32, 3, 3)))
         nodes = [node("Conv", "x w", "c", pads=[1] * 4), node("Relu", "c", "y")]
         compiled = tk.compile(make_model(nodes, {"x": x}, "y", {"w": w}), target)
         return [call.algorithm for call in package_of(compiled).manifest.calls]
 
-    assert algorithms(np.float16) == algorithms(np.float32)
+    # float32 reaches the tensor cores only with the option.
+    option = {"precision": "fast"} if target.kind == "cuda" else {}
+    wide = algorithms(np.float32, tk.Target({**target.to_json(), **option}))
+    assert algorithms(np.float16, target) == wide

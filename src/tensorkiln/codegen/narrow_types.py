@@ -13,7 +13,7 @@ from typing import Literal
 import numpy as np
 
 from tensorkiln.base import dtypes
-from tensorkiln.base.dtypes import BOOL, FLOAT32, FLOAT64, INT32, UINT8, UINT16, DType
+from tensorkiln.base.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8, UINT16, DType
 from tensorkiln.ir.expr import Const, Expr, bitcast, call, cast, const, select
 
 _MANTISSA_BITS, _BIAS = 23, 127
@@ -125,7 +125,9 @@ def _rounded_to_odd(x: Expr) -> Expr:
         return cast((x | ((x & lost) + lost)) & ~lost, FLOAT32)
     nearest = cast(x, FLOAT32)
     have, want = call("abs", cast(nearest, FLOAT64)), call("abs", x)
+    # A GPU's conversion may drop the sign of a NaN, which decides the result in a type without one.
     bits = bitcast(nearest, INT32)
+    bits = select(bitcast(x, INT64) < 0, bits | -(1 << 31), bits)
     return bitcast(
         select(have > want, (bits - 1) | 1, select(have < want, bits | 1, bits)), FLOAT32
     )

@@ -71,6 +71,14 @@ uint32_t dot_of_bytes(Mode mode, uint32_t a, uint32_t b, uint32_t sum) {
   return sum;
 }
 
+// The variant is the bit of `b` at which its two bytes start.
+uint32_t dot_of_halves(Mode mode, uint32_t a, uint32_t b, uint32_t sum) {
+  for (int half = 0; half < 2; ++half)
+    sum += extended(a >> 16 * half, {mode.type.kind, 16}) *
+           extended(b >> (mode.variant + 8 * half), {mode.source.kind, 8});
+  return sum;
+}
+
 }  // namespace
 
 bool decode_integers(Decoding &d) {
@@ -81,6 +89,11 @@ bool decode_integers(Decoding &d) {
   if (d.name == "dp4a")
     return d.emit(lanewise<uint32_t, uint32_t, uint32_t, uint32_t>(
         [](Mode mode, uint32_t a, uint32_t b, uint32_t c) { return dot_of_bytes(mode, a, b, c); }));
+  if (d.name == "dp2a") {
+    d.instruction.mode.variant = d.take("lo") ? 0 : 16 * d.take("hi");
+    return d.emit(lanewise<uint32_t, uint32_t, uint32_t, uint32_t>(
+        [](Mode mode, uint32_t a, uint32_t b, uint32_t c) { return dot_of_halves(mode, a, b, c); }));
+  }
   return d.emit(for_integer(type, [&]<class T>(T) -> Handler {
     if (d.name == "neg") return lanewise<T, T>([](T a) { return -a; });
     if (d.name == "abs") return lanewise<T, T>([](T a) { return a < 0 ? -a : a; });
