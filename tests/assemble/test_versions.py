@@ -71,7 +71,8 @@ def test_versions_share_one_copy_of_the_weights(cpu):
 
 
 def test_a_version_that_packs_its_weights_in_another_way_cannot_stand_in():
-    general = only_request(compile_model(product(random(96, 200)), CPU))
+    target = Target("llvm -mtriple=x86_64-linux-gnu -mcpu=icelake-server")
+    general = only_request(compile_model(product(random(96, 200)), target))
     tuned = replace(general, decisions=(("tile_vectors", 1),))
     (one,) = offered_versions(tuned)
     kernels = build_kernels([general, tuned, one.request])

@@ -77,7 +77,8 @@ def test_a_record_that_cannot_serve_leaves_the_default_version():
     (default,) = offered_versions(general)
     record, _ = best_record(database, one.problem, default)
 
-    repacked = algorithms_of(one.problem.target)["gemm"].scheduled(one.problem, {"tile_vectors": 1})
+    other = {"tile_vectors": 2 if dict(default.request.decisions)["tile_vectors"] == 1 else 1}
+    repacked = algorithms_of(one.problem.target)["gemm"].scheduled(one.problem, other)
     record.trace = Raw(trace_text(repacked.trace).encode())
     assert build(database=database).versions[general] == [default]
 
