@@ -70,7 +70,7 @@ def test_a_kernel_and_its_version_each_get_their_own_winner():
         assert_matches(Model(compiled.package).run(feeds), onnx_runtime(MODEL, feeds))
 
 
-def test_a_record_that_cannot_serve_leaves_the_default_version():
+def test_a_version_must_build_and_read_its_kernels_weights():
     database = Database()
     one = tuned_at(1, database)
     general = KernelRequest(one.problem, one.algorithm)
@@ -85,6 +85,11 @@ def test_a_record_that_cannot_serve_leaves_the_default_version():
     record.trace = Raw(b'[["inline",{"stage":"absent"}]]')
     with pytest.warns(UserWarning, match="does not build"):
         assert build(database=database).versions[general] == [default]
+
+    # At many rows the record serves the kernel itself, whose weights no version can then read.
+    record.trace, record.sizes = Raw(trace_text(repacked.trace).encode()), (24,)
+    compiled = build(database=database)
+    assert compiled.versions[only_request(compiled)] == []
 
 
 @pytest.mark.gate
