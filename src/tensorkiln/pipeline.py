@@ -8,23 +8,19 @@ A front end such as `from_onnx.py` reads the graph, and calls `prepare_graph` an
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 from tensorkiln.assemble.buffers.assign import assign_buffers
-from tensorkiln.assemble.kernels import (
-    KernelRequest,
-    attempt_kernels,
-    build_kernels,
-)
+from tensorkiln.assemble.kernels import KernelRequest, build_kernels
 from tensorkiln.assemble.package import assemble
 from tensorkiln.assemble.tables import share_tables
-from tensorkiln.assemble.versions import KernelVersion, Versions, can_stand_in, offered_versions
+from tensorkiln.assemble.versions import Versions
 from tensorkiln.base.errors import InternalError, within_memory
-from tensorkiln.base.notices import warn
 from tensorkiln.base.recursion import deep_recursion
 from tensorkiln.base.target import Target
+from tensorkiln.database.building import build_chosen
 from tensorkiln.database.history import ChosenKernel, TuningHistory, has_plan_for
 from tensorkiln.database.store import Database
 from tensorkiln.graph.ir import Graph, Node
@@ -60,8 +56,7 @@ from tensorkiln.strategy.place import (
     require_device_work,
 )
 from tensorkiln.strategy.placement_report import Placement, placements_in
-from tensorkiln.strategy.select import Choice, Selection, default_choice, select
-from tensorkiln.targets.common.kernel import Kernel
+from tensorkiln.strategy.select import Choice, Selection, select
 from tensorkiln.targets.kind import kind_of
 
 Progress = Callable[[str, int, int], None]
@@ -193,11 +188,9 @@ def build_package(
         chosen = history.choose(selection)
         buffers = assign_buffers(selection.graph, {n: x.request for n, x in chosen.items()}, target)
     chosen = {node: chosen[node].adapted(request) for node, request in buffers.requests.items()}
-    compiling = partial(progress, "Compiling kernels")
-    chosen, kernels = _build_kernels(chosen, listings, compiling)
-    requests = {node: wanted.request for node, wanted in chosen.items()}
-    versions, tuned = _choose_versions(requests, kernels, history, listings, compiling)
-    kernels |= tuned
+    built = build_chosen(chosen, history, listings, partial(progress, "Compiling kernels"))
+    kernels, versions = dict(built.kernels), built.versions
+    requests = {node: wanted.request for node, wanted in built.chosen.items()}
     sharing, tables = share_tables(requests, kernels)
     kernels |= build_kernels(list(sharing.values()), listings, partial(progress, "Sharing tables"))
     requests |= sharing
@@ -206,7 +199,7 @@ def build_package(
 
     launched = assembly.program.launched
     calls = (
-        _described(call, chosen[node], node not in selection.origins, versions)
+        _described(call, built.chosen[node], node not in selection.origins, versions)
         for call, node in zip(assembly.manifest.calls, launched, strict=True)
     )
     manifest = replace(
@@ -222,55 +215,6 @@ def build_package(
         dumps[kind] = "\n".join(part[kind] for part in parts if kind in part)
     launches = tuple((node, requests[node]) for node in launched)
     return Compiled(package, target, dumps, selection, launches, versions)
-
-
-def _build_kernels(
-    chosen: Mapping[Node, ChosenKernel], listings: bool, progress: Callable[[int, int], None]
-) -> tuple[dict[Node, ChosenKernel], dict[KernelRequest, Kernel]]:
-    """Builds each kernel and its versions. The default replaces a stored trace that fails."""
-    chosen = dict(chosen)
-    stored = [wanted.request for wanted in chosen.values() if wanted.request.trace is not None]
-    kernels, errors = attempt_kernels(stored, listings, progress) if stored else ({}, {})
-    for node, wanted in chosen.items():
-        if wanted.request in errors:
-            _warn_of_stored_schedule(node, errors[wanted.request])
-            with deep_recursion():
-                chosen[node] = ChosenKernel(KernelRequest(*default_choice(wanted.request.problem)))
-    rest = [wanted.request for wanted in chosen.values() if wanted.request not in kernels]
-    rest += [x.request for wanted in chosen.values() for x in offered_versions(wanted.request)]
-    return chosen, kernels | build_kernels(rest, listings, progress)
-
-
-def _choose_versions(
-    requests: Mapping[Node, KernelRequest],
-    kernels: Mapping[KernelRequest, Kernel],
-    history: TuningHistory,
-    listings: bool,
-    progress: Callable[[int, int], None],
-) -> tuple[Versions, dict[KernelRequest, Kernel]]:
-    """Returns each kernel's versions, tuned ones where those can serve, and the tuned code."""
-    offered = dict.fromkeys(x for request in requests.values() for x in offered_versions(request))
-    stored = {each: won for each in offered if (won := history.tuned_version(each))}
-    tuned, errors = attempt_kernels([*stored.values()], listings, progress) if stored else ({}, {})
-    versions: dict[KernelRequest, list[KernelVersion]] = {}
-    for request, node in {request: node for node, request in requests.items()}.items():
-        versions[request] = []
-        for version in offered_versions(request):
-            won = stored.get(version)
-            if won in errors:
-                _warn_of_stored_schedule(node, errors[won])
-            if won in tuned and can_stand_in(tuned[won], kernels[request]):
-                versions[request].append(version._replace(request=won))
-            elif can_stand_in(kernels[version.request], kernels[request]):
-                versions[request].append(version)
-    return versions, tuned
-
-
-def _warn_of_stored_schedule(node: Node, error: Exception) -> None:
-    warn(
-        f"The stored schedule for {', '.join(node.sources[:1])} does not build, so the default is "
-        f"used: {str(error).splitlines()[-1]} `validate --prune` removes such records."
-    )
 
 
 def _described(
