@@ -73,6 +73,13 @@ def test_threads_divide_the_groups_only_where_weights_outweigh_pixels(side, chan
     assert decisions["groups_inside"] == is_inside
 
 
+@pytest.mark.parametrize("channels", [34, 40, 56])
+def test_an_odd_count_of_vectors_gets_no_tile_with_a_load_for_each_product(channels):
+    target = tk.Target("llvm -mcpu=znver3 -mtriple=x86_64-linux-gnu -num-cores=2")
+    problem = convolution((1, 64, 28, 28), (channels, 64, 1, 1), target)
+    assert algorithms_of(target)["direct"].default_decisions(problem)["tile_vectors"] > 1
+
+
 def test_overlapping_windows_are_not_summed_in_blocks_of_rows():
     """Nearly every partial sum would be zero, and their bounds take a minute to work out."""
     sizes = Fed(np.array([5, 5])), Fed(np.array([1, 5]))

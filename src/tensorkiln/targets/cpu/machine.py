@@ -17,7 +17,9 @@ _MOST_VECTORS = 4
 MOST_TAILS = 8
 """Each size that the last tile of a symbolic extent can have is another copy of the code."""
 
-_FMA_PORTS, _LOAD_PORTS, _FMA_LATENCY = 2, 2, 4
+_FMA_PORTS, _FMA_LATENCY = 2, 4
+_LOADS_PER_CYCLE = 1.6
+"""There are two ports, but a tile with a load for each multiplication does not keep both busy."""
 _HALF_RATE_AVX512 = frozenset({"znver4", "cannonlake", "icelake-client", "tigerlake", "rocketlake"})
 """These start one multiply-add of 64 bytes in a cycle, where others start two."""
 _L2_BYTES_PER_CYCLE = 32
@@ -114,9 +116,8 @@ class Machine:
             tile.rows + tile.vectors,
             tile.vectors * self.vector_bytes / _L2_BYTES_PER_CYCLE,
         )
-        bound = max(
-            tile.rows * tile.vectors / self.fma_ports, loads / _LOAD_PORTS, _FMA_LATENCY, arriving
-        )
+        multiplying = tile.rows * tile.vectors / self.fma_ports
+        bound = max(multiplying, loads / _LOADS_PER_CYCLE, _FMA_LATENCY, arriving)
         return bound + 0.05 * loads + 0.05 * tile.vectors
 
     def sweep_cycles(self, tile: Tile, rows: int, vectors: int) -> float:
