@@ -36,6 +36,27 @@ def test_depthwise_layers_share_a_kernel_with_their_neighbours(chain, stride, ta
     check(model, {"x": x}, target)
 
 
+@pytest.mark.parametrize(
+    ("depth", "window", "activation", "first"),
+    [
+        (8, 3, "Relu", "bands"),
+        (8, 3, "Tanh", "direct"),
+        (8, 7, "Relu", "direct"),
+        (96, 3, "Relu", "direct"),
+    ],
+)
+def test_no_band_computes_costly_rows_twice(depth, window, activation, first):
+    cpu = "llvm -mtriple=x86_64-linux-gnu -mcpu=znver3 -num-cores=2"
+    nodes = [
+        node("Conv", "x p", "wide"),
+        node(activation, "wide", "active"),
+        node("Conv", "active d", "y", group=144, pads=[window // 2] * 4),
+    ]
+    constants = {"p": random(144, depth, 1, 1), "d": random(144, 1, window, window)}
+    model = make_model(nodes, {"x": random(1, depth, 56, 56)}, constants=constants)
+    assert algorithms(model, Target(cpu))[0] == first
+
+
 @pytest.mark.cpu
 @pytest.mark.parametrize("shape", [(3, 40, 9, 10), ("n", 40, "h", "w")])
 @pytest.mark.gate

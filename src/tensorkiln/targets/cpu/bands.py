@@ -11,12 +11,13 @@ from typing import Any
 
 from tensorkiln import schedule as step
 from tensorkiln.base.target import Target
+from tensorkiln.codegen.vector_math import FLOAT32_FUNCTIONS
 from tensorkiln.graph.chain import Chain
 from tensorkiln.graph.encoding import is_encoded_constant
-from tensorkiln.graph.ir import Node
-from tensorkiln.graph.operator import Compute
+from tensorkiln.graph.ir import Node, Value
+from tensorkiln.graph.operator import Compute, Kind
 from tensorkiln.graph.workload import Expression, Step
-from tensorkiln.ir.index import Index, low, product
+from tensorkiln.ir.index import Index, Shape, low, product
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.tensor import Tensor, compute, reduce
 from tensorkiln.ops import window
@@ -56,8 +57,12 @@ def _have_their_roles(convs: Mapping[str, Node]) -> bool:
 
 
 _WIDE = 64
-_SHARED_ROWS = 0.5
-"""What a band computes again of its neighbours' costs about as much as this many of its rows."""
+_STARTING_ROWS = 0.25
+"""A band starts with nothing in the cache, which costs about as much as this many of its rows."""
+_SAVED_CYCLES = 0.6
+"""What is gained for each element that stays in the cache between two convolutions."""
+_FUNCTION_TERMS = 24
+"""An exponential or its like takes as long as this many terms of a product."""
 _ROLES = {"expand": "pointwise", "depthwise": "depthwise", "project": "pointwise"}
 _CHAINS = [
     Chain(dict.fromkeys(names, "conv"), _have_their_roles)
@@ -72,6 +77,48 @@ def _convs(problem: Problem, expression: Expression | None = None) -> dict[str, 
 
 def _planned(problem: Problem, extent: Index) -> int:
     return planned_size(extent, problem.anchors[0].results[0].shape)
+
+
+def _terms(problem: Problem, conv: Step) -> int:
+    return _planned(problem, product(conv.results[0].shape + conv.operands[1].shape[1:]))
+
+
+def _shared_rows(window_height: Index, attributes: Mapping[str, Any]) -> float:
+    """Counts the rows that a band's window shares with the next band's, in rows of its result."""
+    stride: int = attributes["strides"][0]
+    span: int = (typical(window_height) - 1) * attributes["dilations"][0] + 1
+    return max(span - stride, 0) / stride
+
+
+def _most_rows(machine: Machine, source: Shape, element_bytes: int, height: int) -> int:
+    """Gives the height of the bands whose part of the depthwise operand fits in the cache."""
+    row_bytes = planned_size(product(source[1:]), source) * element_bytes // height
+    return even_size(height, max(machine.block_bytes // max(row_bytes, 1), 2))
+
+
+def _repeated_cycles(machine: Machine, expand: Node, depthwise: Node) -> float:
+    """Estimates what computing the shared rows twice adds to each element that `expand` gives."""
+    (source, taps, *_), shape = depthwise.inputs, depthwise.outputs[0].shape
+    height = max(planned_size(shape[2], shape), 1)
+    rows = min(_most_rows(machine, source.shape, source.dtype.size, height), parts(height, 2))
+    repeated = (
+        (parts(height, rows) - 1) * _shared_rows(taps.shape[2], depthwise.attributes) / height
+    )
+    terms = typical(expand.inputs[1].shape[1]) + _FUNCTION_TERMS * _has_function(source)
+    return repeated * terms / (machine.lanes(source.dtype) * machine.fma_ports)
+
+
+def _has_function(value: Value) -> bool:
+    """Says whether the elementwise work that gives this value includes a long function."""
+    waiting, seen = [value], {value}
+    while waiting:
+        node = waiting.pop().node
+        if node and node.op.kind is Kind.ELEMENTWISE:
+            if node.op.name in FLOAT32_FUNCTIONS:
+                return True
+            waiting += [x for x in node.inputs if x not in seen]
+            seen.update(node.inputs)
+    return False
 
 
 def _sums(x: Tensor, w: Tensor, **attributes: Any) -> Any:
@@ -92,7 +139,7 @@ class Bands(Algorithm):
 
     def patterns(self, target: Target) -> list[Chain]:
         """Offers chains of convolutions, only where what passes between would leave the cache."""
-        cache_bytes = target.cpu.l2_bytes * target.cores // 2
+        machine, cache_bytes = Machine.of(target), target.cpu.l2_bytes * target.cores // 2
 
         def pays(convs: Mapping[str, Node]) -> bool:
             _, *between = (conv.inputs[0].type for conv in convs.values())
@@ -105,6 +152,9 @@ class Bands(Algorithm):
                 and pair_product(target)
                 and any(low(min(x.inputs[1].shape[:2], key=low)) >= _WIDE for x in ends)
             ):
+                return False
+            expand, depthwise = convs.get("expand"), convs["depthwise"]
+            if expand and _repeated_cycles(machine, expand, depthwise) > _SAVED_CYCLES:
                 return False
             return is_large and all(w.data is not None or is_encoded_constant(w) for w in weights)
 
@@ -120,11 +170,9 @@ class Bands(Algorithm):
         return {"conv": staged(_sums)}
 
     def estimate(self, problem: Problem) -> float:
-        terms = (
-            product(conv.results[0].shape + conv.operands[1].shape[1:]) for conv in problem.anchors
-        )
+        terms = sum(_terms(problem, conv) for conv in problem.anchors)
         lanes = Machine.of(problem.target).lanes(problem.anchors[0].results[0].dtype)
-        return sum(_planned(problem, x) for x in terms) / lanes + scatter_cycles(problem, 1)
+        return terms / lanes + scatter_cycles(problem, 1)
 
     def default_decisions(self, problem: Problem) -> Decisions:
         machine, decisions = Machine.of(problem.target), dict[str, int]()
@@ -138,14 +186,19 @@ class Bands(Algorithm):
             else:
                 decisions[f"pixels{number}"] = tile_pixels(width)
         images, _, height, _ = (_planned(problem, n) for n in problem.anchors[-1].results[0].shape)
-        source = _convs(problem)["depthwise"].operands[0]
-        row_bytes = _planned(problem, product(source.shape[1:])) * source.dtype.size // height
-        rows = even_size(height, max(machine.block_bytes // row_bytes, 2))
+        convs, extra_rows = _convs(problem), _STARTING_ROWS
+        source, taps, *_ = convs["depthwise"].operands
+        rows = _most_rows(machine, source.shape, source.dtype.size, height)
         each = self.estimate(problem) / (images * height)
+        if "expand" in convs:
+            share = _terms(problem, convs["expand"]) / sum(
+                _terms(problem, x) for x in convs.values()
+            )
+            extra_rows += share * _shared_rows(taps.shape[2], convs["depthwise"].attributes)
 
         def cycles(rows: int, cores: int) -> float:
-            count, band = parts(height, rows), (rows + _SHARED_ROWS) * each
-            total = (height + count * _SHARED_ROWS) * each
+            count, band = parts(height, rows), (rows + extra_rows) * each
+            total = (height + count * extra_rows) * each
             return finish_cycles(images * count, band, images * total, cores)
 
         options = smaller_blocks(height, rows, machine.most_cores)
