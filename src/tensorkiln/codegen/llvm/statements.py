@@ -11,6 +11,7 @@ from tensorkiln.base.cpu import Cpu
 from tensorkiln.base.errors import ScheduleError
 from tensorkiln.codegen.legalise import legalise
 from tensorkiln.codegen.llvm import arithmetic
+from tensorkiln.codegen.llvm.braiding import Braid, braids_of
 from tensorkiln.codegen.llvm.dot_products import DotProduct, emit_dot_product
 from tensorkiln.codegen.llvm.polling import STRETCH, Countdown, WorkBounds
 from tensorkiln.codegen.llvm.terms import CONTEXT, Lanes, Terms, word
@@ -112,7 +113,7 @@ class _Emitter:
         terms.forget_reads()
         match statement:
             case Store():
-                self._store(statement)
+                self._store(statement, self._place)
             case loops.Block(body):
                 with terms.scope():
                     for child in body:
@@ -148,10 +149,10 @@ class _Emitter:
         elif not isinstance(statement, For | loops.Block | loops.If | loops.Prefetch):
             terms.forget_loads()  # It may have written any tensor, or given a name another value.
 
-    def _store(self, store: Store) -> None:
+    def _store(self, store: Store, place: Substitution) -> None:
         w, terms, dtype = self.w, self._terms, store.tensor.dtype
-        value, op = self._place(store.value), store.combine
-        access = terms.access(store.tensor, self._place(store.indices[0]), store.own_lanes)
+        value, op = place(store.value), store.combine
+        access = terms.access(store.tensor, place(store.indices[0]), store.own_lanes)
         if op is None:
             access.store(w, terms(value))
             return
@@ -240,19 +241,19 @@ class _Emitter:
         extent = self._place(loop.extent)
         if isinstance(loop.kind, DotProduct):
             raise ScheduleError(f"{loop.kind.name} needs a vectorised loop right around it")
-        if isinstance(loop.body, For) and isinstance(loop.body.kind, DotProduct):
-            self._if(
-                nonnegative(extent - 1), partial(self._vectorise, loop, extent), loops.Block(())
-            )
+        if isinstance(inner := loop.body, For) and isinstance(inner.kind, DotProduct):
+            dot = partial(emit_dot_product, self._terms, inner.kind, loop.var, inner, self._place)
+            self._in_lanes(loop, extent, dot, least=self._unit.module.cpu.vector_bytes // 4)
             return
         if loop.kind not in (loops.SERIAL, loops.PARALLEL, loops.UNROLLED, loops.VECTORISED):
             raise ScheduleError(f"a CPU has no {loop.kind.name} loops")
-        if loop.kind is loops.UNROLLED or loop.var.high == 0 or extent in (0, 1):
+        if braids := braids_of(loop, self._unrolled) if self._unit.work else ():
+            for braid in braids:
+                self._in_lanes(braid.vector, braid.extent, partial(self._braid, braid))
+        elif loop.kind is loops.UNROLLED or loop.var.high == 0 or extent in (0, 1):
             self._unroll(loop, extent)
         elif loop.kind is loops.VECTORISED:
-            self._if(
-                nonnegative(extent - 1), partial(self._vectorise, loop, extent), loops.Block(())
-            )
+            self._in_lanes(loop, extent, partial(self.statement, loop.body))
         elif loop.kind is loops.PARALLEL:
             self._parallel(loop, extent)
         else:
@@ -267,24 +268,31 @@ class _Emitter:
             self._if(nonnegative(extent - 1 - number), body, loops.Block(()))
         self._unrolled, self._place = outer
 
-    def _vectorise(self, loop: For, extent: Index) -> None:
+    def _in_lanes(self, loop: For, extent: Index, body: Callable[[], None], least: int = 2) -> None:
+        """Emits `body` with a lane for each iteration of the loop, unless there is none."""
         terms = self._terms
-        count, inner = max(2, 1 << (ceiling(extent) - 1).bit_length()), loop.body
-        dot = inner.kind if isinstance(inner, For) and isinstance(inner.kind, DotProduct) else None
-        if dot:
-            count = max(count, self._unit.module.cpu.vector_bytes // 4)
-        elif isinstance(inner, Store) and inner.own_lanes.bit_count() == 1:
+        count = max(least, 1 << (ceiling(extent) - 1).bit_length())
+        if isinstance(loop.body, Store) and loop.body.own_lanes.bit_count() == 1:
             # A narrower last vector of a tile would need broadcasts, and so registers, of its own.
-            count = max(count, inner.own_lanes)
-        with terms.vector_scope():
-            terms.lanes = Lanes(loop.var, count)
-            if extent != count:
-                terms.lanes = Lanes(loop.var, count, terms.lanes_where(extent - 1, -1))
-            terms.bind(loop.var, _lane_numbers(count))
-            if dot and isinstance(inner, For):
-                emit_dot_product(terms, dot, loop.var, inner, self._place)
-            else:
-                self.statement(inner)
+            count = max(count, loop.body.own_lanes)
+
+        def emit() -> None:
+            with terms.vector_scope():
+                terms.lanes = Lanes(loop.var, count)
+                if extent != count:
+                    terms.lanes = Lanes(loop.var, count, terms.lanes_where(extent - 1, -1))
+                terms.bind(loop.var, _lane_numbers(count))
+                body()
+
+        self._if(nonnegative(extent - 1), emit, loops.Block(()))
+
+    def _braid(self, braid: Braid) -> None:
+        self._terms.forget_reads()
+        for operation in braid.steps():
+            self._terms(operation)
+        for place in braid.places:
+            self._store(braid.store, place)
+        self._terms.forget_loads(braid.store.tensor)
 
     def _serial(self, loop: For, first: Register, stop: Register, runs: bool) -> None:
         w, work = self.w, self._unit.work

@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensorkiln import schedule as step
-from tensorkiln.ir.expr import Guard
+from tensorkiln.base.dtypes import FLOAT32
+from tensorkiln.codegen.llvm.braiding import STRANDS
+from tensorkiln.codegen.vector_math import FLOAT32_FUNCTIONS
+from tensorkiln.ir.expr import Call, Guard
 from tensorkiln.ir.index import Index, Var, ceil_div, product, stride_of
 from tensorkiln.ir.layout import Layout
 from tensorkiln.ir.node import walk
@@ -59,21 +62,33 @@ def map_elements(s: Schedule, machine: Machine, name: str, threaded: bool) -> No
     while not nest.computed_at and run < len(axes) and continues(s, nest, *axes[-run - 1 :][:2]):
         run += 1
     length, count = (product(axis.extent for axis in part) for part in (axes[-run:], axes[:-run]))
-    row, lane = step.split(s, step.fuse(s, loops[-run:]), lanes)
+    width = lanes * (STRANDS if _is_worth_braiding(nest, length, lanes) else 1)
+    row, lane = step.split(s, step.fuse(s, loops[-run:]), width)
     outer, cycles = loops[:-run], typical(length) * element_cycles(machine, nest)
     if threaded and (cycles > machine.task_cycles or (not outer and not isinstance(length, int))):
-        vectors = max(int(machine.task_cycles / 4 / element_cycles(machine, nest)) // lanes, 1)
-        piece, row = step.split(s, row, vectors)
+        steps = max(int(machine.task_cycles / 4 / element_cycles(machine, nest)) // width, 1)
+        piece, row = step.split(s, row, steps)
         outer, count, cycles = (
             [*outer, piece],
-            count * ceil_div(length, vectors * lanes),
+            count * ceil_div(length, steps * width),
             machine.task_cycles / 4,
         )
     if threaded:
         share_out(s, machine, outer, count, cycles)
-    if _has_edges(nest, length, lanes):
+    if _has_edges(nest, length, width):
         step.partition(s, row)
+    if width > lanes:
+        strand, lane = step.split(s, lane, lanes)
+        step.unroll(s, strand)
     step.vectorise(s, lane)
+
+
+def _is_worth_braiding(nest: Nest, length: Index, lanes: int) -> bool:
+    """Says whether a row has several vectors of a long function. An open one's tail would grow."""
+    if not isinstance(length, int) or length < STRANDS * lanes or has_guard(nest):
+        return False
+    calls = (term for term in walk(nest.values) if isinstance(term, Call))
+    return any(term.op in FLOAT32_FUNCTIONS and term.dtype is FLOAT32 for term in calls)
 
 
 def _is_transpose(s: Schedule, nest: Nest, along: Var, lanes: int) -> bool:
