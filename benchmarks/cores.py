@@ -6,9 +6,12 @@ It checks the replay against real runs on one and two threads, which take turns 
 import argparse
 import itertools
 import sys
+import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -36,14 +39,17 @@ PROMPT_TOKENS = 257
 
 @dataclass
 class TimedBuild:
+    alone: list[KernelTimes]
     kernels: list[KernelTimes]
+    """The same beside another run, since cores slow each other through the clock and the caches."""
     streamed: dict[str, int]
     """The bytes of weights that each kernel reads."""
     real: dict[int, float]
     """The seconds of the usual build in the same rounds, by its count of threads."""
 
     def seconds(self, machine: SimulatedMachine) -> float:
-        return sum(machine.seconds(x, self.streamed[x.call.kernel]) for x in self.kernels)
+        kernels = self.alone if machine.cores == 1 else self.kernels
+        return sum(machine.seconds(x, self.streamed[x.call.kernel]) for x in kernels)
 
     def idle_kernels(self, machine: SimulatedMachine) -> list[str]:
         """Describes the large kernels that leave many cores idle, bandwidth apart."""
@@ -118,12 +124,32 @@ def decoding(size: str) -> Simulated:
     return Simulated(f"SmolLM2-{size.upper()}, decoding", build, stepper)
 
 
+@contextmanager
+def beside(step: Callable[[], object]) -> Iterator[None]:
+    """Keeps another core busy with this step. A native run lets go of the interpreter's lock."""
+    is_done = threading.Event()
+
+    def repeat() -> None:
+        while not is_done.is_set():
+            step()
+
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(repeat)
+        try:
+            yield
+        finally:
+            is_done.set()
+        running.result()
+
+
 def timed_build(
     simulated: Simulated, compiled: Compiled, models: dict[int, Model], rounds: int
 ) -> TimedBuild:
-    clock, real = TaskClock(compiled.package), {threads: [] for threads in models}
+    alone, shared = TaskClock(compiled.package), TaskClock(compiled.package)
+    real = {threads: [] for threads in models}
     steps = {threads: simulated.stepper(model) for threads, model in models.items()}
-    logged = simulated.stepper(clock.model)
+    logged = {clock: simulated.stepper(clock.model) for clock in (alone, shared)}
+    neighbour = simulated.stepper(Model(compiled.package, 1))
     for _ in range(rounds):
         for threads, step in steps.items():
             step()
@@ -131,10 +157,12 @@ def timed_build(
             step()
             real[threads].append(time.perf_counter() - start)
         time.sleep(SETTLE_SECONDS)
-        logged()
-        clock.record(logged)
+        for clock, company in ((alone, nullcontext()), (shared, beside(neighbour))):
+            with company:
+                logged[clock]()
+                clock.record(logged[clock])
     medians = {threads: float(np.median(times)) for threads, times in real.items()}
-    return TimedBuild(clock.medians(), streamed_bytes(compiled), medians)
+    return TimedBuild(alone.medians(), shared.medians(), streamed_bytes(compiled), medians)
 
 
 def main(arguments: list[str] | None = None) -> None:
