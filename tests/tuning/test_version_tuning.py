@@ -2,11 +2,12 @@
 
 import random as randomness
 
+import numpy as np
 import pytest
 from msgspec import Raw
 
 import tensorkiln as tk
-from tensorkiln.assemble.kernels import KernelRequest
+from tensorkiln.assemble.kernels import KernelRequest, schedule_of
 from tensorkiln.assemble.versions import offered_versions
 from tensorkiln.database.history import best_record
 from tensorkiln.database.records import trace_text
@@ -21,6 +22,7 @@ from tensorkiln.tuning.measurer import Candidate, Measurer
 from tensorkiln.tuning.search import RandomSearch
 from tensorkiln.tuning.space import Space
 from tensorkiln.tuning.tasks import extract_tasks
+from tensorkiln.tuning.tuned_model import Standing, TunedModel
 from tests.assemble.test_versions import attention, only_request, product
 from tests.support.models import assert_matches, onnx_runtime, random
 from tests.tuning.models import PLANS, read
@@ -120,6 +122,36 @@ def test_schedules_drawn_for_a_version_are_right_and_share_the_weights(
         assert not [record.error for record in measurer.database.records]
         assert [each.kernel.operands for each in drawn] == [first.kernel.operands] * count
         assert [measurer.check(each) for each in drawn] == [None] * count
+
+
+@pytest.mark.gate
+def test_a_tuned_version_is_taken_back_if_the_untuned_model_is_faster(tmp_path, monkeypatch):
+    def race(self, builds, seconds=0):
+        """Every tuned kernel wins in the model, and yet the whole model loses."""
+        calls = len(self.native.launches)
+        return [
+            Standing(1 + is_tuned, np.full((1, calls), 1 / (1 + is_tuned)))
+            for is_tuned in (each is not self.native for each in builds)
+        ]
+
+    def measurer(device, database, model_bytes):
+        def seconds(built_kernel):
+            is_default = built_kernel.request == scripted.timed[0]
+            return 1 if is_default else 0.5
+
+        scripted = ScriptedMeasurer(seconds, database)
+        return scripted
+
+    monkeypatch.setattr(TunedModel, "race", race)
+    monkeypatch.setattr("tensorkiln.tuning.tuner.Measurer", measurer)
+    report = tk.tune(MODEL, tmp_path, sample_shapes={"x": (1, 96)}, trials=4, search="random")
+    assert report["kept"] == "untuned"
+    assert any(x["status"] == "won" and x["run_secs"][0] == 0.5 for x in read(tmp_path))
+    database = Database.open(tmp_path)
+    compiled = build(database=database)
+    general = only_request(compiled)
+    (default,), (version,) = offered_versions(general), compiled.versions[general]
+    assert schedule_of(version.request).trace == schedule_of(default.request).trace
 
 
 @pytest.mark.gate
