@@ -25,9 +25,11 @@ BUILDS = {
     "arm": ("image", "llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a72 -num-cores=2"),
     "opencl": ("image", "opencl -mtriple=x86_64-linux-gnu"),
     "vta": ("image", f"vta {CPU}"),
+    "fast": ("text", f"llvm {CPU} -precision=fast"),
+    "cuda": ("text", "cuda -arch=sm_80 -mtriple=x86_64-linux-gnu"),
 }
-"""The model and the target of each package."""
-TUNED = ("tuned", "open", "opencl", "vta")
+"""The model and the target of each package. The first release has neither of the last two."""
+TUNED = ("tuned", "open", "opencl", "vta", "fast")
 """These have a database of the same name, with which they were compiled."""
 
 

@@ -1,4 +1,4 @@
-"""The packages and databases of the first release still open, run and are applied."""
+"""The packages and databases of each release still open, run and are applied."""
 
 import subprocess
 from pathlib import Path
@@ -10,67 +10,98 @@ import pytest
 import tensorkiln as tk
 from tensorkiln.runtime.model import package_of
 from tensorkiln.runtime.package_file import read_package
-from tests.release.record import BUILDS, feeds_of, options_of
+from tests.release.record import BUILDS, TUNED, feeds_of, options_of
+from tests.support.cuda_stand_in import run_on_stand_in
 from tests.support.models import assert_matches, onnx_runtime
-from tests.support.tools import needs_arm, needs_c_compiler, needs_opencl
+from tests.support.tools import needs_arm, needs_c_compiler, needs_cuda_stand_in, needs_opencl
 
-FIRST = Path(__file__).with_name("first")
-OPENCL = pytest.param("opencl", marks=needs_opencl)
+FIRST, SECOND = (Path(__file__).with_name(name) for name in ("first", "second"))
+FORMATS = {FIRST: 1, SECOND: 2}
+FAST_TOLERANCE = 2e-3
+each_release = pytest.mark.parametrize("release", FORMATS, ids=lambda release: release.name)
+each_tuned_build = pytest.mark.parametrize(
+    ("release", "name"),
+    [
+        pytest.param(
+            release,
+            name,
+            id=f"{release.name}-{name}",
+            marks=[needs_opencl] * (name == "opencl") + [pytest.mark.gate] * (release != FIRST),
+        )
+        for release in FORMATS
+        for name in TUNED
+        if (release, name) != (FIRST, "fast")
+    ],
+)
 
 
-def expected(name, feeds):
+def expected(release, name, feeds):
     if name == "vta":
-        return [np.load(FIRST / "vta.npz")["y"]]
-    return onnx_runtime(onnx.load(FIRST / f"{BUILDS[name][0]}.onnx"), feeds)
+        return [np.load(release / "vta.npz")["y"]]
+    return onnx_runtime(onnx.load(release / f"{BUILDS[name][0]}.onnx"), feeds)
 
 
-def check(model, name, feeds=None):
-    feeds = feeds or feeds_of(FIRST, name)
-    assert_matches(model.run(feeds), expected(name, feeds))
+def check(model, release, name, feeds=None):
+    feeds, tolerance = feeds or feeds_of(release, name), FAST_TOLERANCE if name == "fast" else None
+    assert_matches(model.run(feeds), expected(release, name, feeds), tolerance)
 
 
-@pytest.mark.parametrize("name", ["tuned", "open", OPENCL, "vta"])
-def test_a_package_runs_and_can_be_saved_again(name, tmp_path):
-    assert (FIRST / f"{name}.tkm").read_bytes()[8:12] == (1).to_bytes(4, "little")
-    model = tk.load(FIRST / f"{name}.tkm")
-    check(model, name)
+@each_tuned_build
+def test_a_package_runs_and_can_be_saved_again(release, name, tmp_path):
+    assert (release / f"{name}.tkm").read_bytes()[8:12] == FORMATS[release].to_bytes(4, "little")
+    model = tk.load(release / f"{name}.tkm")
+    check(model, release, name)
     model.save(tmp_path / "again.tkm")
-    check(tk.load(tmp_path / "again.tkm", threads=1), name)
+    check(tk.load(tmp_path / "again.tkm", threads=1), release, name)
 
 
-def test_open_shapes_stay_open():
-    model = tk.load(FIRST / "open.tkm")
+@each_release
+def test_open_shapes_stay_open(release):
+    model = tk.load(release / "open.tkm")
     assert [spec.shape for spec in model.inputs] == [("batch", "length")] * 2
-    check(model, "open", {name: x[:1, :5] for name, x in feeds_of(FIRST, "open").items()})
+    feeds = {name: x[:1, :5] for name, x in feeds_of(release, "open").items()}
+    check(model, release, "open", feeds)
 
 
 @needs_arm
-def test_a_package_for_arm_runs(cli):
-    cli("run", FIRST / "arm.tkm", "-i", FIRST / "image.npz", "-o", "y.npz", "--json").report()
-    assert_matches([np.load("y.npz")["y"]], expected("arm", feeds_of(FIRST, "arm")))
+@each_release
+def test_a_package_for_arm_runs(release, cli):
+    cli("run", release / "arm.tkm", "-i", release / "image.npz", "-o", "y.npz", "--json").report()
+    assert_matches([np.load("y.npz")["y"]], expected(release, "arm", feeds_of(release, "arm")))
+
+
+@needs_cuda_stand_in
+@pytest.mark.gate
+def test_a_package_for_cuda_runs(tmp_path):
+    files = SECOND / "cuda.tkm", "-i", SECOND / "text.npz", "-o", tmp_path / "y.npz"
+    run_on_stand_in("-m", "tensorkiln", "run", *map(str, files))
+    wanted = expected(SECOND, "cuda", feeds_of(SECOND, "cuda"))
+    assert_matches([np.load(tmp_path / "y.npz")["y"]], wanted)
 
 
 @needs_c_compiler
-def test_a_package_exports_to_c(cli):
-    report = cli("export", FIRST / "tuned.tkm", "-o", ".", "--json").report()
-    feeds = feeds_of(FIRST, "tuned")
+@each_release
+def test_a_package_exports_to_c(release, cli):
+    report = cli("export", release / "tuned.tkm", "-o", ".", "--json").report()
+    feeds = feeds_of(release, "tuned")
     feeds["x"].tofile("input0.bin")
     subprocess.run([Path(report["example"]).absolute(), "1", "."], check=True)
-    assert_matches([np.fromfile("output0.bin", np.float32)[None]], expected("tuned", feeds))
+    result = np.fromfile("output0.bin", np.float32)[None]
+    assert_matches([result], expected(release, "tuned", feeds))
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize("name", ["tuned", "open", OPENCL, "vta"])
-def test_a_database_decides_what_it_decided_then(name):
+@each_tuned_build
+def test_a_database_decides_what_it_decided_then(release, name):
     def decisions(package):
         calls = package.manifest.calls
         return [(call.nodes, call.choice, call.chosen_by) for call in calls]
 
-    then = decisions(read_package(FIRST / f"{name}.tkm"))
+    then = decisions(read_package(release / f"{name}.tkm"))
     assert {chosen_by for *_, chosen_by in then} & {"plan", "record"}
-    model = tk.compile(database=FIRST / name, **options_of(FIRST, name))
+    model = tk.compile(database=release / name, **options_of(release, name))
     assert decisions(package_of(model)) == then
-    check(model, name)
+    check(model, release, name)
 
 
 @pytest.mark.filterwarnings("ignore:No graph plan was applied")
@@ -90,7 +121,7 @@ def test_a_record_serves_a_kernel_that_writes_into_a_concatenation(name):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["tuned", "open", OPENCL, "vta"])
-def test_the_records_of_a_database_replay_and_are_right(name):
-    report = tk.validate(FIRST / name, top_k=4, number=1)
+@each_tuned_build
+def test_the_records_of_a_database_replay_and_are_right(release, name):
+    report = tk.validate(release / name, top_k=4, number=1)
     assert report["passed"] and report["counts"]["pass"] and not report["unparsable"]
