@@ -8,6 +8,7 @@ import onnx
 import pytest
 
 import tensorkiln as tk
+from benchmarks.accuracy import NARROW_TOLERANCE
 from tensorkiln.runtime.model import package_of
 from tensorkiln.runtime.package_file import read_package
 from tests.release.record import BUILDS, TUNED, feeds_of, options_of
@@ -17,7 +18,6 @@ from tests.support.tools import needs_arm, needs_c_compiler, needs_cuda_stand_in
 
 FIRST, SECOND = (Path(__file__).with_name(name) for name in ("first", "second"))
 FORMATS = {FIRST: 1, SECOND: 2}
-FAST_TOLERANCE = 2e-3
 each_release = pytest.mark.parametrize("release", FORMATS, ids=lambda release: release.name)
 each_tuned_build = pytest.mark.parametrize(
     ("release", "name"),
@@ -42,7 +42,8 @@ def expected(release, name, feeds):
 
 
 def check(model, release, name, feeds=None):
-    feeds, tolerance = feeds or feeds_of(release, name), FAST_TOLERANCE if name == "fast" else None
+    feeds = feeds or feeds_of(release, name)
+    tolerance = NARROW_TOLERANCE if name == "fast" else None
     assert_matches(model.run(feeds), expected(release, name, feeds), tolerance)
 
 

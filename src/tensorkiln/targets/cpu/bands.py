@@ -83,10 +83,10 @@ def _terms(problem: Problem, conv: Step) -> int:
     return _planned(problem, product(conv.results[0].shape + conv.operands[1].shape[1:]))
 
 
-def _shared_rows(window_height: Index, attributes: Mapping[str, Any]) -> float:
+def _shared_rows(taps: Shape, *, groups: int, **attributes: Any) -> float:
     """Counts the rows that a band's window shares with the next band's, in rows of its result."""
-    stride: int = attributes["strides"][0]
-    span: int = (typical(window_height) - 1) * attributes["dilations"][0] + 1
+    own = window.Window(taps[2:], **attributes)
+    span, stride = typical(own.spans[0]), own.strides[0]
     return max(span - stride, 0) / stride
 
 
@@ -101,9 +101,7 @@ def _repeated_cycles(machine: Machine, expand: Node, depthwise: Node) -> float:
     (source, taps, *_), shape = depthwise.inputs, depthwise.outputs[0].shape
     height = max(planned_size(shape[2], shape), 1)
     rows = min(_most_rows(machine, source.shape, source.dtype.size, height), parts(height, 2))
-    repeated = (
-        (parts(height, rows) - 1) * _shared_rows(taps.shape[2], depthwise.attributes) / height
-    )
+    repeated = (parts(height, rows) - 1) * _shared_rows(taps.shape, **depthwise.attributes) / height
     terms = typical(expand.inputs[1].shape[1]) + _FUNCTION_TERMS * _has_function(source)
     return repeated * terms / (machine.lanes(source.dtype) * machine.fma_ports)
 
@@ -194,7 +192,7 @@ class Bands(Algorithm):
             share = _terms(problem, convs["expand"]) / sum(
                 _terms(problem, x) for x in convs.values()
             )
-            extra_rows += share * _shared_rows(taps.shape[2], convs["depthwise"].attributes)
+            extra_rows += share * _shared_rows(taps.shape, **convs["depthwise"].attributes)
 
         def cycles(rows: int, cores: int) -> float:
             count, band = parts(height, rows), (rows + extra_rows) * each
